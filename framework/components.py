@@ -1,0 +1,112 @@
+"""Checks settings against type annotations, and builds the parts that a `_target_` names."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from hydra.utils import get_object, instantiate
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from framework.errors import UserError
+from framework.settings import Component
+
+T = TypeVar("T")
+
+
+def checked(annotation: type[T], value: Any, key: str) -> T:
+    """Converts `value`, the setting at `key`, to its annotated type, or says what is wrong with it."""
+    try:
+        adapter = TypeAdapter(annotation)
+    except PydanticUserError:
+        adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        raise UserError(_explain(error, value, key)) from None
+
+
+def build(base: type[T], component: Component, key: str, **extra: Any) -> T:
+    """Instantiates the component at `key`, which must be a `base`. `extra` are arguments of our own."""
+    target = _target(component, key)
+    arguments = _checked_arguments(target, component, key, extra)
+    try:
+        built = target(**arguments, **extra)
+    except ValueError as error:
+        raise UserError(f"{key}: {error}") from None
+    if not isinstance(built, base):
+        raise UserError(f"{key}._target_={component['_target_']} is not a {base.__name__}; subclass it.")
+    return built
+
+
+def unknown_key(key: str, known: Iterable[str] = ()) -> str:
+    section, _, name = key.rpartition(".")
+    names = sorted(known)
+    message = f"There is no setting {key}."
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"{message} Did you mean {_join(section, close[0])}?"
+    return f"{message} {section or 'The top level'} has: {', '.join(names)}." if names else message
+
+
+def _target(component: Component, key: str) -> Callable[..., Any]:
+    if "_target_" not in component:
+        raise UserError(f"{key} has settings but no _target_. Choose it in its group, or give it a _target_.")
+    try:
+        return get_object(component["_target_"])
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"{key}._target_={component['_target_']} cannot be imported: {error.__cause__ or error}. "
+            "Its module must be installed, or lie in the working folder."
+        ) from None
+
+
+def _checked_arguments(
+    target: Callable[..., Any], component: Component, key: str, extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    try:
+        signature = inspect.signature(target, eval_str=True)
+    except NameError:  # An annotation names something that is imported for type checkers only.
+        signature = inspect.signature(target)
+    parameters = {
+        name: parameter
+        for name, parameter in signature.parameters.items()
+        if name not in extra and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    arguments = {name: value for name, value in component.items() if name != "_target_"}
+    for name, value in arguments.items():
+        if name not in parameters and not takes_any:
+            raise UserError(unknown_key(f"{key}.{name}", parameters))
+        annotation = parameters[name].annotation if name in parameters else signature.empty
+        if isinstance(value, dict) and "_target_" in value:
+            arguments[name] = instantiate(value)
+        elif annotation is not signature.empty and not isinstance(annotation, str):
+            arguments[name] = checked(annotation, value, f"{key}.{name}")
+    for name, parameter in parameters.items():
+        if name not in arguments and parameter.default is parameter.empty:
+            raise UserError(f"{key}.{name} is missing, and {component['_target_']} needs it.")
+    return arguments
+
+
+def _explain(error: ValidationError, root: Any, root_key: str) -> str:
+    """One line per faulty key. A union reports once per member, so those reports are joined."""
+    lines: list[str] = []
+    expected: dict[str, list[str]] = {}
+    for problem in error.errors():
+        key, value, siblings = root_key, root, []
+        for part in problem["loc"]:
+            if isinstance(value, dict) and part in value:
+                key, value, siblings = _join(key, str(part)), value[part], [k for k in value if k != part]
+        if problem["type"] == "unexpected_keyword_argument":
+            lines.append(unknown_key(key, siblings))
+        elif problem["type"] == "missing" and isinstance(value, dict):
+            lines.append(f"{_join(key, str(problem['loc'][-1]))} is missing.")
+        elif problem["type"] != "is_instance_of" or error.error_count() == 1:
+            wish = problem["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
+            expected.setdefault(f"{key}={'null' if value is None else value}", []).append(wish.split(", un")[0])
+    lines += [f"{setting} must be {', or '.join(dict.fromkeys(wish))}." for setting, wish in expected.items()]
+    return "\n".join(lines)
+
+
+def _join(section: str, name: str) -> str:
+    return f"{section}.{name}" if section else name

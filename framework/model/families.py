@@ -1,0 +1,120 @@
+"""How each Hugging Face model family maps to ours. One table serves both directions."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from framework.components import checked
+from framework.errors import UserError
+from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+
+_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_name: str
+    fields: Mapping[str, str]
+    """From a field of `Architecture` to its key in config.json."""
+    defaults: Mapping[str, Any]
+    """What `transformers` assumes for keys that config.json leaves out."""
+    required: Mapping[str, Any]
+    """Keys of which we implement just this one value."""
+    layer_weights: Mapping[str, tuple[str, ...]]
+    """From a parameter of one of our layers to the Hugging Face tensors that it is made of."""
+
+    def tensor_names(self, parameter: str) -> tuple[str, ...]:
+        """The Hugging Face tensors of the parameter with this global name."""
+        if match := _LAYER.fullmatch(parameter):
+            return tuple(f"model.layers.{match[1]}.{name}" for name in self.layer_weights[match[2]])
+        ends = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
+        return (ends[parameter],)
+
+    def parameter_names(self, architecture: Architecture) -> list[str]:
+        """The global name of every logical parameter, in model order."""
+        layers = range(architecture.num_layers)
+        names = [f"decoder.layers.{layer}.{name}" for layer in layers for name in self.layer_weights]
+        head = [] if architecture.share_embeddings_and_output_weights else [HEAD]
+        return [EMBEDDING, *names, FINAL_NORM, *head]
+
+    def read_config(self, config: Mapping[str, Any]) -> Architecture:
+        for key, value in self.required.items():
+            if config.get(key, value) != value:
+                raise UserError(f"it has {key}={config[key]}, and Horseshoe implements only {key}={value}.")
+        given = {**self.defaults, **{key: value for key, value in config.items() if value is not None}}
+        try:
+            given.setdefault("num_key_value_heads", given["num_attention_heads"])
+            given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
+            fields = {field: given[key] for field, key in self.fields.items()}
+        except KeyError as error:
+            raise UserError(f"its config.json lacks {error.args[0]}.") from None
+        return checked(Architecture, fields | _read_rope(given), "config.json")
+
+    def write_config(self, architecture: Architecture) -> dict[str, Any]:
+        scaling = asdict(architecture.rope_scaling) if architecture.rope_scaling else None
+        if scaling and scaling["rope_type"] == "linear":
+            scaling = {key: scaling[key] for key in ("rope_type", "factor")}
+        return {
+            "model_type": self.model_type,
+            "architectures": [self.class_name],
+            **{key: getattr(architecture, field) for field, key in self.fields.items()},
+            "rope_theta": architecture.rotary_base,
+            "rope_scaling": scaling,
+        }
+
+
+def _read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 keeps all of it under `rope_parameters`; earlier versions spread it over two keys."""
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    base = rope.pop("rope_theta", config["rope_theta"])
+    kind = rope.setdefault("rope_type", rope.pop("type", "default"))
+    if kind not in ("default", "linear", "llama3"):
+        raise UserError(f"it has rope_type={kind}, and Horseshoe implements default, linear and llama3.")
+    if (share := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
+        raise UserError(f"it has partial_rotary_factor={share}, and Horseshoe rotates whole heads only.")
+    return {"rotary_base": base, "rope_scaling": None if kind == "default" else rope}
+
+
+LLAMA = Family(
+    model_type="llama",
+    class_name="LlamaForCausalLM",
+    fields={
+        "num_layers": "num_hidden_layers",
+        "hidden_size": "hidden_size",
+        "ffn_hidden_size": "intermediate_size",
+        "num_attention_heads": "num_attention_heads",
+        "num_query_groups": "num_key_value_heads",
+        "kv_channels": "head_dim",
+        "vocab_size": "vocab_size",
+        "max_sequence_length": "max_position_embeddings",
+        "share_embeddings_and_output_weights": "tie_word_embeddings",
+        "layernorm_epsilon": "rms_norm_eps",
+        "init_method_std": "initializer_range",
+    },
+    defaults={
+        "max_position_embeddings": 2048,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+        "initializer_range": 0.02,
+        "rope_theta": 10000.0,
+    },
+    required={
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "mlp_bias": False,
+        "attention_dropout": 0.0,
+        "quantization_config": None,
+    },
+    layer_weights={
+        "input_layernorm.weight": ("input_layernorm.weight",),
+        "self_attention.linear_qkv.weight": tuple(f"self_attn.{x}_proj.weight" for x in "qkv"),
+        "self_attention.linear_proj.weight": ("self_attn.o_proj.weight",),
+        "pre_mlp_layernorm.weight": ("post_attention_layernorm.weight",),
+        "mlp.linear_fc1.weight": ("mlp.gate_proj.weight", "mlp.up_proj.weight"),
+        "mlp.linear_fc2.weight": ("mlp.down_proj.weight",),
+    },
+)
+
+FAMILIES = {family.model_type: family for family in (LLAMA,)}

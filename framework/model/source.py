@@ -1,0 +1,119 @@
+"""Finds the model that the settings name, on disk or on the Hugging Face Hub."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from framework.components import checked
+from framework.errors import UserError
+from framework.model.architecture import Architecture
+from framework.model.families import FAMILIES, LLAMA, Family
+from framework.settings import ModelSettings
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json")
+_WEIGHT_FILES = "model*.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    architecture: Architecture
+    family: Family
+    config: dict[str, Any]
+    """What the export's config.json starts from."""
+    path: str | None
+    """A Hugging Face id or a folder. `None` stands for random weights."""
+
+    @property
+    def name(self) -> str:
+        return self.path or "a random model"
+
+    def tokenizer_folder(self) -> Path | None:
+        return None if self.path is None else _fetch(self.path, _TOKENIZER_FILES)
+
+    def weight_files(self) -> dict[str, Path] | None:
+        """The file of each Hugging Face tensor that the model needs. Downloads them if need be."""
+        if self.path is None:
+            return None
+        downloading = not any(_fetch(self.path, ["config.json"]).glob("*.safetensors"))
+        files = _list_tensors(_fetch(self.path, _WEIGHT_FILES, with_bar=downloading), self.path)
+        parameters = self.family.parameter_names(self.architecture)
+        needed = [tensor for parameter in parameters for tensor in self.family.tensor_names(parameter)]
+        if missing := [name for name in needed if name not in files]:
+            raise UserError(f"model.path={self.path} lacks {len(missing)} tensors, such as {missing[0]}.")
+        # Some files hold a copy of a tied head, or the rotary frequencies, which follow from the config.
+        spare = {name for name in files if name == "lm_head.weight" or name.endswith("rotary_emb.inv_freq")}
+        if unknown := sorted(files.keys() - spare - set(needed)):
+            raise UserError(
+                f"model.path={self.path} holds {len(unknown)} tensors for which its config.json has no "
+                f"place, such as {unknown[0]}."
+            )
+        return {name: files[name] for name in needed}
+
+
+def find_model(settings: ModelSettings) -> ModelSource:
+    """Reads the model's config, and no weights."""
+    if settings.path is None:
+        return _from_architecture(settings.architecture)
+    try:
+        config = json.loads((_fetch(settings.path, ["config.json"]) / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.path={settings.path} has no readable config.json: {error}") from None
+    family = FAMILIES.get(config.get("model_type"))
+    if family is None:
+        raise UserError(
+            f"model.path={settings.path} is of the family {config.get('model_type')}, which Horseshoe "
+            f"cannot run. It runs: {', '.join(FAMILIES)}."
+        )
+    try:
+        return ModelSource(family.read_config(config), family, config, settings.path)
+    except UserError as error:
+        raise UserError(f"model.path={settings.path} cannot be run: {error}") from None
+
+
+def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:
+    if fields is None:
+        raise UserError("model.path is null. Name a Hugging Face id or folder, or choose model=tiny.")
+    architecture = checked(Architecture, fields, "model.architecture")
+    if contradiction := architecture.contradiction():
+        raise UserError(f"model.architecture: {contradiction}.")
+    return ModelSource(architecture, LLAMA, LLAMA.write_config(architecture), None)
+
+
+def _fetch(path: str, patterns: Sequence[str], *, with_bar: bool = False) -> Path:
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder
+    if path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():
+        raise UserError(f"model.path={path} is not a folder. Name one that holds config.json, or a Hugging Face id.")
+
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    (enable_progress_bars if with_bar else disable_progress_bars)()
+    try:
+        return Path(snapshot_download(path, allow_patterns=list(patterns)))
+    except Exception as error:  # The Hub's client and its HTTP library raise errors of many unrelated types.
+        raise UserError(
+            f"model.path={path} is not a folder, and could not be had from the Hugging Face Hub "
+            f"({str(error).strip().splitlines()[0]}). Check the spelling and the network; a gated model "
+            "needs `hf auth login`. model=tiny needs no download."
+        ) from None
+
+
+def _list_tensors(folder: Path, path: str) -> dict[str, Path]:
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    files: dict[str, Path] = {}
+    for file in (folder / name for name in sorted(names)):
+        if not file.exists():
+            raise UserError(f"model.path={path} has no {file.name}. Horseshoe reads weights from safetensors only.")
+        try:
+            with safe_open(file, framework="numpy") as tensors:
+                files |= dict.fromkeys(tensors.keys(), file)
+        except SafetensorError as error:
+            raise UserError(f"{file} is damaged ({error}). Fetch it again.") from None
+    return files

@@ -1,0 +1,164 @@
+"""Which layers each stage gets, and how many microbatches a step has."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from framework.components import build
+from framework.errors import UserError
+from framework.model.architecture import Architecture, StageLayers
+from framework.schedules import Costs, Schedule, Topology
+from framework.settings import ParallelismSettings
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a typical sample looks like. It decides how heavy attention and the head are."""
+
+    sample_tokens: float
+    supervised_share: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    architecture: Architecture
+    topology: Topology
+    layers: tuple[int, ...]
+    """How many each stage holds."""
+
+    @cached_property
+    def stages(self) -> list[StageLayers]:
+        bounds = itertools.pairwise(itertools.accumulate(self.layers, initial=0))
+        last = len(self.layers) - 1
+        return [StageLayers(range(*bound), stage == 0, stage == last) for stage, bound in enumerate(bounds)]
+
+    def parts(self, rank: int) -> dict[int, StageLayers]:
+        return {stage: self.stages[stage] for stage in self.topology.stages_of(rank)}
+
+    def holder(self, parameter: str) -> int:
+        """The rank that answers for the parameter with this global name."""
+        return next(self.topology.stage_ranks[s] for s, part in enumerate(self.stages) if part.holds(parameter))
+
+    def site(self, rank: int) -> str:
+        return ("cloud" if rank else "edge") if self.topology.has_link else "local"
+
+    def site_ranks(self, rank: int) -> range:
+        """The ranks that share a `torch.distributed` world with `rank`."""
+        if not self.topology.has_link:
+            return range(self.topology.ranks)
+        return range(1, self.topology.ranks) if rank else range(1)
+
+    def label(self, rank: int) -> str:
+        """How messages and pictures name a rank."""
+        return f"rank {rank} ({self.site(rank)})" if self.topology.has_link else f"rank {rank}"
+
+    def parameters(self, rank: int) -> int:
+        parts, model = self.parts(rank).values(), self.architecture
+        tables = sum(part.has_embedding + part.has_head for part in parts)
+        return (
+            sum(len(part.layers) * model.layer_parameters + part.has_head * model.hidden_size for part in parts)
+            + (min(tables, 1) if model.share_embeddings_and_output_weights else tables) * model.embedding_parameters
+        )
+
+    def flops(self, workload: Workload) -> Costs:
+        """For one token. The head does its forward pass and both its gradients in the forward action."""
+        layers = [count * self.architecture.layer_flops(workload.sample_tokens) for count in self.layers]
+        head = 3 * self.architecture.head_flops * workload.supervised_share
+        return Costs([*layers[:-1], layers[-1] + head], layers, layers)
+
+    def rank_flops(self, workload: Workload) -> list[float]:
+        stages = self.flops(workload).per_stage()
+        return [sum(stages[s] for s in self.topology.stages_of(rank)) for rank in range(self.topology.ranks)]
+
+
+def build_schedule(settings: ParallelismSettings) -> Schedule:
+    schedule = build(Schedule, settings.schedule, "parallelism", pp=settings.pp)  # type: ignore[type-abstract]
+    ranks = list(schedule.stage_ranks())
+    if ranks[:1] != [0] or set(ranks) != set(range(settings.pp)) or (schedule.has_link and ranks[-1] != 0):
+        raise UserError(
+            f"{settings.schedule['_target_']} puts its stages on ranks {ranks}. Each of the {settings.pp} ranks "
+            "needs a stage, and rank 0 must hold the first one and, across a link, also the last."
+        )
+    return schedule
+
+
+def check_layers(layers: Sequence[int] | str, topology: Topology, total: int) -> None:
+    """The stages at either end may be left without a layer, since they have the embedding or the head."""
+    if total < topology.stages - 2:
+        raise UserError(f"The model's {total} layers cannot fill {topology.stages} stages. Lower parallelism.pp.")
+    if isinstance(layers, str):
+        return
+    if len(layers) != topology.stages:
+        problem = f"has {len(layers)} entries, but this schedule has {topology.stages} stages"
+    elif sum(layers) != total:
+        problem = f"adds up to {sum(layers)}, but the model has {total} layers"
+    elif 0 in layers[1:-1]:
+        problem = "leaves a stage empty. Only the first and the last may have 0 layers"
+    else:
+        return
+    example = _balance(topology, total, head=0.0)
+    raise UserError(f"parallelism.layers={_listed(layers)} {problem}. Try {_listed(example)}, or auto.")
+
+
+def place(architecture: Architecture, topology: Topology, layers: Sequence[int] | str, workload: Workload) -> Placement:
+    if isinstance(layers, str):
+        head = architecture.head_flops * workload.supervised_share / architecture.layer_flops(workload.sample_tokens)
+        layers = _balance(topology, architecture.num_layers, head)
+    return Placement(architecture, topology, tuple(layers))
+
+
+def _balance(topology: Topology, total: int, head: float) -> list[int]:
+    """Gives each layer to the lightest stage of the lightest rank. The head weighs as much as `head` layers."""
+    last = topology.stages - 1
+    layers = [int(0 < stage < last) for stage in range(topology.stages)]
+    takers = range(topology.stages)
+    if topology.has_link:
+        # A thin edge: one layer at either end, if the model can spare them.
+        layers[0] = int(sum(layers) < total)
+        layers[last] = int(sum(layers) < total)
+        takers = range(1, last)
+
+    def weight(stage: int) -> float:
+        return layers[stage] + head * (stage == last)
+
+    def burden(stage: int) -> tuple[float, float]:
+        return sum(map(weight, topology.stages_of(topology.stage_ranks[stage]))), weight(stage)
+
+    while sum(layers) < total:
+        layers[min(takers, key=burden)] += 1
+    return layers
+
+
+def check_microbatches(settings: ParallelismSettings, schedule: Schedule, batch_size: int) -> None:
+    wanted = settings.microbatches
+    possible = [count for count in range(1, batch_size + 1) if schedule.accepts(count)]
+    if not possible:
+        fewest = next((count for count in range(batch_size, 4096) if schedule.accepts(count)), "more")
+        raise UserError(
+            f"trainer.batch_size={batch_size} is too small: this schedule needs {fewest} microbatches at "
+            f"pp={settings.pp}, each of at least one sample. Raise trainer.batch_size or lower parallelism.pp."
+        )
+    if isinstance(wanted, str) or wanted in possible:
+        return
+    nearest = [count for count in possible if count < wanted][-1:] + [count for count in possible if count > wanted][:1]
+    problem = (
+        f"is more than the {batch_size} samples of trainer.batch_size"
+        if wanted > batch_size
+        else f"does not suit this schedule at pp={settings.pp}"
+    )
+    raise UserError(f"parallelism.microbatches={wanted} {problem}. Try {' or '.join(map(str, nearest))}, or auto.")
+
+
+def count_microbatches(settings: ParallelismSettings, schedule: Schedule, samples: int, tokens: float) -> int:
+    """For a step of so many samples and tokens."""
+    if isinstance(settings.microbatches, int):
+        return settings.microbatches
+    wanted = max(schedule.preferred_microbatches(), math.ceil(tokens / settings.microbatch_tokens))
+    counts = itertools.chain(range(wanted, samples + 1), range(min(wanted, samples), 0, -1))
+    return next(filter(schedule.accepts, counts))
+
+
+def _listed(layers: Sequence[int]) -> str:
+    return f"[{','.join(map(str, layers))}]"

@@ -1,0 +1,121 @@
+"""The vocabulary of a schedule: actions, and what each one waits for."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Kind(enum.StrEnum):
+    FORWARD = "F"
+    BACKWARD = "B"
+    """The input gradient and the weight gradient in one go."""
+    INPUT_GRADIENT = "I"
+    WEIGHT_GRADIENT = "W"
+    """The part of a backward pass that `INPUT_GRADIENT` left for later. No other stage waits for it."""
+
+
+class Action(NamedTuple):
+    """One pass of one stage over one microbatch. Stages count from 0, in model order."""
+
+    kind: Kind
+    stage: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.stage}.{self.microbatch}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Action":
+        stage, microbatch = text[1:].split(".")
+        return cls(Kind(text[0]), int(stage), int(microbatch))
+
+
+Order = Sequence[Sequence[Action]]
+"""Each rank's actions, in the order in which it plays them."""
+
+
+class Transfer(NamedTuple):
+    """A tensor that one stage hands to its neighbour: hidden states upwards, their gradient downwards."""
+
+    source: int
+    target: int
+    microbatch: int
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.target < self.source
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Where the stages are."""
+
+    stage_ranks: tuple[int, ...]
+    has_link: bool = False
+    """Whether rank 0 is the edge, and the link lies between it and all other ranks."""
+
+    @cached_property
+    def stages(self) -> int:
+        return len(self.stage_ranks)
+
+    @cached_property
+    def ranks(self) -> int:
+        return max(self.stage_ranks) + 1
+
+    def stages_of(self, rank: int) -> list[int]:
+        return [stage for stage, holder in enumerate(self.stage_ranks) if holder == rank]
+
+    def input_of(self, action: Action) -> Transfer | None:
+        if action.kind is Kind.WEIGHT_GRADIENT:
+            return None
+        source = action.stage + (-1 if action.kind is Kind.FORWARD else 1)
+        return Transfer(source, action.stage, action.microbatch) if 0 <= source < self.stages else None
+
+    def output_of(self, action: Action) -> Transfer | None:
+        if action.kind is Kind.WEIGHT_GRADIENT:
+            return None
+        target = action.stage + (1 if action.kind is Kind.FORWARD else -1)
+        return Transfer(action.stage, target, action.microbatch) if 0 <= target < self.stages else None
+
+    def ends(self, transfer: Transfer) -> tuple[int, int]:
+        """The sending and the receiving rank."""
+        return self.stage_ranks[transfer.source], self.stage_ranks[transfer.target]
+
+    def crosses_link(self, sender: int, receiver: int) -> bool:
+        return self.has_link and (sender == 0) != (receiver == 0)
+
+    def neighbours(self) -> list[tuple[int, int]]:
+        """Every (sender, receiver) pair of different ranks that exchange tensors, in a fixed order."""
+        upwards = {pair for pair in zip(self.stage_ranks, self.stage_ranks[1:], strict=False) if len(set(pair)) > 1}
+        return sorted(upwards | {(receiver, sender) for sender, receiver in upwards})
+
+
+def passes(kind: Kind, stage: int, microbatches: int) -> list[Action]:
+    """One stage's actions of one kind, in ascending order of microbatch."""
+    return [Action(kind, stage, microbatch) for microbatch in range(microbatches)]
+
+
+def alternate(forwards: Sequence[Action], backwards: Sequence[Action], lead: int) -> list[Action]:
+    """One forward, one backward, with the first `lead` forwards ahead of the first backward."""
+    actions = list(forwards[:lead])
+    for index, backward in enumerate(backwards):
+        actions += [backward, *forwards[lead + index : lead + index + 1]]
+    return actions
+
+
+def forward_only(topology: Topology, microbatches: int) -> Order:
+    """The order of an evaluation. Nothing is kept for a backward pass, so each stage runs ahead freely."""
+    return [
+        [action for stage in topology.stages_of(rank) for action in passes(Kind.FORWARD, stage, microbatches)]
+        for rank in range(topology.ranks)
+    ]
+
+
+def format_order(order: Order) -> list[str]:
+    return [" ".join(map(str, actions)) for actions in order]
+
+
+def parse_order(lines: Iterable[str]) -> Order:
+    return [[Action.parse(word) for word in line.split()] for line in lines]

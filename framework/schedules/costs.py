@@ -1,0 +1,49 @@
+"""What the simulator and the planner know about time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from framework.schedules.actions import Action, Kind
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds that one microbatch takes, for each stage."""
+
+    forward: Sequence[float]
+    input_gradient: Sequence[float]
+    weight_gradient: Sequence[float]
+    link_delay: float = 0.0
+    """One way. Any number of tensors can be under way at once."""
+    link_transfer: float = 0.0
+    """How long one tensor occupies its direction of the link."""
+    update: float = 0.0
+    """From the last rank's last action to the end of the step: the norm and the optimizer."""
+
+    @classmethod
+    def from_forward(cls, forward: Sequence[float], link_delay: float = 0.0) -> "Costs":
+        """The textbook's costs: either half of a backward pass takes as long as the forward pass."""
+        return cls(forward, forward, forward, link_delay)
+
+    def times(self, factor: float) -> "Costs":
+        """With every stage's work scaled, and nothing else."""
+        return replace(
+            self,
+            forward=[cost * factor for cost in self.forward],
+            input_gradient=[cost * factor for cost in self.input_gradient],
+            weight_gradient=[cost * factor for cost in self.weight_gradient],
+        )
+
+    def per_stage(self) -> list[float]:
+        return [sum(costs) for costs in zip(self.forward, self.input_gradient, self.weight_gradient, strict=True)]
+
+    def of(self, action: Action) -> float:
+        match action.kind:
+            case Kind.FORWARD:
+                return self.forward[action.stage]
+            case Kind.INPUT_GRADIENT:
+                return self.input_gradient[action.stage]
+            case Kind.WEIGHT_GRADIENT:
+                return self.weight_gradient[action.stage]
+            case Kind.BACKWARD:
+                return self.input_gradient[action.stage] + self.weight_gradient[action.stage]

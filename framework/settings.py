@@ -1,0 +1,105 @@
+"""The shape of a run's settings. Their defaults and descriptions live in `conf/`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, with_config
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+CountOrZero = Annotated[int, Field(ge=0, strict=True)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+"""A name, even if it looks like a number on the command line."""
+
+Component = dict[str, Any]
+"""A swappable part: the `_target_` that names its class, and that class's arguments."""
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    path: Text | None
+    architecture: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Columns:
+    prompt: Text | None
+    response: Text | None
+    system: Text | None
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    path: Text | list[Text]
+    val_path: Text | list[Text] | None
+    test_path: Text | list[Text] | None
+    val_fraction: Annotated[float, Field(ge=0, lt=1)]
+    max_length: Annotated[int, Field(ge=2)]
+    too_long: Literal["truncate", "drop"]
+    shuffle: bool
+    columns: Columns
+    encoding: Text
+    template: Text | None
+    template_args: dict[str, Any]
+    unrenderable: Literal["refuse", "drop"]
+    corrupt_steps: list[Count]
+    cache_dir: Text | None
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    steps: Count | None
+    epochs: Positive | None
+    batch_size: Count
+    skip_train: bool
+    timeout_s: Positive
+    device: Literal["auto", "cpu", "cuda"]
+    threads: Count | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class ParallelismSettings:
+    pp: Count
+    layers: list[CountOrZero] | Literal["auto"]
+    microbatches: Count | Literal["auto"]
+    microbatch_tokens: Count
+    schedule: Component
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    algorithm: Component
+    clip: Component
+    lr_schedule: Component
+
+
+@dataclass(frozen=True)
+class LinkSettings:
+    delay_ms: NonNegative
+    mbit_per_s: Positive | None
+
+
+@dataclass(frozen=True)
+class RankSettings:
+    """What every rank is told. It holds nothing about the data, so the cloud may have it."""
+
+    seed: CountOrZero
+    model: ModelSettings
+    trainer: TrainerSettings
+    parallelism: ParallelismSettings
+    optimizer: OptimizerSettings
+    link: LinkSettings
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True)
+class Settings(RankSettings):
+    """All the settings of a run. Only the launcher and the leader see them."""
+
+    data: DataSettings
+    callbacks: dict[str, Component] = field(default_factory=dict)
+
+    def for_ranks(self) -> RankSettings:
+        return RankSettings(self.seed, self.model, self.trainer, self.parallelism, self.optimizer, self.link)
