@@ -1,0 +1,178 @@
+"""Brings every layout into one form: a conversation as chat templates expect it, or plain text."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.data.json_reader import parse_json
+from framework.data.records import BadRecord, Dropped, TypedFloat, Unrenderable
+
+Message = dict[str, Any]
+
+_SPEAKERS = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+}
+
+
+@dataclass
+class Conversation:
+    messages: list[Message] = field(default_factory=list)
+    supervised: list[int] = field(default_factory=list)
+    """The indices of the messages to learn from."""
+    tools: list[Any] | None = None
+
+    def add(self, role: str, content: str, *, learn: bool = True, **more: Any) -> None:
+        if learn and role == "assistant" and (content.strip() or more.get("tool_calls")):
+            self.supervised.append(len(self.messages))
+        self.messages.append({"role": role, "content": content, **more})
+
+
+def instances(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A Self-Instruct task stands for one record per instance. Any other record stands for itself."""
+    if "instances" not in values:
+        return [values]
+    found = _list(values["instances"], "instances")
+    if not all(isinstance(instance, dict) and "output" in instance for instance in found):
+        raise BadRecord("has an instance without an output")
+    return [{**values, "input": one.get("input"), "response": one["output"]} for one in found or [{"output": ""}]]
+
+
+def to_example(values: Mapping[str, Any]) -> Conversation | str:
+    """`values` are a record's columns by role."""
+    if "text" in values:
+        if not (text := _text(values["text"], "text")).strip():
+            raise Dropped("empty text")
+        return text
+    if values.get("media"):
+        raise Unrenderable("images, audio or video")
+
+    conversation = Conversation(tools=[_tool(tool) for tool in _list(values.get("tools"), "tools")] or None)
+    if system := _text(values.get("system"), "system prompt"):
+        conversation.add("system", system)
+    if "messages" in values:
+        _add_messages(conversation, _list(values["messages"], "messages"))
+    else:
+        _add_pair(conversation, values)
+    if not conversation.supervised:
+        raise Dropped("no answer")
+    return conversation
+
+
+def _add_pair(conversation: Conversation, values: Mapping[str, Any]) -> None:
+    for turn in _list(values.get("history"), "history"):
+        if isinstance(turn, dict):
+            _add_messages(conversation, [turn])
+        elif isinstance(turn, list) and len(turn) == 2:
+            conversation.add("user", _text(turn[0], "history"))
+            conversation.add("assistant", _text(turn[1], "history"))
+        else:
+            raise BadRecord("has a history that is not a list of [prompt, response] pairs")
+
+    if _are_messages(prompt := values.get("prompt")):
+        _add_messages(conversation, prompt or [], learn=False)
+    else:
+        parts = [text for text in (_text(prompt, "prompt"), _text(values.get("input"), "input")) if text.strip()]
+        if not parts:
+            raise Dropped("no prompt")
+        conversation.add("user", "\n\n".join(parts))
+
+    if _are_messages(values["response"]):
+        _add_messages(conversation, values["response"])
+    else:
+        conversation.add("assistant", _text(values["response"], "response"))
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(m, dict) and "role" in m for m in value)
+
+
+def _add_messages(conversation: Conversation, messages: list[Any], *, learn: bool = True) -> None:
+    """Takes OpenAI's messages and ShareGPT's."""
+    for number, given in enumerate(messages, start=1):
+        if not isinstance(given, dict):
+            raise BadRecord(f"has a message {number} that is not an object with a role and a content")
+        message = {key.strip().casefold(): value for key, value in given.items() if value is not None}
+        speaker = message.get("role", message.get("from"))
+        role = _SPEAKERS.get(str(speaker).strip().casefold())
+        if role is None:
+            raise BadRecord(f"has the role {speaker!r} in message {number}. Use system, user, assistant or tool")
+        weight = message.get("weight", 1)
+        if weight not in (0, 1, "0", "1"):
+            raise BadRecord(f"has the weight {weight!r} in message {number}. It must be 0 or 1")
+
+        content = next((message[key] for key in ("content", "value", "text") if key in message), None)
+        calls = _list(message.get("tool_calls", message.get("function_call")), "tool calls")
+        if role == "call":
+            role, content, calls = "assistant", None, _list(content, "tool calls")
+        elif content is None and not calls and message.keys() == {key.casefold() for key in given} > {"role"}:
+            raise BadRecord(f"has no content in message {number}, only: {', '.join(map(repr, given))}")
+        if role == "tool" and isinstance(content, dict):
+            content = json.dumps(content, ensure_ascii=False)
+        more = {key: message[key] for key in ("name", "tool_call_id", "reasoning_content") if key in message}
+        if calls:
+            more["tool_calls"] = [_call(call) for call in calls]
+        conversation.add(role, _text(content, f"message {number}"), learn=learn and bool(int(weight)), **more)
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """Templates want the arguments as an object, where OpenAI's format has them as a string."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRecord("has a tool call without a name")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = _parsed(arguments, "tool call arguments")
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _tool(tool: Any) -> Any:
+    if not isinstance(tool, dict):
+        raise BadRecord("has a tool that is not an object")
+    return tool if "function" in tool else {"type": "function", "function": tool}
+
+
+def _list(value: Any, what: str) -> list[Any]:
+    """A table's cell, and ShareGPT, hold lists as JSON text."""
+    if isinstance(value, str):
+        value = _parsed(value, what) if value.strip() else None
+    if isinstance(value, dict):
+        return [value]
+    if value is None or isinstance(value, list):
+        return value or []
+    raise BadRecord(f"has {what} that should be a list, not {value!r:.40}")
+
+
+def _parsed(text: str, what: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise BadRecord(f"has {what} that should be JSON, but: {error}") from None
+
+
+def _text(value: Any, what: str) -> str:
+    match value:
+        case str():
+            return value
+        case TypedFloat():
+            return value.text
+        case None:
+            return ""
+        case float() if math.isnan(value):  # how pandas writes an empty cell
+            return ""
+        case bool():
+            return json.dumps(value)
+        case list() if all(isinstance(part, dict) and "type" in part for part in value):
+            if any(part["type"] not in ("text", "input_text", "output_text") for part in value):
+                raise Unrenderable("images, audio or video")
+            return "".join(_text(part.get("text"), what) for part in value)
+        case list() | dict() | bytes():
+            raise BadRecord(f"has a {type(value).__name__} as its {what}, where text belongs: {value!r:.60}")
+        case _:
+            return str(value)

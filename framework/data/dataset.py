@@ -1,0 +1,159 @@
+"""A run's training, validation and test samples, tokenised once into a cache."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from filelock import FileLock
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from framework.data.masks import Renderer
+from framework.data.samples import Samples, write_samples
+from framework.data.sources import Source
+from framework.data.templates import choose_template, knows_chatml
+from framework.data.tokenising import Ledger, Tokeniser
+from framework.errors import UserError
+from framework.model.tokenizer import Tokenizer
+from framework.placement import Workload
+from framework.settings import DataSettings
+
+PART_NAMES = {"train": "training", "val": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    parts: Mapping[str, Samples]
+    """`train` and, where there are any, `val` and `test`."""
+    ledgers: Mapping[str, Ledger]
+    """Of the parts that have files of their own."""
+    template: str
+    template_text: str | dict[str, str]
+    """As a tokenizer holds it. The export keeps it."""
+
+    @property
+    def workload(self) -> Workload:
+        train = self.parts["train"]
+        return Workload(float(train.lengths.mean()), train.supervised_tokens / int(train.lengths.sum()))
+
+    def summary(self) -> dict[str, Any]:
+        """The training part's counts, with those of the other parts under their names."""
+        parts: dict[str, dict[str, Any]] = {}
+        for part, samples in self.parts.items():
+            parts[part] = {**(vars(self.ledgers[part]) if part in self.ledgers else {}), "samples": len(samples)}
+            if part != "train":
+                parts[part]["also_in_training"] = samples.count_shared_with(self.parts["train"])
+        return {**parts.pop("train"), **parts}
+
+    def describe(self) -> list[str]:
+        counts = ", ".join(f"{len(samples):,} {PART_NAMES[part]}" for part, samples in self.parts.items())
+        train = self.ledgers["train"]
+        unused = f"; columns not used: {', '.join(train.unused_columns)}" if train.unused_columns else ""
+        return [f"{counts} samples", f"{'; '.join(train.layouts)}{unused}; chat template: {self.template}"]
+
+    def warnings(self) -> list[str]:
+        lines = []
+        for part, ledger in self.ledgers.items():
+            of_all = f"of {ledger.records:,} {PART_NAMES[part]} records"
+            lines += [f"Dropped {count:,} {of_all}: {reason}." for reason, count in ledger.dropped.items()]
+            lines += [f"{count:,} {of_all}: {note}." for note, count in ledger.notes.items()]
+        for part, samples in self.parts.items():
+            if part != "train" and (shared := samples.count_shared_with(self.parts["train"])):
+                name, count = PART_NAMES[part], f"{shared:,} of {len(samples):,}"
+                lines.append(f"{count} {name} samples also occur in training, which flatters the {name} loss.")
+        return lines
+
+
+def load_dataset(
+    settings: DataSettings, sources: Mapping[str, Sequence[Source]], tokenizer: Tokenizer, model_max_length: int
+) -> Dataset:
+    template = choose_template(tokenizer, settings.template)
+    max_length = min(settings.max_length, model_max_length)
+    recipe = _recipe(settings, tokenizer, max_length)
+    advice = f"data.template={'chatml' if knows_chatml(tokenizer) else 'plain'}, a template that can"
+    cache = Path(settings.cache_dir or platformdirs.user_cache_path("horseshoe") / "samples").expanduser()
+
+    parts, ledgers = {}, {}
+    for part, files in sources.items():
+
+        def fill(folder: Path, part: str = part) -> None:
+            tokeniser = Tokeniser(Renderer(tokenizer, settings.template_args), settings, max_length, advice)
+            _tokenise(tokeniser, sources[part], PART_NAMES[part], folder)
+
+        key = hashlib.sha256(json.dumps([recipe, [file.fingerprint() for file in files]]).encode()).hexdigest()
+        folder = _cached(cache / key[:32], fill)
+        parts[part] = Samples.open(folder)
+        ledgers[part] = Ledger(**json.loads((folder / "ledger.json").read_bytes()))
+    if settings.val_fraction:
+        parts = _hold_out(parts.pop("train"), settings.val_fraction) | parts
+    return Dataset(parts, ledgers, template, tokenizer.chat_template)
+
+
+def _recipe(settings: DataSettings, tokenizer: Tokenizer, max_length: int) -> list[Any]:
+    """All that decides what samples a file gives, this package's own code included."""
+    code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    return [
+        hashlib.sha256(code + tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
+        [tokenizer.chat_template, tokenizer.special_tokens_map, settings.template_args],
+        [max_length, settings.too_long, settings.unrenderable, settings.encoding, vars(settings.columns)],
+    ]
+
+
+def _cached(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """Of the jobs that want the same folder, one fills it while the others wait. It appears only when whole."""
+    if folder.exists():
+        return folder
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(mode=0o700)
+                try:
+                    fill(partial)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise UserError(
+            f"The sample cache in {folder.parent} cannot be written: {error}. Set data.cache_dir."
+        ) from None
+    return folder
+
+
+def _tokenise(tokeniser: Tokeniser, sources: Sequence[Source], name: str, folder: Path) -> None:
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TextColumn("{task.completed:,} records"),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task(f"Tokenising the {name} data", total=None)
+        write_samples(folder, tokeniser.samples(sources, lambda records: progress.update(task, completed=records)))
+    ledger = tokeniser.ledger
+    if not ledger.used:
+        reasons = "; ".join(f"{count:,} with {reason}" for reason, count in ledger.dropped.items())
+        raise UserError(
+            f"No {name} sample is left of the {ledger.records:,} records of {sources[0]}: {reasons}. "
+            "Check the file, data.columns and data.max_length."
+        )
+    (folder / "ledger.json").write_text(json.dumps(vars(ledger)))
+
+
+def _hold_out(samples: Samples, fraction: float) -> dict[str, Samples]:
+    """The choice does not depend on the run's seed, so that runs of different seeds can be compared."""
+    count = max(1, round(fraction * len(samples)))
+    if count >= len(samples):
+        raise UserError(f"data.val_fraction={fraction} leaves none of the {len(samples)} samples to train on.")
+    held = np.zeros(len(samples), dtype=bool)
+    held[np.random.default_rng(0).permutation(len(samples))[:count]] = True
+    return {"train": samples.select(~held), "val": samples.select(held)}

@@ -1,0 +1,137 @@
+"""Recognises, from the names of its columns, how a file lays out its conversations."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from framework.data.records import BadRecord
+from framework.settings import Columns
+
+_SYNONYMS = {
+    "messages": "messages conversations conversation dialog dialogue chat turns",
+    "instances": "instances",
+    "prompt": "instruction prompt question query problem q user human request",
+    "input": "input inputs context",
+    "response": "output outputs response completion answer a solution assistant gpt reply target targets",
+    "system": "system system_prompt system_message",
+    "history": "history",
+    "tools": "tools functions",
+    "text": "text content document",
+    "media": "image images video videos audio audios",
+    "label": "label labels",
+}
+_ROLES = {name: role for role, names in _SYNONYMS.items() for name in names.split()}
+_LAYOUTS = (
+    # The name, the roles that it needs, and those that it uses if a record has them.
+    ("messages", ("messages",), ("system", "tools", "media")),
+    ("Self-Instruct", ("prompt", "instances"), ("system", "media")),
+    ("prompt and response", ("prompt", "response"), ("input", "system", "history", "tools", "media")),
+    ("prompt and response", ("input", "response"), ("system", "history", "tools", "media")),
+    ("text", ("text",), ()),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    columns: Mapping[str, str]
+    """The column of each role that every record must have."""
+    optional: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(self.columns.values())})"
+
+    def pick(self, fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """A record's values by role, and the columns that are left over."""
+        wanted = {_normal(column): role for role, column in self.columns.items()}
+        values: dict[str, Any] = {}
+        unused = []
+        for column, value in fields.items():
+            name = _normal(column)
+            role = wanted.get(name) or (_ROLES[name] if _ROLES.get(name) in self.optional else None)
+            if role is None:
+                unused.append(column)
+            elif values.get(role) in (None, ""):
+                values[role] = value
+            elif value not in (None, ""):
+                raise BadRecord(f"has two columns that could be the {role}; one is {column!r}. {_advice(fields)}")
+        if missing := [column for role, column in self.columns.items() if role not in values]:
+            raise BadRecord(f"lacks {missing[0]!r}, which the first record has. It has: {_listed(fields)}")
+        return values, unused
+
+
+def is_known_column(column: str) -> bool:
+    return _normal(column) in _ROLES
+
+
+def recognise(names: Iterable[str], chosen: Columns) -> Layout:
+    names = list(names)
+    if chosen.prompt or chosen.response:
+        return _chosen(names, chosen)
+    found: dict[str, list[str]] = {}
+    for name in filter(is_known_column, names):
+        found.setdefault(_ROLES[_normal(name)], []).append(name)
+    for layout, needed, optional in _LAYOUTS:
+        # `text` beside a label or half a pair is more likely a task than a document.
+        if not all(role in found for role in needed) or (layout == "text" and found.keys() - {"text", "media"}):
+            continue
+        for role in needed:
+            if len(found[role]) > 1:
+                raise BadRecord(
+                    f"has several columns that could be the {role}: {_listed(found[role])}. {_advice(names)}"
+                )
+        return _with_system(Layout(layout, {role: found[role][0] for role in needed}, optional), names, chosen)
+    raise BadRecord(f"is in no layout that Horseshoe knows. Its columns are: {_listed(names)}. {_advice(names)}")
+
+
+def _chosen(names: list[str], chosen: Columns) -> Layout:
+    if chosen.response is None:
+        raise BadRecord(f"needs data.columns.response beside data.columns.prompt. Its columns are: {_listed(names)}")
+    response = _column(names, "response", chosen.response)
+    if chosen.prompt is None:
+        return Layout("text", {"text": response}, ())
+    columns = {"prompt": _column(names, "prompt", chosen.prompt), "response": response}
+    return _with_system(Layout("prompt and response", columns, ()), names, chosen)
+
+
+def _with_system(layout: Layout, names: list[str], chosen: Columns) -> Layout:
+    if chosen.system is None:
+        return layout
+    optional = tuple(role for role in layout.optional if role != "system")
+    return Layout(layout.name, {**layout.columns, "system": _column(names, "system", chosen.system)}, optional)
+
+
+def _column(names: list[str], role: str, wanted: str) -> str:
+    if match := [name for name in names if _normal(name) == _normal(wanted)]:
+        return match[0]
+    raise BadRecord(f"has no column for data.columns.{role}={wanted}. Its columns are: {_listed(names)}")
+
+
+def _advice(names: Iterable[str]) -> str:
+    """A line to add, filled in with the likeliest columns."""
+    names = [name for name in names if _normal(name) not in ("id", "index")]
+    prompt = next((n for n in names if _ROLES.get(_normal(n)) in ("prompt", "text")), names[0] if names else "NAME")
+    others = [name for name in names if name != prompt]
+    if not others:
+        return f"If it is plain text to learn in full, add: data.columns.response={_quoted(prompt)}"
+    response = next((n for n in others if _ROLES.get(_normal(n)) in ("response", "label")), others[0])
+    line = f"data.columns.prompt={_quoted(prompt)} data.columns.response={_quoted(response)}"
+    return f"Name the two to use, for example: {line}"
+
+
+def _quoted(name: str) -> str:
+    """For the shell and for Hydra. A name that those quotes cannot make harmless is not offered."""
+    if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        return name
+    return f"\"'{name}'\"" if re.fullmatch(r"[\w .,:()/?-]{1,60}", name) else "NAME"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+
+
+@functools.lru_cache(maxsize=1024)
+def _normal(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip().casefold())

@@ -1,0 +1,69 @@
+"""Chooses the chat template."""
+
+from pathlib import Path
+
+from framework.errors import UserError
+from framework.model.tokenizer import Tokenizer
+
+# Both built-in templates write tools and their calls as JSON between tags. They differ only in how a turn
+# opens and closes.
+_TURNS = r"""
+{%- set system = messages[0]['content'] if messages[0]['role'] == 'system' else '' %}
+{%- if system or tools %}
+    {{- open('system') + system }}
+    {%- if tools %}
+        {{- ('\n\n' if system else '') + '<tools>\n' }}
+        {%- for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}
+        {{- '</tools>' }}
+    {%- endif %}
+    {{- close + '\n' }}
+{%- endif %}
+{%- for message in messages if not (system and message is sameas messages[0]) %}
+    {{- open(message['role']) + message['content'] }}
+    {%- for call in message['tool_calls'] or [] %}
+        {{- '\n' if message['content'] or not loop.first else '' }}
+        {{- '<tool_call>\n' + call['function'] | tojson + '\n</tool_call>' }}
+    {%- endfor %}
+    {{- close + '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ open('assistant') }}{% endif %}"""
+
+BUILT_IN = {
+    "plain": r"""{%- macro open(role) %}{{ role | capitalize + ':\n' }}{% endmacro %}
+{%- set close = eos_token %}"""
+    + _TURNS,
+    "chatml": r"""{%- macro open(role) %}{{ '<|im_start|>' + role + '\n' }}{% endmacro %}
+{%- set close = '<|im_end|>' %}"""
+    + _TURNS,
+}
+
+
+def adds_bos(tokenizer: Tokenizer) -> bool:
+    return tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+
+
+def knows_chatml(tokenizer: Tokenizer) -> bool:
+    return {"<|im_start|>", "<|im_end|>"} <= tokenizer.get_added_vocab().keys()
+
+
+def choose_template(tokenizer: Tokenizer, choice: str | None) -> str:
+    """Sets the tokenizer's template, so that an export keeps it, and returns a name for it."""
+    if choice is None and tokenizer.chat_template:
+        return "the model's own"
+    name = choice or "plain"
+    if name == "chatml" and not knows_chatml(tokenizer):
+        raise UserError(
+            "data.template=chatml needs <|im_start|> and <|im_end|>, which this tokenizer lacks. Try plain."
+        )
+    if name == "plain" and tokenizer.eos_token is None:
+        raise UserError(
+            "The plain template ends a turn with the EOS token, and this tokenizer has none. Set data.template."
+        )
+    if name in BUILT_IN:
+        tokenizer.chat_template = "{{- bos_token }}\n" * adds_bos(tokenizer) + BUILT_IN[name]
+        return name
+    try:
+        tokenizer.chat_template = Path(name).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"data.template={name} is not plain, chatml or a readable Jinja file: {error}") from None
+    return name

@@ -1,0 +1,121 @@
+"""Takes records all the way to samples, and accounts for every one of them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from framework.data.conversations import instances, to_example
+from framework.data.layouts import Layout, recognise
+from framework.data.masks import Rendered, Renderer
+from framework.data.records import BadRecord, Dropped, Record, Unrenderable
+from framework.data.samples import Sample
+from framework.data.sources import Source
+from framework.errors import UserError
+from framework.settings import DataSettings
+
+_BATCH_CHARACTERS = 500_000
+
+
+@dataclass
+class Ledger:
+    """`records` is `used` plus all of `dropped`."""
+
+    records: int = 0
+    used: int = 0
+    dropped: dict[str, int] = field(default_factory=Counter)
+    notes: dict[str, int] = field(default_factory=Counter)
+    """Records that are used, but not quite as they were given."""
+    layouts: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Tokeniser:
+    renderer: Renderer
+    settings: DataSettings
+    max_length: int
+    template_advice: str
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def samples(self, sources: Sequence[Source], on_progress: Callable[[int], None]) -> Iterator[Sample]:
+        batch: list[Rendered] = []
+        characters = 0
+        for source in sources:
+            for rendered in self._render(source):
+                batch.append(rendered)
+                characters += len(rendered.text)
+                if characters >= _BATCH_CHARACTERS:
+                    yield from self._encode(batch)
+                    on_progress(self.ledger.records)
+                    batch, characters = [], 0
+        yield from self._encode(batch)
+
+    def _render(self, source: Source) -> Iterator[Rendered]:
+        layout = None
+        for record in source.records(self.settings):
+            try:
+                if layout is None:
+                    layout = recognise(record.fields, self.settings.columns)
+                    _add_new(self.ledger.layouts, [str(layout)])
+                yield from self._render_record(record, layout)
+            except BadRecord as error:
+                raise UserError(f"{record.where} {error}") from None
+        if layout is None:
+            raise UserError(f"{source} holds no records.")
+
+    def _render_record(self, record: Record, layout: Layout) -> Iterator[Rendered]:
+        picked, unused = layout.pick(record.fields)
+        _add_new(self.ledger.unused_columns, unused)
+        for values in instances(picked):
+            self.ledger.records += 1
+            try:
+                yield self.renderer.render(to_example(values))
+            except Dropped as reason:
+                self.ledger.dropped[str(reason)] += 1
+            except Unrenderable as part:
+                if self.settings.unrenderable == "refuse":
+                    advice = "" if str(part).startswith("images") else f"{self.template_advice}, or "
+                    raise BadRecord(
+                        f"has {part}, which the chat template cannot render. Set {advice}data.unrenderable=drop "
+                        "to leave such records out."
+                    ) from None
+                self.ledger.dropped[f"the template cannot render {part}"] += 1
+
+    def _encode(self, batch: Sequence[Rendered]) -> Iterator[Sample]:
+        for rendered, sample in zip(batch, self.renderer.encode(batch), strict=True):
+            try:
+                samples = self._windows(sample) if rendered.spans is None else [self._fit(sample, rendered.notes)]
+            except Dropped as reason:
+                self.ledger.dropped[str(reason)] += 1
+                continue
+            self.ledger.used += 1
+            for note in rendered.notes:
+                self.ledger.notes[note] += 1
+            yield from samples
+
+    def _fit(self, sample: Sample, notes: set[str]) -> Sample:
+        if len(sample.tokens) > self.max_length:
+            if self.settings.too_long == "drop":
+                raise Dropped(f"longer than {self.max_length} tokens")
+            sample = Sample(sample.tokens[: self.max_length], sample.mask[: self.max_length])
+            if not sample.mask.any():
+                raise Dropped(f"no supervised token among the first {self.max_length}")
+            notes.add(f"truncated to {self.max_length} tokens")
+        if not sample.mask.any():
+            raise Dropped("no supervised token")
+        return sample
+
+    def _windows(self, sample: Sample) -> list[Sample]:
+        """Each window starts with the last token of the one before, so every token is predicted once."""
+        windows = []
+        for start in range(0, len(sample.tokens) - 1, self.max_length - 1):
+            tokens, mask = (array[start : start + self.max_length].copy() for array in sample)
+            mask[0] = False
+            windows.append(Sample(tokens, mask))
+        if not windows:
+            raise Dropped("no supervised token")
+        return windows
+
+
+def _add_new(names: list[str], more: Sequence[str]) -> None:
+    names += [name for name in more if name not in names][: 30 - len(names)]
