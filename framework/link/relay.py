@@ -1,0 +1,79 @@
+"""Lets a rank use a link that ends at another rank of its site, so that one port serves them all."""
+
+import contextlib
+import threading
+
+import torch
+from torch.distributed import ProcessGroup
+
+from framework.errors import LinkError
+from framework.link.frames import Frame, decode
+from framework.link.gateway import Gateway, Lane
+
+_END = Frame("end")
+
+
+def send_frame(frame: Frame, group: ProcessGroup, peer: int) -> None:
+    """`peer` is a rank within `group`, which uses gloo. Blocks until the peer receives."""
+    data = torch.frombuffer(bytearray(frame.encode()), dtype=torch.uint8)
+    for tensor in torch.tensor([len(data)]), data:
+        torch.distributed.send(tensor, group=group, group_dst=peer)
+
+
+def receive_frame(group: ProcessGroup, peer: int) -> Frame:
+    size = torch.empty(1, dtype=torch.int64)
+    torch.distributed.recv(size, group=group, group_src=peer)
+    data = bytearray(int(size))
+    torch.distributed.recv(torch.frombuffer(data, dtype=torch.uint8), group=group, group_src=peer)
+    return decode(bytes(data))[0]
+
+
+class Relay:
+    """At the rank that has the gateway: carries the frames of one other rank, on two threads.
+
+    `inward` and `outward` are gloo groups of the two ranks, in which the gateway's is rank 0.
+    """
+
+    def __init__(self, gateway: Gateway, lane: Lane, inward: ProcessGroup, outward: ProcessGroup) -> None:
+        """`lane` leads from the other site to the rank that is served."""
+
+        # gloo raises RuntimeError when its peer is gone. The ranks that compute notice that, and report it.
+        def carry_in() -> None:
+            with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(LinkError):
+                    while True:
+                        send_frame(gateway.receive(lane, patient=True), inward, peer=1)
+                send_frame(_END, inward, peer=1)
+
+        def carry_out() -> None:
+            with contextlib.suppress(RuntimeError):
+                while (frame := receive_frame(outward, peer=1)).kind != _END.kind:
+                    gateway.send(frame, (lane[1], lane[0]))
+
+        self._threads = [threading.Thread(target=job, name="link-relay", daemon=True) for job in (carry_in, carry_out)]
+        for thread in self._threads:
+            thread.start()
+
+    def join(self) -> None:
+        """Returns once the link has closed, and the rank that is served has too."""
+        for thread in self._threads:
+            thread.join()
+
+
+class RelayedGateway:
+    """At the rank that is served: stands in for the gateway."""
+
+    def __init__(self, inward: ProcessGroup, outward: ProcessGroup) -> None:
+        self._inward, self._outward = inward, outward
+
+    def send(self, frame: Frame, lane: Lane) -> None:
+        send_frame(frame, self._outward, peer=0)
+
+    def receive(self, lane: Lane) -> Frame:
+        if (frame := receive_frame(self._inward, peer=0)).kind == _END.kind:
+            raise LinkError("The link has closed.")
+        return frame
+
+    def close(self) -> None:
+        send_frame(_END, self._outward, peer=0)
+        receive_frame(self._inward, peer=0)

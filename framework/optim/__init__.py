@@ -1,0 +1,1 @@
+"""From gradients to an update: the norm, the clipping policy, the learning rate and the optimizer."""

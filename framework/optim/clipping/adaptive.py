@@ -1,0 +1,63 @@
+import math
+import statistics
+from dataclasses import dataclass
+
+from framework.optim.clipping.moments import Moments, fields_of
+from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy
+from framework.settings import Count, NonNegative, Positive
+
+_SIGMAS_PER_MAD = 1.4826  # of a normal distribution
+
+
+@dataclass
+class Adaptive(BuiltInPolicy):
+    """Clips at a moving mean plus some sigmas, whatever the scale of the norms, and drops extreme steps.
+
+    The warm-up uses the median and its absolute deviation, which one spike cannot move far.
+    """
+
+    warmup_steps: Count
+    warmup_factor: Positive
+    clip_sigmas: Positive
+    extreme_sigmas: Positive
+    extreme_factor: Positive
+    sigma_floor: NonNegative
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._warmup: list[float] = []
+        self._accepted = 0
+        self._moments: Moments | None = None
+
+    def _decide(self, norm: float) -> AdaptiveGradClipInfo:
+        informative = 0 < norm < math.inf
+        if self._moments is None or self._accepted < self.warmup_steps:
+            if informative:
+                self._warm_up(norm)
+            threshold = self.warmup_factor * self._moments.mean if self._moments else None
+            return AdaptiveGradClipInfo(norm, threshold, **fields_of(self._moments))
+
+        mean = self._moments.mean
+        sigma = max(self._moments.sigma, self.sigma_floor * mean)
+        threshold = mean + self.clip_sigmas * sigma
+        extreme = norm > max(mean + self.extreme_sigmas * sigma, self.extreme_factor * mean)
+        if informative and not extreme:
+            self._accepted += 1
+            # As Adam corrects its moments, so that the mean soon forgets the warm-up, whatever the decay.
+            self._moments.move(min(norm, threshold), (1 - self.ema_decay) / (1 - self.ema_decay**self._accepted))
+        return AdaptiveGradClipInfo(norm, threshold, extreme, extreme, **fields_of(self._moments))
+
+    def _warm_up(self, norm: float) -> None:
+        self._accepted += 1
+        self._warmup.append(norm)
+        median = statistics.median_low(self._warmup)  # Of two norms, the higher may be a spike.
+        sigma = _SIGMAS_PER_MAD * statistics.median(abs(seen - median) for seen in self._warmup)
+        self._moments = Moments(median, sigma**2, (norm - median) ** 2)
+
+    def _advice(self) -> str:
+        assert self._moments is not None
+        return (
+            f"The moving mean is {self._moments.mean:.3g}. If training has diverged, lower optimizer.lr. If the "
+            f"data has changed for good, raise optimizer.clip.extreme_factor (now {self.extreme_factor:g}), "
+            "and such steps are clipped instead. optimizer.clip.patience sets how long to wait."
+        )

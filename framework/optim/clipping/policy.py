@@ -1,0 +1,113 @@
+"""What a clipping policy is: a norm goes in, a record of the decision comes out."""
+
+import abc
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from framework.settings import Positive
+
+NormType = Annotated[float, Field(ge=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class AdaptiveGradClipInfo:
+    """One step's decision. Every field that is not `None` is logged as `clip/FIELD`."""
+
+    max_grad_norm: float
+    """The global gradient norm, g."""
+    max_norm: float | None = None
+    """This step's threshold."""
+    zero_grad_flag: bool = False
+    """Whether the update is dropped."""
+    extreme_error_flag: bool = False
+    """Whether g is not finite, or beyond the extreme threshold."""
+    moving_avg_max_grad_norm: float | None = None
+    """The mean m, after this step."""
+    moving_avg_max_grad_norm_var: float | None = None
+    """The variance v, after this step."""
+    max_grad_norm_var: float | None = None
+    """The latest squared deviation that entered v."""
+    weight_norm: float | None = None
+    """The 2-norm of the weights before the update. The trainer fills it in, and `num_zero_grad` too."""
+    num_zero_grad: int | None = None
+    clip_coef: float = math.nan
+    """What the gradients are divided by. Unless it is given, it is g over the threshold, or 1."""
+
+    max_grad_norm_after_clip: float = field(init=False)
+    nan_norm_flag: bool = field(init=False)
+    """Whether g is not finite. Such an update is always dropped."""
+
+    def __post_init__(self) -> None:
+        norm, threshold = self.max_grad_norm, math.inf if self.max_norm is None else self.max_norm
+        broken = not math.isfinite(norm)
+        dropped = self.zero_grad_flag or broken
+        clip_coef = 1.0 if dropped else self.clip_coef
+        if math.isnan(clip_coef):
+            clip_coef = 1.0 if norm <= threshold else norm / threshold if threshold > 0 else math.inf
+        vars(self).update(
+            nan_norm_flag=broken,
+            zero_grad_flag=dropped,
+            extreme_error_flag=self.extreme_error_flag or broken,
+            clip_coef=clip_coef,
+            max_grad_norm_after_clip=norm / clip_coef,
+        )
+
+    def metrics(self) -> dict[str, float]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return {f"clip/{name}": int(value) if isinstance(value, bool) else value for name, value in given.items()}
+
+
+class ClipPolicy(abc.ABC):
+    """Runs on the leader alone, once a step, and knows nothing of ranks or tensors."""
+
+    norm_type: float = 2.0
+    """The p of the norm that `decide` is given."""
+
+    @abc.abstractmethod
+    def decide(self, norm: float) -> AdaptiveGradClipInfo:
+        """`norm` may be 0, infinite or NaN."""
+
+    def stop_reason(self) -> str | None:
+        """Asked after each decision. A reason ends the run as `stopped`."""
+        return None
+
+
+@dataclass
+class BuiltInPolicy(ClipPolicy):
+    """The settings that all built-in policies accept, so that one sweep can range over any of them."""
+
+    ema_decay: Decay
+    max_norm: Positive | None
+    norm_type: NormType = field()
+    patience: Annotated[int, Field(ge=1)] = field()
+
+    def __post_init__(self) -> None:
+        self._dropped: list[float] = []  # the norms of the latest steps, for as long as each was dropped
+
+    def decide(self, norm: float) -> AdaptiveGradClipInfo:
+        info = self._decide(norm) if self.ema_decay else AdaptiveGradClipInfo(norm, self.max_norm)
+        self._dropped = [*self._dropped, norm] if info.zero_grad_flag else []
+        return info
+
+    def stop_reason(self) -> str | None:
+        if len(self._dropped) < self.patience:
+            return None
+        norms = ", ".join(f"{norm:.3g}" for norm in self._dropped[-5:])
+        what = f"{len(self._dropped)} steps in a row were" if self.patience > 1 else "A step was"
+        if any(map(math.isfinite, self._dropped)):
+            return f"{what} dropped, at a gradient norm of {norms}. {self._advice()}"
+        return (
+            f"{what} dropped because the gradient norm was not finite ({norms}). Lower optimizer.lr, or raise "
+            "optimizer.clip.patience to wait longer."
+        )
+
+    @abc.abstractmethod
+    def _decide(self, norm: float) -> AdaptiveGradClipInfo: ...
+
+    def _advice(self) -> str:
+        """Why finite norms were dropped, and what to set."""
+        return ""

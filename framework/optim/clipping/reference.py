@@ -1,0 +1,48 @@
+import math
+from dataclasses import dataclass
+
+from framework.optim.clipping.moments import Moments, fields_of
+from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy
+from framework.settings import Positive
+
+
+@dataclass
+class Reference(BuiltInPolicy):
+    """MindSpeed-MM's rule, which assumes norms under 1.
+
+    Two faults of the original are mended: an inverted test keeps it from ever scaling a gradient, and a NaN
+    on the first step disables it for good.
+    """
+
+    initial_factor: Positive
+    initial_cap: Positive
+    clip_sigmas: Positive
+    extreme_sigmas: Positive
+    extreme_floor: Positive
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._moments: Moments | None = None
+
+    def _decide(self, norm: float) -> AdaptiveGradClipInfo:
+        if self._moments is None:
+            if not math.isfinite(norm):
+                return AdaptiveGradClipInfo(norm)
+            self._moments = Moments(min(self.initial_factor * norm, self.initial_cap), 0.0)
+            return AdaptiveGradClipInfo(norm, self._moments.mean, clip_coef=1.0, **fields_of(self._moments))
+
+        threshold = self._moments.mean + self.clip_sigmas * self._moments.sigma
+        extreme = norm > self._extreme_threshold()
+        if norm <= threshold:
+            self._moments.move(norm, 1 - self.ema_decay)
+        return AdaptiveGradClipInfo(norm, threshold, extreme, extreme, **fields_of(self._moments))
+
+    def _extreme_threshold(self) -> float:
+        assert self._moments is not None
+        return max(self._moments.mean + self.extreme_sigmas * self._moments.sigma, self.extreme_floor)
+
+    def _advice(self) -> str:
+        return (
+            f"The reference rule calls any norm over {self._extreme_threshold():.3g} extreme. It assumes norms "
+            "under 1, while healthy fine-tuning has norms of 2 to 10. optimizer/clip=adaptive is free of scale."
+        )

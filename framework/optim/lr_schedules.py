@@ -1,0 +1,36 @@
+"""The learning rate of each step, as a share of `optimizer.lr`."""
+
+import math
+from dataclasses import dataclass
+
+from framework.settings import CountOrZero, Fraction
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A linear warm-up, then the full rate. The other schedules differ only in `_remaining`."""
+
+    warmup_steps: CountOrZero | None
+    warmup_fraction: Fraction
+    final_fraction: Fraction
+
+    def factor(self, step: int, total_steps: int) -> float:
+        """The first step is 1. The final rate is reached just after the last step, so that none is wasted."""
+        warmup = math.ceil(self.warmup_fraction * total_steps) if self.warmup_steps is None else self.warmup_steps
+        if step <= warmup:
+            return step / warmup
+        progress = (step - 1 - warmup) / (total_steps - warmup)
+        return 1 - (1 - self.final_fraction) * (1 - self._remaining(progress))
+
+    def _remaining(self, progress: float) -> float:
+        return 1.0
+
+
+class Linear(Constant):
+    def _remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+class Cosine(Constant):
+    def _remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,48 @@
+"""Any `torch.optim` optimizer, driven by the leader's verdicts."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from framework.components import build
+from framework.errors import UserError
+from framework.settings import Component
+
+
+class Updater:
+    def __init__(self, weights: Iterable[nn.Parameter], algorithm: Component) -> None:
+        self._weights = list(weights)
+        groups = [
+            {"params": [weight for weight in self._weights if weight.ndim > 1]},
+            {"params": [weight for weight in self._weights if weight.ndim == 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = build(torch.optim.Optimizer, algorithm, "optimizer", params=groups)
+
+    @property
+    def peak_lr(self) -> float:
+        return float(self._optimizer.defaults["lr"])
+
+    def apply(self, lr: float, clip_coef: float) -> None:
+        """Divides the gradients by `clip_coef`, updates the weights, and forgets the gradients."""
+        if clip_coef != 1:
+            torch._foreach_div_([weight.grad for weight in self._weights if weight.grad is not None], clip_coef)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        self.discard()
+
+    def discard(self) -> None:
+        self._optimizer.zero_grad(set_to_none=True)
+
+
+def check_optimizer(algorithm: Component) -> None:
+    """Takes a step on toy weights, since some optimizers find fault with their arguments only then."""
+    weights = [nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))]
+    updater = Updater(weights, algorithm)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    try:
+        updater.apply(updater.peak_lr, 1.0)
+    except (RuntimeError, TypeError, ValueError, KeyError) as error:
+        raise UserError(f"optimizer: {algorithm['_target_']} cannot take a step with these settings: {error}") from None

@@ -1,0 +1,117 @@
+"""Three ways for a tensor to get from one stage to the next. A channel joins two ranks, in one direction."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from framework.errors import LinkError
+from framework.link.frames import Frame
+from framework.link.gateway import Lane
+from framework.schedules import Transfer
+
+Arrival = Callable[[], Tensor]
+"""Waits for a tensor whose receive has been posted. To be called once."""
+
+
+class Channel(Protocol):
+    """Both ends see the transfers in the same order. Neither `send` nor `receive` waits for the other end."""
+
+    def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None: ...
+
+    def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival: ...
+
+    def flush(self) -> None:
+        """Waits until everything that was sent may be let go of."""
+        return
+
+
+class LocalChannel(Channel):
+    """Between two stages of one rank."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[Transfer, Tensor] = {}
+
+    def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
+        self._tensors[transfer] = tensor
+
+    def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
+        return lambda: self._tensors.pop(transfer)
+
+
+class PeerChannel(Channel):
+    """Between two ranks of one site, which have `group` to themselves, since NCCL has no tags."""
+
+    _SENDS_UNDER_WAY = 8
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group, self._device, self._peer = group, device, 1 - dist.get_rank(group)
+        self._sends: deque[Any] = deque()
+
+    def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
+        self._sends.append(dist.isend(tensor.contiguous(), group=self._group, group_dst=self._peer))
+        if len(self._sends) > self._SENDS_UNDER_WAY:
+            self._sends.popleft().wait()
+
+    def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
+        tensor = torch.empty(shape, device=self._device)
+        work: Any = dist.irecv(tensor, group=self._group, group_src=self._peer)
+
+        def arrival() -> Tensor:
+            work.wait()
+            return tensor
+
+        return arrival
+
+    def flush(self) -> None:
+        while self._sends:
+            self._sends.popleft().wait()
+
+
+class Endpoint(Protocol):
+    """A gateway, or what stands in for one."""
+
+    def send(self, frame: Frame, lane: Lane) -> None: ...
+
+    def receive(self, lane: Lane) -> Frame: ...
+
+
+class LinkChannel(Channel):
+    """Between the sites. It holds each frame against the one that is due, and trusts nothing else in it."""
+
+    def __init__(self, endpoint: Endpoint, lane: Lane, device: torch.device) -> None:
+        self._endpoint, self._lane, self._device = endpoint, lane, device
+        self._due: deque[tuple[int, Transfer, tuple[int, ...]]] = deque()
+        self._arrived: dict[Transfer, Tensor] = {}
+
+    def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
+        self._endpoint.send(self._frame(step, transfer, tensor), self._lane)
+
+    def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
+        self._due.append((step, transfer, shape))
+
+        def arrival() -> Tensor:
+            while transfer not in self._arrived:
+                self._take(*self._due.popleft())
+            return self._arrived.pop(transfer).to(self._device)
+
+        return arrival
+
+    def _take(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> None:
+        frame = self._endpoint.receive(self._lane)
+        expected, found = (_outline(self._frame(step, transfer, torch.empty(shape, device="meta"))), _outline(frame))
+        if found != expected:
+            raise LinkError(f"The link brought {found!s:.300} in place of {expected}.")
+        self._arrived[transfer] = frame.tensors["values"]
+
+    @staticmethod
+    def _frame(step: int, transfer: Transfer, tensor: Tensor) -> Frame:
+        fields = {"step": step, "replica": 0, "microbatch": transfer.microbatch, "stage": transfer.target}
+        return Frame("gradient" if transfer.is_gradient else "hidden", fields, {"values": tensor})
+
+
+def _outline(frame: Frame) -> tuple[Any, ...]:
+    return frame.kind, frame.fields, {name: (list(t.shape), t.dtype) for name, t in frame.tensors.items()}
