@@ -1,0 +1,4 @@
+export:
+  _target_: framework.callbacks.export.Export
+  dtype: float32  # or bfloat16, float16
+  in_sweeps: false  # whether the jobs of a sweep export too

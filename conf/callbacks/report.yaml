@@ -1,0 +1,2 @@
+report:
+  _target_: framework.callbacks.report.Report

@@ -1,0 +1,7 @@
+# @package _global_
+# The main job: SmolLM2 learns to triage support tickets, split between an edge and a cloud.
+defaults:
+  - override /model: smollm2
+  - override /data: tickets
+  - override /parallelism: ldt
+  - override /optimizer/clip: adaptive

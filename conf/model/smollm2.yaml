@@ -1,0 +1,2 @@
+path: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hugging Face id or folder, whose config decides the architecture
+architecture: null

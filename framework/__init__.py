@@ -1,0 +1,38 @@
+"""Horseshoe's public Python interface. Everything that is not listed here is internal, and may change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from framework.config import compose
+    from framework.errors import RunFailed, UserError
+    from framework.launch.run import train
+    from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
+    from framework.schedules import Action, Costs, Kind, Schedule
+    from framework.trainer.callback import Callback
+    from framework.trainer.loop import Trainer
+
+__all__ = [
+    "Action",
+    "AdaptiveGradClipInfo",
+    "Callback",
+    "ClipPolicy",
+    "Costs",
+    "Kind",
+    "RunFailed",
+    "Schedule",
+    "Trainer",
+    "UserError",
+    "compose",
+    "train",
+]
+
+# Imported on first use, so that the command line answers at once. The heaviest come last.
+_HOMES = "errors", "optim.clipping", "schedules", "config", "trainer.callback", "launch.run", "trainer.loop"
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := import_module(f"framework.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'framework' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The shipped callbacks, one a file. The launcher builds them too, so they import heavy libraries late."""

@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from framework.data.dataset import PART_NAMES
+from framework.reports.tables import number, placement_table, table
+from framework.run_folder import was_clipped
+from framework.settings import Count
+from framework.terminal import console, printable, short_path
+from framework.trainer.callback import Callback
+
+if TYPE_CHECKING:
+    from framework.trainer.loop import Trainer
+
+
+class Console(Callback):
+    """Shows who holds which layers, the progress, and what came of the run."""
+
+    def __init__(self, every: Count) -> None:
+        self._every, self._console = every, console()
+        columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(
+            *columns, console=self._console, refresh_per_second=2, disable=not self._console.is_terminal
+        )
+        self._seconds_stepping = 0.0
+
+    def before_training(self, trainer: Trainer) -> None:
+        job, say = trainer.job, self._console.print
+        samples, layout = job.dataset.describe()
+        say(printable(f"Model  {job.ranks.source.name}"))
+        say(printable(f"Data   {samples}\n       {layout}"))
+        for warning in job.dataset.warnings():
+            say(printable(f"       {warning}"), style="yellow")
+        say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples\n")
+        seats = [f"{seat.device}, {seat.threads} thread{'s' * (seat.threads > 1)}" for seat in job.ranks.seats]
+        say(placement_table(job.ranks.placement, {"device": seats}), "")
+        self._started = time.monotonic()
+        self._task = self._bar.add_task("starting", total=trainer.total_steps or None)
+        self._bar.start()
+
+    def after_step(self, trainer: Trainer) -> None:
+        metrics, step = trainer.metrics, trainer.step
+        self._seconds_stepping += metrics["perf/step_seconds"]
+        left = timedelta(seconds=round(self._seconds_stepping / step * (trainer.total_steps - step)))
+        line = (
+            f"loss {metrics['train/loss']:.3f}  norm {metrics['clip/max_grad_norm']:.3g}  "
+            f"threshold {number(metrics.get('clip/max_norm'), '.3g')}  "
+            f"{metrics['perf/tokens_per_second']:,.0f} tokens/s  {str(left).removeprefix('0:')} left"
+        )
+        self._bar.update(self._task, completed=step, description=line)
+        verdict = "  dropped" if metrics["clip/zero_grad_flag"] else "  clipped" * was_clipped(metrics)
+        if not self._console.is_terminal and (step % self._every == 0 or verdict or step == trainer.total_steps):
+            self._console.print(f"step {step}/{trainer.total_steps}  {line}{verdict}")
+
+    def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        if "val/loss" in metrics and trainer.step < trainer.total_steps:
+            self._console.print(f"step {trainer.step}/{trainer.total_steps}  validation loss {metrics['val/loss']:.3f}")
+
+    def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+        say = self._console.print
+        if summary["status"] != "failed":
+            losses = [
+                [PART_NAMES[part], *(number(summary[when].get(f"{part}/loss"), ".3f") for when in ("initial", "final"))]
+                for part in ("val", "test")
+                if f"{part}/loss" in summary["final"]
+            ]
+            say("", *([table(["loss", "before", "after"], losses), ""] if losses else []))
+            say(
+                f"{summary['status'].capitalize()} after {summary['steps']:,} steps in "
+                f"{timedelta(seconds=round(time.monotonic() - self._started))}: {summary['clipped_steps']:,} "
+                f"clipped, {summary['dropped_steps']:,} dropped."
+            )
+        for name, where in {"Run folder": short_path(trainer.folder), **trainer.results}.items():
+            say(printable(f"{name:<11} {where}"))

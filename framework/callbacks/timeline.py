@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from framework.schedules.spans import Span
+from framework.settings import Count
+from framework.terminal import short_path
+from framework.trainer.callback import Callback
+
+if TYPE_CHECKING:
+    from framework.trainer.loop import Trainer
+
+
+class Timeline(Callback):
+    """Records what every rank did and waited for, every so many steps and in the last one.
+
+    timeline.json, for Perfetto, has all those steps. timeline.png shows the last.
+    """
+
+    def __init__(self, every: Count) -> None:
+        self._every = every
+        self._steps: dict[int, list[Span]] = {}
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.step % self._every == 0:
+            self._record(trainer)
+
+    def after_training(self, trainer: Trainer) -> None:
+        if trainer.step and trainer.step not in self._steps:
+            self._record(trainer)
+
+    def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
+        from framework.reports.timeline import draw_timeline, write_trace
+
+        if self._steps:
+            placement, step, picture = (trainer.job.ranks.placement, max(self._steps), trainer.folder / "timeline.png")
+            write_trace(self._steps, placement, picture.with_suffix(".json"))
+            draw_timeline(self._steps[step], placement, f"Step {step}, as measured", picture)
+            trainer.results["Timeline"] = f"{short_path(picture)}, and timeline.json for ui.perfetto.dev"
+
+    def _record(self, trainer: Trainer) -> None:
+        self._steps[trainer.step] = trainer.engine.trace()

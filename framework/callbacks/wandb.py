@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from framework.reports.tracking import Tracking, end_run, start_run
+from framework.run_folder import EXIT_CODES, flatten
+from framework.trainer.callback import Callback
+
+if TYPE_CHECKING:
+    from framework.trainer.loop import Trainer
+
+_SUMMARIES = {
+    "val/loss": "last,min",
+    "clip/max_grad_norm": "last,mean,max",
+    "clip/clip_coef": "last,max",
+    "perf/tokens_per_second": "mean",
+    "perf/step_seconds": "mean",
+}
+
+
+@dataclass
+class Wandb(Tracking, Callback):
+    """Sends W&B the settings and the lines of metrics.jsonl. It sends no sample text and no console output."""
+
+    _run = None
+
+    def before_training(self, trainer: Trainer) -> None:
+        identity = trainer.job.folder.identity()
+        named = replace(self, name=self.name or identity.name, group=self.group or identity.sweep)
+        self._run = start_run(named, trainer.folder, "train", flatten(trainer.config) | identity.choices)
+        for metric, summary in _SUMMARIES.items():
+            self._run.define_metric(metric, summary=summary)
+
+    def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        assert self._run is not None
+        self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
+
+    def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
+        if self._run is not None:
+            # A failure's reason stays at home: an error message can quote a sample.
+            self._run.summary.update(
+                {key: summary[key] for key in ("status", "steps", "clipped_steps", "dropped_steps")}
+            )
+            if where := end_run(self._run, EXIT_CODES[summary["status"]]):
+                trainer.results["W&B"] = where

@@ -1,0 +1,51 @@
+"""The `horseshoe` command. Each subcommand is a module with a `main`, imported only when it is called."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from framework.errors import HorseshoeError, UserError
+
+COMMANDS = {
+    "train": "Train, or sweep with --multirun. `python run.py` is the same.",
+    "compare": "Compare runs, in a table and in report.html.",
+    "plan": "Predict a run's layout, memory and step time, without starting it.",
+    "data": "Show what a run's model would learn from.",
+}
+USER_ERROR = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        listing = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: horseshoe COMMAND [ARGS]\n\n{listing}\n\nStart with: horseshoe train +exp=ldt_sft")
+        sys.exit(0)
+    sys.path.append(os.getcwd())  # noqa: PTH109 (A `_target_` may name a module in the working folder.)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"There is no command {command!r}. There are: {', '.join(COMMANDS)}.")
+        sys.exit(import_module(f"framework.cli.{command}").main(rest))
+    except HorseshoeError as error:
+        sys.exit(report(error))
+    except KeyboardInterrupt as interruption:
+        print(str(interruption) or "\nInterrupted.", file=sys.stderr)
+        sys.exit(128 + (signal.SIGTERM if "SIGTERM" in str(interruption) else signal.SIGINT))
+    except BrokenPipeError:  # as in `horseshoe data --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def report(error: HorseshoeError) -> int:
+    """Prints the error, and returns the exit code that goes with it."""
+    from framework.terminal import complain, printable
+
+    for rank_traceback in getattr(error, "__notes__", ()):
+        print(printable(rank_traceback), file=sys.stderr)
+    complain(error)
+    return USER_ERROR if isinstance(error, UserError) else 1

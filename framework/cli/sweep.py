@@ -1,0 +1,72 @@
+"""What a sweep adds to its jobs: names that tell them apart, and a comparison at the end."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra.conf import HydraConf
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from framework.components import build
+from framework.errors import UserError
+from framework.reports.comparison import Comparison
+from framework.reports.tracking import Tracking
+from framework.run_folder import EXIT_CODES, Identity
+from framework.terminal import console
+
+_SWEEPS: ContextVar[list[Path]] = ContextVar("sweeps")
+
+
+class NoteSweep(Callback):
+    """Tells `watching_sweeps` a sweep's folder. Hydra's own closing hook is skipped when a job is lost."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        _SWEEPS.get([]).append(Path(config.hydra.sweep.dir).resolve())
+
+
+@contextmanager
+def watching_sweeps() -> Iterator[list[Path]]:
+    token = _SWEEPS.set([])
+    try:
+        yield _SWEEPS.get()
+    finally:
+        _SWEEPS.reset(token)
+
+
+def job_identity(details: HydraConf) -> Identity:
+    """Names a job by the overrides that its sweep ranges over."""
+    folder, parse = Path(details.sweep.dir), OverridesParser.create().parse_override
+    whole = OmegaConf.load(folder / "multirun.yaml").hydra
+    given = [*whole.overrides.task, *(f"{key}={value}" for key, value in (whole.sweeper.get("params") or {}).items())]
+    swept = {override.key_or_group for override in map(parse, given) if override.is_sweep_override()}
+    overrides = list(details.overrides.task)
+    name = " ".join(override.lstrip("+") for override in overrides if parse(override).key_or_group in swept)
+    return Identity(name or f"job {details.job.num}", folder.resolve().name, overrides)
+
+
+def finish_sweep(folder: Path) -> int:
+    """Compares the jobs. Returns the exit code of the one that fared worst."""
+    from framework.reports.publish import publish
+
+    comparison = Comparison.of([folder])
+    console().print()
+    publish(comparison, folder / "report.html", _tracking(comparison, folder.name))
+    codes = {EXIT_CODES.get(run.summary["status"], EXIT_CODES["failed"]) for run in comparison.runs}
+    return min(codes - {0}, default=0)
+
+
+def _tracking(comparison: Comparison, sweep: str) -> Tracking | None:
+    """The summary run goes where the jobs went."""
+    for run in comparison.runs:
+        try:
+            tracking = build(Tracking, run.config["callbacks"]["wandb"], "callbacks.wandb")
+        except (KeyError, UserError):
+            continue
+        named = replace(tracking, name=f"comparison of {sweep}", group=tracking.group or sweep)
+        return named if tracking.compare_sweeps else None
+    return None

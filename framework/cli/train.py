@@ -1,0 +1,77 @@
+"""`horseshoe train`: Hydra's command line, with one job or a sweep behind it."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from framework.cli import report
+from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
+from framework.config import CONF, choices, explain, resolve
+from framework.errors import HorseshoeError
+from framework.launch.run import launch
+from framework.run_folder import EXIT_CODES, Identity, RunFolder
+from framework.terminal import complain, console, printable
+
+
+def main(arguments: Sequence[str]) -> int:
+    code = 0
+
+    def task(config: DictConfig) -> float | None:
+        """Returns the final validation loss, which is what a sweeper plugin would minimise."""
+        nonlocal code
+        code, loss = _run_job(config)
+        return loss
+
+    # Hydra reads its arguments from sys.argv, and prints errors in its own way unless told to raise them.
+    sys.argv = ["horseshoe train", *_options_first(arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    with watching_sweeps() as sweeps:
+        try:
+            hydra.main(str(CONF), "config", version_base="1.3")(task)()
+        except (HydraException, OmegaConfBaseException) as error:
+            raise explain(error) from None
+        except Exception as error:
+            if not sweeps:
+                raise
+            complain(error)  # A launcher plugin has lost a job. The others still deserve their comparison.
+            code = EXIT_CODES["failed"]
+    return (finish_sweep(sweeps[0]) or code) if sweeps else code
+
+
+def _run_job(config: DictConfig) -> tuple[int, float | None]:
+    details = HydraConfig.get()
+    folder = RunFolder(Path(details.runtime.output_dir))
+    in_sweep, resolved = details.mode == RunMode.MULTIRUN, {}
+    identity = job_identity(details) if in_sweep else Identity(folder.path.name, None, list(details.overrides.task))
+    if in_sweep:
+        console().print(printable(f"\nJob {details.job.num}: {identity.name}"), style="bold")
+    try:
+        resolved = resolve(config)
+        identity.choices.update(choices(resolved))
+        summary = launch(resolved, folder, identity)
+    except HorseshoeError as error:
+        if in_sweep and not folder.holds_a_run:
+            folder.claim(identity, resolved)
+            folder.write_summary("failed", str(error), None)
+        with contextlib.suppress(OSError):
+            folder.path.rmdir()  # Hydra made it, and a run that never started has left it empty.
+        return report(error), None
+    if summary["reason"]:
+        complain(summary["reason"], "Stopped")
+    return EXIT_CODES[summary["status"]], summary["final"].get("val/loss")
+
+
+def _options_first(arguments: Sequence[str]) -> list[str]:
+    """Hydra takes overrides only in one block, so `a=1 -m b=2` would be refused."""
+    return sorted(
+        arguments, key=lambda argument: not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
+    )

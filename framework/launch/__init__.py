@@ -1,0 +1,1 @@
+"""Checks a run's settings, starts its ranks, and sees them all end."""

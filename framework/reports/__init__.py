@@ -1,0 +1,1 @@
+"""Shows results to people: tables, pictures, the report page and W&B."""

@@ -1,0 +1,37 @@
+"""The look that all our pictures share."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A $ in a run's name is a dollar sign.
+    "text.usetex": False,
+    "svg.fonttype": "none",  # The browser has fonts for more scripts than matplotlib has.
+    "font.size": 9,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#999999",
+    "axes.formatter.use_mathtext": False,
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def figure(width: float, height: float) -> Iterator[Figure]:
+    """Sizes are in inches. Draw and `render` inside the block."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield Figure(figsize=(width, height), layout="constrained", facecolor="white")
+
+
+def render(drawn: Figure, file_format: str) -> bytes:
+    drawn.savefig(buffer := io.BytesIO(), format=file_format, dpi=130)
+    return buffer.getvalue()

@@ -1,0 +1,25 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from framework.reports.charts import clipping_chart, loss_chart
+from framework.reports.comparison import Comparison
+
+
+def write_page(comparison: Comparison, file: Path) -> None:
+    def embedded(svg: bytes) -> str:
+        return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+
+    runs = list(zip(comparison.labels, comparison.runs, strict=True))
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("framework.reports", "."), autoescape=True)
+    page = templates.get_template("page.html").render(
+        title=comparison.runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared",
+        comparison=comparison,
+        runs=runs,
+        losses=embedded(loss_chart(comparison, "svg")),
+        clipping=[(label, embedded(clipping_chart(run, label, "svg"))) for label, run in runs if run.summary["steps"]],
+    )
+    file.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,63 @@
+"""Decides how a batch goes through the pipeline: in which microbatches, and in what order."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from framework.data.batches import Packed, pack
+from framework.data.samples import Sample, Samples
+from framework.link.handshake import LinkQuality
+from framework.placement import build_schedule, count_microbatches
+from framework.schedules import Costs, Order
+from framework.trainer.job import Job
+
+_GUESSED_FLOPS = {"cpu": 5e10, "cuda": 3e13}
+"""Of one thread or one GPU. Only the first step is planned from these; later ones from measurements."""
+_TOLERATED_DRIFT = 0.25
+_EVALUATION_ROUND = 32
+"""Microbatches. A round keeps no activations, but all its hidden states may be under way at once."""
+
+
+class Dispatcher:
+    def __init__(self, job: Job, link: LinkQuality) -> None:
+        self._settings, self._link = job.settings.parallelism, link
+        self._schedule = build_schedule(self._settings)
+        placement, seat = job.ranks.placement, job.ranks.seats[-1]
+        self._token_bytes = placement.architecture.hidden_size * 4
+        rate = _GUESSED_FLOPS["cpu"] * seat.threads if seat.device == "cpu" else _GUESSED_FLOPS["cuda"]
+        self._token_costs = placement.flops(job.dataset.workload).times(1 / rate)
+        self._orders: dict[int, tuple[Costs, Order]] = {}
+
+    def plan(self, batch: Sequence[Sample]) -> tuple[Packed, Order]:
+        tokens = sum(len(sample.tokens) for sample in batch)
+        microbatches = count_microbatches(self._settings, self._schedule, len(batch), tokens)
+        costs = self.costs(tokens / microbatches)
+        if microbatches not in self._orders or _drifted(self._orders[microbatches][0], costs):
+            self._orders[microbatches] = costs, self._schedule.order(microbatches, costs)
+        return pack(batch, microbatches), self._orders[microbatches][1]
+
+    def observe(self, seconds: Costs, tokens: int) -> None:
+        """Takes what a step of so many tokens cost."""
+        self._token_costs = seconds.times(1 / tokens)
+
+    def costs(self, microbatch_tokens: float) -> Costs:
+        return replace(
+            self._token_costs.times(microbatch_tokens),
+            link_delay=self._link.delay_s,
+            link_transfer=self._link.seconds_per_byte * self._token_bytes * microbatch_tokens,
+        )
+
+    def evaluation_rounds(self, samples: Samples) -> Iterator[Packed]:
+        budget = self._settings.microbatch_tokens
+        rounds = math.ceil(samples.lengths.sum() / (budget * _EVALUATION_ROUND))
+        for numbers in np.array_split(range(len(samples)), min(rounds, len(samples))):
+            wanted = max(math.ceil(samples.lengths[numbers].sum() / budget), self._schedule.preferred_microbatches())
+            yield pack([samples[number] for number in numbers], min(wanted, len(numbers)))
+
+
+def _drifted(old: Costs, new: Costs) -> bool:
+    """Whether a stage's cost has changed by a good part of the slowest stage's."""
+    before, after = old.per_stage(), new.per_stage()
+    return max(abs(a - b) for a, b in zip(before, after, strict=True)) > _TOLERATED_DRIFT * max(before)

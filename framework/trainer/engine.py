@@ -1,0 +1,93 @@
+"""The whole model as the leader sees it. Each method is a command to all ranks of both sites."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.data.batches import Packed
+from framework.errors import LinkError
+from framework.link.frames import Frame
+from framework.link.handshake import LinkQuality, measure
+from framework.schedules import Order
+from framework.schedules.actions import format_order
+from framework.schedules.spans import Span
+from framework.trainer.job import RankJob
+from framework.trainer.rank import Rank
+from framework.trainer.reports import StepReport
+
+_EXPORTS_UNDER_WAY = 8
+
+
+class Engine:
+    def __init__(self, job: RankJob, leader: Rank) -> None:
+        self._job, self._leader, self._gateway = job, leader, leader.gateway
+        self.peak_lr = leader.worker.updater.peak_lr
+        self.ranks: list[dict[str, Any]] = self._ask("introduce")
+        # By now every rank has loaded its weights, and the link has the machine to itself.
+        self.link = measure(self._gateway) if self._gateway else LinkQuality()
+
+    @property
+    def link_bytes(self) -> int:
+        return self._gateway.bytes if self._gateway else 0
+
+    def step(self, step: int, packed: Packed, order: Order, norm_type: float) -> StepReport:
+        """Computes the gradients. `apply` must follow."""
+        rows = self._ask("step", packed, step=step, order=format_order(order), norm_type=norm_type)
+        return StepReport.combine(rows, norm_type)
+
+    def apply(self, lr: float, clip_coef: float, dropped: bool) -> None:
+        self._tell("apply", lr=lr, clip_coef=clip_coef, dropped=dropped)
+
+    def evaluate(self, step: int, packed: Packed) -> float:
+        """The loss, summed over the supervised tokens."""
+        return sum(loss for (loss,) in self._ask("evaluate", packed, step=step))
+
+    def trace(self) -> list[Span]:
+        """What each rank did in the latest step, by the leader's clock."""
+        spans = []
+        for span in itertools.starmap(Span, self._ask("trace")):
+            ahead = 0.0 if span.rank in self._leader.site.ranks else self.link.clock_offset_s
+            spans.append(span._replace(start=span.start - ahead, end=span.end - ahead))
+        return spans
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every parameter by its global name, in model order. Give no other command until it is exhausted."""
+        names = self._job.source.family.parameter_names(self._job.source.architecture)
+        remote = [name for name in names if self._job.placement.holder(name) not in self._leader.site.ranks]
+        requests = (Frame("export", {"name": name}) for name in remote)
+        for request in itertools.islice(requests, _EXPORTS_UNDER_WAY):  # to hide the link's delay
+            self._send(request)
+        for name in names:
+            if self._gateway and name in remote:
+                reply: Frame | None = self._gateway.receive()
+                for request in itertools.islice(requests, 1):
+                    self._send(request)
+            else:
+                reply = self._leader.serve(Frame("export", {"name": name}))
+            if reply is None or list(reply.tensors) != [name]:
+                raise LinkError(f"The reply to an export of {name} holds something else.")
+            yield name, reply.tensors[name]
+
+    def stop(self) -> None:
+        self._tell("stop")
+
+    def _ask(self, kind: str, packed: Packed | None = None, **fields: Any) -> list[Any]:
+        """The rows of all ranks' replies."""
+        replies = [self._tell(kind, packed, **fields), self._gateway.receive() if self._gateway else None]
+        return [row for reply in replies if reply for row in reply.fields["rows"]]
+
+    def _tell(self, kind: str, packed: Packed | None = None, **fields: Any) -> Frame | None:
+        """Of a batch, the cloud learns the lengths. Tokens and targets stay in the leader's site."""
+        data = {}
+        if packed:
+            fields["lengths"] = packed.lengths
+            data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}
+        self._send(Frame(kind, fields))
+        return self._leader.serve(Frame(kind, fields, data))
+
+    def _send(self, frame: Frame) -> None:
+        if self._gateway:
+            self._gateway.send(frame)
