@@ -18,6 +18,7 @@ _SPEAKERS = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_CONTENT_KEYS = "content", "value", "text"
 
 
 @dataclass
@@ -97,7 +98,8 @@ def _add_messages(conversation: Conversation, messages: list[Any], *, learn: boo
     for number, given in enumerate(messages, start=1):
         if not isinstance(given, dict):
             raise BadRecord(f"has a message {number} that is not an object with a role and a content")
-        message = {key.strip().casefold(): value for key, value in given.items() if value is not None}
+        named = {key.strip().casefold(): value for key, value in given.items()}
+        message = {key: value for key, value in named.items() if value is not None}
         speaker = message.get("role", message.get("from"))
         role = _SPEAKERS.get(str(speaker).strip().casefold())
         if role is None:
@@ -106,11 +108,11 @@ def _add_messages(conversation: Conversation, messages: list[Any], *, learn: boo
         if weight not in (0, 1, "0", "1"):
             raise BadRecord(f"has the weight {weight!r} in message {number}. It must be 0 or 1")
 
-        content = next((message[key] for key in ("content", "value", "text") if key in message), None)
+        content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
         calls = _list(message.get("tool_calls", message.get("function_call")), "tool calls")
         if role == "call":
             role, content, calls = "assistant", None, _list(content, "tool calls")
-        elif content is None and not calls and message.keys() == {key.casefold() for key in given} > {"role"}:
+        elif not calls and named.keys().isdisjoint(_CONTENT_KEYS):
             raise BadRecord(f"has no content in message {number}, only: {', '.join(map(repr, given))}")
         if role == "tool" and isinstance(content, dict):
             content = json.dumps(content, ensure_ascii=False)

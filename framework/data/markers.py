@@ -35,7 +35,9 @@ class Markers:
         self._tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(described))
 
         # The copy numbers its added tokens afresh.
-        ids = {self._tokenizer.token_to_id(token["content"]): token["id"] for token in described["added_tokens"]}
+        ids: dict[Any, int] = {
+            self._tokenizer.token_to_id(token["content"]): token["id"] for token in described["added_tokens"]
+        }
         self._true_ids = np.arange(max(len(tokenizer), *ids, 0) + 1, dtype=np.int32)
         self._true_ids[list(ids)] = list(ids.values())
         self.ids = frozenset(int(alias.strip(_ALIAS)) for alias in self._aliases.values())

@@ -45,6 +45,7 @@ class Renderer:
             ) from None
         self._markers = Markers(tokenizer, opened)
         self._header = self._markers.reveal(opened[_common_prefix(closed, opened) :])
+        self._sound_shapes: set[tuple[Any, ...]] = set()
         self._text_start = [tokenizer.bos_token_id] * adds_bos(tokenizer)
         self._text_end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
@@ -53,28 +54,36 @@ class Renderer:
             return Rendered(self._markers.reveal(self._markers.shield(example)), None)
         messages, tools = self._markers.shield(example.messages), self._markers.shield(example.tools)
         text = self._text(messages, tools)
-
-        def with_turn(index: int, message: Message) -> str:
-            return self._text([*messages[:index], message, *messages[index + 1 :]], tools)
-
-        if tools and self._text(messages, None) == text:
-            raise Unrenderable("tools")
+        self._check_nothing_is_lost(messages, tools, text)
         notes = set()
-        for index, (message, original) in enumerate(zip(messages, example.messages, strict=True)):
-            if "tool_calls" in message and with_turn(index, _without(message, "tool_calls")) == text:
-                raise Unrenderable("tool calls")
-            if original["content"].strip() not in text:
-                if with_turn(index, {**message, "content": PLACEHOLDER}) == text:
-                    raise Unrenderable(f"the text of a {message['role']} message")
+        for message in example.messages:
+            if message["content"].strip() not in text:
                 notes.add("a turn rewritten by the template")
-            if str(original.get("reasoning_content", "")).strip() not in text:
+            if str(message.get("reasoning_content", "")).strip() not in text:
                 notes.add("reasoning left out by the template")
         placeholder = {"role": "assistant", "content": PLACEHOLDER}
-        return Rendered(text, [self._span(text, with_turn(i, placeholder)) for i in example.supervised], notes)
+        stand_ins = (self._text(_replaced(messages, index, placeholder), tools) for index in example.supervised)
+        return Rendered(text, [self._span(text, stand_in) for stand_in in stand_ins], notes)
 
     def encode(self, batch: Sequence[Rendered]) -> list[Sample]:
         encoded = self._markers.encode([rendered.text for rendered in batch])
         return [self._sample(rendered, *pair) for rendered, pair in zip(batch, encoded, strict=True)]
+
+    def _check_nothing_is_lost(self, messages: list[Message], tools: list[Any] | None, text: str) -> None:
+        """A part is lost if the rendering is the same without it. Conversations of one shape are checked once."""
+        shape = bool(tools), *((m["role"], bool(m["content"]), "tool_calls" in m) for m in messages)
+        if shape in self._sound_shapes:
+            return
+        if tools and self._text(messages, None) == text:
+            raise Unrenderable("tools")
+        for index, message in enumerate(messages):
+            without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
+            if message != without_calls and self._text(_replaced(messages, index, without_calls), tools) == text:
+                raise Unrenderable("tool calls")
+            other_text = {**message, "content": PLACEHOLDER}
+            if message["content"] and self._text(_replaced(messages, index, other_text), tools) == text:
+                raise Unrenderable(f"the text of a {message['role']} message")
+        self._sound_shapes.add(shape)
 
     def _span(self, text: str, stand_in: str) -> tuple[int, int]:
         before, found, after = stand_in.partition(PLACEHOLDER)
@@ -94,16 +103,12 @@ class Renderer:
             first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
             stop = bisect.bisect_left(offsets, end, key=lambda offset: offset[0])
             mask[first:stop] = True
-            if stop > first and tokens[stop - 1] in self._markers.ids:
-                continue
-            # The end-of-turn token follows, at most behind white space.
-            for index in range(stop, len(tokens)):
-                if tokens[index] in self._markers.ids:
-                    mask[stop : index + 1] = True
-                    break
-                if rendered.text[slice(*offsets[index])].strip():
-                    rendered.notes.add("no end-of-turn token after an answer")
-                    break
+            # The end-of-turn token closes the span, or follows it with at most white space between.
+            last = stop - 1 if stop > first and tokens[stop - 1] in self._markers.ids else stop
+            while last < len(tokens) and not rendered.text[slice(*offsets[last])].strip():
+                last += 1
+            if last < len(tokens) and tokens[last] in self._markers.ids:
+                mask[stop : last + 1] = True
             else:
                 rendered.notes.add("no end-of-turn token after an answer")
         mask[:1] = False  # Nothing comes before it from which to predict it.
@@ -119,8 +124,8 @@ class Renderer:
             raise Unrenderable(f"these turns ({str(error)[:120]})") from None
 
 
-def _without(message: Message, key: str) -> Message:
-    return {name: value for name, value in message.items() if name != key}
+def _replaced(messages: list[Message], index: int, message: Message) -> list[Message]:
+    return [*messages[:index], message, *messages[index + 1 :]]
 
 
 def _common_prefix(text: str, other: str) -> int:

@@ -11,6 +11,8 @@ class Record(NamedTuple):
     where: str
     """The file and the line or row, for messages."""
     fields: Mapping[str, Any]
+    dropped: str | None = None
+    """The reason, if the reader already knows that this is no data."""
 
 
 class BadRecord(Exception):

@@ -31,13 +31,15 @@ def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
         needed = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
         line = start + rows.line_num + 1
         for row in rows:
-            if "".join(row).strip() and [cell.strip(" \ufeff") for cell in row] != header:
+            if "".join(row).strip():
                 if len(row) < needed or any(row[needed:]):
                     raise BadRecord(
                         f"has {len(row)} cells, but the header has {needed}. Put quotes around a cell that "
                         f"holds {delimiter!r} or a line break, and remove notes below the table"
                     )
-                yield Record(f"{name}, line {line}", {k: cell for k, cell in zip(header, row, strict=False) if k})
+                fields = {column: cell for column, cell in zip(header, row, strict=False) if column}
+                repeat = [cell.strip(" \ufeff") for cell in row] == header  # where two files were joined
+                yield Record(f"{name}, line {line}", fields, "a repeat of the header" if repeat else None)
             line = start + rows.line_num + 1
     except csv.Error as error:
         raise UserError(

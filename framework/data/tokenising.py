@@ -69,6 +69,8 @@ class Tokeniser:
         for values in instances(picked):
             self.ledger.records += 1
             try:
+                if record.dropped:
+                    raise Dropped(record.dropped)
                 yield self.renderer.render(to_example(values))
             except Dropped as reason:
                 self.ledger.dropped[str(reason)] += 1

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from framework.errors import HorseshoeError
+from framework.trainer.callback import build_callbacks
 from framework.trainer.job import Job, RankJob, Seat
 
 
@@ -69,7 +70,8 @@ def _work(assignment: Assignment) -> None:
     from framework.trainer.rank import Rank
 
     job, leader_job = assignment.job, assignment.leader_job
-    _take_seat(job.seats[assignment.rank], job.settings.seed)
+    take_seat(job.seats[assignment.rank], job.settings.seed)
+    callbacks = build_callbacks(leader_job.settings.callbacks) if leader_job else []
     rank = Rank.join(job, assignment.rank, LocalRendezvous(assignment.meeting, job.settings.trainer.timeout_s))
     if leader_job is None:
         rank.follow()
@@ -77,10 +79,10 @@ def _work(assignment: Assignment) -> None:
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)
     with _unwinding_on_sigterm():
-        Trainer(leader_job, engine).fit()
+        Trainer(leader_job, engine, callbacks).fit()
 
 
-def _take_seat(seat: Seat, seed: int) -> None:
+def take_seat(seat: Seat, seed: int) -> None:
     import torch
 
     torch.manual_seed(seed)

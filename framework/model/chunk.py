@@ -38,7 +38,7 @@ class Chunk(GPTModel):
         super().__init__(
             config=_transformer_config(architecture),
             transformer_layer_spec=TransformerBlockSubmodules(
-                layer_specs=[_layer_spec(offset=part.layers.start) for _ in part.layers], layer_norm=_RMSNorm
+                layer_specs=[_layer_spec(architecture, part.layers.start) for _ in part.layers], layer_norm=_RMSNorm
             ),
             vocab_size=architecture.vocab_size,
             max_sequence_length=architecture.max_sequence_length,
@@ -112,10 +112,11 @@ class _Layer(TransformerLayer):
         super().__init__(layer_number=offset + layer_number, **arguments)
 
 
-def _layer_spec(offset: int) -> ModuleSpec:
+def _layer_spec(architecture: Architecture, offset: int) -> ModuleSpec:
     attention = SelfAttentionSubmodules(
         linear_qkv=_ColumnLinear, core_attention=PackedAttention, linear_proj=_RowLinear
     )
+    mlp = MLPSubmodules(linear_fc1=_ColumnLinear, linear_fc2=_RowLinear)
     return ModuleSpec(
         _Layer,
         params={"offset": offset},
@@ -124,7 +125,7 @@ def _layer_spec(offset: int) -> ModuleSpec:
             self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
             self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=_RMSNorm,
-            mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=_ColumnLinear, linear_fc2=_RowLinear)),
+            mlp=ModuleSpec(MLP, {"ffn_hidden_size": architecture.ffn_hidden_size}, mlp),
             mlp_bda=get_bias_dropout_add,
         ),
     )

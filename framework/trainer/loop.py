@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +10,14 @@ from framework.components import build
 from framework.data.batches import Batches
 from framework.optim.clipping import ClipPolicy
 from framework.optim.lr_schedules import Constant
-from framework.trainer.callback import build_callbacks
+from framework.trainer.callback import Callback
 from framework.trainer.dispatcher import Dispatcher
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
 
 
 class Trainer:
-    def __init__(self, job: Job, engine: Engine) -> None:
+    def __init__(self, job: Job, engine: Engine, callbacks: Sequence[Callback]) -> None:
         self.job, self.engine, self.dispatcher = job, engine, Dispatcher(job, engine.link)
         self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
         self.step = 0
@@ -31,7 +31,7 @@ class Trainer:
         settings = job.settings
         self._policy = build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")  # type: ignore[type-abstract]
         self._lr_schedule = build(Constant, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
-        self._callbacks = build_callbacks(settings.callbacks)
+        self._callbacks = callbacks
         self._batches = Batches(
             job.dataset.parts["train"],
             settings.trainer.batch_size,

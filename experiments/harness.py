@@ -1,0 +1,54 @@
+"""Runs a command to be measured, and reads back what it left."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+HORSESHOE = [sys.executable, "-m", "framework"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    peak_bytes: int
+    """The peak resident memory of each of the command's processes, added up. Linux only."""
+
+
+def measure(command: Sequence[object], allowed_codes: Sequence[int] = (0,)) -> Usage:
+    """Shows the command's output only if it fails."""
+    peaks: dict[int, int] = {}
+    started = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(
+            list(map(str, command)), stdout=log, stderr=log, env=os.environ | {"WANDB_MODE": "offline"}
+        )
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError):
+                for member in process, *process.children(recursive=True):
+                    if peak := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{member.pid}/status").read_text()):
+                        peaks[member.pid] = int(peak[1]) * 1024
+            with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+                process.wait(timeout=0.5)
+        if process.returncode not in allowed_codes:
+            log.seek(0)
+            sys.exit(f"{log.read()}\nFailed: {' '.join(map(str, command))}")
+    return Usage(time.perf_counter() - started, sum(peaks.values()))
+
+
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))

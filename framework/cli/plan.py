@@ -1,0 +1,112 @@
+"""Predicts a run's layout, memory and step time. It starts no ranks and loads no weights."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from framework.cli.overrides import parser_with_overrides, settings_from
+from framework.data.dataset import load_dataset
+from framework.errors import UserError
+from framework.forecast import Forecast, Rates, forecast
+from framework.launch.checks import Checked, check_settings
+from framework.launch.seats import assign_seats, count_cores, count_gpus
+from framework.model.tokenizer import load_tokenizer
+from framework.placement import Placement, Workload, place
+from framework.reports.tables import amount, placement_table
+from framework.settings import Settings
+from framework.terminal import console, printable
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = _parse(arguments)
+    settings = settings_from(options)
+    checked = check_settings(settings)
+    workload = _workload(options, settings, checked)
+    placement = place(checked.model.architecture, checked.schedule.topology, settings.parallelism.layers, workload)
+    rates = _rates(options, settings, placement, workload)
+    predicted = forecast(settings, checked.schedule, placement, workload, rates)
+
+    say = console().print
+    say(printable(f"Model  {checked.model.name}"))
+    say(
+        f"Step   {settings.trainer.batch_size:,} samples of {workload.sample_tokens:,.0f} tokens, "
+        f"{workload.supervised_share:.0%} of them supervised, in {predicted.microbatches} microbatches\n"
+    )
+    _show(predicted, rates)
+
+    from framework.reports.timeline import draw_timeline
+
+    title = f"{predicted.microbatches} microbatches, {predicted.simulation.step_seconds:.3g} s a step, as simulated"
+    try:
+        draw_timeline(predicted.spans(), placement, title, options.to)
+    except OSError as error:
+        raise UserError(f"--to {options.to} cannot be written: {error.strerror}.") from None
+    say(printable(f"Timeline    {options.to}"))
+    return 0
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    def positive(text: str) -> float:
+        if not 0 < (value := float(text)) < math.inf:
+            raise ValueError(text)
+        return value
+
+    parser = parser_with_overrides("plan", __doc__)
+    parser.add_argument(
+        "--to", type=Path, default=Path("plan.png"), metavar="FILE", help="the timeline: .png, .svg or .pdf"
+    )
+    paper = parser.add_argument_group(
+        "on paper",
+        "By default, this machine and the data are measured. link.delay_ms and link.mbit_per_s give the link.",
+    )
+    paper.add_argument("--tflops", type=positive, metavar="X", help="what one rank's device sustains")
+    paper.add_argument("--edge-tflops", type=positive, metavar="X", help="the same for rank 0, if it differs")
+    paper.add_argument(
+        "--memory-gb-per-s", type=positive, default=1000.0, metavar="X", help="with --tflops; default: 1000"
+    )
+    paper.add_argument("--sample-tokens", type=positive, metavar="N", help="a typical sample's length")
+    paper.add_argument(
+        "--supervised-share", type=positive, default=0.5, metavar="X", help="with --sample-tokens; default: 0.5"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    if options.to.suffix not in (".png", ".svg", ".pdf"):
+        parser.error("--to must end in .png, .svg or .pdf")
+    if options.supervised_share > 1:
+        parser.error("--supervised-share cannot be over 1")
+    return options
+
+
+def _workload(options: argparse.Namespace, settings: Settings, checked: Checked) -> Workload:
+    if options.sample_tokens:
+        return Workload(options.sample_tokens, options.supervised_share)
+    tokenizer, max_length = load_tokenizer(checked.model), checked.model.architecture.max_sequence_length
+    return load_dataset(settings.data, checked.data, tokenizer, max_length).workload
+
+
+def _rates(options: argparse.Namespace, settings: Settings, placement: Placement, workload: Workload) -> list[Rates]:
+    if options.tflops:
+        rates = [Rates(options.tflops * 1e12, options.memory_gb_per_s * 1e9)] * placement.topology.ranks
+    else:
+        from framework.launch.probe import probe
+
+        rates = list(map(probe, assign_seats(placement, workload, settings.trainer, count_gpus(), count_cores())))
+    if options.edge_tflops:
+        rates[0] = Rates(options.edge_tflops * 1e12, rates[0].memory_bytes_per_second)
+    return rates
+
+
+def _show(predicted: Forecast, rates: Sequence[Rates]) -> None:
+    say, ranks, simulation = console().print, range(len(rates)), predicted.simulation
+    columns = {
+        "state": [amount(predicted.state_bytes(rank), "B") for rank in ranks],
+        "activations": [amount(predicted.activation_bytes(rank), "B") for rank in ranks],
+        "FLOP/s": [amount(rate.flops, " ").strip() for rate in rates],
+        "idle": [f"{simulation.idle_share(rank):.0%}" for rank in ranks],
+    }
+    say(placement_table(predicted.placement, columns))
+    say("State is the weights, their gradients and AdamW's moments, in fp32.\n", style="dim")
+    speed = predicted.microbatches * predicted.microbatch_tokens / simulation.step_seconds
+    say(f"Step time   {simulation.step_seconds:.3g} s, or {speed:,.0f} tokens/s")
+    if predicted.placement.topology.has_link:
+        say(f"Link        {amount(predicted.link_bytes, 'B')} a step, both directions together")

@@ -1,0 +1,48 @@
+import json
+import re
+
+import pytest
+import transformers
+
+from framework.cli.plan import main
+from tests import oracle
+
+UNITS = {"": 1, "k": 1e3, "M": 1e6, "G": 1e9, "B": 1e9}
+
+
+def figures(pattern, text):
+    return [float(number) * UNITS[unit] for number, unit in re.findall(pattern, text, re.MULTILINE)]
+
+
+def test_a_large_model_on_paper(tmp_path, capsys):
+    """Qwen3-32B's shape, of which there is nothing here but a config."""
+    shape = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
+    config = transformers.LlamaConfig(**shape, num_attention_heads=64, num_key_value_heads=8, head_dim=128)
+    config.save_pretrained(tmp_path)
+
+    def plan(*more):
+        run = [f"model.path={tmp_path}", "parallelism=ldt", "parallelism.pp=17", "trainer.batch_size=32", *more]
+        assert main([*run, "--tflops", "400", "--sample-tokens", "1024", "--to", str(tmp_path / "plan.png")]) == 0
+        return capsys.readouterr().out
+
+    slow = plan("link.mbit_per_s=1000", "link.delay_ms=20")
+    assert sum(figures(r"^\d+ \(\w+\).*?  ([\d.]+) ([MB])  ", slow)) == pytest.approx(32.76e9, rel=5e-3)
+    link_bytes = 4 * 32 * 1024 * 5120 * 4
+    assert figures(r"^Link +([\d.]+) (G)B", slow) == pytest.approx([link_bytes], rel=5e-3)
+    seconds = r"^Step time +([\d.]+)() s"
+    assert figures(seconds, slow)[0] > link_bytes / 2 * 8 / 1e9 > figures(seconds, plan())[0]
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_plan_agrees_with_the_run(train, models, tmp_path, capsys):
+    data = tmp_path / "equal.jsonl"
+    data.write_text((json.dumps({"question": "q" * 300, "answer": "a" * 200}) + "\n") * 8)
+    overrides = [f"model.path={models['untied']}", f"data.path={data}", "parallelism=ldt", "parallelism.pp=3"]
+    main([*overrides, "--to", str(tmp_path / "plan.svg")])
+    out = capsys.readouterr().out
+    parameters = sum(figures(r"^\d+ \(\w+\).*?  ([\d.]+) (k)  ", out))
+    assert parameters == pytest.approx(oracle.load(models["untied"]).num_parameters(), rel=5e-3)
+    # The plan leaves out the frames' headers.
+    assert figures(r"^Link +([\d.]+) (M)B", out) == pytest.approx(
+        [train(*overrides).metrics()[0]["link/bytes"]], rel=1e-2
+    )

@@ -1,0 +1,65 @@
+import itertools
+import json
+import os
+import random
+import tempfile
+
+import pytest
+
+# Before any library reads them. No test may go online with W&B, or touch the user's sample cache.
+_cache = tempfile.TemporaryDirectory(prefix="horseshoe-tests-")
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XDG_CACHE_HOME": _cache.name}
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
+
+import framework  # noqa: E402
+from framework.run_folder import RunFolder  # noqa: E402
+from tests import oracle  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders of small random Llamas that `transformers` made."""
+    return {name: oracle.save_llama(tmp_path_factory.mktemp(name), tied=name == "tied") for name in ("tied", "untied")}
+
+
+@pytest.fixture(scope="session")
+def uneven(tmp_path_factory):
+    """A training file that five steps of eight run past the end of, and a validation file."""
+    folder, generator = tmp_path_factory.mktemp("uneven"), random.Random(0)
+
+    def words(most):
+        return " ".join(generator.choices(["edge", "cloud", "a", "zwölf", "42", "link"], k=generator.randint(1, most)))
+
+    for name, count in ("train", 27), ("val", 7):
+        records = [{"question": words(14), "answer": words(9)} for _ in range(count)]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return folder
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Runs real ranks, with the tiny model and no callbacks unless the overrides say otherwise."""
+    numbers = itertools.count()
+
+    def run(*overrides, config_dir=None):
+        defaults = ["model=tiny", "callbacks=[]", "trainer.steps=2", "trainer.device=cpu", "trainer.threads=1"]
+        given = {override.split("=")[0] for override in overrides}
+        kept = [default for default in defaults if default.split("=")[0] not in given]
+        run.folder = RunFolder(tmp_path / f"run{next(numbers)}")
+        framework.train(framework.compose([*kept, *overrides], config_dir), run.folder.path)
+        return run.folder
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from framework.model.source import find_model
+    from framework.settings import ModelSettings
+
+    try:
+        source = find_model(ModelSettings("HuggingFaceTB/SmolLM2-135M-Instruct", None))
+        source.weight_files()
+    except framework.UserError as error:
+        pytest.skip(f"SmolLM2 cannot be had: {error}")
+    return source

@@ -1,0 +1,168 @@
+import copy
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from framework import UserError
+from framework.data.conversations import Conversation
+from framework.data.masks import Renderer
+from framework.model.tokenizer import byte_tokenizer
+from tests.data.chatml import learned, pair, turn
+
+seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
+
+# Each marks with {{ open }} and {{ close }} what should be learned. Only the oracle is given those marks.
+TEMPLATES = {
+    "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}OPEN{{ m.content }}"
+    "<|im_end|>CLOSE{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}",
+    "trimming, with a BOS": "{{ bos_token }}{% for m in messages %}[{{ m.role }}]\n{% if m.role == 'assistant' %}OPEN"
+    "{{ m.content | trim }}{{ eos_token }}CLOSE{% else %}{{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}",
+    "a space before the end": "{% for m in messages %}{% if m.role == 'assistant' %}OPEN{{ m.content }} {{ eos_token }}"
+    "CLOSE{% else %}{{ bos_token }}[INST] {{ m.content }} [/INST]\n{% endif %}{% endfor %}",
+}
+REASONING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set text = m.content %}{% if m.role == 'assistant' %}"
+    "{% set thought = text.split('</think>')[0].replace('<think>', '') if '</think>' in text else '' %}"
+    "{% if loop.last %}<think>{{ thought }}</think>{% endif %}{% set text = text.split('</think>')[-1] %}{% endif %}"
+    "{{ text }}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+WORDS = ["yes", "yes", " ", "\n", "assistant", "[assistant]", "[/INST]", "é", "😀", "{{ 7 * 7 }}", "<think>", "<|im_"]
+MARKERS = ["<|im_end|>", "<|im_start|>assistant\n", "end|>"]
+
+
+def subword_tokenizer():
+    """As SentencePiece has it: spaces join the next word, the first word gets one, and BOS is added."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    pieces = [
+        tokenizers.pre_tokenizers.Split("\n", "isolated"),
+        tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first"),
+    ]
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(pieces)
+    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=90, special_tokens=["<|im_start|>", "<|im_end|>"], show_progress=False
+    )
+    backend.train_from_iterator(
+        [*WORDS, "user system yes [INST] <|im_ start end|> User: System: Assistant:"] * 3, trainer
+    )
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|im_start|> $A", special_tokens=[("<|im_start|>", 0)]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<|im_start|>", eos_token="<|im_end|>")
+
+
+@st.composite
+def conversations(draw, words):
+    text = st.lists(st.sampled_from(words), min_size=1, max_size=6).map("".join).filter(str.strip)
+    conversation = Conversation()
+    for role in ["system"] * draw(st.booleans()) + ["user", "assistant"] * draw(st.integers(1, 3)):
+        conversation.add(role, draw(text))
+    return conversation
+
+
+def encode(renderer, conversation):
+    return renderer.encode([renderer.render(conversation)])[0]
+
+
+def with_template(tokenizer, template):
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.chat_template = template.replace("OPEN", "").replace("CLOSE", "")
+    return tokenizer, Renderer(tokenizer, {})
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, subword_tokenizer])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_masks_equal_those_that_generation_markers_give(make, name):
+    tokenizer, renderer = with_template(make(), TEMPLATES[name])
+    marked = TEMPLATES[name].replace("OPEN", "{% generation %}").replace("CLOSE", "{% endgeneration %}")
+
+    @seeded
+    @given(conversations(WORDS))
+    def holds(conversation):
+        tokens, mask = encode(renderer, conversation)
+        expected = tokenizer.apply_chat_template(
+            conversation.messages, chat_template=marked, return_assistant_tokens_mask=True
+        )
+        assert tokens.tolist() == expected["input_ids"]
+        assert mask.tolist() == expected["assistant_masks"]
+
+    holds()
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, subword_tokenizer])
+def test_a_typed_marker_stays_text_and_forges_no_turn(make):
+    tokenizer, renderer = with_template(make(), TEMPLATES["chatml"])
+    start, end, think = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>", "<think>"])
+
+    @seeded
+    @given(conversations(WORDS + MARKERS * 3))
+    def holds(conversation):
+        tokens, mask = encode(renderer, conversation)
+        turns = conversation.messages
+        assert (sum(tokens == start), sum(tokens == end)) == (len(turns), len(turns))
+        assert sum(tokens == think) == sum(one["content"].count("<think>") for one in turns)
+        assert tokenizer.decode(tokens) == tokenizer.apply_chat_template(turns, tokenize=False)
+        assert sum(tokens[mask] == end) == len(conversation.supervised)
+
+    holds()
+
+
+def test_smollm2_learns_the_answer_and_its_end_of_turn_though_that_is_the_pad_token(load, smollm2):
+    tokenizer = AutoTokenizer.from_pretrained(smollm2.path)
+    assert tokenizer.pad_token == "<|im_end|>"
+    (shown,) = load([{"question": "Say: Paris", "answer": "Paris"}], tokenizer=tokenizer)
+    assert shown == turn("system", "You are a helpful AI assistant named SmolLM, trained by Hugging Face") + pair(
+        "Say: Paris", "Paris"
+    )
+
+
+def test_a_template_that_rewrites_earlier_turns(load):
+    tokenizer, _ = with_template(byte_tokenizer(), REASONING)
+    thinking = {"instruction": "Q2", "output": "<think>T2</think>A2", "history": [["Q1", "<think>T1</think>A1"]]}
+    assert load([thinking, {"instruction": "Q", "output": "A"}], tokenizer=tokenizer) == [
+        pair("Q1", "A1") + pair("Q2", "<think>T2</think>A2"),
+        turn("user", "Q") + learned("A").replace("⟦", "<think></think>⟦"),
+    ]
+    assert load.dataset.summary()["notes"] == {"a turn rewritten by the template": 1}
+
+
+def test_a_turn_that_the_template_leaves_out_is_refused(load):
+    tokenizer, _ = with_template(
+        byte_tokenizer(), TEMPLATES["chatml"].replace("in messages", "in messages if m.role != 'system'")
+    )
+    with pytest.raises(UserError, match="line 1 has the text of a system message, which the chat template cannot"):
+        load([{"system": "s", "question": "Q", "answer": "A"}], tokenizer=tokenizer)
+
+
+def test_a_template_of_ones_own_with_arguments(load, tmp_path):
+    (tmp_path / "mine.jinja").write_text("{% for m in messages %}{{ mood }}:{{ m.content }}{{ end }}{% endfor %}")
+    for end, shown, notes in (
+        ("<|im_end|>", "⟦A<|im_end|>⟧", {}),
+        (".", "⟦A⟧.", {"no end-of-turn token after an answer": 1}),
+    ):
+        loaded = load(
+            [{"q": "Q", "a": "A"}], template=str(tmp_path / "mine.jinja"), template_args={"mood": "glad", "end": end}
+        )
+        assert loaded == [f"glad:Q{end}glad:{shown}"]
+        assert load.dataset.summary()["notes"] == notes
+
+
+def test_a_base_model_gets_the_plain_template_and_one_bos(load):
+    tokenizer = subword_tokenizer()
+    assert load([{"q": "yes", "a": "yes"}], tokenizer=copy.deepcopy(tokenizer)) == [
+        "<|im_start|>User:\nyes<|im_end|>\nAssistant:\n⟦yes<|im_end|>⟧\n"
+    ]
+    assert load([{"text": "yes"}], tokenizer=tokenizer) == ["<|im_start|>⟦yes<|im_end|>⟧"]
+
+
+def test_the_export_keeps_the_template_that_was_trained_with(train):
+    exported = AutoTokenizer.from_pretrained(train("data.template=plain", "callbacks=[export]").path / "hf")
+    prompt = exported.apply_chat_template(
+        [{"role": "user", "content": "Q"}], add_generation_prompt=True, tokenize=False
+    )
+    assert prompt == "User:\nQ<|im_end|>\nAssistant:\n"

@@ -1,0 +1,89 @@
+import contextlib
+import json
+import os
+import struct
+import subprocess
+import sys
+import time
+import uuid
+import zlib
+from pathlib import Path
+
+import psutil
+from wandb.proto import wandb_internal_pb2
+
+ROOT = Path(__file__).parent.parent
+
+
+class Command:
+    """`horseshoe` in a process group of its own, as a shell would start it."""
+
+    def __init__(self, *arguments, cwd=ROOT, env=None):
+        self._tag = uuid.uuid4().hex
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "framework", *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | {"HORSESHOE_TEST": self._tag} | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def wait(self):
+        self.out, self.err = self.process.communicate(timeout=200)
+        self.code = self.process.returncode
+        return self
+
+    def survivors(self):
+        """The processes that it started, directly or not, and that are still there a moment later."""
+
+        def find():
+            for process in psutil.process_iter():
+                with contextlib.suppress(psutil.Error):
+                    if process.environ().get("HORSESHOE_TEST") == self._tag:
+                        yield process.cmdline()
+
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: not list(find()), seconds=10)
+        return list(find())
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.05)
+
+
+def read_wandb(folder):
+    """The offline run in `folder`, from its log: blocks of 32 KiB that hold pieces of protobuf records."""
+    (file,) = folder.glob("wandb/offline-run-*/run-*.wandb")
+    data, position, pieces, records = file.read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        if (room := -position % 32768) and room < 7:
+            position += room
+            continue
+        checksum, length, kind = struct.unpack_from("<IHB", data, position)
+        piece = data[position + 7 : position + 7 + length]
+        assert checksum == zlib.crc32(bytes([kind]) + piece)
+        position, pieces = position + 7 + length, pieces + piece
+        if kind in (1, 4):  # a whole record, or the last piece of one
+            records.append(wandb_internal_pb2.Record.FromString(pieces))
+            pieces = b""
+
+    def of(kind):
+        return [getattr(record, kind) for record in records if record.WhichOneof("record_type") == kind]
+
+    def values(items):
+        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+    return {
+        "run": of("run")[0],
+        "config": values(of("run")[0].config.update),
+        "history": [values(row.item) for row in of("history")],
+        "summary": values(item for summary in of("summary") for item in summary.update),
+        "exit_code": of("exit")[-1].exit_code,
+    }

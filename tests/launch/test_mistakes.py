@@ -1,0 +1,93 @@
+"""A mistake in the settings is named before any rank starts."""
+
+import json
+import shutil
+
+import pytest
+
+from framework import UserError
+from tests.helpers import Command
+
+MISTAKES = {
+    "trainer.stepz=1": "There is no setting trainer.stepz. Did you mean trainer.steps?",
+    "+trainer.stepz=1": "There is no setting trainer.stepz. Did you mean trainer.steps?",
+    "+sead=1": "There is no setting sead. Did you mean seed?",
+    "+data.columns.answer=x": "There is no setting data.columns.answer.",
+    "+model.architecture.depth=1": "There is no setting model.architecture.depth.",
+    "+optimizer.clip.decay=0.9": "Did you mean optimizer.clip.ema_decay?",
+    "+optimizer.momentum=0.9": "There is no setting optimizer.momentum.",
+    "+parallelism.chunks=2": "There is no setting parallelism.chunks.",
+    "callbacks=[evaluate] +callbacks.evaluate.evry=1": "Did you mean callbacks.evaluate.every?",
+    "callbacks=[evaluate] callbacks.evaluate.every=0": "callbacks.evaluate.every=0 must be greater than or equal to 1",
+    "+callbacks.mine._target_=nowhere.Mine": "nowhere.Mine cannot be imported",
+    "+callbacks.mine._target_=fractions.Fraction": "is not a Callback",
+    "+callbacks.mine.every=1": "callbacks.mine has settings but no _target_",
+    "parallelism=gpipe": "dualpipev",
+    "trainer.batch_size=many": "trainer.batch_size=many must be a valid integer",
+    "trainer.device=tpu": "trainer.device=tpu must be 'auto', 'cpu' or 'cuda'",
+    "trainer.epochs=1": "trainer.steps=2 and trainer.epochs=1 both set",
+    "optimizer.lr=-1": "Invalid learning rate",
+    "optimizer.lr=fast": "optimizer.lr=fast must be a valid number",
+    "optimizer.clip.ema_decay=1": "optimizer.clip.ema_decay=1 must be less than 1",
+    "optimizer.clip.norm_type=0": "optimizer.clip.norm_type=0 must be greater than or equal to 1",
+    "parallelism.pp=2": "single has one rank",
+    "parallelism=ldt parallelism.pp=1": "try pp=2",
+    "parallelism=ldt parallelism.pp=12 trainer.batch_size=30": "8 layers cannot fill 13 stages",
+    "parallelism=ldt parallelism.layers=[4,4]": "has 2 entries, but this schedule has 3 stages. Try [1,6,1]",
+    "parallelism=ldt parallelism.layers=[1,5,1]": "adds up to 7, but the model has 8 layers",
+    "parallelism=ldt parallelism.layers=[4,0,4]": "leaves a stage empty",
+    "parallelism=ldt parallelism.layers=[-1,8,1]": "must be greater than or equal to 0",
+    "parallelism=ldt parallelism.order=fixed parallelism.max_in_flight=2": "Set parallelism.order=planned",
+    "parallelism.microbatches=9": "is more than the 8 samples of trainer.batch_size. Try 8",
+    "parallelism=vpp parallelism.pp=3 parallelism.microbatches=4": "Try 3 or 6",
+    "parallelism=dualpipev parallelism.microbatches=3": "Try 4, or auto",
+    "parallelism=dualpipev trainer.batch_size=3": "this schedule needs 4 microbatches",
+    "data.path=missing.jsonl": "data.path=missing.jsonl: there is no such file",
+    "data.path=bundled:poems": "There are: bundled:tickets",
+    "model.path=/no/such/model": "model.path=/no/such/model is not a folder",
+    "model.architecture.num_query_groups=3": "num_attention_heads=4 is no multiple of num_query_groups=3",
+    "model.architecture.vocab_size=100": "258 tokens, more than the model's vocab_size=100",
+}
+
+
+@pytest.mark.parametrize(("overrides", "message"), MISTAKES.items(), ids=MISTAKES)
+def test_mistake(train, overrides, message):
+    with pytest.raises(UserError) as caught:
+        train(*overrides.split())
+    assert message in str(caught.value)
+    assert not train.folder.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "is of the family gpt2, which Horseshoe cannot run. It runs: llama"),
+        ({"mlp_bias": True}, "mlp_bias=True"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope_type=yarn"),
+        ({"num_hidden_layers": 9}, "lacks 9 tensors, such as model.layers.8"),
+        ({"num_hidden_layers": 7}, "holds 9 tensors for which its config.json has no place"),
+    ],
+)
+def test_a_model_that_cannot_be_run(train, models, tmp_path, change, message):
+    config = shutil.copytree(models["tied"], tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        train(f"model.path={config.parent}")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.stepz=1", "Did you mean trainer.steps?"),
+        ("+trainer.stepz=1", "Did you mean trainer.steps?"),
+        ("model.path=nobody/nothing", "could not be had from the Hugging Face Hub"),
+        ("seed=[", "seed=["),
+    ],
+)
+def test_the_command_line_prints_a_few_lines_and_leaves_no_folder(tmp_path, override, message):
+    command = Command("train", "model=tiny", override, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}).wait()
+    assert command.code == 2
+    assert message in command.err
+    assert "Traceback" not in command.err
+    assert len(command.err.splitlines()) <= 4
+    assert list(tmp_path.glob("outputs/*")) == []

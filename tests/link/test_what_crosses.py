@@ -1,0 +1,108 @@
+"""Records every byte between the sites, and takes it apart with none of Horseshoe's code."""
+
+import json
+import re
+
+import numpy as np
+import safetensors.numpy
+
+from tests import oracle
+
+FIELDS = {
+    "up": {
+        "introduce": set(),
+        "ping": set(),
+        "step": {"step", "lengths", "order", "norm_type"},
+        "evaluate": {"step", "lengths"},
+        "apply": {"lr", "clip_coef", "dropped"},
+        "export": {"name"},
+        "trace": set(),
+        "stop": set(),
+    },
+    "down": {"report": {"rows"}, "pong": {"time"}, "weights": set()},
+}
+TENSOR_FIELDS = {"step", "replica", "microbatch", "stage"}
+
+
+def grpc_messages(stream):
+    """From HTTP/2's DATA frames. The rest of the stream is headers and flow control, and must be small."""
+    stream, payload, overhead = stream.removeprefix(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"), bytearray(), 0
+    position = 0
+    while position < len(stream):
+        length, kind = int.from_bytes(stream[position : position + 3]), stream[position + 3]
+        if kind == 0:
+            payload += stream[position + 9 : position + 9 + length]
+        elif kind in (1, 9):
+            overhead += length
+        position += 9 + length
+    assert overhead < 600
+    while payload:
+        end = 5 + int.from_bytes(payload[1:5])
+        yield bytes(payload[5:end])
+        del payload[:end]
+
+
+def frames(stream):
+    for message in grpc_messages(stream):
+        metadata = json.loads(message[8 : 8 + int.from_bytes(message[:8], "little")])["__metadata__"]
+        assert list(metadata) == ["frame"]
+        header = json.loads(metadata["frame"])
+        assert header.keys() == {"kind", "fields", "sequence", "sender", "receiver"}
+        yield header["kind"], header["fields"], safetensors.numpy.load(message), len(message)
+
+
+def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
+    run = train(
+        *oracle.overrides(models["tied"], uneven)[:-1],
+        *(
+            "parallelism=ldt",
+            "parallelism.pp=3",
+            "parallelism.layers=[1,2,3,2]",
+            "callbacks=[evaluate,export,timeline]",
+        ),
+        "+callbacks.tap._target_=tests.link.tap.Tap",
+    )
+    streams = {direction: (run.path / direction).read_bytes() for direction in FIELDS}
+    lengths, exported, tensor_bytes = [], [], dict.fromkeys(range(oracle.STEPS + 1), 0)
+
+    for direction, stream in streams.items():
+        kinds = set()
+        for kind, fields, tensors, size in frames(stream):
+            kinds.add(kind)
+            if kind in ("hidden", "gradient"):
+                assert fields.keys() == TENSOR_FIELDS
+                (values,) = tensors.values()
+                assert (values.dtype, values.shape[1:]) == (np.float32, (36,))
+                tensor_bytes[fields["step"]] += size
+            elif kind == "hello":
+                assert all(isinstance(value, int | float | None) for key, value in fields.items() if key != "layers")
+                assert not tensors
+            else:
+                assert fields.keys() == FIELDS[direction][kind]
+                if kind == "weights":
+                    exported += tensors
+                elif kind == "ping":
+                    assert not tensors["padding"].any()
+                else:
+                    assert not tensors
+                if kind == "step":
+                    lengths.append(sorted(length for microbatch in fields["lengths"] for length in microbatch))
+                    assert all(re.fullmatch(r"([FBIW]\d+\.\d+ ?)+", line) for line in fields["order"])
+        assert kinds == {*FIELDS[direction], "hello", "hidden", "gradient"}
+
+    samples = oracle.read_samples(uneven / "train.jsonl", models["tied"])
+    assert lengths[0] == sorted(len(tokens) for tokens, _ in samples[: oracle.BATCH_SIZE])
+    assert {name.split(".")[2] for name in exported} == set("12345")  # the cloud's layers, towards the edge
+
+    everything = b"".join(streams.values())
+    secrets = ["zwölf".encode(), rb"zw\u00f6lf", str(uneven).encode(), b"train.jsonl"]
+    for tokens, _ in samples:
+        secrets += [tokens[8:16].numpy().astype(dtype).tobytes() for dtype in (np.int64, np.int32, np.float32)]
+        secrets.append(",".join(map(str, tokens[8:16].tolist())).encode())
+    for name, weight in oracle.load(run.path / "hf").named_parameters():
+        if not re.search(r"layers\.[1-5]\.", name):
+            secrets.append(weight.detach().flatten()[:8].numpy().tobytes())
+    assert not [secret for secret in secrets if secret in everything]
+
+    for row in run.metrics()[1:-1]:  # The last step's number is shared with an evaluation.
+        assert 0 < row["link/bytes"] - tensor_bytes[row["step"]] < 3000

@@ -1,0 +1,107 @@
+import pytest
+import torch
+from megatron.core.models.gpt import GPTModel
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoTokenizer
+
+from framework.model.export import export
+from framework.model.head import head_loss
+from framework.model.tokenizer import load_tokenizer
+from framework.pipeline.stage import Round, Stage
+from framework.schedules import Action, Kind
+from tests import oracle
+
+
+@torch.no_grad()
+def assert_logits_match(model, samples, tolerance):
+    hidden = torch.cat(samples)
+    for chunk in model.chunks.values():
+        hidden = chunk(hidden, [len(sample) for sample in samples])
+    theirs = oracle.load(model.source.path)
+    expected = torch.cat([theirs(sample[None]).logits[0] for sample in samples])
+    torch.testing.assert_close(hidden @ chunk.output_layer.weight.T, expected, rtol=0, atol=tolerance)
+
+
+def test_smollm2_gives_the_logits_of_transformers(build, smollm2):
+    tokenizer = AutoTokenizer.from_pretrained(smollm2.path)
+    chats = [[{"role": "user", "content": text}] for text in ("Where is my parcel?", "Why was I charged twice in May?")]
+    samples = [torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats]
+    # Logits reach 30 and activations 25,000, so 1e-3 is fp32's rounding over 30 layers.
+    assert_logits_match(build(smollm2.path, layers=(1, 28, 1)), samples, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 4.0},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_packed_samples_do_not_see_each_other_under_any_rope(build, tmp_path, rope):
+    oracle.save_llama(tmp_path, tied=False, max_shard_size="50KB", rope_parameters=rope | {"rope_theta": 500.0})
+    samples = [torch.randint(260, (length,)) for length in (90, 1, 17)]
+    assert_logits_match(build(tmp_path, layers=(0, 3, 5, 0)), samples, tolerance=2e-5)
+
+
+def test_a_rank_reads_only_its_own_layers(build, models):
+    files = {name: file for name, file in build(models["tied"]).source.weight_files().items() if ".3." in name}
+    (chunk,) = build(models["tied"], (3, 1, 4), (0, 1, 0), rank=1, files=files).chunks.values()
+    assert isinstance(chunk, GPTModel)
+    assert [layer.layer_number for layer in chunk.decoder.layers] == [4]
+
+
+@pytest.mark.parametrize("name", ["tied", "untied"])
+def test_a_tied_head_is_the_embedding_itself(build, models, name):
+    edge = build(models[name], (1, 6, 1), (0, 1, 0))
+    assert (edge.chunks[2].output_layer.weight is edge.chunks[0].embedding.word_embeddings.weight) == (name == "tied")
+    assert sum(parameter.numel() for parameter in edge.parameters()) == edge.placement.parameters(0)
+
+
+def test_deferred_weight_gradients_wait_and_cost_no_extra_product(build, models):
+    def play(*kinds):
+        model = build(models["tied"], (1, 6, 1), (0, 1, 0), rank=1)
+        stage = Stage(model.chunks[1], Round(1, True, [[5, 7]], {}), torch.device("cpu"))
+        generator = torch.Generator().manual_seed(0)
+        stage.play(Action(Kind.FORWARD, 1, 0), torch.randn(12, 36, generator=generator))
+        matrices = [weight for weight in model.parameters() if weight.ndim == 2]
+        for kind in kinds:
+            with FlopCounterMode(display=False) as counter:
+                stage.play(Action(kind, 1, 0), torch.randn(12, 36, generator=generator))
+            yield counter.get_flop_counts()["Global"][torch.ops.aten.mm], [weight.grad for weight in matrices]
+
+    ((whole, expected),) = play(Kind.BACKWARD)
+    (first, early), (second, late) = play(Kind.INPUT_GRADIENT, Kind.WEIGHT_GRADIENT)
+    assert early == [None] * 24
+    assert first == second == whole / 2 == 2 * 12 * sum(gradient.numel() for gradient in late)
+    torch.testing.assert_close(late, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 100])
+def test_the_chunked_head_equals_cross_entropy(rows):
+    hidden, weight, targets = (
+        (torch.randn(10, 8) * 9).requires_grad_(),
+        torch.randn(50, 8, requires_grad=True),
+        torch.randint(50, (10,)),
+    )
+    expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    gradients = torch.autograd.grad(expected * 0.25, [hidden, weight])
+    loss, hidden_gradient = head_loss(hidden, weight, targets, 0.25, logits_at_once=50 * rows)
+    torch.testing.assert_close([loss.float(), hidden_gradient, weight.grad], [expected.detach(), *gradients])
+
+
+def test_import_then_export_in_shards_gives_the_same_tensors(build, models, tmp_path):
+    model = build(models["untied"])
+    weights = ((name, weight.detach()) for name, weight in model.weights.items())
+    export(tmp_path / "hf", model.source, load_tokenizer(model.source), weights, "float32", shard_bytes=100_000)
+    assert len(list(tmp_path.glob("hf/model-*.safetensors"))) > 2
+    original = load_file(models["untied"] / "model.safetensors")
+    torch.testing.assert_close(dict(oracle.load(tmp_path / "hf").state_dict()), original, rtol=0, atol=0)

@@ -1,0 +1,123 @@
+"""Plain `transformers` and AdamW. Of Horseshoe it borrows only a tokenizer to save beside the model."""
+
+import functools
+import json
+import math
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from framework.model.tokenizer import byte_tokenizer
+
+LR, WEIGHT_DECAY, MAX_NORM, STEPS, BATCH_SIZE = 3e-3, 0.1, 1.0, 5, 8
+
+
+def save_llama(folder, tied, max_shard_size="1GB", **config):
+    torch.manual_seed(1)
+    shape = {"vocab_size": 260, "hidden_size": 36, "intermediate_size": 48, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8}
+    model = LlamaForCausalLM(LlamaConfig(**shape | heads | config, initializer_range=0.1, tie_word_embeddings=tied))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(info.values()), info
+    return model
+
+
+def read_samples(file, model_folder):
+    tokenizer, samples = AutoTokenizer.from_pretrained(model_folder), []
+    for record in map(json.loads, file.read_text().splitlines()):
+        asked = [{"role": "user", "content": record["question"]}]
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+        tokens = tokenizer.apply_chat_template([*asked, {"role": "assistant", "content": record["answer"]}])[
+            "input_ids"
+        ]
+        labels = [-100] * len(prompt) + tokens[len(prompt) : -1] + [-100]  # The last token is the newline.
+        samples.append((torch.tensor(tokens), torch.tensor(labels)))
+    return samples
+
+
+def mean_loss(model, samples):
+    total = sum(
+        torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, :-1], labels[1:], reduction="sum")
+        for tokens, labels in samples
+    )
+    return total / sum(int((labels != -100).sum()) for _, labels in samples)
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors]).double()
+
+
+@dataclass
+class Outcome:
+    metrics: list
+    start: torch.Tensor
+    end: torch.Tensor
+
+
+@functools.cache
+def fine_tune(model_folder, data_folder, norm_type=2.0, skip=()):
+    """The steps in `skip` are measured and not applied."""
+    model = load(model_folder)
+    train, val = (read_samples(data_folder / f"{part}.jsonl", model_folder) for part in ("train", "val"))
+    weights = list(model.parameters())
+    groups = [
+        {"params": [w for w in weights if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
+        {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95), eps=1e-8)
+    start, metrics = flat(weights), [{"val/loss": mean_loss(model, val).item()}]
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss = mean_loss(model, [train[(step * BATCH_SIZE + i) % len(train)] for i in range(BATCH_SIZE)])
+        loss.backward()
+        gradient = flat(w.grad for w in weights)
+        norm = gradient.norm(norm_type).item()
+        metrics.append(
+            {
+                "train/loss": loss.item(),
+                "clip/max_grad_norm": norm,
+                "clip/weight_norm": flat(weights).norm().item(),
+                "clip/num_zero_grad": int((gradient == 0).sum()),
+            }
+        )
+        if step + 1 not in skip:
+            for weight in weights:
+                weight.grad /= max(1.0, norm / MAX_NORM)
+            optimizer.step()
+    metrics[-1]["val/loss"] = mean_loss(model, val).item()
+    return Outcome(metrics, start, flat(weights))
+
+
+def overrides(model_folder, data_folder):
+    """Horseshoe's settings for the same run."""
+    return [
+        *(
+            f"model.path={model_folder}",
+            f"data.path={data_folder}/train.jsonl",
+            f"data.val_path={data_folder}/val.jsonl",
+        ),
+        *("data.shuffle=false", f"trainer.steps={STEPS}", f"trainer.batch_size={BATCH_SIZE}", f"optimizer.lr={LR}"),
+        *(f"optimizer.weight_decay={WEIGHT_DECAY}", "optimizer/lr_schedule=constant", "optimizer/clip=fixed"),
+        "callbacks=[evaluate,export]",
+    ]
+
+
+def assert_invariant(run, expected):
+    """Loss and norm within 1e-4, and the weights within 1e-3 of the distance that they moved."""
+    for row, wanted in zip(run.metrics(), expected.metrics, strict=True):
+        for name, value in wanted.items():
+            # A gradient element can cancel to exactly zero in one order of summation and not in another.
+            slack = 2 if name == "clip/num_zero_grad" else 0
+            assert math.isclose(row[name], value, rel_tol=1e-4, abs_tol=slack), (row["step"], name, row[name], value)
+    exported = flat(load(run.path / "hf").parameters())
+    assert (exported - expected.end).norm() < 1e-3 * (expected.end - expected.start).norm()

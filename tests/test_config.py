@@ -1,0 +1,37 @@
+"""Every overlay composes with every option, and every promised key can be set without a +."""
+
+import itertools
+
+import pytest
+
+import framework
+from framework.config import CONF, choices, compose, read_settings, resolve
+from framework.launch.checks import check_settings
+from framework.run_folder import flatten
+
+OVERLAYS = [[], *([f"+exp={file.stem}"] for file in sorted(CONF.glob("exp/*.yaml")))]
+OPTIONS = [
+    (file.parent.relative_to(CONF).as_posix(), file.stem)
+    for file in sorted(CONF.rglob("*/*.yaml"))
+    if not {"exp", "hydra"} & set(file.relative_to(CONF).parts)
+]
+KEYS = """seed model.path data.path data.val_path data.test_path data.max_length data.shuffle data.val_fraction
+data.columns.prompt data.columns.response trainer.steps trainer.epochs trainer.batch_size trainer.skip_train
+trainer.timeout_s trainer.device parallelism.pp parallelism.layers parallelism.microbatches
+parallelism.microbatch_tokens
+optimizer.lr optimizer.betas optimizer.eps optimizer.weight_decay optimizer.clip.ema_decay optimizer.clip.norm_type
+optimizer.clip.max_norm link.delay_ms link.mbit_per_s"""
+
+
+@pytest.mark.parametrize(("overlay", "option"), list(itertools.product(OVERLAYS, OPTIONS)), ids=str)
+def test_every_overlay_composes_with_every_option(overlay, option, models):
+    group, name = option
+    choice = f"callbacks=[{name}]" if group == "callbacks" else f"{group}={name}"
+    config = resolve(compose([*overlay, choice, f"model.path={models['tied']}"]))
+    check_settings(read_settings(config))
+    assert flatten(config).keys() >= set(KEYS.split())
+    assert choices(config).get(group, name) == name
+
+
+def test_every_public_name_imports():
+    assert [getattr(framework, name).__name__ for name in framework.__all__] == framework.__all__

@@ -1,0 +1,53 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from framework.config import compose, read_settings, resolve
+from framework.model.source import find_model
+from framework.placement import Placement, Workload, build_schedule, count_microbatches, place
+
+WORKLOAD = Workload(sample_tokens=100, supervised_share=0.5)
+
+
+def setup(overrides):
+    settings = read_settings(resolve(compose(["model=tiny", *overrides.split()])))
+    # A vocabulary that makes the head as heavy as four layers.
+    architecture = replace(find_model(settings.model).architecture, num_layers=14, vocab_size=5400)
+    return settings.parallelism, build_schedule(settings.parallelism), architecture
+
+
+@pytest.mark.parametrize(
+    "overrides", ["parallelism=pp", "parallelism=pp parallelism.pp=4", "parallelism=vpp", "parallelism=dualpipev"]
+)
+def test_auto_layers_make_the_slowest_rank_as_fast_as_any_split_does(overrides):
+    _, schedule, architecture = setup(overrides)
+    topology = schedule.topology
+    splits = (s for s in itertools.product(range(15), repeat=topology.stages) if sum(s) == 14 and all(s[1:-1]))
+    best = min(max(Placement(architecture, topology, split).rank_flops(WORKLOAD)) for split in splits)
+    placement = place(architecture, topology, "auto", WORKLOAD)
+    assert max(placement.rank_flops(WORKLOAD)) == pytest.approx(best)
+    assert placement.layers[-1] < placement.layers[0]
+
+
+def test_auto_layers_keep_the_edge_thin():
+    _, schedule, architecture = setup("parallelism=ldt parallelism.pp=4")
+    assert place(architecture, schedule.topology, "auto", WORKLOAD).layers == (1, 4, 4, 4, 1)
+    assert place(replace(architecture, num_layers=3), schedule.topology, "auto", WORKLOAD).layers == (0, 1, 1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "samples", "tokens", "expected"),
+    [
+        ("parallelism=single", 8, 500, 1),
+        ("parallelism=single", 8, 2500, 3),
+        ("parallelism=single", 8, 99999, 8),
+        ("parallelism=pp", 8, 500, 4),
+        ("parallelism=pp", 3, 500, 3),
+        ("parallelism=vpp", 8, 5000, 6),
+        ("parallelism=vpp", 7, 99999, 6),
+    ],
+)
+def test_auto_microbatches(overrides, samples, tokens, expected):
+    settings, schedule, _ = setup(overrides)
+    assert count_microbatches(settings, schedule, samples, tokens) == expected

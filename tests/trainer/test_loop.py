@@ -1,0 +1,52 @@
+import json
+import math
+
+import pytest
+
+from framework.trainer.reports import StepReport
+from tests.plugins import callback
+
+
+def test_hooks_fire_in_order_and_a_callback_can_stop_the_run(train):
+    run = train("parallelism=ldt", "trainer.steps=9", *callback("Diary"), *callback("StopAt", step=2))
+    diary = json.loads((run.path / "diary.json").read_text())
+    assert diary == ["before 0", "step 1", "metrics 1", "step 2", "after", "metrics 2", "stopped"]
+    assert [row["diary/entries"] for row in run.metrics()] == [2, 4]
+    assert {key: run.summary()[key] for key in ("status", "reason", "steps")} == {
+        "status": "stopped",
+        "reason": "Enough.",
+        "steps": 2,
+    }
+
+
+def test_each_step_has_one_line_with_its_evaluations(train):
+    rows = train("trainer.steps=4", "callbacks=[evaluate]", "callbacks.evaluate.every=2").metrics()
+    assert [row["step"] for row in rows] == [0, 1, 2, 3, 4]
+    assert [row["step"] for row in rows if "val/loss" in row] == [0, 2, 4]
+    assert [row["step"] for row in rows if "test/loss" in row] == [0, 4]
+
+
+def test_epochs_round_up_to_whole_steps(train, uneven):
+    run = train(f"data.path={uneven}/train.jsonl", "trainer.steps=null", "trainer.epochs=2", "trainer.batch_size=10")
+    assert run.summary()["steps"] == 6  # for 54 samples
+
+
+def test_the_two_sites_are_separate_processes(train):
+    ranks = json.loads((train("parallelism=ldt", "parallelism.pp=3").path / "ranks.json").read_text())
+    assert [(rank["site"], rank["rank"]) for rank in ranks] == [("edge", 0), ("cloud", 1), ("cloud", 2)]
+    assert len({rank["pid"] for rank in ranks}) == 3
+
+
+def test_a_diverged_run_stops_and_says_why(train):
+    run = train("parallelism=ldt", "optimizer.lr=1e30", "trainer.steps=20", "optimizer.clip.patience=2")
+    summary = run.summary()
+    assert summary["status"] == "stopped"
+    assert "not finite" in summary["reason"]
+    assert summary["dropped_steps"] == 2
+    assert "NaN" not in (run.path / "metrics.jsonl").read_text()  # which is no JSON
+
+
+@pytest.mark.parametrize("norm_type", [1, 2, math.inf])
+def test_a_nan_on_any_rank_reaches_the_policy(norm_type):
+    for norms in [math.nan, 1.0], [1.0, math.nan], [math.inf, math.nan]:
+        assert math.isnan(StepReport.combine([[0, norm, 1, 0, 0] for norm in norms], norm_type).grad_norm)
