@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -37,6 +37,11 @@ def explain(error: BaseException) -> UserError:
         parent = getattr(cause, "parent_node", None)
         hint = " To add a template argument, put + before it." * key.startswith("data.template_args")
         return UserError(unknown_key(key, map(str, parent) if isinstance(parent, DictConfig) else ()) + hint)
+    if isinstance(error, OverrideParseException):
+        return UserError(
+            f"The override {error.override} does not parse: {str(error).splitlines()[0]}. A value with commas, "
+            "brackets or spaces needs quotes that reach Hydra, as in KEY=\"'a, b'\"."
+        )
     message = str(error).split("Config search path:")[0].strip()
     return UserError(f"{message}\n{cause}" if isinstance(cause, OmegaConfBaseException) else message)
 

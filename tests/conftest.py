@@ -5,6 +5,7 @@ import random
 import tempfile
 
 import pytest
+import torch
 
 # Before any library reads them. No test may go online with W&B, or touch the user's sample cache.
 _cache = tempfile.TemporaryDirectory(prefix="horseshoe-tests-")
@@ -14,6 +15,8 @@ os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # 
 import framework  # noqa: E402
 from framework.run_folder import RunFolder  # noqa: E402
 from tests import oracle  # noqa: E402
+
+torch.set_num_threads(1)  # For models this small, threads only get in the way of the ranks.
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from framework import AdaptiveGradClipInfo, Callback, ClipPolicy
 
 
-def callback(name, **arguments):
+def callback(name, /, **arguments):
     """The overrides that add one of this module's callbacks."""
     settings = {"_target_": f"tests.plugins.{name}", **arguments}
     return [f"+callbacks.{name.lower()}.{key}={value}" for key, value in settings.items()]
