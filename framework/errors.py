@@ -20,3 +20,10 @@ class RunFailed(HorseshoeError):
         super().__init__(message)
         if rank_traceback:
             self.add_note(rank_traceback)
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds a process just as Ctrl-C does."""
+
+    def __str__(self) -> str:
+        return "Ended by SIGTERM."

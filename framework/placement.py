@@ -74,7 +74,7 @@ class Placement:
 
 
 def build_schedule(settings: ParallelismSettings) -> Schedule:
-    schedule = build(Schedule, settings.schedule, "parallelism", pp=settings.pp)  # type: ignore[type-abstract]
+    schedule = build(Schedule, settings.schedule, "parallelism", pp=settings.pp)
     ranks = list(schedule.stage_ranks())
     if ranks[:1] != [0] or set(ranks) != set(range(settings.pp)) or (schedule.has_link and ranks[-1] != 0):
         raise UserError(

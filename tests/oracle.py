@@ -17,6 +17,7 @@ def save_llama(folder, tied, max_shard_size="1GB", **config):
     torch.manual_seed(1)
     shape = {"vocab_size": 260, "hidden_size": 36, "intermediate_size": 48, "num_hidden_layers": 8}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8}
+    config["pad_token_id"] = byte_tokenizer().eos_token_id if tied else None  # as in SmolLM2
     model = LlamaForCausalLM(LlamaConfig(**shape | heads | config, initializer_range=0.1, tie_word_embeddings=tied))
     for parameter in model.parameters():
         if parameter.ndim == 1:

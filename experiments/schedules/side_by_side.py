@@ -22,7 +22,7 @@ from framework.schedules.simulator import simulate
 from framework.settings import ModelSettings
 from framework.trainer.reports import StepReport, timings
 
-MODEL, MICROBATCHES, SAMPLE_TOKENS, WARM_UP_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 96, 2
+MODEL, MICROBATCHES, SAMPLE_TOKENS, WARM_UP_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 72, 2
 
 
 class Predict(Callback):
@@ -41,7 +41,7 @@ class Predict(Callback):
 def write_equal_samples(file: Path) -> None:
     """PyTorch's runtime needs microbatches of one length. About a third of each sample is supervised."""
     tokenizer = load_tokenizer(find_model(ModelSettings(MODEL, None)))
-    turns = [{"role": "user", "content": "go"}, {"role": "assistant", "content": "no" + " no" * 30}]
+    turns = [{"role": "user", "content": "go"}, {"role": "assistant", "content": "no" + " no" * 22}]
     turns[0]["content"] += " go" * (SAMPLE_TOKENS - len(tokenizer.apply_chat_template(turns)["input_ids"]))
     file.write_text((json.dumps({"messages": turns}) + "\n") * MICROBATCHES)
 
@@ -75,7 +75,11 @@ def main() -> None:
                     *overrides,
                 ]
             )
-            return read_lines(Path(folder, "metrics.jsonl"))[WARM_UP_STEPS:]
+            steps = read_lines(Path(folder, "metrics.jsonl"))[WARM_UP_STEPS:]
+            print(
+                *["PyTorch"] * peer, *overrides, *(f"{step['perf/step_seconds']:.2f} s" for step in steps), flush=True
+            )
+            return steps
 
         ldt, pp = ["parallelism=ldt", "parallelism.layers=[7,16,7]"], ["parallelism=pp", "parallelism.layers=[16,14]"]
         results = defaultdict(list)

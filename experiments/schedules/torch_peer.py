@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from framework.config import compose, resolve
-from framework.data.batches import IGNORED, Batches, pack
+from framework.data.batches import IGNORED, Batches, Packed, pack
 from framework.launch.process import take_seat
 from framework.launch.run import prepare
 from framework.model.architecture import EMBEDDING
@@ -60,11 +60,17 @@ def work(rank: int, job: Job, meeting: str) -> None:
     schedule = Schedule1F1B(
         PipelineStage(FixedShape(model.chunks[rank]), rank, 2, cpu), microbatches, loss_of, scale_grads=False
     )
-    for step in range(1, job.total_steps + 1):
-        started = time.perf_counter()
-        packed = pack(batches[step], microbatches)
+
+    def play(packed: Packed) -> None:
         tokens, targets = (torch.from_numpy(array).view(microbatches, -1) for array in (packed.tokens, packed.targets))
         schedule.step(*([] if rank else [tokens]), target=targets if rank else None, return_outputs=False)
+
+    # The first call infers shapes from uninitialised tensors, which leaves rubbish in our in-place gradients.
+    play(packed := pack(batches[1], microbatches))
+    updater.discard()
+    for step in range(1, job.total_steps + 1):
+        started = time.perf_counter()
+        play(packed := pack(batches[step], microbatches))
         dist.all_reduce(model.weights[EMBEDDING].grad)
         counted = [weight for name, weight in model.weights.items() if name not in model.copies]
         dist.all_reduce(statistics(counted, 2.0, cpu))

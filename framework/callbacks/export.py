@@ -3,6 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from framework.data.masks import Renderer
 from framework.model.tokenizer import load_tokenizer
 from framework.terminal import short_path
 from framework.trainer.callback import Callback
@@ -24,7 +25,8 @@ class Export(Callback):
         job = trainer.job
         if job.folder.identity().sweep and not self.in_sweeps:
             return
-        tokenizer = load_tokenizer(job.ranks.source)
+        tokenizer = load_tokenizer(job.ranks.source, fetch=False)
         tokenizer.chat_template = job.dataset.template_text
-        export(trainer.folder / "hf", job.ranks.source, tokenizer, trainer.engine.weights(), self.dtype)
+        end_of_turn = Renderer(tokenizer, job.settings.data.template_args).end_of_turn()
+        export(trainer.folder / "hf", job.ranks.source, tokenizer, trainer.engine.weights(), self.dtype, end_of_turn)
         trainer.results["Model"] = short_path(trainer.folder / "hf")

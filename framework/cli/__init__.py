@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from framework.errors import HorseshoeError, UserError
+from framework.errors import HorseshoeError, Terminated, UserError
 
 COMMANDS = {
     "train": "Train, or sweep with --multirun. `python run.py` is the same.",
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(report(error))
     except KeyboardInterrupt as interruption:
         print(str(interruption) or "\nInterrupted.", file=sys.stderr)
-        sys.exit(128 + (signal.SIGTERM if "SIGTERM" in str(interruption) else signal.SIGINT))
+        sys.exit(128 + (signal.SIGTERM if isinstance(interruption, Terminated) else signal.SIGINT))
     except BrokenPipeError:  # as in `horseshoe data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)

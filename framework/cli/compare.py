@@ -23,7 +23,10 @@ def main(arguments: Sequence[str]) -> int:
     tracking = None
     if options.wandb:
         entity, _, project = options.wandb.rpartition("/")
-        tracking = Tracking(project, entity or None, None, "comparison", [], "auto", compare_sweeps=True)
+        try:
+            tracking = Tracking(project, entity or None, None, "comparison", [], "auto", compare_sweeps=True)
+        except ValueError as error:
+            parser.error(f"--wandb: {error}")
     home = options.folders[0] if len(options.folders) == 1 else Path()
     publish(comparison, (options.to or home / "report.html").resolve(), tracking)
     return 0

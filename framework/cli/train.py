@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         except Exception as error:
             if not sweeps:
                 raise
-            complain(error)  # A launcher plugin has lost a job. The others still deserve their comparison.
+            complain(error)  # A job raised, or a launcher plugin lost it. The others still get compared.
             code = EXIT_CODES["failed"]
     return (finish_sweep(sweeps[0]) or code) if sweeps else code
 
@@ -58,12 +58,14 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
         resolved = resolve(config)
         identity.choices.update(choices(resolved))
         summary = launch(resolved, folder, identity)
-    except HorseshoeError as error:
+    except Exception as error:
         if in_sweep and not folder.holds_a_run:
             folder.claim(identity, resolved)
             folder.write_summary("failed", str(error), None)
         with contextlib.suppress(OSError):
             folder.path.rmdir()  # Hydra made it, and a run that never started has left it empty.
+        if not isinstance(error, HorseshoeError):
+            raise
         return report(error), None
     if summary["reason"]:
         complain(summary["reason"], "Stopped")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.data.json_reader import parse_json
-from framework.data.records import BadRecord, Dropped, TypedFloat, Unrenderable
+from framework.data.records import MAX_MESSAGES, BadRecord, Dropped, TypedFloat, Unrenderable
 
 Message = dict[str, Any]
 
@@ -19,6 +19,8 @@ _SPEAKERS = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _CONTENT_KEYS = "content", "value", "text"
+_REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+_MEDIA_KEYS = "image", "images", "audio", "video", "videos"
 
 
 @dataclass
@@ -62,6 +64,8 @@ def to_example(values: Mapping[str, Any]) -> Conversation | str:
         _add_pair(conversation, values)
     if not conversation.supervised:
         raise Dropped("no answer")
+    if len(conversation.messages) > MAX_MESSAGES:
+        raise BadRecord(f"has {len(conversation.messages):,} messages, over the limit of {MAX_MESSAGES:,}. Split it")
     return conversation
 
 
@@ -104,7 +108,9 @@ def _add_messages(conversation: Conversation, messages: list[Any], *, learn: boo
         role = _SPEAKERS.get(str(speaker).strip().casefold())
         if role is None:
             raise BadRecord(f"has the role {speaker!r} in message {number}. Use system, user, assistant or tool")
-        weight = message.get("weight", 1)
+        if any(message.get(key) for key in _MEDIA_KEYS):
+            raise Unrenderable("images, audio or video")
+        weight = message.get("weight", message.get("train", 1))
         if weight not in (0, 1, "0", "1"):
             raise BadRecord(f"has the weight {weight!r} in message {number}. It must be 0 or 1")
 
@@ -116,7 +122,9 @@ def _add_messages(conversation: Conversation, messages: list[Any], *, learn: boo
             raise BadRecord(f"has no content in message {number}, only: {', '.join(map(repr, given))}")
         if role == "tool" and isinstance(content, dict):
             content = json.dumps(content, ensure_ascii=False)
-        more = {key: message[key] for key in ("name", "tool_call_id", "reasoning_content") if key in message}
+        more = {key: message[key] for key in ("name", "tool_call_id") if key in message}
+        if reasoning := next(filter(None, map(message.get, _REASONING_KEYS)), None):
+            more["reasoning_content"] = _text(reasoning, f"reasoning in message {number}")
         if calls:
             more["tool_calls"] = [_call(call) for call in calls]
         conversation.add(role, _text(content, f"message {number}"), learn=learn and bool(int(weight)), **more)
@@ -173,7 +181,7 @@ def _text(value: Any, what: str) -> str:
         case list() if all(isinstance(part, dict) and "type" in part for part in value):
             if any(part["type"] not in ("text", "input_text", "output_text") for part in value):
                 raise Unrenderable("images, audio or video")
-            return "".join(_text(part.get("text"), what) for part in value)
+            return "".join(_text(next(filter(None, map(part.get, _CONTENT_KEYS)), None), what) for part in value)
         case list() | dict() | bytes():
             raise BadRecord(f"has a {type(value).__name__} as its {what}, where text belongs: {value!r:.60}")
         case _:

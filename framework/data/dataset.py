@@ -60,6 +60,7 @@ class Dataset:
     def warnings(self) -> list[str]:
         lines = []
         for part, ledger in self.ledgers.items():
+            lines += ledger.remarks
             of_all = f"of {ledger.records:,} {PART_NAMES[part]} records"
             lines += [f"Dropped {count:,} {of_all}: {reason}." for reason, count in ledger.dropped.items()]
             lines += [f"{count:,} {of_all}: {note}." for note, count in ledger.notes.items()]

@@ -21,6 +21,7 @@ _SYNONYMS = {
     "text": "text content document",
     "media": "image images video videos audio audios",
     "label": "label labels",
+    "speaker": "role from",
 }
 _ROLES = {name: role for role, names in _SYNONYMS.items() for name in names.split()}
 _LAYOUTS = (
@@ -72,7 +73,8 @@ def recognise(names: Iterable[str], chosen: Columns) -> Layout:
         return _chosen(names, chosen)
     found: dict[str, list[str]] = {}
     for name in filter(is_known_column, names):
-        found.setdefault(_ROLES[_normal(name)], []).append(name)
+        if _normal(name) != "a" or "b" not in map(_normal, names):  # A beside B is an option, and no answer.
+            found.setdefault(_ROLES[_normal(name)], []).append(name)
     for layout, needed, optional in _LAYOUTS:
         # `text` beside a label or half a pair is more likely a task than a document.
         if not all(role in found for role in needed) or (layout == "text" and found.keys() - {"text", "media"}):
@@ -83,6 +85,8 @@ def recognise(names: Iterable[str], chosen: Columns) -> Layout:
                     f"has several columns that could be the {role}: {_listed(found[role])}. {_advice(names)}"
                 )
         return _with_system(Layout(layout, {role: found[role][0] for role in needed}, optional), names, chosen)
+    if "speaker" in found and "text" in found:
+        raise BadRecord('is a single message. Put the messages of each conversation in one record: {"messages": [...]}')
     raise BadRecord(f"is in no layout that Horseshoe knows. Its columns are: {_listed(names)}. {_advice(names)}")
 
 
@@ -93,7 +97,7 @@ def _chosen(names: list[str], chosen: Columns) -> Layout:
     if chosen.prompt is None:
         return Layout("text", {"text": response}, ())
     columns = {"prompt": _column(names, "prompt", chosen.prompt), "response": response}
-    return _with_system(Layout("prompt and response", columns, ()), names, chosen)
+    return _with_system(Layout("prompt and response", columns, ("media",)), names, chosen)
 
 
 def _with_system(layout: Layout, names: list[str], chosen: Columns) -> Layout:

@@ -2,11 +2,16 @@
 
 To locate a turn, the whole conversation is rendered once more with a placeholder in that turn's stead. What
 differs is the turn. That needs no generation markers, no prefix that stays a prefix, and no search for the
-answer's text.
+answer's text:
+
+    ...<|im_start|>assistant\\nParis<|im_end|>\\n...    as it is
+    ...<|im_start|>assistant\\n  *  <|im_end|>\\n...    with the placeholder
+                              ^^^^^                    the span, to which the end-of-turn token is added
 """
 
 import bisect
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +26,7 @@ from framework.data.templates import adds_bos
 from framework.errors import UserError
 from framework.model.tokenizer import Tokenizer
 
+_RESERVED = "messages", "tools", "tokenize", "add_generation_prompt"
 _PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
@@ -36,6 +42,9 @@ class Rendered:
 class Renderer:
     def __init__(self, tokenizer: Tokenizer, template_args: Mapping[str, Any]) -> None:
         self._tokenizer, self._template_args = tokenizer, template_args
+        for name in template_args:
+            if name in _RESERVED or not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
+                raise UserError(f"data.template_args.{name} is no argument that the chat template takes.")
         try:
             self._apply(_PROBE, **template_args)
             closed, opened = (self._apply(_PROBE, add_generation_prompt=flag) for flag in (False, True))
@@ -68,6 +77,11 @@ class Renderer:
     def encode(self, batch: Sequence[Rendered]) -> list[Sample]:
         encoded = self._markers.encode([rendered.text for rendered in batch])
         return [self._sample(rendered, *pair) for rendered, pair in zip(batch, encoded, strict=True)]
+
+    def end_of_turn(self) -> int | None:
+        """The token that closes an answer, if the template has one."""
+        ((tokens, mask),) = self.encode([self.render(Conversation(_PROBE[:2], [1]))])
+        return next((int(token) for token in tokens[mask][-1:] if token in self._markers.ids), None)
 
     def _check_nothing_is_lost(self, messages: list[Message], tools: list[Any] | None, text: str) -> None:
         """A part is lost if the rendering is the same without it. Conversations of one shape are checked once."""

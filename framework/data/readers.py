@@ -10,7 +10,7 @@ from typing import IO, cast
 
 from framework.data.json_reader import read_json
 from framework.data.records import Record
-from framework.data.table_reader import read_table
+from framework.data.table_reader import is_header, read_table
 from framework.errors import UserError
 from framework.settings import DataSettings
 
@@ -52,7 +52,7 @@ def read_file(path: Path, settings: DataSettings) -> Iterator[Record]:
             text = io.TextIOWrapper(raw, encoding=encoding, newline=None)
             if kind == "json":
                 yield from read_json(text, str(path))
-            elif kind == "table":
+            elif kind == "table" or _starts_as_a_table(text, settings):
                 yield from read_table(text, str(path), settings.columns)
             else:
                 yield from _read_text(text, path)
@@ -78,28 +78,37 @@ def _encoding(raw: IO[bytes], path: Path, wanted: str) -> str:
         raise UserError(f"{path} is a workbook or a zip archive, despite its name. Export or unpack it first.")
     if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
         return marked
-    if wanted != "auto":
-        try:
-            "".encode(wanted)
-        except LookupError:
-            raise UserError(f"data.encoding={wanted} is no text encoding. Try auto, cp1252 or cp949.") from None
-        return wanted
     # Without a mark, UTF-16 shows by the zero half of each ASCII character.
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 16:
         return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    if wanted == "auto":
+        return "utf-8"
+    try:
+        "".encode(wanted)
+    except LookupError:
+        raise UserError(f"data.encoding={wanted} is no text encoding. Try auto, cp1252 or cp949.") from None
+    # The setting covers all files of a run, and some of them may be sound UTF-8.
+    return wanted if _first_undecodable_line(path, "utf-8") else "utf-8"
 
 
-def _first_undecodable_line(path: Path, encoding: str) -> int:
+def _first_undecodable_line(path: Path, encoding: str) -> int | None:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     with _open(path) as raw:
         try:
             while block := raw.readline(1 << 20):
                 line += decoder.decode(block).count("\n")
+            decoder.decode(b"", final=True)
         except UnicodeError:
-            pass
-    return line
+            return line
+    return None
+
+
+def _starts_as_a_table(text: IO[str], settings: DataSettings) -> bool:
+    """Excel saves tab-separated tables as .txt."""
+    first = text.readline(4096)
+    text.seek(0)
+    return is_header(first, settings.columns)
 
 
 def _read_text(text: IO[str], path: Path) -> Iterator[Record]:

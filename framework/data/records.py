@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+MAX_MESSAGES = 2_000
+"""Each answer costs one more rendering of its whole conversation."""
 
 
 class Record(NamedTuple):
@@ -13,6 +15,8 @@ class Record(NamedTuple):
     fields: Mapping[str, Any]
     dropped: str | None = None
     """The reason, if the reader already knows that this is no data."""
+    remark: str | None = None
+    """What the user should hear about the file."""
 
 
 class BadRecord(Exception):

@@ -16,6 +16,7 @@ from framework.settings import DataSettings
 BUNDLED = "bundled:"
 _BUNDLED_FOLDER = Path(__file__).parent / "bundled"
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?")
+_NO_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json|_SUCCESS", re.IGNORECASE)
 _KEYS = {"train": "path", "val": "val_path", "test": "test_path"}
 _HUB_SPLITS = {"train": "train", "val": "validation", "test": "test"}
 
@@ -107,13 +108,17 @@ def _in_folder(folder: Path, setting: str) -> list[Source]:
         file
         for file in sorted(folder.rglob("*"))
         if file.is_file()
-        and not any(name.startswith((".", "_")) for name in file.relative_to(folder).parts)
-        and not re.match(r"readme|licen[cs]e|dataset_info", file.name, re.IGNORECASE)
+        and not any(name.startswith(".") for name in file.relative_to(folder).parts)
+        and not _NO_DATA.fullmatch(file.name)
     ]
-    if unknown := [file for file in files if not format_of(file)]:
+    # Among records, plain text is more likely a note than data.
+    usable = set(SUFFIXES.values()) - (
+        {"text"} if any(format_of(file) not in ("text", None) for file in files) else set()
+    )
+    if odd := [file for file in files if format_of(file) not in usable]:
         raise UserError(
-            f"{setting} holds {unknown[0].name}, which is none of {', '.join(SUFFIXES)}. Choose the files "
-            f"with a pattern, such as '{folder}/*.jsonl'."
+            f"{setting} holds {odd[0].name}, which does not look like data. Choose the files with a pattern, "
+            f"such as '{folder}/*.jsonl', or with a list."
         )
     if not files:
         raise UserError(f"{setting} is a folder without data files.")
@@ -125,7 +130,7 @@ def _from_hub(name: str, subset: str | None, split: str, setting: str) -> HubDat
         import datasets
     except ImportError:
         raise UserError(
-            f"{setting} is no file. If it is a Hugging Face dataset, install the extra: pip install '.[datasets]'."
+            f"{setting} is no file. If it is a Hugging Face dataset, install the extra: pip install -e '.[datasets]'."
         ) from None
     try:
         return HubDataset(f"{name}@{split}", datasets.load_dataset(name, subset, split=split))

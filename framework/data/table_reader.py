@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 from framework.data.layouts import recognise
@@ -11,7 +11,7 @@ from framework.errors import UserError
 from framework.settings import Columns
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 30
+_HEADER_WITHIN_LINES, _TITLE_LINES = 30, 5
 
 
 def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
@@ -24,6 +24,8 @@ def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
     spaced = f"{delimiter} " in head[start]  # typed by hand, as in: question, answer
     rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start + 1
+    titles = sum(bool(above.strip(f"{delimiter} \n")) for above in head[:start])
+    remark = f"Passed over {titles} line(s) above the header of {name}." if titles else None
     try:
         header = [cell.strip() for cell in next(rows)]
         if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
@@ -39,7 +41,7 @@ def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
                     )
                 fields = {column: cell for column, cell in zip(header, row, strict=False) if column}
                 repeat = [cell.strip(" \ufeff") for cell in row] == header  # where two files were joined
-                yield Record(f"{name}, line {line}", fields, "a repeat of the header" if repeat else None)
+                yield Record(f"{name}, line {line}", fields, "a repeat of the header" if repeat else None, remark)
             line = start + rows.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -57,21 +59,35 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
+def is_header(line: str, columns: Columns) -> bool:
+    """Whether the line names, between tabs, both a prompt and a response."""
+    return _known_columns(_cells(line, "\t"), columns) > 1
+
+
 def _find_header(head: list[str], columns: Columns) -> tuple[int, str]:
-    """The line and the delimiter that give the most columns of a layout. Titles above it are passed over.
+    """Its line and its delimiter.
 
-    With no layout in sight it is the first line with the most cells, so that the error lists those.
+    It is the first line that names both a prompt and a response. One familiar word could just as well be
+    data, so failing that, it is the first line if that has a layout, or else the top line with the most cells.
     """
+    cells = {(n, delimiter): _cells(line, delimiter) for n, line in enumerate(head) for delimiter in _DELIMITERS}
+    for candidate, names in cells.items():
+        if _known_columns(names, columns) > 1:
+            return candidate
+    # Of each line, the reading that gives the most cells.
+    readings = [max(((n, d) for d in _DELIMITERS), key=lambda reading: len(cells[reading])) for n in range(len(head))]
+    top = [reading for reading in readings if cells[reading]][:_TITLE_LINES]
+    return top[0] if _known_columns(cells[top[0]], columns) else max(top, key=lambda reading: len(cells[reading]))
 
-    def fit(candidate: tuple[int, str]) -> tuple[int, int]:
-        cells = [cell.strip() for cell in _cells(head[candidate[0]], candidate[1]) if cell.strip()]
-        try:
-            return len(recognise(cells, columns).columns), 0
-        except BadRecord:
-            return 0, len(cells) * all(len(cell) < 40 for cell in cells) * (candidate[0] < 5)
 
-    return max(itertools.product(range(len(head)), _DELIMITERS), key=fit)
+def _known_columns(names: list[str], columns: Columns) -> int:
+    try:
+        return len(recognise(names, columns).columns)
+    except BadRecord:
+        return 0
 
 
-def _cells(line: str, delimiter: str) -> Iterable[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Those that are not empty."""
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells if cell.strip()]

@@ -27,6 +27,7 @@ class Ledger:
     """Records that are used, but not quite as they were given."""
     layouts: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Tokeniser:
                 if layout is None:
                     layout = recognise(record.fields, self.settings.columns)
                     _add_new(self.ledger.layouts, [str(layout)])
+                    _add_new(self.ledger.remarks, [record.remark] if record.remark else [])
                 yield from self._render_record(record, layout)
             except BadRecord as error:
                 raise UserError(f"{record.where} {error}") from None

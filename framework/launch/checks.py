@@ -6,7 +6,7 @@ from framework.components import build
 from framework.data.sources import Source, find_sources
 from framework.model.source import ModelSource, find_model
 from framework.optim.clipping import ClipPolicy
-from framework.optim.lr_schedules import Constant
+from framework.optim.lr_schedules import LrSchedule
 from framework.placement import build_schedule, check_layers, check_microbatches, count_microbatches
 from framework.schedules import Costs, Schedule
 from framework.schedules.checker import check
@@ -22,8 +22,8 @@ class Checked:
 
 
 def check_settings(settings: Settings) -> Checked:
-    build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")  # type: ignore[type-abstract]
-    build(Constant, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
+    build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
+    build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
     build_callbacks(settings.callbacks)
 
     schedule = build_schedule(settings.parallelism)

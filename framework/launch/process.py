@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from framework.errors import HorseshoeError
+from framework.errors import HorseshoeError, Terminated
 from framework.trainer.callback import build_callbacks
 from framework.trainer.job import Job, RankJob, Seat
 
@@ -35,10 +35,6 @@ class Failure:
     """The earliest failure is the cause of the others. It is 0 for a rank that died without a word."""
     description: str
     traceback: str = ""
-
-
-class Terminated(BaseException):
-    """The launcher wants this rank to end."""
 
 
 def run_rank(assignment: Assignment, launcher: Connection) -> None:
@@ -107,7 +103,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
     def unwind(number: int, frame: object) -> None:
         if sys.exception() is None:
-            raise Terminated("Interrupted.")
+            raise Terminated
 
     signal.signal(signal.SIGTERM, unwind)
     yield

@@ -49,12 +49,16 @@ def prepare(config: dict[str, Any], folder: RunFolder) -> Job:
     checked = check_settings(settings)
     warm_up()
 
-    from framework.optim.optimizer import check_optimizer  # imports torch
+    # These import torch.
+    from framework.model.weights import check_weights
+    from framework.optim.optimizer import check_optimizer
 
     check_optimizer(settings.optimizer.algorithm)
     model, architecture = checked.model, checked.model.architecture
     dataset = load_dataset(settings.data, checked.data, load_tokenizer(model), architecture.max_sequence_length)
     placement = place(architecture, checked.schedule.topology, settings.parallelism.layers, dataset.workload)
     seats = assign_seats(placement, dataset.workload, settings.trainer, count_gpus(), count_cores())
-    ranks = RankJob(settings.for_ranks(), model, model.weight_files(), placement, seats)
+    if files := model.weight_files():
+        check_weights(model, files)
+    ranks = RankJob(settings.for_ranks(), model, files, placement, seats)
     return Job(settings, config, folder, dataset, ranks)

@@ -18,7 +18,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from framework.errors import RunFailed
+from framework.errors import RunFailed, Terminated
 from framework.launch.process import Assignment, Failure, run_rank
 from framework.trainer.job import Job
 
@@ -32,17 +32,18 @@ class _Child:
     process: BaseProcess
     pipe: Connection
     """Brings the rank's `Failure`. If the launcher dies, the rank sees the pipe close and ends too."""
+    failure: Failure | None = None
 
-    def failure(self) -> Failure | None:
+    def has_failed(self) -> bool:
+        code = self.process.exitcode  # A rank reports before it exits, so look in the pipe after this.
         with contextlib.suppress(EOFError, OSError):
             if self.pipe.poll():
-                return self.pipe.recv()
-        if not (code := self.process.exitcode):
-            return None
-        if code > 0:
-            return Failure(0.0, f"exited with code {code}.")
-        hint = " The machine may be out of memory." * (code == -signal.SIGKILL)
-        return Failure(0.0, f"was killed by {signal.Signals(-code).name}.{hint}")
+                self.failure = self.pipe.recv()
+        if code and not self.failure:
+            hint = " The machine may be out of memory." * (code == -signal.SIGKILL)
+            how = f"exited with code {code}." if code > 0 else f"was killed by {signal.Signals(-code).name}.{hint}"
+            self.failure = Failure(0.0, how)
+        return self.failure is not None
 
 
 @functools.cache
@@ -79,19 +80,14 @@ def supervise(job: Job) -> None:
 def _watch(children: Sequence[_Child]) -> None:
     while True:
         running = [child for child in children if child.process.exitcode is None]
-        failures = [(failure, child) for child in children if (failure := child.failure())]
-        if failures:
-            # The death of a rank can be reported a moment after its neighbours' complaints about it.
-            time.sleep(0.2)
-            failures += [(failure, child) for child in children if (failure := child.failure())]
-            reported = {child.label for failure, child in failures if failure.time}
-            causes = [(failure, child) for failure, child in failures if failure.time or child.label not in reported]
-            cause, culprit = min(causes, key=lambda pair: pair[0].time)
-            raise RunFailed(f"{culprit.label.capitalize()} {cause.description}", cause.traceback)
+        if any(child.has_failed() for child in children):
+            time.sleep(0.2)  # The death of a rank can be reported just after its neighbours' complaints about it.
+            failures = [(child.failure, child.label) for child in children if child.has_failed() and child.failure]
+            cause, culprit = min(failures, key=lambda pair: pair[0].time)
+            raise RunFailed(f"{culprit.capitalize()} {cause.description}", cause.traceback)
         if not running:
             return
-        wait([handle for child in running for handle in (child.pipe, child.process.sentinel)])
-        time.sleep(0.01)  # A rank's pipe closes just before its exit code is known.
+        wait([child.process.sentinel for child in running])
 
 
 def _end(children: Sequence[_Child]) -> None:
@@ -111,7 +107,7 @@ def _end(children: Sequence[_Child]) -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    raise KeyboardInterrupt(f"Ended by {signal.Signals(number).name}.")
+    raise Terminated
 
 
 def _kill(pid: int) -> None:

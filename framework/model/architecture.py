@@ -41,6 +41,8 @@ class Architecture:
     init_method_std: Positive
     rotary_base: Positive
     rope_scaling: RopeScaling | None
+    padding_idx: int | None = None
+    """As in `transformers`, looking this token up gives its row of the embedding no gradient."""
 
     def contradiction(self) -> str | None:
         if self.num_attention_heads % self.num_query_groups:
@@ -58,9 +60,24 @@ class Architecture:
     def qkv_size(self) -> int:
         return self.query_size + 2 * self.num_query_groups * self.kv_channels
 
+    def shape(self, parameter: str) -> tuple[int, ...]:
+        """Of the parameter with this global name."""
+        if parameter in (EMBEDDING, HEAD):
+            return self.vocab_size, self.hidden_size
+        return self._matrices.get(parameter.split(".")[-2], (self.hidden_size,))
+
+    @property
+    def _matrices(self) -> dict[str, tuple[int, int]]:
+        return {
+            "linear_qkv": (self.qkv_size, self.hidden_size),
+            "linear_proj": (self.hidden_size, self.query_size),
+            "linear_fc1": (2 * self.ffn_hidden_size, self.hidden_size),
+            "linear_fc2": (self.hidden_size, self.ffn_hidden_size),
+        }
+
     @property
     def layer_parameters(self) -> int:
-        return self.hidden_size * (self.qkv_size + self.query_size + 3 * self.ffn_hidden_size + 2)
+        return sum(rows * columns for rows, columns in self._matrices.values()) + 2 * self.hidden_size
 
     @property
     def embedding_parameters(self) -> int:

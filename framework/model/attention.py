@@ -60,7 +60,11 @@ class PackedAttention(nn.Module):
     ) -> Tensor:
         """All tensors are tokens x heads x head size."""
         packing = packed_seq_params
-        parts = (packing.rotate(query), packing.rotate(key), value)
+        query, key = packing.rotate(query), packing.rotate(key)
+        if query.is_cuda and query.dtype == torch.float32:
+            # CUDA's one fused fp32 kernel takes no grouped queries, and the fallback keeps every score.
+            key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        parts = query, key, value
         samples = zip(*(part.transpose(0, 1)[None].split(packing.lengths, dim=2) for part in parts), strict=True)
         outputs = (
             F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)

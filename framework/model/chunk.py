@@ -47,7 +47,7 @@ class Chunk(GPTModel):
             position_embedding_type="none",  # PackedAttention rotates; Megatron's RoPE needs CUDA.
             pg_collection=ProcessGroupCollection(tp=alone, pp=alone, cp=alone, embd=None),
         )
-        self.part = part
+        self.part, self._padding_idx = part, architecture.padding_idx
         self.register_buffer("frequencies", rotary_frequencies(architecture), persistent=False)
         self.queue = GradientQueue()
         for module in self.modules():
@@ -68,7 +68,8 @@ class Chunk(GPTModel):
         A chunk with the head stops after the final norm: `head_loss` goes on from there.
         """
         if self.pre_process:
-            inputs = Lookup.apply(inputs, self.embedding.word_embeddings.weight, self.submit_embedding_gradient)
+            table = self.embedding.word_embeddings.weight
+            inputs = Lookup.apply(inputs, table, self._padding_idx, self.submit_embedding_gradient)
         self.set_input_tensor(hidden := inputs[:, None])
         outputs = super().forward(
             input_ids=None,

@@ -23,6 +23,7 @@ def export(
     tokenizer: Tokenizer,
     weights: Iterable[tuple[str, Tensor]],
     dtype: str,
+    end_of_turn: int | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Holds one shard of `weights` at a time. `folder` appears only once it is whole."""
@@ -31,17 +32,28 @@ def export(
     try:
         _write_weights(partial, _shards(source, weights, getattr(torch, dtype), shard_bytes))
         tokenizer.save_pretrained(partial)
-        tokens = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-        config = {**tokens, **source.config, "dtype": dtype}
+        config = {**source.config, "dtype": dtype}
+        for name in "bos_token_id", "eos_token_id":
+            config.setdefault(name, getattr(tokenizer, name))
         if "torch_dtype" in config:  # the same key, as transformers 4 spelled it
             config["torch_dtype"] = dtype
         _write_json(partial / "config.json", config)
-        original = source.tokenizer_folder()
-        if original and (original / "generation_config.json").exists():
-            shutil.copyfile(original / "generation_config.json", partial / "generation_config.json")
+        _write_json(partial / "generation_config.json", _generation_config(source, config, end_of_turn))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _generation_config(source: ModelSource, config: dict[str, Any], end_of_turn: int | None) -> dict[str, Any]:
+    """The model's own, made to stop also at the token with which it has learned to end a turn."""
+    generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
+    if source.folder and (own := source.folder / "generation_config.json").exists():
+        generation = json.loads(own.read_bytes())
+    stops = generation.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
+    if end_of_turn is not None and end_of_turn not in stops:
+        generation["eos_token_id"] = [*stops, end_of_turn]
+    return generation
 
 
 def _shards(

@@ -50,6 +50,7 @@ class Family:
             fields = {field: given[key] for field, key in self.fields.items()}
         except KeyError as error:
             raise UserError(f"its config.json lacks {error.args[0]}.") from None
+        fields["padding_idx"] = given.get("pad_token_id")
         return checked(Architecture, fields | _read_rope(given), "config.json")
 
     def write_config(self, architecture: Architecture) -> dict[str, Any]:
@@ -60,6 +61,7 @@ class Family:
             "model_type": self.model_type,
             "architectures": [self.class_name],
             **{key: getattr(architecture, field) for field, key in self.fields.items()},
+            "pad_token_id": architecture.padding_idx,
             "rope_theta": architecture.rotary_base,
             "rope_scaling": scaling,
         }

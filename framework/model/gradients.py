@@ -77,13 +77,17 @@ class Lookup(torch.autograd.Function):
     """An embedding whose backward pass touches only the rows that were looked up."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor, submit: Callable[[Work], None]) -> Tensor:
-        ctx.tokens, ctx.weight, ctx.submit = tokens, weight, submit
+    def forward(
+        ctx: Any, tokens: Tensor, weight: Tensor, padding_idx: int | None, submit: Callable[[Work], None]
+    ) -> Tensor:
+        ctx.tokens, ctx.weight, ctx.padding_idx, ctx.submit = tokens, weight, padding_idx, submit
         return F.embedding(tokens, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None, None]:
         weight, tokens, rows = ctx.weight, ctx.tokens.flatten(), gradient.flatten(0, -2)
+        if ctx.padding_idx is not None:
+            rows = rows.masked_fill(tokens[:, None] == ctx.padding_idx % len(weight), 0.0)
 
         def add_rows() -> None:
             if rows.is_cuda:  # where index_add_ sums repeated tokens in no fixed order
@@ -92,4 +96,4 @@ class Lookup(torch.autograd.Function):
                 gradient_of(weight).index_add_(0, tokens, rows)
 
         ctx.submit(add_rows)
-        return None, None, None
+        return None, None, None, None

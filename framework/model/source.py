@@ -26,20 +26,22 @@ class ModelSource:
     """What the export's config.json starts from."""
     path: str | None
     """A Hugging Face id or a folder. `None` stands for random weights."""
+    folder: Path | None = None
+    """Where its files are. Of a model on the Hub, only those that have been fetched."""
 
     @property
     def name(self) -> str:
         return self.path or "a random model"
 
-    def tokenizer_folder(self) -> Path | None:
-        return None if self.path is None else _fetch(self.path, _TOKENIZER_FILES)
+    def fetch_tokenizer(self) -> None:
+        self._fetch(_TOKENIZER_FILES)
 
     def weight_files(self) -> dict[str, Path] | None:
-        """The file of each Hugging Face tensor that the model needs. Downloads them if need be."""
-        if self.path is None:
+        """The file of each Hugging Face tensor. Downloads them if need be."""
+        if self.path is None or self.folder is None:
             return None
-        downloading = not any(_fetch(self.path, ["config.json"]).glob("*.safetensors"))
-        files = _list_tensors(_fetch(self.path, _WEIGHT_FILES, with_bar=downloading), self.path)
+        self._fetch(_WEIGHT_FILES, with_bar=not any(self.folder.glob("*.safetensors")))
+        files = _list_tensors(self.folder, self.path)
         parameters = self.family.parameter_names(self.architecture)
         needed = [tensor for parameter in parameters for tensor in self.family.tensor_names(parameter)]
         if missing := [name for name in needed if name not in files]:
@@ -51,15 +53,21 @@ class ModelSource:
                 f"model.path={self.path} holds {len(unknown)} tensors for which its config.json has no "
                 f"place, such as {unknown[0]}."
             )
-        return {name: files[name] for name in needed}
+        return files
+
+    def _fetch(self, patterns: Sequence[str], *, with_bar: bool = False) -> None:
+        if self.path and self.folder and not Path(self.path).expanduser().is_dir():
+            # A snapshot's folder is named after its commit, so all files are of the config's revision.
+            _download(self.path, patterns, self.folder.name, with_bar)
 
 
 def find_model(settings: ModelSettings) -> ModelSource:
     """Reads the model's config, and no weights."""
     if settings.path is None:
         return _from_architecture(settings.architecture)
+    folder = _locate(settings.path)
     try:
-        config = json.loads((_fetch(settings.path, ["config.json"]) / "config.json").read_bytes())
+        config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"model.path={settings.path} has no readable config.json: {error}") from None
     family = FAMILIES.get(config.get("model_type"))
@@ -69,7 +77,7 @@ def find_model(settings: ModelSettings) -> ModelSource:
             f"cannot run. It runs: {', '.join(FAMILIES)}."
         )
     try:
-        return ModelSource(family.read_config(config), family, config, settings.path)
+        return ModelSource(family.read_config(config), family, config, settings.path, folder)
     except UserError as error:
         raise UserError(f"model.path={settings.path} cannot be run: {error}") from None
 
@@ -83,19 +91,22 @@ def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:
     return ModelSource(architecture, LLAMA, LLAMA.write_config(architecture), None)
 
 
-def _fetch(path: str, patterns: Sequence[str], *, with_bar: bool = False) -> Path:
+def _locate(path: str) -> Path:
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
     if path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():
         raise UserError(f"model.path={path} is not a folder. Name one that holds config.json, or a Hugging Face id.")
+    return _download(path, ["config.json"], revision=None, with_bar=False)
 
+
+def _download(path: str, patterns: Sequence[str], revision: str | None, with_bar: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     (enable_progress_bars if with_bar else disable_progress_bars)()
     try:
-        return Path(snapshot_download(path, allow_patterns=list(patterns)))
+        return Path(snapshot_download(path, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The Hub's client and its HTTP library raise errors of many unrelated types.
         raise UserError(
             f"model.path={path} is not a folder, and could not be had from the Hugging Face Hub "
@@ -106,7 +117,10 @@ def _fetch(path: str, patterns: Sequence[str], *, with_bar: bool = False) -> Pat
 
 def _list_tensors(folder: Path, path: str) -> dict[str, Path]:
     index = folder / "model.safetensors.index.json"
-    names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{index} is damaged ({error!r}). Fetch it again.") from None
     files: dict[str, Path] = {}
     for file in (folder / name for name in sorted(names)):
         if not file.exists():

@@ -16,10 +16,12 @@ _CHATML = (
 )
 
 
-def load_tokenizer(source: ModelSource) -> Tokenizer:
+def load_tokenizer(source: ModelSource, *, fetch: bool = True) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    folder = source.tokenizer_folder()
+    if fetch:
+        source.fetch_tokenizer()
+    folder = source.folder
     if folder is not None and not any(folder.glob("tokenizer*")):
         raise UserError(f"model.path={source.path} has no tokenizer files. Save the model's tokenizer there.")
     try:

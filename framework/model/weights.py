@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from framework.errors import UserError
-from framework.model.architecture import Architecture
+from framework.model.architecture import EMBEDDING, HEAD, Architecture
 from framework.model.source import ModelSource
 
 Initializer = Callable[[str, torch.Size], Tensor]
@@ -28,19 +28,35 @@ def initializer(source: ModelSource, files: Mapping[str, Path] | None, seed: int
 
     def read(name: str, shape: torch.Size) -> Tensor:
         assert files is not None
-        parts = []
-        expected = split(name, torch.empty(shape, device="meta"), source.architecture)
-        for tensor, like in zip(source.family.tensor_names(name), expected, strict=True):
-            with safe_open(files[tensor], framework="pt") as file:
-                parts.append(file.get_tensor(tensor))
-            if parts[-1].shape != like.shape:
-                raise UserError(
-                    f"{tensor} in {files[tensor]} has the shape {list(parts[-1].shape)}, but config.json "
-                    f"calls for {list(like.shape)}."
-                )
-        return fuse(name, parts, source.architecture)
+        return fuse(name, [_read(files, tensor) for tensor in source.family.tensor_names(name)], source.architecture)
 
     return draw if files is None else read
+
+
+def check_weights(source: ModelSource, files: Mapping[str, Path]) -> None:
+    """Holds the files' headers against the config. It reads tensors only where a tied head has a copy."""
+    architecture = source.architecture
+    for name in source.family.parameter_names(architecture):
+        expected = split(name, torch.empty(architecture.shape(name), device="meta"), architecture)
+        for tensor, like in zip(source.family.tensor_names(name), expected, strict=True):
+            with safe_open(files[tensor], framework="pt") as file:
+                if (found := file.get_slice(tensor).get_shape()) != list(like.shape):
+                    raise UserError(
+                        f"{tensor} in {files[tensor]} has the shape {found}, but config.json calls for "
+                        f"{list(like.shape)}."
+                    )
+    (embedding,), (head,) = map(source.family.tensor_names, (EMBEDDING, HEAD))
+    has_copy = architecture.share_embeddings_and_output_weights and head in files
+    if has_copy and not torch.equal(_read(files, embedding), _read(files, head)):
+        raise UserError(
+            f"model.path={source.path} says tie_word_embeddings, but its {head} differs from the embedding. "
+            "Set that key to false in its config.json."
+        )
+
+
+def _read(files: Mapping[str, Path], tensor: str) -> Tensor:
+    with safe_open(files[tensor], framework="pt") as file:
+        return file.get_tensor(tensor)
 
 
 def fuse(name: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:

@@ -1,5 +1,6 @@
 """The learning rate of each step, as a share of `optimizer.lr`."""
 
+import abc
 import math
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ from framework.settings import CountOrZero, Fraction
 
 
 @dataclass(frozen=True)
-class Constant:
-    """A linear warm-up, then the full rate. The other schedules differ only in `_remaining`."""
+class LrSchedule(abc.ABC):
+    """A linear warm-up, then a decay from the full rate to `final_fraction` of it."""
 
     warmup_steps: CountOrZero | None
     warmup_fraction: Fraction
@@ -22,15 +23,21 @@ class Constant:
         progress = (step - 1 - warmup) / (total_steps - warmup)
         return 1 - (1 - self.final_fraction) * (1 - self._remaining(progress))
 
+    @abc.abstractmethod
+    def _remaining(self, progress: float) -> float:
+        """The share of the decay that is still to come."""
+
+
+class Constant(LrSchedule):
     def _remaining(self, progress: float) -> float:
         return 1.0
 
 
-class Linear(Constant):
+class Linear(LrSchedule):
     def _remaining(self, progress: float) -> float:
         return 1 - progress
 
 
-class Cosine(Constant):
+class Cosine(LrSchedule):
     def _remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2

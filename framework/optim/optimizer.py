@@ -37,12 +37,8 @@ class Updater:
 
 
 def check_optimizer(algorithm: Component) -> None:
-    """Takes a step on toy weights, since some optimizers find fault with their arguments only then."""
-    weights = [nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))]
-    updater = Updater(weights, algorithm)
-    for weight in weights:
-        weight.grad = torch.ones_like(weight)
+    """Builds it for toy weights. It takes no step, which would initialise CUDA."""
     try:
-        updater.apply(updater.peak_lr, 1.0)
-    except (RuntimeError, TypeError, ValueError, KeyError) as error:
-        raise UserError(f"optimizer: {algorithm['_target_']} cannot take a step with these settings: {error}") from None
+        Updater([nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))], algorithm)
+    except RuntimeError as error:
+        raise UserError(f"optimizer: {error}") from None

@@ -21,6 +21,14 @@ class Tracking:
     mode: Literal["auto", "online", "offline", "disabled"]
     compare_sweeps: bool
 
+    def __post_init__(self) -> None:
+        if set(self.project) & set("/\\#?%:") or not 0 < len(self.project) <= 128:
+            raise ValueError(
+                f"project={self.project} must be 1 to 128 characters, none of / \\ # ? % :. A team goes in entity."
+            )
+        if not all(0 < len(tag) <= 64 for tag in self.tags):
+            raise ValueError(f"Each of tags={self.tags} must have 1 to 64 characters.")
+
 
 def choose_mode(wanted: str) -> str:
     """Online needs credentials. Unless we are told otherwise, W&B's own `WANDB_MODE` has its say."""

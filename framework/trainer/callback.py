@@ -30,7 +30,7 @@ class Callback:
         """A step's line of metrics.jsonl is complete, with all that callbacks added to it."""
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
-        """Fires in reverse order, however the run ended, if `before_training` began. The ranks are gone."""
+        """Fires in reverse order, however the run ended, if `before_training` began. No rank will answer."""
 
 
 def build_callbacks(components: Mapping[str, Component]) -> list[Callback]:

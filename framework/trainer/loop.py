@@ -9,7 +9,7 @@ from typing import Any
 from framework.components import build
 from framework.data.batches import Batches
 from framework.optim.clipping import ClipPolicy
-from framework.optim.lr_schedules import Constant
+from framework.optim.lr_schedules import LrSchedule
 from framework.trainer.callback import Callback
 from framework.trainer.dispatcher import Dispatcher
 from framework.trainer.engine import Engine
@@ -29,8 +29,8 @@ class Trainer:
         self.stop_reason: str | None = None
 
         settings = job.settings
-        self._policy = build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")  # type: ignore[type-abstract]
-        self._lr_schedule = build(Constant, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
+        self._policy = build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
+        self._lr_schedule = build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
         self._callbacks = callbacks
         self._batches = Batches(
             job.dataset.parts["train"],

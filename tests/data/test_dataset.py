@@ -58,7 +58,7 @@ def test_the_cache_goes_by_content_tokenizer_template_and_settings(load):
     first = entry([SHORT])
     assert entry([SHORT], "renamed.jsonl", shuffle=False) == first
     (extended := load.tokenizer).add_tokens(["user"])
-    changes = {"max_length": 99}, {"template": "plain"}, {"template_args": {"x": 1}}, {"tokenizer": extended}
+    changes = {"max_length": 99}, {"template": "plain"}, {"template_args": {"message": 1}}, {"tokenizer": extended}
     assert len({first, entry([SHORT, SHORT]), *(entry([SHORT], **change) for change in changes)}) == 6
 
 

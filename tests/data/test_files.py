@@ -48,6 +48,7 @@ SAME = {
     "spaced_header.csv": CSV.replace("question,answer", " Question , ANSWER"),
     "empty_last_column.csv": re.sub(r"(answer|50|007|yes)\n", r"\1,\n", CSV),
     "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "unicode_text.txt": SEMICOLONS.replace("; ", "\0").replace(";", "\t").replace("\0", "; ").encode("utf-16"),
     "table.parquet": parquet(),
 }
 
@@ -78,6 +79,10 @@ REFUSED = {
     "twice.csv": ("question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
     "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "windows.csv, line 3, is not utf-8 text"),
     "unknown.csv": ("Betreff;Antwort\na;b\n", "data.columns.prompt=Betreff data.columns.response=Antwort"),
+    "familiar_cell.csv": ("id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "Its columns are: 'id', 'type', 'body'"),
+    "options.csv": ("question,A,B,correct\nq,x,y,B\n", "is in no layout"),
+    "bare.jsonl": ('[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]', "is a single message"),
+    "endless.jsonl": (json.dumps({"q": "q", "a": "a", "history": [["q", "a"]] * 1000}), "has 2,002 messages"),
     "workbook.csv": (b"PK\x03\x04rest", "is a workbook or a zip archive"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-9], "cut.jsonl.gz cannot be read"),
     "fake.parquet": (GOOD, "is no readable Parquet file"),
@@ -98,6 +103,16 @@ def test_one_object_is_one_record(load):
 
 def test_another_encoding_can_be_named(load):
     assert load("question,answer\nGröße,€\n".encode("cp1252"), "a.csv", encoding="cp1252") == [pair("Größe", "€")]
+    assert load(CSV, "utf8.csv", encoding="cp1252") == CLEAN
+
+
+def test_a_title_is_mentioned(load):
+    load(SAME["title.csv"], "title.csv")
+    assert load.dataset.warnings()[0].startswith("Passed over 2 line(s) above the header")
+
+
+def test_a_table_of_one_column_is_plain_text(load):
+    assert load('text\n"a, b; c; d"\n', "texts.csv") == ["a⟦, b; c; d<|im_end|>⟧"]
 
 
 def test_a_header_repeated_by_joining_files_is_counted(load):
@@ -127,6 +142,9 @@ def test_a_list_a_pattern_and_a_folder(load, tmp_path):
     (folder / ".DS_Store").write_text("")
     for path in [f"{folder}/a.jsonl", f"{folder}/more/b.csv"], f"{folder}/**/[ab].*", str(folder):
         assert load(path=path) == [*CLEAN, pair("p", "c")]
-    (folder / "c.xlsx").write_text("")
-    with pytest.raises(UserError, match=r"holds c\.xlsx"):
-        load(path=str(folder))
+    (folder / "readme_questions.jsonl").write_text(JSONL)
+    assert len(load(path=str(folder))) == 7
+    for stray in "c.xlsx", "NOTES.txt":
+        (folder / stray).write_text("Not data.")
+        with pytest.raises(UserError, match=f"holds {stray}"):
+            load(path=str(folder))

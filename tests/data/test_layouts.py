@@ -114,6 +114,7 @@ def test_tool_calls_are_learned_and_their_results_are_not(load, name):
     ("record", "part"),
     [
         (CALLS["openai"], "tools"),
+        ({"messages": [{"role": "user", "content": "Q", "images": ["a.png"]}]}, "images, audio or video"),
         ({"messages": CALLS["openai"]["messages"]}, "tool calls"),
         (
             {"messages": messages(("user", [{"type": "image_url", "image_url": {}}]), ("assistant", "A"))},

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from framework import UserError
 from framework.data.conversations import Conversation
@@ -152,12 +152,23 @@ def test_a_template_of_ones_own_with_arguments(load, tmp_path):
         assert load.dataset.summary()["notes"] == notes
 
 
+@pytest.mark.parametrize("name", ["enable_thinkng", "messages"])
+def test_an_argument_that_the_template_does_not_take_is_refused(load, name):
+    with pytest.raises(UserError, match=f"template_args.{name} is no argument"):
+        load([{"q": "Q", "a": "A"}], template_args={name: False})
+
+
 def test_a_base_model_gets_the_plain_template_and_one_bos(load):
     tokenizer = subword_tokenizer()
     assert load([{"q": "yes", "a": "yes"}], tokenizer=copy.deepcopy(tokenizer)) == [
         "<|im_start|>User:\nyes<|im_end|>\nAssistant:\n⟦yes<|im_end|>⟧\n"
     ]
     assert load([{"text": "yes"}], tokenizer=tokenizer) == ["<|im_start|>⟦yes<|im_end|>⟧"]
+
+
+def test_the_export_stops_at_the_end_of_turn_that_it_learned(train, models):
+    exported = train(f"model.path={models['untied']}", "callbacks=[export]").path / "hf"
+    assert GenerationConfig.from_pretrained(exported).eos_token_id == [2, byte_tokenizer().eos_token_id]
 
 
 def test_the_export_keeps_the_template_that_was_trained_with(train):

@@ -22,6 +22,8 @@ MISTAKES = {
     "+callbacks.mine._target_=nowhere.Mine": "nowhere.Mine cannot be imported",
     "+callbacks.mine._target_=fractions.Fraction": "is not a Callback",
     "+callbacks.mine.every=1": "callbacks.mine has settings but no _target_",
+    "callbacks=[wandb] callbacks.wandb.project=team/runs": "A team goes in entity",
+    "+optimizer.foreach=true": "`fused` and `foreach` cannot be",
     "parallelism=gpipe": "dualpipev",
     "trainer.batch_size=many": "trainer.batch_size=many must be a valid integer",
     "trainer.device=tpu": "trainer.device=tpu must be 'auto', 'cpu' or 'cuda'",
@@ -64,12 +66,14 @@ def test_mistake(train, overrides, message):
         ({"model_type": "gpt2"}, "is of the family gpt2, which Horseshoe cannot run. It runs: llama"),
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope_type=yarn"),
+        ({"intermediate_size": 64}, r"has the shape \[48, 36\], but config.json calls for \[64, 36\]"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs from the embedding"),
         ({"num_hidden_layers": 9}, "lacks 9 tensors, such as model.layers.8"),
         ({"num_hidden_layers": 7}, "holds 9 tensors for which its config.json has no place"),
     ],
 )
 def test_a_model_that_cannot_be_run(train, models, tmp_path, change, message):
-    config = shutil.copytree(models["tied"], tmp_path / "model") / "config.json"
+    config = shutil.copytree(models["untied"], tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(UserError, match=message):
         train(f"model.path={config.parent}")

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from framework.model.export import export
 from framework.model.head import head_loss
 from framework.model.tokenizer import load_tokenizer
+from framework.model.weights import fuse
 from framework.pipeline.stage import Round, Stage
 from framework.schedules import Action, Kind
 from tests import oracle
@@ -29,6 +30,23 @@ def test_smollm2_gives_the_logits_of_transformers(build, smollm2):
     samples = [torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats]
     # Logits reach 30 and activations 25,000, so 1e-3 is fp32's rounding over 30 layers.
     assert_logits_match(build(smollm2.path, layers=(1, 28, 1)), samples, tolerance=1e-3)
+
+
+def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
+    """Its pad token, whose embedding row gets no gradient from a lookup, ends every turn."""
+    chat = [{"role": "user", "content": "Where is my parcel?"}, {"role": "assistant", "content": "On its way."}]
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(smollm2.path).apply_chat_template(chat)["input_ids"])
+    theirs, ours = oracle.load(smollm2.path), build(smollm2.path)
+    theirs(tokens[None], labels=tokens[None]).loss.backward()
+    data = {"tokens": tokens, "targets": torch.cat([tokens[1:], torch.tensor([-100])])}
+    stage = Stage(ours.chunks[0], Round(1, True, [[len(tokens)]], data), torch.device("cpu"))
+    for kind in Kind.FORWARD, Kind.BACKWARD:
+        stage.play(Action(kind, 0, 0), None)
+    ours.finish_gradients()
+    for name, weight in ours.weights.items():
+        parts = [theirs.get_parameter(tensor).grad for tensor in smollm2.family.tensor_names(name)]
+        expected = fuse(name, parts, smollm2.architecture)
+        assert (weight.grad - expected).norm() < 1e-4 * expected.norm(), name
 
 
 @pytest.mark.parametrize(

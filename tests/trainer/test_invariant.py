@@ -57,6 +57,14 @@ def test_any_norm_under_any_layout(train, models, uneven, norm_type, name, setti
     oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven, float(norm_type)))
 
 
+@pytest.mark.parametrize(("name", "gpus"), [("single", 1), ("ldt", 1), ("pp", 2), ("vpp", 2), ("dualpipev", 2)])
+def test_on_cuda(train, models, uneven, name, gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPU(s)")
+    run = train(*oracle.overrides(models["tied"], uneven), f"parallelism={name}", "trainer.device=cuda")
+    oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
+
+
 def test_a_dropped_step_leaves_weights_moments_and_decay_alone_on_both_sites(train, models, uneven):
     policy = ["optimizer.clip._target_=tests.plugins.DropStep", "+optimizer.clip.step=2"]
     run = train(*oracle.overrides(models["tied"], uneven), *layout("ldt", "pp=3"), *policy)
