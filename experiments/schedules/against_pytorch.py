@@ -1,0 +1,104 @@
+"""Times `pp` against `torch.distributed.pipelining`'s 1F1B.
+
+The two take turns step by step, in the same processes and on the same chunks, with the same loss and norms.
+So only the runtime differs, and the machine's drift cancels. The weights stay put, and each pair of steps
+must give the same gradient norm.
+"""
+
+import argparse
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from experiments.schedules.workload import MICROBATCHES, PP, common_overrides
+from framework.config import compose, resolve
+from framework.data.batches import IGNORED, pack
+from framework.launch.process import take_seat
+from framework.launch.rendezvous import LocalRendezvous
+from framework.launch.run import prepare
+from framework.link.frames import Frame
+from framework.model.architecture import EMBEDDING
+from framework.model.head import head_loss
+from framework.optim import norms
+from framework.run_folder import RunFolder
+from framework.schedules import Costs, OneFOneB
+from framework.schedules.actions import format_order
+from framework.trainer.job import Job
+from framework.trainer.rank import Rank
+
+CPU = torch.device("cpu")
+
+
+class FixedShape(nn.Module):
+    """PyTorch's runtime splits a batch along its first axis, into microbatches of one shape."""
+
+    def __init__(self, chunk: nn.Module) -> None:
+        super().__init__()
+        self.chunk = chunk
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.chunk(inputs.squeeze(0), [inputs.shape[1]])[None]
+
+
+def work(rank: int, job: Job, meeting: Path, pairs: int) -> None:
+    take_seat(job.ranks.seats[rank], job.settings.seed)
+    worker = Rank.join(job.ranks, rank, LocalRendezvous(meeting, job.settings.trainer.timeout_s)).worker
+    model, packed = worker.model, pack(list(job.dataset.parts["train"]), MICROBATCHES)
+    counted = [weight for name, weight in model.weights.items() if name not in model.copies]
+    data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}
+    order = format_order(OneFOneB(2).order(MICROBATCHES, Costs.from_forward([1, 1])))
+
+    def ours() -> None:
+        worker.serve(Frame("step", {"step": 1, "lengths": packed.lengths, "order": order, "norm_type": 2.0}, data))
+
+    def loss_of(hidden: Tensor, targets: Tensor) -> Tensor:
+        rows, wanted = hidden[targets != IGNORED], targets[targets != IGNORED]
+        _, gradient = head_loss(rows, model.weights[EMBEDDING], wanted, 1 / packed.supervised_tokens)
+        return (rows * gradient).sum()  # whose gradient is the one that the head worked out
+
+    stage = PipelineStage(FixedShape(model.chunks[rank]), rank, 2, CPU)
+    schedule = Schedule1F1B(stage, MICROBATCHES, loss_of, scale_grads=False)
+
+    def theirs() -> None:
+        tokens, targets = (tensor.view(MICROBATCHES, -1) for tensor in data.values())
+        schedule.step(*([] if rank else [tokens]), target=targets if rank else None, return_outputs=False)
+        dist.all_reduce(model.weights[EMBEDDING].grad)
+        dist.all_reduce(norms.statistics(counted, 2.0, CPU))
+
+    def timed(step: Callable[[], None]) -> tuple[float, float]:
+        worker.updater.discard()
+        dist.barrier()
+        started = time.perf_counter()
+        step()
+        dist.barrier()
+        return time.perf_counter() - started, float(norms.statistics(counted, 2.0, CPU)[0])
+
+    timed(theirs), timed(ours)  # PyTorch's first step infers shapes, and ours faults in the memory.
+    seconds: dict[Callable[[], None], list[float]] = {ours: [], theirs: []}
+    for pair in range(pairs):
+        results = {step: timed(step) for step in ((ours, theirs) if pair % 2 else (theirs, ours))}
+        assert math.isclose(results[ours][1], results[theirs][1], rel_tol=1e-5), results
+        for step, (taken, _) in results.items():
+            seconds[step].append(taken)
+    if rank == 0:
+        ratios = [a / b for a, b in zip(seconds[theirs], seconds[ours], strict=True)]
+        print(f"pp: {statistics.median(seconds[ours]):.2f} s. PyTorch: {statistics.median(seconds[theirs]):.2f} s.")
+        print(f"pp is {statistics.median(ratios):.3f} times as fast ({min(ratios):.3f} to {max(ratios):.3f}).")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=8)
+    pairs = parser.parse_args().pairs
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        prepared = prepare(resolve(compose([*common_overrides(scratch), *PP])), RunFolder(scratch))
+        torch.multiprocessing.start_processes(work, (prepared, scratch, pairs), 2, start_method="forkserver")
