@@ -6,11 +6,11 @@ defaults:
   - override /optimizer/clip: adaptive
 
 trainer:
-  steps: 28
+  steps: 22
   batch_size: 4
 
 data:
-  corrupt_steps: [14, 19, 24]
+  corrupt_steps: [12, 16, 19]
   test_path: null
 
 hydra:

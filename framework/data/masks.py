@@ -68,6 +68,8 @@ class Renderer:
         for message in example.messages:
             if message["content"].strip() not in text:
                 notes.add("a turn rewritten by the template")
+            if message["role"] == "user" and not message["content"].strip():
+                notes.add("an empty user turn")
             if str(message.get("reasoning_content", "")).strip() not in text:
                 notes.add("reasoning left out by the template")
         placeholder = {"role": "assistant", "content": PLACEHOLDER}

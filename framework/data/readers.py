@@ -112,10 +112,10 @@ def _starts_as_a_table(text: IO[str], settings: DataSettings) -> bool:
 
 
 def _read_text(text: IO[str], path: Path) -> Iterator[Record]:
-    """A long file is several records, which end where a line does."""
+    """A long file is several records, which end where a line does. Their last line breaks do not count."""
     line = 1
     while block := text.read(_TEXT_RECORD_CHARACTERS) + text.readline(_TEXT_RECORD_CHARACTERS):
-        yield Record(f"{path}, line {line}", {"text": block})
+        yield Record(f"{path}, line {line}", {"text": block.rstrip()})
         line += block.count("\n")
 
 

@@ -30,7 +30,7 @@ def test_no_sample_left_is_an_error(load):
 
 
 def test_long_text_is_cut_into_windows_that_predict_each_token_once(load):
-    assert load("abcdefgh", "story.txt", max_length=4) == ["a⟦bcd⟧", "d⟦efg⟧", "g⟦h<|im_end|>⟧"]
+    assert load("abcdefgh\r\n\r\n", "story.txt", max_length=4) == ["a⟦bcd⟧", "d⟦efg⟧", "g⟦h<|im_end|>⟧"]
 
 
 def test_nothing_is_held_out_unless_asked(load):

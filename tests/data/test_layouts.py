@@ -72,6 +72,11 @@ def test_recognised_without_settings(load, name):
     assert load([record]) == [expected]
 
 
+def test_an_empty_user_turn_is_mentioned(load):
+    assert load([{"messages": messages(("user", None), ("assistant", "A"))}]) == [pair("", "A")]
+    assert load.dataset.summary()["notes"] == {"an empty user turn": 1}
+
+
 def test_each_self_instruct_instance_is_a_record(load):
     task = {"instruction": "Q", "instances": [{"input": "", "output": "A"}, {"input": "I", "output": "B"}]}
     assert load([task]) == [pair("Q", "A"), pair("Q\n\nI", "B")]

@@ -36,8 +36,9 @@ def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
     """Its pad token, whose embedding row gets no gradient from a lookup, ends every turn."""
     chat = [{"role": "user", "content": "Where is my parcel?"}, {"role": "assistant", "content": "On its way."}]
     tokens = torch.tensor(AutoTokenizer.from_pretrained(smollm2.path).apply_chat_template(chat)["input_ids"])
-    theirs, ours = oracle.load(smollm2.path), build(smollm2.path)
-    theirs(tokens[None], labels=tokens[None]).loss.backward()
+    # The oracle runs in fp64: with activations of 25,000, its own fp32 gradients are off by up to 3e-4.
+    theirs, ours = oracle.load(smollm2.path).double(), build(smollm2.path)
+    torch.nn.functional.cross_entropy(theirs(tokens[None]).logits[0, :-1], tokens[1:]).backward()
     data = {"tokens": tokens, "targets": torch.cat([tokens[1:], torch.tensor([-100])])}
     stage = Stage(ours.chunks[0], Round(1, True, [[len(tokens)]], data), torch.device("cpu"))
     for kind in Kind.FORWARD, Kind.BACKWARD:
