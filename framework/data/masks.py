@@ -1,12 +1,12 @@
-"""Renders a conversation with the chat template, and finds the tokens that the model is to learn.
+r"""Renders a conversation with the chat template, and finds the tokens that the model is to learn.
 
 To locate a turn, the whole conversation is rendered once more with a placeholder in that turn's stead. What
 differs is the turn. That needs no generation markers, no prefix that stays a prefix, and no search for the
 answer's text:
 
-    ...<|im_start|>assistant\\nParis<|im_end|>\\n...    as it is
-    ...<|im_start|>assistant\\n  *  <|im_end|>\\n...    with the placeholder
-                              ^^^^^                    the span, to which the end-of-turn token is added
+    ...<|im_start|>assistant\nParis<|im_end|>\n...    as it is
+    ...<|im_start|>assistant\n  *  <|im_end|>\n...    with the placeholder
+                              ^^^^^                   the span, to which the end-of-turn token is added
 """
 
 import bisect
