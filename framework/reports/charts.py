@@ -25,7 +25,7 @@ def loss_chart(comparison: Comparison, file_format: str) -> bytes:
                     label=label,
                     color=matplotlib.colormaps["tab10"](index % 10),
                     # Runs often coincide. Dashes let one show through the other.
-                    linestyle=("-", "--", ":")[index % 3],
+                    linestyle=("-", "--", "-.", ":")[index % 4],
                     linewidth=1.4,
                     marker="o" if metric == "val/loss" else "",
                     markersize=3,
