@@ -38,6 +38,9 @@ class Diary(Callback):
         self.entries.append(f"step {trainer.step}")
         trainer.metrics["diary/entries"] = len(self.entries)
 
+    def during_evaluation(self, trainer, part, done, total):
+        self.entries.append(f"{part} {done}/{total}")
+
     def after_training(self, trainer):
         self.entries.append("after")
 

@@ -27,7 +27,8 @@ class Console(Callback):
         self._bar = Progress(
             *columns, console=self._console, refresh_per_second=2, disable=not self._console.is_terminal
         )
-        self._seconds_stepping = 0.0
+        self._task = self._bar.add_task("starting", total=None)
+        self._seconds_stepping, self._step_line = 0.0, ""
 
     def before_training(self, trainer: Trainer) -> None:
         job, say = trainer.job, self._console.print
@@ -40,14 +41,14 @@ class Console(Callback):
         seats = [f"{seat.device}, {seat.threads} thread{'s' * (seat.threads > 1)}" for seat in job.ranks.seats]
         say(placement_table(job.ranks.placement, {"device": seats}), "")
         self._started = time.monotonic()
-        self._task = self._bar.add_task("starting", total=trainer.total_steps or None)
+        self._bar.update(self._task, total=trainer.total_steps or None)
         self._bar.start()
 
     def after_step(self, trainer: Trainer) -> None:
         metrics, step = trainer.metrics, trainer.step
         self._seconds_stepping += metrics["perf/step_seconds"]
         left = timedelta(seconds=round(self._seconds_stepping / step * (trainer.total_steps - step)))
-        line = (
+        self._step_line = line = (
             f"loss {metrics['train/loss']:.3f}  norm {metrics['clip/max_grad_norm']:.3g}  "
             f"threshold {number(metrics.get('clip/max_norm'), '.3g')}  "
             f"{metrics['perf/tokens_per_second']:,.0f} tokens/s  {str(left).removeprefix('0:')} left"
@@ -57,12 +58,19 @@ class Console(Callback):
         if not self._console.is_terminal and (step % self._every == 0 or verdict or step == trainer.total_steps):
             self._console.print(f"step {step}/{trainer.total_steps}  {line}{verdict}")
 
+    def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
+        line = f"evaluating: {done:,} of {total:,} {PART_NAMES[part]} samples"
+        self._bar.update(self._task, description=line)
+        if done and not self._console.is_terminal:
+            self._console.print(line)
+
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         if "val/loss" in metrics and trainer.step < trainer.total_steps:
             self._console.print(f"step {trainer.step}/{trainer.total_steps}  validation loss {metrics['val/loss']:.3f}")
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
         if self._console.is_terminal:
+            self._bar.update(self._task, description=self._step_line)
             self._bar.stop()
         say = self._console.print
         if summary["status"] != "failed":

@@ -26,6 +26,9 @@ class Callback:
     def after_training(self, trainer: Trainer) -> None:
         """The run has finished or was stopped. It does not fire after a failure."""
 
+    def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
+        """A round of an evaluation is about to start, with `done` of its `total` samples behind it."""
+
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         """A step's line of metrics.jsonl is complete, with all that callbacks added to it."""
 

@@ -16,8 +16,8 @@ from framework.trainer.job import Job
 _GUESSED_FLOPS = {"cpu": 5e10, "cuda": 3e13}
 """Of one thread or one GPU. Only the first step is planned from these; later ones from measurements."""
 _TOLERATED_DRIFT = 0.25
-_EVALUATION_ROUND = 32
-"""Microbatches. A round keeps no activations, but all its hidden states may be under way at once."""
+_EVALUATION_MICROBATCHES_PER_RANK = 8
+"""In one round: enough to fill the pipeline, and few enough that progress shows."""
 
 
 class Dispatcher:
@@ -51,7 +51,7 @@ class Dispatcher:
 
     def evaluation_rounds(self, samples: Samples) -> Iterator[Packed]:
         budget = self._settings.microbatch_tokens
-        rounds = math.ceil(samples.lengths.sum() / (budget * _EVALUATION_ROUND))
+        rounds = math.ceil(samples.lengths.sum() / (budget * _EVALUATION_MICROBATCHES_PER_RANK * self._schedule.pp))
         for numbers in np.array_split(range(len(samples)), min(rounds, len(samples))):
             wanted = max(math.ceil(samples.lengths[numbers].sum() / budget), self._schedule.preferred_microbatches())
             yield pack([samples[number] for number in numbers], min(wanted, len(numbers)))

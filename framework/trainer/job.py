@@ -22,7 +22,7 @@ class Seat:
 
 @dataclass(frozen=True)
 class RankJob:
-    """For every rank. Nothing in it comes from the data."""
+    """For every rank. It holds no data, and none of the data's settings."""
 
     settings: RankSettings
     source: ModelSource

@@ -65,8 +65,13 @@ class Trainer:
         """The mean loss per supervised token of `train`, `val` or `test`, if the run has that part."""
         if (samples := self.job.dataset.parts.get(part)) is None:
             return None
-        losses = (self.engine.evaluate(self.step, packed) for packed in self.dispatcher.evaluation_rounds(samples))
-        return sum(losses) / samples.supervised_tokens
+        loss, done = 0.0, 0
+        for packed in self.dispatcher.evaluation_rounds(samples):
+            for callback in self._callbacks:
+                callback.during_evaluation(self, part, done, len(samples))
+            loss += self.engine.evaluate(self.step, packed)
+            done += sum(map(len, packed.lengths))
+        return loss / samples.supervised_tokens
 
     def _train_step(self) -> None:
         step, started, link_bytes = self.step + 1, time.perf_counter(), self.engine.link_bytes

@@ -1,5 +1,6 @@
 """Records every byte between the sites, and takes it apart with none of Horseshoe's code."""
 
+import collections
 import json
 import re
 
@@ -66,9 +67,9 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
     lengths, exported, tensor_bytes = [], [], dict.fromkeys(range(oracle.STEPS + 1), 0)
 
     for direction, stream in streams.items():
-        kinds = set()
+        kinds = collections.Counter()
         for kind, fields, tensors, size in frames(stream):
-            kinds.add(kind)
+            kinds[kind] += 1
             if kind in ("hidden", "gradient"):
                 assert fields.keys() == TENSOR_FIELDS
                 (values,) = tensors.values()
@@ -88,7 +89,9 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
                 if kind == "step":
                     lengths.append(sorted(length for microbatch in fields["lengths"] for length in microbatch))
                     assert all(re.fullmatch(r"([FBIW]\d+\.\d+ ?)+", line) for line in fields["order"])
-        assert kinds == {*FIELDS[direction], "hello", "hidden", "gradient"}
+        assert kinds.keys() == {*FIELDS[direction], "hello", "hidden", "gradient"}
+        # A step is one report up and one verdict down. The others answer two evaluations, a trace and the roll call.
+        assert kinds["apply"] + kinds["report"] == oracle.STEPS + 4 * (direction == "down")
 
     samples = oracle.read_samples(uneven / "train.jsonl", models["tied"])
     assert lengths[0] == sorted(len(tokens) for tokens, _ in samples[: oracle.BATCH_SIZE])

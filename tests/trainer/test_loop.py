@@ -26,6 +26,12 @@ def test_each_step_has_one_line_with_its_evaluations(train):
     assert [row["step"] for row in rows if "test/loss" in row] == [0, 4]
 
 
+def test_an_evaluation_reports_its_progress(train):
+    settings = "trainer.skip_train=true", "data.test_path=null", "parallelism.microbatch_tokens=400"
+    run = train(*settings, "callbacks=[evaluate,console]", *callback("Diary"))
+    assert json.loads((run.path / "diary.json").read_text())[:3] == ["val 0/32", "val 16/32", "before 0"]
+
+
 def test_epochs_round_up_to_whole_steps(train, uneven):
     run = train(f"data.path={uneven}/train.jsonl", "trainer.steps=null", "trainer.epochs=2", "trainer.batch_size=10")
     assert run.summary()["steps"] == 6  # for 54 samples
