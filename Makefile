@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint format install
+.PHONY: run test test-cuda lint format install
 
 run: $(INSTALLED)
 	$(BIN)/python run.py +exp=ldt_sft $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-cuda: $(INSTALLED)
+	$(BIN)/pytest -k "on_cuda or (across_the_link and cuda)" $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

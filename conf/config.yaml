@@ -6,6 +6,7 @@ defaults:
   - optimizer: adamw
   - optimizer/clip: adaptive
   - optimizer/lr_schedule: cosine
+  - precision: fp32
   - callbacks: [console, wandb, evaluate, export, report]
   - override hydra/help: horseshoe
   - override hydra/job_logging: none

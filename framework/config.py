@@ -67,6 +67,12 @@ def read_settings(config: dict[str, Any]) -> Settings:
             f"trainer.steps={trainer.steps} and trainer.epochs={trainer.epochs:g} both set the length of the "
             "run. Set one of them to null."
         )
+    precision = settings.precision
+    if precision.param_dtype not in ("float32", precision.dtype):
+        raise UserError(
+            f"precision.param_dtype={precision.param_dtype} must be float32, or the dtype of autocast, which is "
+            f"{precision.dtype}. Choose precision={'bf16' if precision.param_dtype == 'bfloat16' else 'fp16'} for it."
+        )
     return settings
 
 

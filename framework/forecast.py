@@ -1,18 +1,18 @@
 """What a run would cost, worked out on paper from its placement and from rates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from framework.placement import Placement, Workload, count_microbatches
-from framework.schedules import Costs, Schedule
+from framework.schedules import Schedule
 from framework.schedules.checker import check
 from framework.schedules.simulator import Simulation, simulate
 from framework.schedules.spans import UPDATE, Span
 from framework.settings import Settings
 
-_BYTES = 4
-_STATE_TENSORS = 4
-"""A weight, its gradient, and AdamW's two moments."""
+_FP32_BYTES = 4
+_STREAMS = 6
+"""Of the tensors that a layer keeps, so many are as wide as the residual stream."""
 _UPDATE_PASSES = 10
 """Over a rank's parameters: AdamW reads four tensors and writes three, and the statistics read three."""
 
@@ -27,18 +27,36 @@ class Rates:
 
 @dataclass(frozen=True)
 class Forecast:
+    """Its `rank` is a pipeline rank, and stands for each of the ranks that play it."""
+
+    settings: Settings
     placement: Placement
     microbatches: int
     microbatch_tokens: float
     simulation: Simulation
 
     def state_bytes(self, rank: int) -> float:
-        return self.placement.parameters(rank) * _STATE_TENSORS * _BYTES
+        """The weights, their gradients and AdamW's moments, in a step."""
+        block, stage = self.placement.grid.blocks[rank], self.settings.parallelism.zero_stage
+        number, whole = self.settings.precision.param_bytes, block.shards > 1
+        masters_and_moments = _FP32_BYTES * (2 + (number < _FP32_BYTES))
+        sharded = 2 * number + masters_and_moments
+        unsharded = number * whole * ((stage < 3) + (stage < 2))
+        return self.placement.parameters(rank) / block.tp * (sharded / block.shards + unsharded)
 
     def activation_bytes(self, rank: int) -> float:
-        model = self.placement.architecture
-        numbers = [layers * model.layer_activations + model.hidden_size for layers in self.placement.layers]
-        return self.simulation.peak_activations(rank, numbers) * self.microbatch_tokens * _BYTES
+        model, grid, parallelism = self.placement.architecture, self.placement.grid, self.settings.parallelism
+        block, precision = grid.blocks[rank], self.settings.precision
+        residual = model.hidden_size * precision.param_bytes / (block.tp if parallelism.sequence_parallel else 1)
+        inner = (model.layer_activations - _STREAMS * model.hidden_size) * (4 if precision.dtype == "float32" else 2)
+        layer = _STREAMS * residual + inner / block.tp
+        kept = [layers * (residual if parallelism.recompute else layer) + residual for layers in self.placement.layers]
+        held = self.simulation.peak_activations(rank, kept) * grid.replicas / block.dp
+        return (held + layer * parallelism.recompute) * self.microbatch_tokens
+
+    @property
+    def step_tokens(self) -> float:
+        return self.placement.grid.replicas * self.microbatches * self.microbatch_tokens
 
     @property
     def link_bytes(self) -> float:
@@ -46,39 +64,43 @@ class Forecast:
         topology = self.placement.topology
         transfers = filter(None, (topology.output_of(played.action) for played in self.simulation.played))
         crossings = sum(topology.crosses_link(*topology.ends(transfer)) for transfer in transfers)
-        return crossings * self.microbatch_tokens * self.placement.architecture.hidden_size * _BYTES
+        return crossings / self.microbatches * self.step_tokens * _token_bytes(self.settings, self.placement)
 
     def spans(self) -> list[Span]:
         end, update = self.simulation.step_seconds, self.simulation.costs.update
-        actions = [Span(played.rank, str(played.action), played.start, played.end) for played in self.simulation.played]
-        return actions + [Span(rank, UPDATE, end - update, end) for rank in range(self.placement.topology.ranks)]
+        firsts = [block.first for block in self.placement.grid.blocks]
+        actions = [Span(firsts[p.rank], str(p.action), p.start, p.end) for p in self.simulation.played]
+        return actions + [Span(rank, UPDATE, end - update, end) for rank in firsts]
 
 
 def forecast(
     settings: Settings, schedule: Schedule, placement: Placement, workload: Workload, rates: Sequence[Rates]
 ) -> Forecast:
-    """`rates` has an entry for each rank. All microbatches are taken to be of the same length."""
-    topology, samples, link = placement.topology, settings.trainer.batch_size, settings.link
-    microbatches = count_microbatches(settings.parallelism, schedule, samples, samples * workload.sample_tokens)
-    tokens = samples * workload.sample_tokens / microbatches
+    """`rates` has an entry for each pipeline rank.
 
-    flops = placement.flops(workload).times(tokens)
-    forward, input_gradient, weight_gradient = (
-        [work / rates[rank].flops for work, rank in zip(kind, topology.stage_ranks, strict=True)]
-        for kind in (flops.forward, flops.input_gradient, flops.weight_gradient)
+    All microbatches are taken to be of the same length, and communication within a site to take no time.
+    """
+    topology, grid, samples, link = placement.topology, placement.grid, settings.trainer.batch_size, settings.link
+    microbatches = count_microbatches(settings.parallelism, schedule, samples, samples * workload.sample_tokens)
+    tokens = samples * workload.sample_tokens / microbatches / grid.replicas
+
+    costs = placement.shared_flops(workload).times([tokens / rates[rank].flops for rank in topology.stage_ranks])
+    tensor_bits = 8 * tokens * grid.replicas * _token_bytes(settings, placement)
+    updates = (
+        placement.parameters(rank) / (block.tp * block.shards) / rates[rank].memory_bytes_per_second
+        for rank, block in enumerate(grid.blocks)
     )
-    tensor_bits = 8 * _BYTES * tokens * placement.architecture.hidden_size
-    update_bytes = _UPDATE_PASSES * _BYTES
-    costs = Costs(
-        forward,
-        input_gradient,
-        weight_gradient,
+    costs = replace(
+        costs,
+        input_gradient=[cost * (1 + settings.parallelism.recompute) for cost in costs.input_gradient],
         link_delay=link.delay_ms / 1e3,
         link_transfer=tensor_bits / (link.mbit_per_s * 1e6) if link.mbit_per_s else 0.0,
-        update=max(
-            update_bytes * placement.parameters(r) / rate.memory_bytes_per_second for r, rate in enumerate(rates)
-        ),
+        update=_UPDATE_PASSES * _FP32_BYTES * max(updates),
     )
     order = schedule.order(microbatches, costs)
     check(order, topology, microbatches)
-    return Forecast(placement, microbatches, tokens, simulate(order, topology, costs))
+    return Forecast(settings, placement, microbatches, tokens, simulate(order, topology, costs))
+
+
+def _token_bytes(settings: Settings, placement: Placement) -> int:
+    return placement.architecture.hidden_size * settings.precision.param_bytes

@@ -8,7 +8,9 @@ from functools import cached_property
 
 from framework.components import build
 from framework.errors import UserError
-from framework.model.architecture import Architecture, StageLayers
+from framework.grid import Block, Grid
+from framework.model.architecture import EMBEDDING, Architecture, StageLayers
+from framework.model.pieces import Piece
 from framework.schedules import Costs, Schedule, Topology
 from framework.settings import ParallelismSettings
 
@@ -27,6 +29,7 @@ class Placement:
     topology: Topology
     layers: tuple[int, ...]
     """How many each stage holds."""
+    grid: Grid
 
     @cached_property
     def stages(self) -> list[StageLayers]:
@@ -34,28 +37,44 @@ class Placement:
         last = len(self.layers) - 1
         return [StageLayers(range(*bound), stage == 0, stage == last) for stage, bound in enumerate(bounds)]
 
-    def parts(self, rank: int) -> dict[int, StageLayers]:
-        return {stage: self.stages[stage] for stage in self.topology.stages_of(rank)}
+    def parts(self, pp_rank: int) -> dict[int, StageLayers]:
+        return {stage: self.stages[stage] for stage in self.topology.stages_of(pp_rank)}
 
-    def holder(self, parameter: str) -> int:
-        """The rank that answers for the parameter with this global name."""
-        return next(self.topology.stage_ranks[s] for s, part in enumerate(self.stages) if part.holds(parameter))
+    def piece(self, parameter: str, rank: int) -> Piece:
+        """What `rank`, which is one of its `holders`, has of the parameter with this global name."""
+        block, position = self.grid.block(rank), self.grid.position(rank)
+        piece = Piece.of(parameter, self.architecture.shape(parameter), position.tp_rank, block.tp)
+        return piece.shard(position.dp_rank % block.shards, block.shards)
 
-    def site(self, rank: int) -> str:
-        return ("cloud" if rank else "edge") if self.topology.has_link else "local"
+    def is_split(self, parameter: str) -> bool:
+        """Whether tensor-parallel ranks have different pieces of it. Otherwise each has a duplicate."""
+        shape = self.architecture.shape(parameter)
+        return Piece.of(parameter, shape, 0, 2) != Piece.whole(shape)
 
-    def site_ranks(self, rank: int) -> range:
-        """The ranks that share a `torch.distributed` world with `rank`."""
-        if not self.topology.has_link:
-            return range(self.topology.ranks)
-        return range(1, self.topology.ranks) if rank else range(1)
+    def holders(self, parameter: str) -> list[int]:
+        """All the ranks that have a piece of it."""
+        copies = [last for _, last in self.tied_pairs()] if parameter == EMBEDDING else []
+        return [*self._home(parameter).ranks, *copies]
 
-    def label(self, rank: int) -> str:
-        """How messages and pictures name a rank."""
-        return f"rank {rank} ({self.site(rank)})" if self.topology.has_link else f"rank {rank}"
+    def owners(self, parameter: str) -> list[int]:
+        """Ranks whose pieces have each of its elements just once."""
+        block = self._home(parameter)
+        tp_ranks = range(block.tp if self.is_split(parameter) else 1)
+        return [block.rank(dp_rank, tp_rank) for dp_rank in range(block.shards) for tp_rank in tp_ranks]
 
-    def parameters(self, rank: int) -> int:
-        parts, model = self.parts(rank).values(), self.architecture
+    def tied_pairs(self) -> list[tuple[int, int]]:
+        """Each rank with a piece of the embedding, and the rank that has a copy of that piece for its head."""
+        first, last = self.grid.blocks[0], self.grid.blocks[self.topology.stage_ranks[-1]]
+        apart = self.architecture.share_embeddings_and_output_weights and first != last
+        return list(zip(first.ranks, last.ranks, strict=True)) if apart else []
+
+    def _home(self, parameter: str) -> Block:
+        stage = next(stage for stage, part in enumerate(self.stages) if part.holds(parameter))
+        return self.grid.blocks[self.topology.stage_ranks[stage]]
+
+    def parameters(self, pp_rank: int) -> int:
+        """Before they are split or sharded."""
+        parts, model = self.parts(pp_rank).values(), self.architecture
         tables = sum(part.has_embedding + part.has_head for part in parts)
         return (
             sum(len(part.layers) * model.layer_parameters + part.has_head * model.hidden_size for part in parts)
@@ -69,8 +88,14 @@ class Placement:
         return Costs([*layers[:-1], layers[-1] + head], layers, layers)
 
     def rank_flops(self, workload: Workload) -> list[float]:
-        stages = self.flops(workload).per_stage()
+        """For each pipeline rank: what one of its ranks computes for a token of every replica."""
+        stages = self.shared_flops(workload).per_stage()
         return [sum(stages[s] for s in self.topology.stages_of(rank)) for rank in range(self.topology.ranks)]
+
+    def shared_flops(self, workload: Workload) -> Costs:
+        """`flops` of one rank. Tensor-parallel ranks share them, and an edge rank may serve several replicas."""
+        blocks = (self.grid.blocks[pp_rank] for pp_rank in self.topology.stage_ranks)
+        return self.flops(workload).times([self.grid.replicas / len(block.ranks) for block in blocks])
 
 
 def build_schedule(settings: ParallelismSettings) -> Schedule:
@@ -102,11 +127,14 @@ def check_layers(layers: Sequence[int] | str, topology: Topology, total: int) ->
     raise UserError(f"parallelism.layers={_listed(layers)} {problem}. Try {_listed(example)}, or auto.")
 
 
-def place(architecture: Architecture, topology: Topology, layers: Sequence[int] | str, workload: Workload) -> Placement:
+def place(
+    architecture: Architecture, topology: Topology, settings: ParallelismSettings, workload: Workload
+) -> Placement:
+    layers = settings.layers
     if isinstance(layers, str):
         head = architecture.head_flops * workload.supervised_share / architecture.layer_flops(workload.sample_tokens)
         layers = _balance(topology, architecture.num_layers, head)
-    return Placement(architecture, topology, tuple(layers))
+    return Placement(architecture, topology, tuple(layers), Grid.of(topology, settings))
 
 
 def _balance(topology: Topology, total: int, head: float) -> list[int]:
@@ -132,29 +160,32 @@ def _balance(topology: Topology, total: int, head: float) -> list[int]:
 
 
 def check_microbatches(settings: ParallelismSettings, schedule: Schedule, batch_size: int) -> None:
-    wanted = settings.microbatches
-    possible = [count for count in range(1, batch_size + 1) if schedule.accepts(count)]
+    wanted, samples = settings.microbatches, batch_size // settings.dp
+    each = f" for each of dp={settings.dp} replicas" * (settings.dp > 1)
+    possible = [count for count in range(1, samples + 1) if schedule.accepts(count)]
     if not possible:
-        fewest = next((count for count in range(batch_size, 4096) if schedule.accepts(count)), "more")
+        fewest = next((count for count in range(samples + 1, 4096) if schedule.accepts(count)), "more")
         raise UserError(
-            f"trainer.batch_size={batch_size} is too small: this schedule needs {fewest} microbatches at "
-            f"pp={settings.pp}, each of at least one sample. Raise trainer.batch_size or lower parallelism.pp."
+            f"trainer.batch_size={batch_size} is too small: this schedule needs {fewest} "
+            f"microbatch{'es' * (fewest != 1)} at pp={settings.pp}{each}, and none may be empty. Raise "
+            f"trainer.batch_size or lower parallelism.{'dp' if each else 'pp'}."
         )
     if isinstance(wanted, str) or wanted in possible:
         return
     nearest = [count for count in possible if count < wanted][-1:] + [count for count in possible if count > wanted][:1]
     problem = (
-        f"is more than the {batch_size} samples of trainer.batch_size"
-        if wanted > batch_size
+        f"is more than the {samples} samples of trainer.batch_size{each}"
+        if wanted > samples
         else f"does not suit this schedule at pp={settings.pp}"
     )
     raise UserError(f"parallelism.microbatches={wanted} {problem}. Try {' or '.join(map(str, nearest))}, or auto.")
 
 
 def count_microbatches(settings: ParallelismSettings, schedule: Schedule, samples: int, tokens: float) -> int:
-    """For a step of so many samples and tokens."""
+    """Of each replica, for a step of so many samples and tokens."""
     if isinstance(settings.microbatches, int):
         return settings.microbatches
+    samples, tokens = samples // settings.dp, tokens / settings.dp
     wanted = max(schedule.preferred_microbatches(), math.ceil(tokens / settings.microbatch_tokens))
     counts = itertools.chain(range(wanted, samples + 1), range(min(wanted, samples), 0, -1))
     return next(filter(schedule.accepts, counts))

@@ -96,7 +96,8 @@ def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "steps": len(steps),
         "clipped_steps": sum(map(was_clipped, steps)),
-        "dropped_steps": sum(row["clip/zero_grad_flag"] for row in steps),
+        "dropped_steps": sum(map(was_dropped, steps)),
+        "overflowed_steps": sum(row.get("precision/overflow", 0) for row in steps),
         "tokens_per_second": statistics.median(speeds) if speeds else None,
         "initial": {
             name: value for row in metrics if row["step"] == 0 for name, value in row.items() if name != "step"
@@ -107,6 +108,11 @@ def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def was_clipped(row: Mapping[str, Any]) -> bool:
     return row.get("clip/clip_coef", 1) != 1
+
+
+def was_dropped(row: Mapping[str, Any]) -> bool:
+    """By the clipping policy, which never hears of an overflow of fp16."""
+    return bool(row["clip/zero_grad_flag"] and not row.get("precision/overflow"))
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The shape of a run's settings. Their defaults and descriptions live in `conf/`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
@@ -12,6 +12,11 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 """A name, even if it looks like a number on the command line."""
+
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+DType = Annotated[
+    Literal["float32", "bfloat16", "float16"], BeforeValidator(lambda name: _SHORT_DTYPES.get(str(name), name))
+]
 
 Component = dict[str, Any]
 """A swappable part: the `_target_` that names its class, and that class's arguments."""
@@ -65,7 +70,15 @@ class ParallelismSettings:
     layers: list[CountOrZero] | Literal["auto"]
     microbatches: Count | Literal["auto"]
     microbatch_tokens: Count
+    recompute: bool
+    tp: Count
+    sequence_parallel: bool
+    dp: Count
+    zero_stage: Annotated[int, Field(ge=0, le=3, strict=True)]
+    optimizer_replicas: Count
     schedule: Component
+    edge_tp: Count = 1  # Only a schedule with a link has these two.
+    edge_dp: Count = 1
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,26 @@ class OptimizerSettings:
     algorithm: Component
     clip: Component
     lr_schedule: Component
+
+
+@dataclass(frozen=True)
+class LossScaleSettings:
+    initial: Positive
+    growth_interval: Count
+    minimum: Positive
+
+
+@dataclass(frozen=True)
+class PrecisionSettings:
+    dtype: DType
+    param_dtype: DType
+    lower_precision_safe_modules: list[str]
+    loss_scale: LossScaleSettings
+
+    @property
+    def param_bytes(self) -> int:
+        """Of one number of the weights, and of the hidden states between stages."""
+        return 4 if self.param_dtype == "float32" else 2
 
 
 @dataclass(frozen=True)
@@ -90,6 +123,7 @@ class RankSettings:
     trainer: TrainerSettings
     parallelism: ParallelismSettings
     optimizer: OptimizerSettings
+    precision: PrecisionSettings
     link: LinkSettings
 
 
@@ -102,4 +136,4 @@ class Settings(RankSettings):
     callbacks: dict[str, Component] = field(default_factory=dict)
 
     def for_ranks(self) -> RankSettings:
-        return RankSettings(self.seed, self.model, self.trainer, self.parallelism, self.optimizer, self.link)
+        return RankSettings(**{shared.name: getattr(self, shared.name) for shared in fields(RankSettings)})

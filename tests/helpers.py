@@ -18,10 +18,10 @@ ROOT = Path(__file__).parent.parent
 class Command:
     """`horseshoe` in a process group of its own, as a shell would start it."""
 
-    def __init__(self, *arguments, cwd=ROOT, env=None):
+    def __init__(self, *arguments, cwd=ROOT, env=None, program=(sys.executable, "-m", "framework")):
         self._tag = uuid.uuid4().hex
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "framework", *map(str, arguments)],
+            [*program, *map(str, arguments)],
             cwd=cwd,
             env=os.environ | {"HORSESHOE_TEST": self._tag} | (env or {}),
             stdin=subprocess.DEVNULL,
@@ -48,6 +48,14 @@ class Command:
         with contextlib.suppress(TimeoutError):
             wait_until(lambda: not list(find()), seconds=10)
         return list(find())
+
+
+class Torchrun(Command):
+    """One agent of torchrun, whose workers run run.py."""
+
+    def __init__(self, options, *overrides, cwd, prefix=()):
+        program = [*prefix, sys.executable, "-m", "torch.distributed.run", *options, str(ROOT / "run.py")]
+        super().__init__(*overrides, cwd=cwd, env={"OMP_NUM_THREADS": "1"}, program=program)
 
 
 def wait_until(condition, seconds=120):

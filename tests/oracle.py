@@ -58,6 +58,18 @@ def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors]).double()
 
 
+def adamw(model):
+    groups = [
+        {"params": [w for w in model.parameters() if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
+        {"params": [w for w in model.parameters() if w.ndim == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95), eps=1e-8)
+
+
+def batch(samples, step):
+    return [samples[(step * BATCH_SIZE + i) % len(samples)] for i in range(BATCH_SIZE)]
+
+
 @dataclass
 class Outcome:
     metrics: list
@@ -71,15 +83,11 @@ def fine_tune(model_folder, data_folder, norm_type=2.0, skip=()):
     model = load(model_folder)
     train, val = (read_samples(data_folder / f"{part}.jsonl", model_folder) for part in ("train", "val"))
     weights = list(model.parameters())
-    groups = [
-        {"params": [w for w in weights if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
-        {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95), eps=1e-8)
+    optimizer = adamw(model)
     start, metrics = flat(weights), [{"val/loss": mean_loss(model, val).item()}]
     for step in range(STEPS):
         optimizer.zero_grad()
-        loss = mean_loss(model, [train[(step * BATCH_SIZE + i) % len(train)] for i in range(BATCH_SIZE)])
+        loss = mean_loss(model, batch(train, step))
         loss.backward()
         gradient = flat(w.grad for w in weights)
         norm = gradient.norm(norm_type).item()

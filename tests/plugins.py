@@ -1,10 +1,12 @@
 """Callbacks, policies and optimizers that tests put into real runs, by their `_target_`."""
 
 import json
+import math
 import os
 import signal
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -88,3 +90,56 @@ class DropStep(ClipPolicy):
     def decide(self, norm):
         self.taken += 1
         return AdaptiveGradClipInfo(norm, max_norm=1.0, zero_grad_flag=self.taken == self.step)
+
+
+class Results(Callback):
+    def close(self, trainer, summary):
+        (trainer.folder / "results.json").write_text(json.dumps(trainer.results))
+
+
+class Autocast(Callback):
+    priority = 9
+
+    def before_training(self, trainer):
+        torch.autocast("cpu", torch.bfloat16).__enter__()
+
+
+class AskDtypes(Callback):
+    def before_training(self, trainer):
+        names = "model.layers.3.mlp.up_proj", "decoder.layers.3.mlp.linear_fc2", "model.norm", "lm_head"
+        dtypes = {f"{name}.weight": str(trainer.communication_dtype(f"{name}.weight")) for name in names}
+        (trainer.folder / "dtypes.json").write_text(json.dumps(dtypes))
+
+
+class FlipsABit(torch.optim.AdamW):
+    def __init__(self, params, rank, step, matrix, **settings):
+        super().__init__(params, **settings)
+        self.rank, self.steps_left, self.matrix = rank, step, matrix
+
+    def step(self):
+        super().step()
+        self.steps_left -= 1
+        if self.steps_left == 0 and dist.get_rank() == self.rank:
+            weight = self.param_groups[0]["params"][0] if self.matrix else self.param_groups[1]["params"][-1]
+            weight.detach().view(torch.int32).view(-1)[3] ^= 1 << 4
+
+
+class ProfilingAdamW(torch.optim.AdamW):
+    """Has torch's profiler note the size and the dtype of each tensor that gloo reduces in the second step."""
+
+    def __init__(self, params, to, **settings):
+        super().__init__(params, **settings)
+        self.to, self.steps = Path(to), 0
+        self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True)
+
+    def step(self):
+        super().step()
+        self.steps += 1
+        if dist.get_rank() == 0 and self.steps == 1:
+            self.profiler.start()
+        elif dist.get_rank() == 0 and self.steps == 2:
+            self.profiler.stop()
+            events = [
+                event for event in self.profiler.profiler.kineto_results.events() if event.name() == "gloo:all_reduce"
+            ]
+            self.to.write_text(json.dumps([[math.prod(event.shapes()[0]), event.dtypes()[0]] for event in events]))

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from framework.config import compose, read_settings, resolve
+from framework.grid import Grid
 from framework.model.source import find_model
 from framework.placement import Placement, Workload, build_schedule, count_microbatches, place
 
@@ -21,19 +22,21 @@ def setup(overrides):
     "overrides", ["parallelism=pp", "parallelism=pp parallelism.pp=4", "parallelism=vpp", "parallelism=dualpipev"]
 )
 def test_auto_layers_make_the_slowest_rank_as_fast_as_any_split_does(overrides):
-    _, schedule, architecture = setup(overrides)
+    settings, schedule, architecture = setup(overrides)
     topology = schedule.topology
     splits = (s for s in itertools.product(range(15), repeat=topology.stages) if sum(s) == 14 and all(s[1:-1]))
-    best = min(max(Placement(architecture, topology, split).rank_flops(WORKLOAD)) for split in splits)
-    placement = place(architecture, topology, "auto", WORKLOAD)
+    best = min(
+        max(Placement(architecture, topology, split, Grid.of(topology)).rank_flops(WORKLOAD)) for split in splits
+    )
+    placement = place(architecture, topology, settings, WORKLOAD)
     assert max(placement.rank_flops(WORKLOAD)) == pytest.approx(best)
     assert placement.layers[-1] < placement.layers[0]
 
 
 def test_auto_layers_keep_the_edge_thin():
-    _, schedule, architecture = setup("parallelism=ldt parallelism.pp=4")
-    assert place(architecture, schedule.topology, "auto", WORKLOAD).layers == (1, 4, 4, 4, 1)
-    assert place(replace(architecture, num_layers=3), schedule.topology, "auto", WORKLOAD).layers == (0, 1, 1, 1, 0)
+    settings, schedule, architecture = setup("parallelism=ldt parallelism.pp=4")
+    assert place(architecture, schedule.topology, settings, WORKLOAD).layers == (1, 4, 4, 4, 1)
+    assert place(replace(architecture, num_layers=3), schedule.topology, settings, WORKLOAD).layers == (0, 1, 1, 1, 0)
 
 
 @pytest.mark.parametrize(

@@ -4,3 +4,9 @@ pp: 1  # pipeline ranks
 layers: auto  # or the layers of each stage, in model order
 microbatches: auto  # or a count; auto takes what the schedule needs and microbatch_tokens allows
 microbatch_tokens: 1024
+recompute: false  # keep only each layer's input, and compute the rest again for the backward pass
+tp: 1  # tensor-parallel ranks
+sequence_parallel: false  # they also share out the tokens, for the norms and the residual stream
+dp: 1  # data-parallel replicas
+zero_stage: 0  # they share out 1: the optimizer's state, 2: also the gradients, 3: also the weights
+optimizer_replicas: 1  # whole copies of what they share out

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -9,12 +9,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from framework.data.dataset import PART_NAMES
 from framework.reports.tables import number, placement_table, table
-from framework.run_folder import was_clipped
+from framework.run_folder import was_clipped, was_dropped
 from framework.settings import Count
 from framework.terminal import console, printable, short_path
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
+    from framework.trainer.job import Seat
     from framework.trainer.loop import Trainer
 
 
@@ -38,7 +39,7 @@ class Console(Callback):
         for warning in job.dataset.warnings():
             say(printable(f"       {warning}"), style="yellow")
         say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples\n")
-        seats = [f"{seat.device}, {seat.threads} thread{'s' * (seat.threads > 1)}" for seat in job.ranks.seats]
+        seats = [_seats(job.ranks.seats[rank] for rank in block.ranks) for block in job.ranks.placement.grid.blocks]
         say(placement_table(job.ranks.placement, {"device": seats}), "")
         self._started = time.monotonic()
         self._bar.update(self._task, total=trainer.total_steps or None)
@@ -54,7 +55,8 @@ class Console(Callback):
             f"{metrics['perf/tokens_per_second']:,.0f} tokens/s  {str(left).removeprefix('0:')} left"
         )
         self._bar.update(self._task, completed=step, description=line)
-        verdict = "  dropped" if metrics["clip/zero_grad_flag"] else "  clipped" * was_clipped(metrics)
+        verdict = "  dropped" * was_dropped(metrics) + "  clipped" * was_clipped(metrics)
+        verdict += "  skipped: the loss scale was too high" * bool(metrics.get("precision/overflow"))
         if not self._console.is_terminal and (step % self._every == 0 or verdict or step == trainer.total_steps):
             self._console.print(f"step {step}/{trainer.total_steps}  {line}{verdict}")
 
@@ -83,7 +85,14 @@ class Console(Callback):
             say(
                 f"{summary['status'].capitalize()} after {summary['steps']:,} steps in "
                 f"{timedelta(seconds=round(time.monotonic() - self._started))}: {summary['clipped_steps']:,} "
-                f"clipped, {summary['dropped_steps']:,} dropped."
+                f"clipped, {summary['dropped_steps']:,} dropped"
+                + f", {summary['overflowed_steps']:,} skipped for an overflow" * bool(summary["overflowed_steps"])
+                + "."
             )
         for name, where in {"Run folder": short_path(trainer.folder), **trainer.results}.items():
             say(printable(f"{name:<11} {where}"))
+
+
+def _seats(seats: Iterable[Seat]) -> str:
+    devices, threads = zip(*((seat.device, seat.threads) for seat in seats), strict=True)
+    return f"{' '.join(dict.fromkeys(devices))}, {max(threads)} thread{'s' * (max(threads) > 1)}"

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from framework.data.masks import Renderer
 from framework.model.tokenizer import load_tokenizer
+from framework.settings import DType
 from framework.terminal import short_path
 from framework.trainer.callback import Callback
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class Export(Callback):
     """Writes the trained model to hf/, with its tokenizer and the chat template that it was trained with."""
 
-    dtype: Literal["float32", "bfloat16", "float16"]
+    dtype: DType
     in_sweeps: bool
 
     def after_training(self, trainer: Trainer) -> None:

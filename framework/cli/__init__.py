@@ -41,11 +41,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(128 + signal.SIGPIPE)
 
 
-def report(error: HorseshoeError) -> int:
+def report(error: HorseshoeError, aloud: bool = True) -> int:
     """Prints the error, and returns the exit code that goes with it."""
     from framework.terminal import complain, printable
 
-    for rank_traceback in getattr(error, "__notes__", ()):
-        print(printable(rank_traceback), file=sys.stderr)
-    complain(error)
+    if aloud:
+        for rank_traceback in getattr(error, "__notes__", ()):
+            print(printable(rank_traceback), file=sys.stderr)
+        complain(error)
     return USER_ERROR if isinstance(error, UserError) else 1

@@ -10,7 +10,7 @@ from framework.data.dataset import load_dataset
 from framework.errors import UserError
 from framework.forecast import Forecast, Rates, forecast
 from framework.launch.checks import Checked, check_settings
-from framework.launch.seats import assign_seats, count_cores, count_gpus
+from framework.launch.seats import assign_seats, this_machine
 from framework.model.tokenizer import load_tokenizer
 from framework.placement import Placement, Workload, place
 from framework.reports.tables import amount, placement_table
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     settings = settings_from(options)
     checked = check_settings(settings)
     workload = _workload(options, settings, checked)
-    placement = place(checked.model.architecture, checked.schedule.topology, settings.parallelism.layers, workload)
+    placement = place(checked.model.architecture, checked.schedule.topology, settings.parallelism, workload)
     rates = _rates(options, settings, placement, workload)
     predicted = forecast(settings, checked.schedule, placement, workload, rates)
 
@@ -31,7 +31,9 @@ def main(arguments: Sequence[str]) -> int:
     say(printable(f"Model  {checked.model.name}"))
     say(
         f"Step   {settings.trainer.batch_size:,} samples of {workload.sample_tokens:,.0f} tokens, "
-        f"{workload.supervised_share:.0%} of them supervised, in {predicted.microbatches} microbatches\n"
+        f"{workload.supervised_share:.0%} of them supervised, in {predicted.microbatches} microbatches"
+        + f" for each of {placement.grid.replicas} replicas" * (placement.grid.replicas > 1)
+        + "\n"
     )
     _show(predicted, rates)
 
@@ -90,7 +92,8 @@ def _rates(options: argparse.Namespace, settings: Settings, placement: Placement
     else:
         from framework.launch.probe import probe
 
-        rates = list(map(probe, assign_seats(placement, workload, settings.trainer, count_gpus(), count_cores())))
+        seats = assign_seats(placement, workload, settings.trainer, [this_machine(placement.grid.ranks)])
+        rates = [probe(seats[block.first]) for block in placement.grid.blocks]
     if options.edge_tflops:
         rates[0] = Rates(options.edge_tflops * 1e12, rates[0].memory_bytes_per_second)
     return rates
@@ -105,8 +108,8 @@ def _show(predicted: Forecast, rates: Sequence[Rates]) -> None:
         "idle": [f"{simulation.idle_share(rank):.0%}" for rank in ranks],
     }
     say(placement_table(predicted.placement, columns))
-    say("State is the weights, their gradients and AdamW's moments, in fp32.\n", style="dim")
-    speed = predicted.microbatches * predicted.microbatch_tokens / simulation.step_seconds
+    say("Memory is for one rank. State is the weights, their gradients and AdamW's moments.\n", style="dim")
+    speed = predicted.step_tokens / simulation.step_seconds
     say(f"Step time   {simulation.step_seconds:.3g} s, or {speed:,.0f} tokens/s")
     if predicted.placement.topology.has_link:
         say(f"Link        {amount(predicted.link_bytes, 'B')} a step, both directions together")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,18 +18,33 @@ from framework.cli import report
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
 from framework.config import CONF, choices, explain, resolve
 from framework.errors import HorseshoeError
+from framework.launch.crew import find_crew
 from framework.launch.run import launch
 from framework.run_folder import EXIT_CODES, Identity, RunFolder
 from framework.terminal import complain, console, printable
 
 
 def main(arguments: Sequence[str]) -> int:
+    crew = find_crew()
+    try:
+        if crew.leads:
+            return _run_hydra(arguments)
+        with tempfile.TemporaryDirectory() as scratch:  # Hydra makes folders, and the leader's are the run's.
+            return _run_hydra([*arguments, f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"])
+    except HorseshoeError as error:
+        return report(error)
+    finally:
+        crew.leave()
+
+
+def _run_hydra(arguments: Sequence[str]) -> int:
     code = 0
 
     def task(config: DictConfig) -> float | None:
         """Returns the final validation loss, which is what a sweeper plugin would minimise."""
         nonlocal code
-        code, loss = _run_job(config)
+        job_code, loss = _run_job(config)
+        code = min({code, job_code} - {0}, default=0)
         return loss
 
     # Hydra reads its arguments from sys.argv, and prints errors in its own way unless told to raise them.
@@ -44,15 +60,15 @@ def main(arguments: Sequence[str]) -> int:
                 raise
             complain(error)  # A job raised, or a launcher plugin lost it. The others still get compared.
             code = EXIT_CODES["failed"]
-    return (finish_sweep(sweeps[0]) or code) if sweeps else code
+    return (finish_sweep(sweeps[0]) or code) if sweeps and find_crew().leads else code
 
 
 def _run_job(config: DictConfig) -> tuple[int, float | None]:
-    details = HydraConfig.get()
+    details, crew = HydraConfig.get(), find_crew()
     folder = RunFolder(Path(details.runtime.output_dir))
     in_sweep, resolved = details.mode == RunMode.MULTIRUN, {}
     identity = job_identity(details) if in_sweep else Identity(folder.path.name, None, list(details.overrides.task))
-    if in_sweep:
+    if in_sweep and crew.leads:
         console().print(printable(f"\nJob {details.job.num}: {identity.name}"), style="bold")
     try:
         resolved = resolve(config)
@@ -66,8 +82,8 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
             folder.path.rmdir()  # Hydra made it, and a run that never started has left it empty.
         if not isinstance(error, HorseshoeError):
             raise
-        return report(error), None
-    if summary["reason"]:
+        return report(error, aloud=crew.speaks), None
+    if summary["reason"] and crew.speaks:
         complain(summary["reason"], "Stopped")
     return EXIT_CODES[summary["status"]], summary["final"].get("val/loss")
 

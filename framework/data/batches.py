@@ -9,6 +9,7 @@ import numpy as np
 from framework.data.samples import Sample, Samples
 
 IGNORED = -100
+_DUMMY = Sample(np.zeros(1, np.int64), np.zeros(1, bool))
 
 
 class Batches:
@@ -51,7 +52,7 @@ class Packed:
     """Microbatches, end to end and without padding."""
 
     lengths: list[list[int]]
-    """Of the samples in each microbatch."""
+    """Of the samples in each microbatch: first those of replica 0, then those of replica 1, and so on."""
     tokens: np.ndarray
     targets: np.ndarray
     """The token that each position is to predict, or `IGNORED`."""
@@ -61,14 +62,18 @@ class Packed:
         return int(np.count_nonzero(self.targets != IGNORED))
 
 
-def pack(samples: Sequence[Sample], microbatches: int) -> Packed:
-    """Deals the longest sample left to the shortest microbatch, which makes them about equally long."""
-    dealt: list[list[Sample]] = [[] for _ in range(microbatches)]
-    shortest = [(0, index) for index in range(microbatches)]
+def pack(samples: Sequence[Sample], microbatches: int, replicas: int = 1) -> Packed:
+    """Deals the longest sample left to the shortest microbatch, which makes them about equally long.
+
+    Each replica gets so many `microbatches`. One that would stay empty gets a token that is not supervised.
+    """
+    dealt: list[list[Sample]] = [[] for _ in range(microbatches * replicas)]
+    shortest = [(0, index) for index in range(len(dealt))]
     for sample in sorted(samples, key=lambda sample: -len(sample.tokens)):
         length, index = shortest[0]
         dealt[index].append(sample)
         heapq.heapreplace(shortest, (length + len(sample.tokens), index))
+    dealt = [microbatch or [_DUMMY] for replica in range(replicas) for microbatch in dealt[replica::replicas]]
     ordered = [sample for microbatch in dealt for sample in microbatch]
     targets = [np.append(np.where(mask, tokens, IGNORED)[1:], IGNORED) for tokens, mask in ordered]
     return Packed(

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -12,11 +11,14 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from framework.errors import HorseshoeError, Terminated
 from framework.trainer.callback import build_callbacks
 from framework.trainer.job import Job, RankJob, Seat
+
+if TYPE_CHECKING:
+    from framework.trainer.rank import Rendezvous
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Assignment:
     rank: int
     job: RankJob
     leader_job: Job | None
-    meeting: Path
+    rendezvous: "Rendezvous"
     environment: dict[str, str]
     """The launcher's, as it is now. A fork would have the one that its server started with."""
 
@@ -60,7 +62,6 @@ def run_rank(assignment: Assignment, launcher: Connection) -> None:
 
 
 def _work(assignment: Assignment) -> None:
-    from framework.launch.rendezvous import LocalRendezvous
     from framework.trainer.engine import Engine
     from framework.trainer.loop import Trainer
     from framework.trainer.rank import Rank
@@ -68,7 +69,7 @@ def _work(assignment: Assignment) -> None:
     job, leader_job = assignment.job, assignment.leader_job
     take_seat(job.seats[assignment.rank], job.settings.seed)
     callbacks = build_callbacks(leader_job.settings.callbacks) if leader_job else []
-    rank = Rank.join(job, assignment.rank, LocalRendezvous(assignment.meeting, job.settings.trainer.timeout_s))
+    rank = Rank.join(job, assignment.rank, assignment.rendezvous)
     if leader_job is None:
         rank.follow()
         return
@@ -85,10 +86,6 @@ def take_seat(seat: Seat, seed: int) -> None:
     torch.set_num_threads(seat.threads)
     if seat.device != "cpu":
         torch.cuda.set_device(seat.device)
-    # All ranks are on this machine, so gloo need not listen on any other interface.
-    for _, name in socket.if_nameindex():
-        if name in ("lo", "lo0"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     # glibc hands large blocks back to the kernel as soon as they are freed, and every fresh page costs a
     # fault. A step needs the same blocks as the one before, so we keep them.
     with contextlib.suppress(OSError, AttributeError):

@@ -1,49 +1,71 @@
-"""Shares this machine's GPUs and cores among the ranks."""
+"""Shares each machine's GPUs and cores among its ranks."""
 
 import itertools
 import math
 import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from framework.errors import UserError
+from framework.launch.crew import Crew
 from framework.placement import Placement, Workload
 from framework.settings import TrainerSettings
 from framework.trainer.job import Seat
 
 
-def count_gpus() -> int:
+@dataclass(frozen=True)
+class Machine:
+    ranks: Sequence[int]
+    gpus: Sequence[int]
+    cores: int
+
+
+def this_machine(ranks: Iterable[int]) -> Machine:
     import torch
 
-    return torch.cuda.device_count()  # asks the driver's management library, and does not initialise CUDA
-
-
-def count_cores() -> int:
+    gpus = torch.cuda.device_count()  # asks the driver's management library, and does not initialise CUDA
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        return max(1, int(limit))
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = max(1, int(limit)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Under torchrun, it is for each rank.
+    return Machine(list(ranks), list(range(gpus)), cores)
+
+
+def find_machines(crew: Crew, ranks: range) -> list[Machine]:
+    machines: dict[str, Machine] = {}
+    for node, fields in crew.share([os.environ.get("GROUP_RANK"), vars(this_machine(crew.ours(ranks)))]):
+        earlier = machines[node].ranks if node in machines else []
+        machines[node] = Machine([*earlier, *fields["ranks"]], fields["gpus"], fields["cores"])
+    return list(machines.values())
 
 
 def assign_seats(
-    placement: Placement, workload: Workload, settings: TrainerSettings, gpus: int, cores: int
+    placement: Placement, workload: Workload, settings: TrainerSettings, machines: Sequence[Machine]
 ) -> tuple[Seat, ...]:
     """A site computes on GPUs if each of its ranks gets one, since NCCL refuses two ranks on one device.
 
     The two sites are separate worlds, so the edge may share a GPU with the cloud. Ranks on the CPU get
     threads in proportion to their work.
     """
-    ranks = range(placement.topology.ranks)
-    devices = dict.fromkeys(ranks, "cpu")
-    free = itertools.cycle(range(gpus))
-    for site in dict.fromkeys(map(placement.site_ranks, reversed(ranks))):
-        if settings.device == "cuda" and len(site) > gpus:
+    grid, flops = placement.grid, placement.rank_flops(workload)
+    devices, threads = dict.fromkeys(grid.ranks, "cpu"), dict.fromkeys(grid.ranks, 1)
+    free = [itertools.cycle(machine.gpus) for machine in machines]
+    for site in reversed(grid.sites.values()):
+        guests = [[rank for rank in machine.ranks if rank in site] for machine in machines]
+        short = [
+            (len(ranks), len(m.gpus)) for ranks, m in zip(guests, machines, strict=True) if len(ranks) > len(m.gpus)
+        ]
+        if short and settings.device == "cuda":
             raise UserError(
-                f"trainer.device=cuda needs a GPU for each of {len(site)} ranks, and this machine has {gpus}. "
-                "Lower parallelism.pp, or set trainer.device=auto."
+                f"trainer.device=cuda needs a GPU for each of {short[0][0]} ranks, and their machine has "
+                f"{short[0][1]}. Lower parallelism.pp, .dp or .tp, or set trainer.device=auto."
             )
-        if settings.device != "cpu" and len(site) <= gpus:
-            devices |= {rank: f"cuda:{next(free)}" for rank in site}
+        if settings.device != "cpu" and not short:
+            devices |= {rank: f"cuda:{next(gpus)}" for ranks, gpus in zip(guests, free, strict=True) for rank in ranks}
 
-    work = [flops * (devices[rank] == "cpu") for rank, flops in enumerate(placement.rank_flops(workload))]
-    shares = [max(1, math.floor(cores * flops / (sum(work) or 1) + 0.4)) for flops in work]
+    for machine in machines:
+        work = {rank: flops[grid.position(rank).pp_rank] * (devices[rank] == "cpu") for rank in machine.ranks}
+        total = sum(work.values()) or 1
+        threads |= {rank: max(1, math.floor(machine.cores * share / total + 0.4)) for rank, share in work.items()}
     return tuple(
-        Seat(devices[rank], shares[rank] if settings.threads == "auto" else settings.threads) for rank in ranks
+        Seat(devices[rank], threads[rank] if settings.threads == "auto" else settings.threads) for rank in grid.ranks
     )

@@ -8,19 +8,18 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
 from framework.errors import RunFailed, Terminated
+from framework.launch.crew import Crew
 from framework.launch.process import Assignment, Failure, run_rank
-from framework.trainer.job import Job
+from framework.trainer.job import Job, RankJob
 
 _GRACE_S = 8.0
 """How long the leader gets to close its callbacks, after a failure."""
@@ -59,35 +58,47 @@ def warm_up() -> None:
     atexit.register(_kill, server)
 
 
-def supervise(job: Job) -> None:
-    """Returns when all ranks have ended well. In any case, none is left when it ends."""
+def supervise(ranks: RankJob, job: Job | None, crew: Crew) -> None:
+    """Returns when all ranks have ended well. In any case, none of ours is left when it ends."""
     context = multiprocessing.get_context("forkserver")
     children: list[_Child] = []
-    with tempfile.TemporaryDirectory(prefix="horseshoe-") as meeting, _handling(signal.SIGTERM, _interrupt):
+    with crew.meeting(ranks.settings.trainer.timeout_s) as rendezvous, _handling(signal.SIGTERM, _interrupt):
         try:
-            for rank in range(len(job.ranks.seats)):
+            for rank in crew.ours(ranks.placement.grid.ranks):
                 ours, theirs = context.Pipe()
-                assignment = Assignment(rank, job.ranks, None if rank else job, Path(meeting), dict(os.environ))
+                assignment = Assignment(rank, ranks, None if rank else job, rendezvous, dict(os.environ))
                 process = context.Process(target=run_rank, args=(assignment, theirs), name=f"rank-{rank}")
                 process.start()
                 theirs.close()
-                children.append(_Child(job.ranks.placement.label(rank), process, ours))
-            _watch(children)
+                children.append(_Child(ranks.placement.grid.label(rank), process, ours))
+            _watch(children, crew, len(ranks.seats))
         finally:
             _end(children)
 
 
-def _watch(children: Sequence[_Child]) -> None:
-    while True:
-        running = [child for child in children if child.process.exitcode is None]
-        if any(child.has_failed() for child in children):
-            time.sleep(0.2)  # The death of a rank can be reported just after its neighbours' complaints about it.
-            failures = [(child.failure, child.label) for child in children if child.has_failed() and child.failure]
-            cause, culprit = min(failures, key=lambda pair: pair[0].time)
-            raise RunFailed(f"{culprit.capitalize()} {cause.description}", cause.traceback)
-        if not running:
-            return
-        wait([child.process.sentinel for child in running])
+def _watch(children: Sequence[_Child], crew: Crew, ranks: int) -> None:
+    running = list(children)
+
+    def look() -> None:
+        for child in list(running):
+            ended = child.process.exitcode is not None
+            if child.has_failed() and child.failure:
+                crew.post(
+                    "failed", [child.failure.time, child.label, child.failure.description, child.failure.traceback]
+                )
+                running.remove(child)
+            elif ended:
+                crew.post("ended", child.label)
+                running.remove(child)
+
+    while len(crew.notices("ended")) < ranks:
+        wait([child.process.sentinel for child in running], timeout=0.1)
+        look()
+        if crew.notices("failed"):
+            time.sleep(0.3)  # The death of a rank can be reported just after its neighbours' complaints about it.
+            look()
+            _, culprit, description, traceback = min(crew.notices("failed"))
+            raise RunFailed(f"{culprit.capitalize()} {description}", traceback)
 
 
 def _end(children: Sequence[_Child]) -> None:

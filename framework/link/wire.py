@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from framework.errors import LinkError
+from framework.link.certificates import CLOUD_NAME, Credentials
 from framework.settings import LinkSettings
 
 _SERVICE, _METHOD = "horseshoe.Link", "Exchange"
@@ -49,8 +50,13 @@ class Wire:
         self._ended.wait(timeout=5 + 2 * self._delay)
         self._release()
 
-    def dial(self, address: str, secret: str, timeout_s: float) -> None:
-        channel = grpc.insecure_channel(address, options=_OPTIONS)
+    def dial(self, address: str, secret: str, timeout_s: float, credentials: Credentials | None = None) -> None:
+        if credentials:
+            pems = (pem.encode() for pem in (credentials.authority, credentials.key, credentials.certificate))
+            options = [*_OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME)]
+            channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
+        else:
+            channel = grpc.insecure_channel(address, options=_OPTIONS)
         try:
             grpc.channel_ready_future(channel).result(timeout=timeout_s)
         except grpc.FutureTimeoutError:
@@ -59,8 +65,9 @@ class Wire:
         self._release = channel.close
         self._collect(call(self._departures(), metadata=[("secret", secret)]))
 
-    def listen(self, secret: str) -> str:
-        """Serves the first caller on loopback that knows `secret`. Returns the address to dial."""
+    def listen(self, secret: str, host: str = "127.0.0.1", credentials: Credentials | None = None) -> str:
+        """Serves the first caller that knows `secret`, and has a certificate if we do. Returns the address to dial."""
+        host = f"[{host}]" if ":" in host else host
         taken = threading.Lock()
 
         def exchange(messages: Iterable[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
@@ -73,10 +80,15 @@ class Wire:
         methods = {_METHOD: grpc.stream_stream_rpc_method_handler(exchange)}
         handler = grpc.method_handlers_generic_handler(_SERVICE, methods)
         server = grpc.server(ThreadPoolExecutor(2), handlers=[handler], options=_OPTIONS)
-        port = server.add_insecure_port("127.0.0.1:0")
+        if credentials:
+            identity = credentials.key.encode(), credentials.certificate.encode()
+            tls = grpc.ssl_server_credentials([identity], credentials.authority.encode(), require_client_auth=True)
+            port = server.add_secure_port(f"{host}:0", tls)
+        else:
+            port = server.add_insecure_port(f"{host}:0")
         server.start()
         self._release = lambda: server.stop(grace=5).wait()
-        return f"127.0.0.1:{port}"
+        return f"{host}:{port}"
 
     def _departures(self) -> Iterator[bytes]:
         for due, data in iter(self._outgoing.get, None):

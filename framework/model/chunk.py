@@ -1,59 +1,70 @@
-"""A megatron-core `GPTModel` over any range of layers. This is the only module that imports Megatron."""
+"""A megatron-core `GPTModel` over any range of layers."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import mappings
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from framework.model.architecture import Architecture, StageLayers
-from framework.model.attention import PackedAttention, Packing, rotary_frequencies
-from framework.model.gradients import GradientQueue, Linear, Lookup, Work
+from framework.model.attention import Packing, rotary_frequencies
+from framework.model.gradients import GradientQueue
+from framework.model.layers import QueuedLinear, RMSNorm, layer_spec
+from framework.model.redirects import redirect
+from framework.model.vocabulary import Table
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # It laments the absence of TransformerEngine and Apex, which we do not use.
-    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.process_groups_config import ProcessGroupCollection
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-    from megatron.core.transformer import ModuleSpec, TransformerConfig
-    from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-    from megatron.core.transformer.enums import AttnMaskType
-    from megatron.core.transformer.mlp import MLP, MLPSubmodules
-    from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-    from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+@dataclass(frozen=True)
+class ChunkOptions:
+    device: torch.device
+    tp: ProcessGroup
+    alone: ProcessGroup
+    """Of this rank only, for the axes that are not in use: to Megatron, `None` means the world."""
+    dtype: torch.dtype = torch.float32
+    """Of the weights and of the hidden states between layers."""
+    sequence_parallel: bool = False
+    recompute: bool = False
 
 
 class Chunk(GPTModel):
     """One stage's part of the model, with uninitialised weights.
 
-    Megatron is told that there is no pipeline, since its own layouts are too regular for ours. `alone` is
-    a process group of this rank only, for the axes that are not in use: to Megatron, `None` means the world.
+    Megatron is told that there is no pipeline, since its own layouts are too regular for ours.
     """
 
-    def __init__(self, architecture: Architecture, part: StageLayers, alone: ProcessGroup) -> None:
+    def __init__(
+        self, architecture: Architecture, part: StageLayers, options: ChunkOptions, queue: GradientQueue
+    ) -> None:
+        redirect(options.device)
+        layers = [layer_spec(architecture, part.layers.start, options.recompute) for _ in part.layers]
         super().__init__(
-            config=_transformer_config(architecture),
-            transformer_layer_spec=TransformerBlockSubmodules(
-                layer_specs=[_layer_spec(architecture, part.layers.start) for _ in part.layers], layer_norm=_RMSNorm
-            ),
-            vocab_size=architecture.vocab_size,
+            config=_transformer_config(architecture, options),
+            transformer_layer_spec=TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
+            vocab_size=options.tp.size(),  # Its tables must split evenly, and ours take their place.
             max_sequence_length=architecture.max_sequence_length,
             pre_process=part.has_embedding,
             post_process=part.has_head,
             position_embedding_type="none",  # PackedAttention rotates; Megatron's RoPE needs CUDA.
-            pg_collection=ProcessGroupCollection(tp=alone, pp=alone, cp=alone, embd=None),
+            pg_collection=ProcessGroupCollection(tp=options.tp, pp=options.alone, cp=options.alone, embd=None),
         )
-        self.part, self._padding_idx = part, architecture.padding_idx
-        self.register_buffer("frequencies", rotary_frequencies(architecture), persistent=False)
-        self.queue = GradientQueue()
+        self.part, self._options = part, options
+        with options.device:
+            self._frequencies = rotary_frequencies(architecture)
+        if part.has_embedding:
+            self.embedding.word_embeddings = Table(architecture, options.tp, options.dtype, queue.submit)
+        if part.has_head:
+            self.output_layer = Table(architecture, options.tp, options.dtype, queue.submit)
         for module in self.modules():
-            if isinstance(module, _QueuedLinear):
-                module.queue = self.queue
-        self.submit_embedding_gradient: Callable[[Work], None] = self.queue.submit
+            if isinstance(module, QueuedLinear):
+                module.queue = queue
 
     def global_name(self, name: str) -> str:
         """Megatron counts a chunk's layers from 0; a global name counts from the start of the model."""
@@ -65,74 +76,34 @@ class Chunk(GPTModel):
     def forward(self, inputs: Tensor, lengths: Sequence[int]) -> Tensor:
         """From packed token ids or hidden states to hidden states, which are tokens x width.
 
-        A chunk with the head stops after the final norm: `head_loss` goes on from there.
+        Both are whole on every tensor-parallel rank, so the next stage is free to have another `tp`. A chunk
+        with the head stops after the final norm, and `output_layer` goes on from there.
         """
+        group, tokens = self._options.tp, len(inputs)
         if self.pre_process:
-            table = self.embedding.word_embeddings.weight
-            inputs = Lookup.apply(inputs, table, self._padding_idx, self.submit_embedding_gradient)
+            inputs = mappings.reduce_from_tensor_model_parallel_region(self.embedding.word_embeddings(inputs), group)
+        if self.config.sequence_parallel:
+            if spare := -tokens % group.size():  # One more sample, of zeros, evens out the shares.
+                inputs, lengths = F.pad(inputs, (0, 0, 0, spare)), [*lengths, spare]
+            inputs = mappings.scatter_to_sequence_parallel_region(inputs, group)
         self.set_input_tensor(hidden := inputs[:, None])
         outputs = super().forward(
             input_ids=None,
             position_ids=None,
             attention_mask=None,
             decoder_input=hidden,
-            packed_seq_params=Packing.of(lengths, self.frequencies),
+            packed_seq_params=Packing.of(lengths, self._frequencies),
         )
         self.set_input_tensor(None)
+        if self.config.sequence_parallel:
+            outputs = mappings.gather_from_sequence_parallel_region(outputs, False, group)[:tokens]
         return outputs.squeeze(1)
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
 
 
-class _QueuedLinear:
-    queue: GradientQueue
-
-    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
-        assert bias is None
-        return Linear.apply(input, weight, self.queue)
-
-
-class _ColumnLinear(_QueuedLinear, ColumnParallelLinear):
-    pass
-
-
-class _RowLinear(_QueuedLinear, RowParallelLinear):
-    pass
-
-
-class _RMSNorm(nn.RMSNorm):
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
-
-
-class _Layer(TransformerLayer):
-    """Knows its number in the whole model."""
-
-    def __init__(self, *, offset: int, layer_number: int, **arguments: Any) -> None:
-        super().__init__(layer_number=offset + layer_number, **arguments)
-
-
-def _layer_spec(architecture: Architecture, offset: int) -> ModuleSpec:
-    attention = SelfAttentionSubmodules(
-        linear_qkv=_ColumnLinear, core_attention=PackedAttention, linear_proj=_RowLinear
-    )
-    mlp = MLPSubmodules(linear_fc1=_ColumnLinear, linear_fc2=_RowLinear)
-    return ModuleSpec(
-        _Layer,
-        params={"offset": offset},
-        submodules=TransformerLayerSubmodules(
-            input_layernorm=_RMSNorm,
-            self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
-            self_attn_bda=get_bias_dropout_add,
-            pre_mlp_layernorm=_RMSNorm,
-            mlp=ModuleSpec(MLP, {"ffn_hidden_size": architecture.ffn_hidden_size}, mlp),
-            mlp_bda=get_bias_dropout_add,
-        ),
-    )
-
-
-def _transformer_config(architecture: Architecture) -> TransformerConfig:
+def _transformer_config(architecture: Architecture, options: ChunkOptions) -> TransformerConfig:
     return TransformerConfig(
         num_layers=architecture.num_layers,
         hidden_size=architecture.hidden_size,
@@ -147,7 +118,9 @@ def _transformer_config(architecture: Architecture) -> TransformerConfig:
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        params_dtype=torch.float32,
+        tensor_model_parallel_size=options.tp.size(),
+        sequence_parallel=options.sequence_parallel,
+        params_dtype=options.dtype,
         use_cpu_initialization=True,
         perform_initialization=False,
         cuda_graph_scope=[],  # Its own default earns a deprecation warning.

@@ -10,39 +10,50 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 Work = Callable[[], None]
+Deferred = list[tuple[nn.Module, Work]]
+"""Pieces of work, each with the module whose weight it is for."""
 
 
 class GradientQueue:
     """Does work at once or, inside `deferring`, sets it aside."""
 
     def __init__(self) -> None:
-        self._deferred: list[Work] | None = None
+        self._deferred: Deferred | None = None
+        self.after_deferred: Callable[[nn.Module], None] = lambda module: None
+        """Hears of each gradient that was added outside a backward pass."""
 
-    def submit(self, work: Work) -> None:
+    def submit(self, module: nn.Module, work: Work) -> None:
         if self._deferred is None:
             work()
         else:
-            self._deferred.append(work)
+            self._deferred.append((module, work))
 
     @contextmanager
-    def deferring(self, into: list[Work]) -> Iterator[None]:
+    def deferring(self, into: Deferred) -> Iterator[None]:
         self._deferred = into
         try:
             yield
         finally:
             self._deferred = None
 
+    @torch.no_grad()
+    def finish(self, deferred: Deferred) -> None:
+        """Does the work in order, and lets go of each piece's tensors as soon as it is done."""
+        deferred.reverse()
+        while deferred:
+            module, work = deferred.pop()
+            work()
+            self.after_deferred(module)
 
-@torch.no_grad()
-def finish(deferred: list[Work]) -> None:
-    """Does the work in order, and lets go of each piece's tensors as soon as it is done."""
-    deferred.reverse()
-    while deferred:
-        deferred.pop()()
+
+def product_dtype(weight: Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 def gradient_of(weight: Tensor) -> Tensor:
@@ -52,42 +63,60 @@ def gradient_of(weight: Tensor) -> Tensor:
 
 
 def add_weight_gradient(weight: Tensor, output_gradient: Tensor, inputs: Tensor) -> None:
-    """For `inputs @ weight.T`, with one row a token."""
+    """For `inputs @ weight.T`, with one row a token. The sum is kept in the weight's dtype."""
     if weight.grad is None:
-        weight.grad = output_gradient.T @ inputs
-    else:
+        weight.grad = (output_gradient.T @ inputs).to(weight.dtype)
+    elif inputs.dtype == weight.dtype:
         weight.grad.addmm_(output_gradient.T, inputs)
+    else:
+        weight.grad += output_gradient.T @ inputs
 
 
 class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, queue: GradientQueue) -> Tensor:
-        ctx.save_for_backward(inputs)
-        ctx.weight, ctx.queue = weight, queue
-        return F.linear(inputs, weight)
+    """Computes in the dtype of `inputs`.
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight, rows, inputs = (ctx.weight, gradient.flatten(0, -2), ctx.saved_tensors[0].detach().flatten(0, -2))
-        ctx.queue.submit(lambda: add_weight_gradient(weight, rows, inputs))
-        return gradient @ weight, None, None
-
-
-class Lookup(torch.autograd.Function):
-    """An embedding whose backward pass touches only the rows that were looked up."""
+    The ranks of a `sequence_group` all have the same inputs. Each keeps only its share of the tokens, and they
+    are gathered again for the weight gradient.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, weight: Tensor, padding_idx: int | None, submit: Callable[[Work], None]
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        submit: Callable[[Work], None],
+        sequence_group: dist.ProcessGroup | None,
     ) -> Tensor:
-        ctx.tokens, ctx.weight, ctx.padding_idx, ctx.submit = tokens, weight, padding_idx, submit
+        ctx.weight, ctx.submit, ctx.group = weight, submit, (group := sequence_group)
+        ctx.save_for_backward(inputs.chunk(group.size())[group.rank()].clone() if group else inputs)
+        return F.linear(inputs, weight.to(inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        weight, group = ctx.weight, ctx.group
+        rows, kept = gradient.flatten(0, -2), ctx.saved_tensors[0].detach().flatten(0, -2)
+
+        def add() -> None:
+            inputs = kept
+            if group:
+                dist.all_gather_single(inputs := kept.new_empty(len(rows), kept.shape[1]), kept, group)
+            add_weight_gradient(weight, rows, inputs)
+
+        ctx.submit(add)
+        return gradient @ weight.to(gradient.dtype), None, None, None
+
+
+class Lookup(torch.autograd.Function):
+    """An embedding whose backward pass touches only the rows that were looked up and are `trained`."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, trained: Tensor, weight: Tensor, submit: Callable[[Work], None]) -> Tensor:
+        ctx.tokens, ctx.trained, ctx.weight, ctx.submit = tokens, trained, weight, submit
         return F.embedding(tokens, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None, None]:
-        weight, tokens, rows = ctx.weight, ctx.tokens.flatten(), gradient.flatten(0, -2)
-        if ctx.padding_idx is not None:
-            rows = rows.masked_fill(tokens[:, None] == ctx.padding_idx % len(weight), 0.0)
+        weight, tokens, rows = ctx.weight, ctx.tokens, gradient.masked_fill(~ctx.trained[:, None], 0.0)
 
         def add_rows() -> None:
             if rows.is_cuda:  # where index_add_ sums repeated tokens in no fixed order

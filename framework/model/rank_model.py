@@ -1,53 +1,57 @@
 """All the chunks that one rank holds, as one module."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import nn
-from torch.distributed import ProcessGroup
+from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
+from torch import Tensor, nn
 
 from framework.model.architecture import EMBEDDING, HEAD, Architecture, StageLayers
-from framework.model.chunk import Chunk
-from framework.model.gradients import Work, finish
-from framework.model.weights import Initializer
+from framework.model.chunk import Chunk, ChunkOptions
+from framework.model.gradients import Deferred, GradientQueue
+from framework.model.layers import QueuedLinear
+from framework.model.vocabulary import Table
 
 
 class RankModel(nn.Module):
-    def __init__(
-        self,
-        architecture: Architecture,
-        parts: Mapping[int, StageLayers],
-        initial: Initializer,
-        alone: ProcessGroup,
-        device: torch.device,
-    ) -> None:
+    """Its weights are on the meta device, so that they can be sharded before they take any memory."""
+
+    def __init__(self, architecture: Architecture, parts: Mapping[int, StageLayers], options: ChunkOptions) -> None:
         """`parts` are this rank's stages, by their number."""
         super().__init__()
-        self.chunks = {stage: Chunk(architecture, part, alone) for stage, part in parts.items()}
+        self.queue, self._tied = GradientQueue(), architecture.share_embeddings_and_output_weights
+        self.sequence_parallel = options.sequence_parallel
+        with torch.device("meta"):
+            self.chunks = {stage: Chunk(architecture, part, options, self.queue) for stage, part in parts.items()}
         self._modules.update({f"stage{stage}": chunk for stage, chunk in self.chunks.items()})
-        self._embedding_rows: list[Work] = []
+        self._embedding_rows: Deferred = []
 
-        tied = architecture.share_embeddings_and_output_weights
         first, last = self.chunks[min(parts)], self.chunks[max(parts)]
-        if tied and first.part.has_embedding and last.part.has_head:
-            last.output_layer.weight = first.embedding.word_embeddings.weight
+        if self._tied and first.part.has_embedding and last.part.has_head:
+            last.output_layer = table = first.embedding.word_embeddings
             # The head's gradients are summed first and the embedding's after them, so that it makes no
             # difference, not even in rounding, how a schedule interleaves the two stages.
-            first.submit_embedding_gradient = self._embedding_rows.append
+            table.submit = lambda module, work: self._embedding_rows.append((module, work))
 
-        self.weights: dict[str, nn.Parameter] = {}
-        """By global name. A tied head goes by the embedding's name, even where it is a copy."""
+    def forward(self, stage: int, inputs: Tensor, lengths: Sequence[int]) -> Tensor:
+        return self.chunks[stage](inputs, lengths)
+
+    def owners(self) -> Iterator[tuple[str, nn.Module, str]]:
+        """Each parameter's global name, its module, and its name there. A tied head goes by the embedding's name."""
+        seen: set[nn.Module] = set()
         for chunk in self.chunks.values():
-            for name, parameter in chunk.named_parameters():
-                self.weights[EMBEDDING if tied and name == HEAD else chunk.global_name(name)] = parameter
-        self.copies = {EMBEDDING} if tied and last.part.has_head and not first.part.has_embedding else set()
-        """The weights that another rank holds too, and counts."""
+            for path, module in chunk.named_modules(seen):
+                for attribute, _ in module.named_parameters(recurse=False):
+                    name = chunk.global_name(f"{path}.{attribute}")
+                    yield EMBEDDING if self._tied and name == HEAD else name, module, attribute
 
-        self.to(device)
-        with torch.no_grad():
-            for name, parameter in self.weights.items():
-                parameter.copy_(initial(name, parameter.shape))
+    def classes_of(self, name: str, module: nn.Module) -> list[type]:
+        """What the module of the parameter `name` counts as, in the terms of torch and of Megatron."""
+        if isinstance(module, Table):
+            embedding, head = [nn.Embedding, VocabParallelEmbedding], [nn.Linear, ColumnParallelLinear]
+            return [*embedding * (name == EMBEDDING), *head * (name == HEAD or self._tied)]
+        return [type(module), *[nn.Linear] * isinstance(module, QueuedLinear)]
 
     def finish_gradients(self) -> None:
         """Call once the step's last action has been played."""
-        finish(self._embedding_rows)
+        self.queue.finish(self._embedding_rows)

@@ -23,10 +23,10 @@ class Updater:
     def peak_lr(self) -> float:
         return float(self._optimizer.defaults["lr"])
 
-    def apply(self, lr: float, clip_coef: float) -> None:
-        """Divides the gradients by `clip_coef`, updates the weights, and forgets the gradients."""
-        if clip_coef != 1:
-            torch._foreach_div_([weight.grad for weight in self._weights if weight.grad is not None], clip_coef)
+    def apply(self, lr: float, divisor: float) -> None:
+        """Divides the gradients by `divisor`, updates the weights, and forgets the gradients."""
+        if divisor != 1:
+            torch._foreach_div_([weight.grad for weight in self._weights if weight.grad is not None], divisor)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
@@ -36,9 +36,14 @@ class Updater:
         self._optimizer.zero_grad(set_to_none=True)
 
 
-def check_optimizer(algorithm: Component) -> None:
+def check_optimizer(algorithm: Component, in_pieces: bool) -> None:
     """Builds it for toy weights. It takes no step, which would initialise CUDA."""
     try:
-        Updater([nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))], algorithm)
+        updater = Updater([nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))], algorithm)
     except RuntimeError as error:
         raise UserError(f"optimizer: {error}") from None
+    if in_pieces and isinstance(updater._optimizer, torch.optim.Adafactor | torch.optim.Muon):
+        raise UserError(
+            f"optimizer._target_={algorithm['_target_']} works on whole matrices, and would learn something else "
+            "from their pieces. Set parallelism.tp=1 and parallelism.zero_stage=0."
+        )

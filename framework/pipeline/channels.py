@@ -1,4 +1,4 @@
-"""Three ways for a tensor to get from one stage to the next. A channel joins two ranks, in one direction."""
+"""The ways for a tensor to get from one stage to the next. A channel joins two ranks, in one direction."""
 
 from collections import deque
 from collections.abc import Callable
@@ -47,8 +47,8 @@ class PeerChannel(Channel):
 
     _SENDS_UNDER_WAY = 8
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._device, self._peer = group, device, 1 - dist.get_rank(group)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
+        self._group, self._device, self._dtype, self._peer = group, device, dtype, 1 - dist.get_rank(group)
         self._sends: deque[Any] = deque()
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
@@ -57,7 +57,7 @@ class PeerChannel(Channel):
             self._sends.popleft().wait()
 
     def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
-        tensor = torch.empty(shape, device=self._device)
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         work: Any = dist.irecv(tensor, group=self._group, group_src=self._peer)
 
         def arrival() -> Tensor:
@@ -82,8 +82,8 @@ class Endpoint(Protocol):
 class LinkChannel(Channel):
     """Between the sites. It holds each frame against the one that is due, and trusts nothing else in it."""
 
-    def __init__(self, endpoint: Endpoint, lane: Lane, device: torch.device) -> None:
-        self._endpoint, self._lane, self._device = endpoint, lane, device
+    def __init__(self, endpoint: Endpoint, lane: Lane, replica: int, device: torch.device, dtype: torch.dtype) -> None:
+        self._endpoint, self._lane, self._replica, self._device, self._dtype = endpoint, lane, replica, device, dtype
         self._due: deque[tuple[int, Transfer, tuple[int, ...]]] = deque()
         self._arrived: dict[Transfer, Tensor] = {}
 
@@ -102,15 +102,39 @@ class LinkChannel(Channel):
 
     def _take(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> None:
         frame = self._endpoint.receive(self._lane)
-        expected, found = (_outline(self._frame(step, transfer, torch.empty(shape, device="meta"))), _outline(frame))
+        like = torch.empty(shape, dtype=self._dtype, device="meta")
+        expected, found = _outline(self._frame(step, transfer, like)), _outline(frame)
         if found != expected:
             raise LinkError(f"The link brought {found!s:.300} in place of {expected}.")
         self._arrived[transfer] = frame.tensors["values"]
 
-    @staticmethod
-    def _frame(step: int, transfer: Transfer, tensor: Tensor) -> Frame:
-        fields = {"step": step, "replica": 0, "microbatch": transfer.microbatch, "stage": transfer.target}
+    def _frame(self, step: int, transfer: Transfer, tensor: Tensor) -> Frame:
+        fields = {"step": step, "replica": self._replica, "microbatch": transfer.microbatch, "stage": transfer.target}
         return Frame("gradient" if transfer.is_gradient else "hidden", fields, {"values": tensor})
+
+
+class SharedChannel(Channel):
+    """Lets a tensor cross once for a whole tensor-parallel `group`, of which only the first rank has the `channel`."""
+
+    def __init__(
+        self, channel: Channel | None, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._channel, self._group, self._device, self._dtype = channel, group, device, dtype
+
+    def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
+        if self._channel:
+            self._channel.send(step, transfer, tensor)
+
+    def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
+        first = self._channel.receive(step, transfer, shape) if self._channel else None
+
+        def arrival() -> Tensor:
+            tensor = first() if first else torch.empty(shape, dtype=self._dtype, device=self._device)
+            if self._group.size() > 1:
+                dist.broadcast(tensor, group=self._group, group_src=0)
+            return tensor
+
+        return arrival
 
 
 def _outline(frame: Frame) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Plays any program. It knows no schedule, no model and no transport."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -15,31 +15,46 @@ from framework.schedules.spans import WAIT
 
 
 @dataclass(frozen=True)
+class Replica:
+    """A rank's part in one pipeline, for one round."""
+
+    round: Round
+    stages: Mapping[int, Stage]
+    channels: Mapping[Lane, Channel]
+    """By the pipeline ranks that they join."""
+    arrivals: dict[Transfer, Arrival] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Executor:
     topology: Topology
-    channels: Mapping[Lane, Channel]
     hidden_size: int
 
-    def play(self, program: Program, stages: Mapping[int, Stage], round: Round, stopwatch: Stopwatch) -> None:
-        arrivals: dict[Transfer, Arrival] = {}
-        output: Tensor | None = None
-        for instruction in program:
-            match instruction:
-                case Receive(transfer):
-                    shape = sum(round.lengths[transfer.microbatch]), self.hidden_size
-                    arrivals[transfer] = self._channel(transfer).receive(round.step, transfer, shape)
-                case Send(transfer):  # always right behind the action that made the tensor
-                    assert output is not None
-                    self._channel(transfer).send(round.step, transfer, output)
-                case Action() as action:
-                    received = None
-                    if needed := self.topology.input_of(action):
-                        with stopwatch.span(WAIT):
-                            received = arrivals.pop(needed)()
-                    with stopwatch.span(str(action)):
-                        output = stages[action.stage].play(action, received)
-        for channel in self.channels.values():
-            channel.flush()
+    def play(self, program: Program, replicas: Sequence[Replica], stopwatch: Stopwatch) -> None:
+        """A rank that serves several replicas plays each action for all of them in turn."""
+        for instruction, following in zip(program, [*program[1:], None], strict=True):
+            for replica in replicas:
+                step = replica.round.step
+                match instruction:
+                    case Receive(transfer):
+                        shape = sum(replica.round.lengths[transfer.microbatch]), self.hidden_size
+                        replica.arrivals[transfer] = self._channel(replica, transfer).receive(step, transfer, shape)
+                    case Action() as action:
+                        output = self._act(action, replica, stopwatch)
+                        if isinstance(following, Send):  # always right behind the action that made the tensor
+                            assert output is not None
+                            self._channel(replica, following.transfer).send(step, following.transfer, output)
+        for replica in replicas:
+            for channel in replica.channels.values():
+                channel.flush()
 
-    def _channel(self, transfer: Transfer) -> Channel:
-        return self.channels[self.topology.ends(transfer)]
+    def _act(self, action: Action, replica: Replica, stopwatch: Stopwatch) -> Tensor | None:
+        received = None
+        if needed := self.topology.input_of(action):
+            with stopwatch.span(WAIT):
+                received = replica.arrivals.pop(needed)()
+        with stopwatch.span(str(action)):
+            return replica.stages[action.stage].play(action, received)
+
+    def _channel(self, replica: Replica, transfer: Transfer) -> Channel:
+        return replica.channels[self.topology.ends(transfer)]

@@ -14,7 +14,7 @@ _FOREVER = timedelta(days=365)
 
 
 class Site:
-    """Ranks go by their number in the pipeline. The site's first one is its root.
+    """Ranks go by their number in the whole run. The site's first one is its root.
 
     Every rank of the site must create the site, and each of its groups, in the same order.
     """
@@ -27,7 +27,6 @@ class Site:
         )
         self._commands = self.host_group(ranks, patient=True)  # The leader may take its time between two.
         self._replies = self.host_group(ranks)
-        self.alone = [self.device_group([member]) for member in ranks][ranks.index(rank)]
 
     @property
     def root(self) -> int:

@@ -1,15 +1,15 @@
 """What one stage computes for each kind of action."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from framework.data.batches import IGNORED
-from framework.model.chunk import Chunk
-from framework.model.gradients import Work, finish
-from framework.model.head import head_loss
+from framework.model.gradients import Deferred
+from framework.model.rank_model import RankModel
+from framework.optim.precision import Precision
 from framework.schedules import Action, Kind
 
 
@@ -18,14 +18,21 @@ class Round:
     """The microbatches of one step, or of one round of an evaluation."""
 
     step: int
-    training: bool
     lengths: Sequence[Sequence[int]]
     data: Mapping[str, Tensor]
     """`tokens` and `targets`, on the CPU, with the microbatches end to end. The cloud has neither."""
+    scale: float | None
+    """What the summed loss is multiplied by for its gradient. An evaluation has none."""
 
-    def of(self, name: str, microbatch: int) -> Tensor:
-        start = sum(map(sum, self.lengths[:microbatch]))
-        return self.data[name][start : start + sum(self.lengths[microbatch])]
+    @property
+    def training(self) -> bool:
+        return self.scale is not None
+
+    def part(self, start: int, stop: int) -> "Round":
+        """With these microbatches only."""
+        first, last = (sum(map(sum, self.lengths[:end])) for end in (start, stop))
+        data = {name: tensor[first:last] for name, tensor in self.data.items()}
+        return replace(self, lengths=self.lengths[start:stop], data=data)
 
 
 @dataclass
@@ -40,46 +47,41 @@ class _Graph:
 class Stage:
     """Lives for one round."""
 
-    def __init__(self, chunk: Chunk, round: Round, device: torch.device) -> None:
-        self._chunk, self._round, self._device = chunk.train(round.training), round, device
+    def __init__(self, model: RankModel, number: int, round: Round, precision: Precision, device: torch.device) -> None:
+        self._model, self._number, self._round, self._precision, self._device = model, number, round, precision, device
+        self._chunk = model.chunks[number].train(round.training)
         self._graphs: dict[int, _Graph] = {}
-        self._deferred: dict[int, list[Work]] = {}
+        self._deferred: dict[int, Deferred] = {}
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
         """Summed over the supervised tokens so far. It stays 0 without the head."""
-        self._loss_scale = None
-        if chunk.part.has_head and round.training:
-            self._loss_scale = 1 / int((round.data["targets"] != IGNORED).sum())
 
     def play(self, action: Action, received: Tensor | None) -> Tensor | None:
         """Returns what the neighbouring stage is waiting for."""
-        microbatch = action.microbatch
+        microbatch, queue = action.microbatch, self._model.queue
         match action.kind:
             case Kind.FORWARD:
-                with torch.set_grad_enabled(self._round.training):
+                with torch.set_grad_enabled(self._round.training), self._precision.autocast(self._device):
                     return self._forward(microbatch, received)
             case Kind.BACKWARD:
                 return self._backward(microbatch, received)
             case Kind.INPUT_GRADIENT:
-                with self._chunk.queue.deferring(self._deferred.setdefault(microbatch, [])):
+                with queue.deferring(self._deferred.setdefault(microbatch, [])):
                     return self._backward(microbatch, received)
             case Kind.WEIGHT_GRADIENT:
-                finish(self._deferred.pop(microbatch))
+                queue.finish(self._deferred.pop(microbatch))
                 return None
 
     def _forward(self, microbatch: int, hidden: Tensor | None) -> Tensor:
-        if hidden is None:
-            inputs = self._round.of("tokens", microbatch).to(self._device)
-        else:
-            inputs = hidden.requires_grad_(self._round.training)
-        outputs, gradient = self._chunk(inputs, self._round.lengths[microbatch]), None
+        round = self._round.part(microbatch, microbatch + 1)
+        inputs = round.data["tokens"].to(self._device) if hidden is None else hidden.requires_grad_(round.training)
+        outputs, gradient = self._model(self._number, inputs, round.lengths[0]), None
         if self._chunk.part.has_head:
-            targets = self._round.of("targets", microbatch)
-            supervised = (targets != IGNORED).nonzero().flatten()
+            supervised = (round.data["targets"] != IGNORED).nonzero().flatten()
             outputs = outputs.index_select(0, supervised.to(self._device))
-            weight = self._chunk.output_layer.weight
-            loss, gradient = head_loss(outputs, weight, targets[supervised].to(self._device), self._loss_scale)
+            targets = round.data["targets"][supervised].to(self._device)
+            loss, gradient = self._chunk.output_layer(outputs.detach(), targets, round.scale)
             self.loss += loss
-        if self._round.training:
+        if round.training:
             self._graphs[microbatch] = _Graph(inputs, outputs, gradient)
         return outputs.detach()
 

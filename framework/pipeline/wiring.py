@@ -1,37 +1,62 @@
 """Gives a rank its channels to all its neighbours."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.distributed import ProcessGroup
 
 from framework.link.gateway import Gateway, Lane
 from framework.link.relay import Relay, RelayedGateway
-from framework.pipeline.channels import Channel, Endpoint, LinkChannel, LocalChannel, PeerChannel
+from framework.pipeline.channels import Channel, Endpoint, LinkChannel, LocalChannel, PeerChannel, SharedChannel
 from framework.pipeline.site import Site
-from framework.schedules import Topology
+from framework.placement import Placement
 
 
-def incoming_lanes(topology: Topology, ranks: range) -> list[Lane]:
+def incoming_lanes(placement: Placement, ranks: range) -> list[Lane]:
     """The lanes that lead over the link to the site with these ranks."""
-    return [lane for lane in topology.neighbours() if topology.crosses_link(*lane) and lane[1] in ranks]
+    return [lane for _, _, lane in _crossings(placement, ranks)]
+
+
+def _crossings(placement: Placement, ranks: range) -> Iterator[tuple[int, Lane, Lane]]:
+    """For each of `incoming_lanes`: its replica, the pipeline ranks that it joins, and the lane itself."""
+    grid, topology = placement.grid, placement.topology
+    for replica, (sender, receiver) in itertools.product(range(grid.replicas), topology.neighbours()):
+        if topology.crosses_link(sender, receiver) and grid.server(receiver, replica) in ranks:
+            yield replica, (sender, receiver), (grid.server(sender, replica), grid.server(receiver, replica))
 
 
 class Wiring:
-    def __init__(self, topology: Topology, site: Site, gateway: Gateway | None) -> None:
+    def __init__(
+        self, placement: Placement, site: Site, tp: ProcessGroup, gateway: Gateway | None, dtype: torch.dtype
+    ) -> None:
         """All ranks of the site take part. Only its root has the `gateway`."""
-        self.channels: dict[Lane, Channel] = {(site.rank, site.rank): LocalChannel()}
+        grid, topology = placement.grid, placement.topology
+        here = grid.position(site.rank)
+        self.channels: dict[int, dict[Lane, Channel]] = {
+            replica: {(here.pp_rank, here.pp_rank): LocalChannel()} for replica in grid.served(site.rank)
+        }
+        """For each replica that this rank serves, by the pipeline ranks that they join."""
         self._closers: list[Callable[[], None]] = [gateway.close] if gateway else []
 
-        for lane in topology.neighbours():
-            if all(rank in site.ranks for rank in lane):
-                group = site.device_group(lane)
-                if site.rank in lane:
-                    self.channels[lane] = PeerChannel(group, site.device)
+        for ends in topology.neighbours():
+            senders, receivers = (grid.blocks[pp_rank].ranks for pp_rank in ends)
+            if senders[0] in site.ranks and receivers[0] in site.ranks:
+                for pair in zip(senders, receivers, strict=True):
+                    group = site.device_group(pair)
+                    if site.rank in pair:
+                        self.channels[here.dp_rank][ends] = PeerChannel(group, site.device, dtype)
 
-        for lane in incoming_lanes(topology, site.ranks):
+        for replica, ends, lane in _crossings(placement, site.ranks):
             endpoint = gateway if lane[1] == site.root else self._relay(lane, site, gateway)
-            if lane[1] == site.rank:
-                assert endpoint is not None
-                for direction in lane, (lane[1], lane[0]):
-                    self.channels[direction] = LinkChannel(endpoint, direction, site.device)
+            if ends[1] == here.pp_rank and replica in self.channels:
+                for way in 1, -1:
+                    (sender, receiver), (source, target) = ends[::way], lane[::way]
+                    own = None
+                    if lane[1] == site.rank:
+                        assert endpoint is not None
+                        own = LinkChannel(endpoint, (source, target), replica, site.device, dtype)
+                    self.channels[replica][sender, receiver] = SharedChannel(own, tp, site.device, dtype)
 
     def close(self) -> None:
         for close in self._closers:

@@ -8,7 +8,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 
 from framework.reports.comparison import Comparison, Run
 from framework.reports.drawing import figure, render
-from framework.run_folder import was_clipped
+from framework.run_folder import was_clipped, was_dropped
 from framework.terminal import printable
 
 
@@ -58,7 +58,7 @@ def clipping_chart(run: Run, label: str, file_format: str) -> bytes:
         top = max(filter(math.isfinite, norm), default=1.0)  # where a norm that is not finite is marked
         marks = {
             ("clipped", "o", "#e8890c"): [was_clipped(row) for row in steps],
-            ("dropped", "X", "#c62828"): [row["clip/zero_grad_flag"] for row in steps],
+            ("dropped", "X", "#c62828"): list(map(was_dropped, steps)),
         }
         for (name, marker, colour), flags in marks.items():
             points = [(s, n if math.isfinite(n) else top) for s, n, flag in zip(x, norm, flags, strict=True) if flag]

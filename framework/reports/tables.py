@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from framework.grid import Block
 from framework.placement import Placement
 from framework.terminal import printable
 
@@ -31,17 +32,27 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
 
 
 def placement_table(placement: Placement, more: Mapping[str, Sequence[str]]) -> Table:
-    """One row a rank. `more` has further columns."""
+    """One row a pipeline rank. `more` has further columns."""
+    grid = placement.grid
+    if len(grid.ranks) > len(grid.blocks):
+        more = {"split": [_split(block) for block in grid.blocks], **more}
     rows = (
         [
-            placement.label(rank).removeprefix("rank "),
-            " | ".join(map(str, placement.parts(rank).values())),
-            amount(placement.parameters(rank)),
-            *(column[rank] for column in more.values()),
+            f"{block.first}"
+            + f"-{block.ranks[-1]}" * (len(block.ranks) > 1)
+            + f" ({grid.site(block.first)})" * grid.has_link,
+            " | ".join(map(str, placement.parts(pp_rank).values())),
+            amount(placement.parameters(pp_rank)),
+            *(column[pp_rank] for column in more.values()),
         ]
-        for rank in range(placement.topology.ranks)
+        for pp_rank, block in enumerate(grid.blocks)
     )
     return table(["rank", "holds", "parameters", *more], rows)
+
+
+def _split(block: Block) -> str:
+    replicas = f"dp {block.dp}" + f" in {block.shards} shards" * (block.shards > 1)
+    return ", ".join([replicas] * (block.dp > 1) + [f"tp {block.tp}"] * (block.tp > 1)) or "none"
 
 
 def number(value: float | None, style: str) -> str:

@@ -27,14 +27,14 @@ _WIDTH_INCHES = 11
 
 def draw_timeline(spans: Sequence[Span], placement: Placement, title: str, file: Path) -> None:
     """One row a rank. A number is a microbatch, and a rank's later stages are drawn paler."""
-    topology = placement.topology
+    topology, grid, ranks = placement.topology, placement.grid, sorted({span.rank for span in spans})
     origin = min(span.start for span in spans)
     duration = max(span.end for span in spans) - origin
     unit, scale = ("seconds", 1.0) if duration >= 1 else ("milliseconds", 1e3)
-    with figure(_WIDTH_INCHES, 1.15 + 0.36 * topology.ranks) as drawn:
+    with figure(_WIDTH_INCHES, 1.15 + 0.36 * len(ranks)) as drawn:
         axes = drawn.subplots()
-        for rank in range(topology.ranks):
-            stages, bars, colours = topology.stages_of(rank), [], []
+        for row, rank in enumerate(ranks):
+            stages, bars, colours = topology.stages_of(grid.position(rank).pp_rank), [], []
             for span in (span for span in spans if span.rank == rank):
                 start, width, action = ((span.start - origin) * scale, (span.end - span.start) * scale, span.action)
                 paleness = 0.55 * stages.index(action.stage) / max(1, len(stages) - 1) if action else 0.0
@@ -43,11 +43,11 @@ def draw_timeline(spans: Sequence[Span], placement: Placement, title: str, file:
                 label = str(action.microbatch) if action else ""
                 if label and width / scale / duration * _WIDTH_INCHES > 0.075 * len(label):
                     ink = "black" if paleness > 0.25 else "white"
-                    axes.text(start + width / 2, rank, label, ha="center", va="center", size=7, color=ink)
+                    axes.text(start + width / 2, row, label, ha="center", va="center", size=7, color=ink)
             edge = 0.5 if len(bars) < 250 else 0.0
-            axes.broken_barh(bars, (rank - 0.42, 0.84), facecolors=colours, edgecolor="white", linewidth=edge)
-        axes.set_yticks(range(topology.ranks), map(placement.label, range(topology.ranks)))
-        axes.set(title=title, xlabel=unit, xlim=(0, duration * scale), ylim=(topology.ranks - 0.5, -0.5))
+            axes.broken_barh(bars, (row - 0.42, 0.84), facecolors=colours, edgecolor="white", linewidth=edge)
+        axes.set_yticks(range(len(ranks)), map(grid.label, ranks))
+        axes.set(title=title, xlabel=unit, xlim=(0, duration * scale), ylim=(len(ranks) - 0.5, -0.5))
         axes.tick_params(axis="y", length=0)
         axes.spines["left"].set_visible(False)
 
@@ -65,8 +65,8 @@ def write_trace(steps: Mapping[int, Sequence[Span]], placement: Placement, file:
     """In the Trace Event format, with a process for each rank."""
     origin = min(span.start for spans in steps.values() for span in spans)
     events: list[dict[str, Any]] = [
-        {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": placement.label(rank)}}
-        for rank in range(placement.topology.ranks)
+        {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": placement.grid.label(rank)}}
+        for rank in placement.grid.ranks
     ]
     for step, spans in steps.items():
         for span in spans:

@@ -25,14 +25,14 @@ class Costs:
         """The textbook's costs: either half of a backward pass takes as long as the forward pass."""
         return cls(forward, forward, forward, link_delay)
 
-    def times(self, factor: float) -> "Costs":
-        """With every stage's work scaled, and nothing else."""
-        return replace(
-            self,
-            forward=[cost * factor for cost in self.forward],
-            input_gradient=[cost * factor for cost in self.input_gradient],
-            weight_gradient=[cost * factor for cost in self.weight_gradient],
+    def times(self, factor: float | Sequence[float]) -> "Costs":
+        """With the stages' work scaled, all alike or each by its own factor, and nothing else."""
+        factors = factor if isinstance(factor, Sequence) else [factor] * len(self.forward)
+        forward, input_gradient, weight_gradient = (
+            [cost * factor for cost, factor in zip(costs, factors, strict=True)]
+            for costs in (self.forward, self.input_gradient, self.weight_gradient)
         )
+        return replace(self, forward=forward, input_gradient=input_gradient, weight_gradient=weight_gradient)
 
     def per_stage(self) -> list[float]:
         return [sum(costs) for costs in zip(self.forward, self.input_gradient, self.weight_gradient, strict=True)]

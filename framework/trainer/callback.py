@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from framework.components import build
 from framework.settings import Component
@@ -16,6 +16,9 @@ class Callback:
     A callback needs no collectives: `trainer.evaluate` and its like drive all ranks for it. It is also built
     once before launch, to check its settings, so its constructor should do no work.
     """
+
+    priority: ClassVar[int] = 0
+    """A callback with a higher one goes first, wherever it stands in `callbacks`."""
 
     def before_training(self, trainer: Trainer) -> None:
         """All ranks are up, and `trainer.step` is 0."""
@@ -37,4 +40,5 @@ class Callback:
 
 
 def build_callbacks(components: Mapping[str, Component]) -> list[Callback]:
-    return [build(Callback, component, f"callbacks.{name}") for name, component in components.items()]
+    built = [build(Callback, component, f"callbacks.{name}") for name, component in components.items()]
+    return sorted(built, key=lambda callback: -callback.priority)

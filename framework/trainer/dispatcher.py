@@ -25,9 +25,10 @@ class Dispatcher:
         self._settings, self._link = job.settings.parallelism, link
         self._schedule = build_schedule(self._settings)
         placement, seat = job.ranks.placement, job.ranks.seats[-1]
-        self._token_bytes = placement.architecture.hidden_size * 4
+        self._replicas = placement.grid.replicas
+        self._token_bytes = placement.architecture.hidden_size * job.settings.precision.param_bytes
         rate = _GUESSED_FLOPS["cpu"] * seat.threads if seat.device == "cpu" else _GUESSED_FLOPS["cuda"]
-        self._token_costs = placement.flops(job.dataset.workload).times(1 / rate)
+        self._token_costs = placement.shared_flops(job.dataset.workload).times(1 / (rate * self._replicas))
         self._orders: dict[int, tuple[Costs, Order]] = {}
 
     def plan(self, batch: Sequence[Sample]) -> tuple[Packed, Order]:
@@ -36,25 +37,28 @@ class Dispatcher:
         costs = self.costs(tokens / microbatches)
         if microbatches not in self._orders or _drifted(self._orders[microbatches][0], costs):
             self._orders[microbatches] = costs, self._schedule.order(microbatches, costs)
-        return pack(batch, microbatches), self._orders[microbatches][1]
+        return pack(batch, microbatches, self._replicas), self._orders[microbatches][1]
 
     def observe(self, seconds: Costs, tokens: int) -> None:
         """Takes what a step of so many tokens cost."""
         self._token_costs = seconds.times(1 / tokens)
 
     def costs(self, microbatch_tokens: float) -> Costs:
+        """For one microbatch of every replica, which have so many tokens between them."""
         return replace(
             self._token_costs.times(microbatch_tokens),
             link_delay=self._link.delay_s,
             link_transfer=self._link.seconds_per_byte * self._token_bytes * microbatch_tokens,
         )
 
-    def evaluation_rounds(self, samples: Samples) -> Iterator[Packed]:
-        budget = self._settings.microbatch_tokens
+    def evaluation_rounds(self, samples: Samples) -> Iterator[tuple[Packed, int]]:
+        """Each with the number of its samples."""
+        budget = self._settings.microbatch_tokens * self._replicas
         rounds = math.ceil(samples.lengths.sum() / (budget * _EVALUATION_MICROBATCHES_PER_RANK * self._schedule.pp))
         for numbers in np.array_split(range(len(samples)), min(rounds, len(samples))):
             wanted = max(math.ceil(samples.lengths[numbers].sum() / budget), self._schedule.preferred_microbatches())
-            yield pack([samples[number] for number in numbers], min(wanted, len(numbers)))
+            microbatches = min(wanted, math.ceil(len(numbers) / self._replicas))
+            yield pack([samples[number] for number in numbers], microbatches, self._replicas), len(numbers)
 
 
 def _drifted(old: Costs, new: Costs) -> bool:

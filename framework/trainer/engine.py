@@ -33,13 +33,23 @@ class Engine:
     def link_bytes(self) -> int:
         return self._gateway.bytes if self._gateway else 0
 
-    def step(self, step: int, packed: Packed, order: Order, norm_type: float) -> StepReport:
+    def step(self, step: int, packed: Packed, order: Order, norm_type: float, loss_scale: float) -> StepReport:
         """Computes the gradients. `apply` must follow."""
-        rows = self._ask("step", packed, step=step, order=format_order(order), norm_type=norm_type)
-        return StepReport.combine(rows, norm_type)
+        lines = format_order(order)
+        rows = self._ask("step", packed, step=step, order=lines, norm_type=norm_type, loss_scale=loss_scale)
+        return StepReport.combine(rows, norm_type, loss_scale)
 
-    def apply(self, lr: float, clip_coef: float, dropped: bool) -> None:
-        self._tell("apply", lr=lr, clip_coef=clip_coef, dropped=dropped)
+    def apply(self, lr: float, divisor: float, dropped: bool) -> None:
+        """`divisor` both unscales and clips the gradients."""
+        self._tell("apply", lr=lr, divisor=divisor, dropped=dropped)
+
+    def hashes(self) -> list[tuple[str, int, str]]:
+        """A parameter, a rank and a digest, for each piece that more than one rank holds."""
+        return self._ask("hash")
+
+    def wire_dtypes(self) -> dict[str, torch.dtype]:
+        """Of each parameter's gradient, by its global name."""
+        return {name: getattr(torch, dtype.removeprefix("torch.")) for name, dtype in self._ask("describe")}
 
     def evaluate(self, step: int, packed: Packed) -> float:
         """The loss, summed over the supervised tokens."""
@@ -56,7 +66,7 @@ class Engine:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every parameter by its global name, in model order. Give no other command until it is exhausted."""
         names = self._job.source.family.parameter_names(self._job.source.architecture)
-        remote = [name for name in names if self._job.placement.holder(name) not in self._leader.site.ranks]
+        remote = [name for name in names if self._job.placement.owners(name)[0] not in self._leader.site.ranks]
         requests = (Frame("export", {"name": name}) for name in remote)
         for request in itertools.islice(requests, _EXPORTS_UNDER_WAY):  # to hide the link's delay
             self._send(request)

@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from framework.components import build
 from framework.data.batches import Batches
-from framework.optim.clipping import ClipPolicy
+from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
+from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
 from framework.trainer.callback import Callback
 from framework.trainer.dispatcher import Dispatcher
@@ -31,6 +34,7 @@ class Trainer:
         settings = job.settings
         self._policy = build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
         self._lr_schedule = build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
+        self._scaler = LossScaler(settings.precision)
         self._callbacks = callbacks
         self._batches = Batches(
             job.dataset.parts["train"],
@@ -66,20 +70,28 @@ class Trainer:
         if (samples := self.job.dataset.parts.get(part)) is None:
             return None
         loss, done = 0.0, 0
-        for packed in self.dispatcher.evaluation_rounds(samples):
+        for packed, count in self.dispatcher.evaluation_rounds(samples):
             for callback in self._callbacks:
                 callback.during_evaluation(self, part, done, len(samples))
             loss += self.engine.evaluate(self.step, packed)
-            done += sum(map(len, packed.lengths))
+            done += count
         return loss / samples.supervised_tokens
+
+    def communication_dtype(self, parameter: str) -> torch.dtype:
+        """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""
+        for name, dtype in self.engine.wire_dtypes().items():
+            if parameter in (name, *self.job.ranks.source.family.tensor_names(name)):
+                return dtype
+        raise KeyError(f"The model has no parameter {parameter}.")
 
     def _train_step(self) -> None:
         step, started, link_bytes = self.step + 1, time.perf_counter(), self.engine.link_bytes
         packed, order = self.dispatcher.plan(self._batches[step])
-        report = self.engine.step(step, packed, order, self._policy.norm_type)
-        clip = self._policy.decide(report.grad_norm)
+        report = self.engine.step(step, packed, order, self._policy.norm_type, self._scaler.scale)
+        norm = report.grad_norm
+        clip = AdaptiveGradClipInfo(norm) if self._scaler.overflowed(norm) else self._policy.decide(norm)
         lr = self.engine.peak_lr * self._lr_schedule.factor(step, self.total_steps)
-        self.engine.apply(lr, clip.clip_coef, dropped=clip.zero_grad_flag)
+        self.engine.apply(lr, clip.clip_coef * self._scaler.scale, dropped=clip.zero_grad_flag)
 
         seconds, tokens = time.perf_counter() - started, len(packed.tokens)
         self.dispatcher.observe(report.seconds, tokens)
@@ -93,6 +105,7 @@ class Trainer:
             "perf/step_seconds": seconds,
             "perf/tokens_per_second": tokens / seconds,
             **replace(clip, weight_norm=report.weight_norm, num_zero_grad=report.zero_gradients).metrics(),
+            **self._scaler.update(norm),
         }
         if self.job.ranks.placement.topology.has_link:
             self.metrics["link/bytes"] = self.engine.link_bytes - link_bytes

@@ -10,6 +10,8 @@ from framework.link.frames import Frame
 from framework.link.gateway import Gateway
 from framework.link.handshake import answer_ping, greet
 from framework.link.wire import Wire
+from framework.optim.precision import Precision
+from framework.pipeline.groups import Groups
 from framework.pipeline.site import Site
 from framework.pipeline.wiring import Wiring, incoming_lanes
 from framework.trainer.job import RankJob
@@ -35,16 +37,17 @@ class Rank:
     @classmethod
     def join(cls, job: RankJob, rank: int, rendezvous: Rendezvous) -> "Rank":
         placement, timeout_s = job.placement, job.settings.trainer.timeout_s
-        name, device = placement.site(rank), torch.device(job.seats[rank].device)
-        site = Site(placement.site_ranks(rank), rank, rendezvous.store(name), device, timeout_s)
+        name, device = placement.grid.site(rank), torch.device(job.seats[rank].device)
+        site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, timeout_s)
         gateway = None
         if placement.topology.has_link and rank == site.root:
             rendezvous.connect(wire := Wire(job.settings.link), name)
             peer = "cloud" if name == "edge" else "edge"
-            gateway = Gateway(wire, incoming_lanes(placement.topology, site.ranks), peer, timeout_s)
+            gateway = Gateway(wire, incoming_lanes(placement, site.ranks), peer, timeout_s)
             greet(gateway, {**asdict(placement.architecture), "layers": list(placement.layers)})
-        wiring = Wiring(placement.topology, site, gateway)
-        return cls(site, gateway, wiring, Worker(job, site, wiring))
+        groups, precision = Groups.create(placement, site), Precision(job.settings.precision)
+        wiring = Wiring(placement, site, groups.tp, gateway, precision.param_dtype)
+        return cls(site, gateway, wiring, Worker(job, site, groups, wiring, precision))
 
     def serve(self, command: Frame) -> Frame | None:
         """Has this rank's whole site serve `command`."""

@@ -35,19 +35,19 @@ class StepReport:
     weight_norm: float
     zero_gradients: int
     seconds: Costs
-    """For all the step's microbatches together."""
+    """Of each stage's slowest rank, for all its microbatches together."""
 
     @classmethod
-    def combine(cls, rows: Sequence[Sequence[float]], norm_type: float) -> "StepReport":
+    def combine(cls, rows: Sequence[Sequence[float]], norm_type: float, loss_scale: float = 1.0) -> "StepReport":
         """Each row is one rank's loss, `norms.statistics` and `timings`."""
         losses, grad_norms, weight_norms, zeros, updates, *stages = zip(*rows, strict=True)
-        sums = [sum(column) for column in stages]
+        slowest = [max(column) for column in stages]
         return cls(
             loss_sum=sum(losses),
-            grad_norm=_norm(grad_norms, norm_type),
+            grad_norm=_norm(grad_norms, norm_type) / loss_scale,
             weight_norm=_norm(weight_norms, 2),
             zero_gradients=int(sum(zeros)),
-            seconds=Costs(sums[0::3], sums[1::3], sums[2::3], update=max(updates)),
+            seconds=Costs(slowest[0::3], slowest[1::3], slowest[2::3], update=max(updates)),
         )
 
 

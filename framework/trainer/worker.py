@@ -1,23 +1,28 @@
 """One rank's share of each command."""
 
 import functools
+import hashlib
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from framework.data.batches import IGNORED
 from framework.errors import LinkError
 from framework.link.frames import Frame
-from framework.model.architecture import EMBEDDING
+from framework.model.chunk import ChunkOptions
+from framework.model.pieces import Piece
 from framework.model.rank_model import RankModel
 from framework.model.weights import initializer
+from framework.optim.holdings import Holdings
 from framework.optim.norms import statistics
 from framework.optim.optimizer import Updater
-from framework.pipeline.executor import Executor
+from framework.optim.precision import Precision
+from framework.pipeline.executor import Executor, Replica
+from framework.pipeline.groups import Groups
 from framework.pipeline.site import Site
 from framework.pipeline.stage import Round, Stage
 from framework.pipeline.stopwatch import Stopwatch
@@ -33,86 +38,126 @@ from framework.trainer.reports import timings
 class Worker:
     """All ranks of a site serve each command together. What the root returns is the site's reply."""
 
-    def __init__(self, job: RankJob, site: Site, wiring: Wiring) -> None:
-        self._site, self._placement, self._topology = site, job.placement, job.placement.topology
-        architecture = job.source.architecture
-        initial = initializer(job.source, job.weight_files, job.settings.seed)
-        self.model = RankModel(architecture, job.placement.parts(site.rank), initial, site.alone, site.device)
-        self.updater = Updater(self.model.weights.values(), job.settings.optimizer.algorithm)
-        self._stopwatch = Stopwatch(site.rank, site.device)  # of the latest step
-        self._executor = Executor(self._topology, wiring.channels, architecture.hidden_size)
-        self._program = functools.lru_cache(maxsize=16)(self._checked_program)
+    def __init__(self, job: RankJob, site: Site, groups: Groups, wiring: Wiring, precision: Precision) -> None:
+        placement, parallelism, architecture = job.placement, job.settings.parallelism, job.source.architecture
+        self._site, self._placement, self._wiring, self._precision = site, placement, wiring, precision
+        self._position = placement.grid.position(site.rank)
 
-        ends = self._topology.stage_ranks[0], self._topology.stage_ranks[-1]
-        apart = architecture.share_embeddings_and_output_weights and ends[0] != ends[1]
-        group = site.device_group(ends) if apart else None
-        self._tied_group = group if site.rank in ends else None
+        sequence_parallel = parallelism.sequence_parallel and groups.tp.size() > 1
+        options = ChunkOptions(
+            site.device, groups.tp, groups.alone, precision.param_dtype, sequence_parallel, parallelism.recompute
+        )
+        self.model = RankModel(architecture, placement.parts(self._position.pp_rank), options)
+        self.holdings = Holdings(self.model, placement, site, groups, precision, parallelism.zero_stage)
+        self.holdings.initialise(initializer(job.source, job.weight_files, job.settings.seed))
+        self.updater = Updater((holding.master for holding in self.holdings.values()), job.settings.optimizer.algorithm)
+
+        self._stopwatch = Stopwatch(site.rank, site.device)  # of the latest step
+        self._executor = Executor(placement.topology, architecture.hidden_size)
+        self._program = functools.lru_cache(maxsize=16)(self._checked_program)
 
     def serve(self, command: Frame) -> Frame | None:
         handlers: dict[str, Callable[..., Frame | None]] = {
             "introduce": self._introduce,
+            "describe": self._describe,
             "step": functools.partial(self._step, command.tensors),
             "apply": self._apply,
             "evaluate": functools.partial(self._evaluate, command.tensors),
             "export": self._export,
+            "hash": self._hash,
             "trace": self._trace,
         }
         if command.kind not in handlers:
             raise LinkError(f"There is no command {command.kind!r:.40}.")
-        return handlers[command.kind](**command.fields)
+        with torch.autocast(self._site.device.type, enabled=False):  # whatever a callback has turned on
+            return handlers[command.kind](**command.fields)
 
     def _introduce(self) -> Frame:
-        rank = self._site.rank
-        return self._collect(
-            [{"site": self._placement.site(rank), "rank": rank, "host": socket.gethostname(), "pid": os.getpid()}]
-        )
+        site, rank = self._placement.grid.site(self._site.rank), self._site.rank
+        return self._collect([{"site": site, "rank": rank, "host": socket.gethostname(), "pid": os.getpid()}])
+
+    def _describe(self) -> Frame:
+        return self._collect([(name, str(holding.wire_dtype)) for name, holding in self.holdings.items()])
 
     def _step(
-        self, data: Mapping[str, Tensor], step: int, lengths: list[list[int]], order: list[str], norm_type: float
+        self,
+        data: Mapping[str, Tensor],
+        step: int,
+        lengths: list[list[int]],
+        order: list[str],
+        norm_type: float,
+        loss_scale: float,
     ) -> Frame:
-        """Leaves the gradients in place for `apply`."""
+        """Leaves the gradients, times `loss_scale`, in place for `apply`."""
         last_update = [span for span in self._stopwatch.spans() if span.name == UPDATE]
         self._stopwatch = Stopwatch(self._site.rank, self._site.device)
-        program = self._program(len(lengths), tuple(order))
-        loss = self._play(program, Round(step, True, lengths, data), self._stopwatch)
+        supervised_tokens = int((data["targets"] != IGNORED).sum()) if data else 1
+        loss = self._play(Round(step, lengths, data, loss_scale / supervised_tokens), tuple(order), self._stopwatch)
         with self._stopwatch.span(NORM):
-            self.model.finish_gradients()
-            if self._tied_group:
-                dist.all_reduce(self.model.weights[EMBEDDING].grad, group=self._tied_group)
-            counted = [weight for name, weight in self.model.weights.items() if name not in self.model.copies]
+            self.holdings.sum_gradients()
+            counted = [holding.master for holding in self.holdings.values() if holding.counted]
             numbers = torch.cat([loss[None], statistics(counted, norm_type, self._site.device)]).tolist()
-        return self._report(numbers + timings([*last_update, *self._stopwatch.spans()], self._topology.stages))
+        spans = [*last_update, *self._stopwatch.spans()]
+        return self._report(numbers + timings(spans, self._placement.topology.stages))
 
-    def _apply(self, lr: float, clip_coef: float, dropped: bool) -> None:
+    def _apply(self, lr: float, divisor: float, dropped: bool) -> None:
         """Has no reply, so the leader can start the next step while the verdict is still on its way."""
         with self._stopwatch.span(UPDATE):
             if dropped:
                 self.updater.discard()
             else:
-                self.updater.apply(lr, clip_coef)
+                self.updater.apply(lr, divisor)
+                self.holdings.follow_masters()
 
     def _evaluate(self, data: Mapping[str, Tensor], step: int, lengths: list[list[int]]) -> Frame:
         unread = Stopwatch(self._site.rank, self._site.device)
-        loss = self._play(self._program(len(lengths), None), Round(step, False, lengths, data), unread)
+        loss = self._play(Round(step, lengths, data, None), None, unread)
+        self.holdings.sharding.end_round()
         return self._report([float(loss)])
 
     def _export(self, name: str) -> Frame:
-        holder = self._placement.holder(name)
-        tensors = {name: self.model.weights[name].detach().cpu()} if holder == self._site.rank else {}
-        return self._site.fetch(Frame("weights", {}, tensors), holder)
+        """The root puts the parameter together from its pieces."""
+        own = {name: self.holdings[name].value.cpu()} if name in self.holdings else {}
+        frames = {rank: self._site.fetch(Frame("weights", {}, own), rank) for rank in self._placement.owners(name)}
+        if self._site.rank != self._site.root:
+            return Frame("weights")
+        whole = torch.empty(self._placement.architecture.shape(name), dtype=self._precision.param_dtype)
+        pieces = {self._placement.piece(name, rank): frame.tensors[name] for rank, frame in frames.items()}
+        Piece.whole(whole.shape).fill(whole, pieces)
+        return Frame("weights", {}, {name: whole})
+
+    def _hash(self) -> Frame:
+        """Of each piece that another rank holds too."""
+        rows = []
+        for name, holding in self.holdings.items():
+            if len(self._placement.holders(name)) > len(self._placement.owners(name)):
+                digest = hashlib.sha256()
+                for tensor in {tensor.dtype: tensor for tensor in (holding.master.detach(), holding.value)}.values():
+                    digest.update(tensor.cpu().view(torch.uint8).numpy().data)
+                rows.append((name, self._site.rank, digest.hexdigest()))
+        return self._collect(rows)
 
     def _trace(self) -> Frame:
         return self._collect(self._stopwatch.spans())
 
-    def _play(self, program: Program, round: Round, stopwatch: Stopwatch) -> Tensor:
-        stages = {stage: Stage(chunk, round, self._site.device) for stage, chunk in self.model.chunks.items()}
-        self._executor.play(program, stages, round, stopwatch)
-        return stages[max(stages)].loss
+    def _play(self, round: Round, order: tuple[str, ...] | None, stopwatch: Stopwatch) -> Tensor:
+        """Returns this rank's share of the loss."""
+        microbatches, device = len(round.lengths) // self._placement.grid.replicas, self._site.device
+        replicas = []
+        for replica, channels in self._wiring.channels.items():
+            part = round.part(replica * microbatches, (replica + 1) * microbatches)
+            stages = {stage: Stage(self.model, stage, part, self._precision, device) for stage in self.model.chunks}
+            replicas.append(Replica(part, stages, channels))
+        self.holdings.sharding.begin_round()
+        self._executor.play(self._program(microbatches, order), replicas, stopwatch)
+        loss = torch.stack([stage.loss for replica in replicas for stage in replica.stages.values()]).sum()
+        return loss if self._position.tp_rank == 0 else torch.zeros_like(loss)
 
     def _checked_program(self, microbatches: int, lines: tuple[str, ...] | None) -> Program:
         """Without an order, the program of an evaluation."""
-        order = forward_only(self._topology, microbatches) if lines is None else parse_order(lines)
-        return check(order, self._topology, microbatches, training=lines is not None)[self._site.rank]
+        topology = self._placement.topology
+        order = forward_only(topology, microbatches) if lines is None else parse_order(lines)
+        return check(order, topology, microbatches, training=lines is not None)[self._position.pp_rank]
 
     def _report(self, numbers: list[float]) -> Frame:
         return Frame("report", {"rows": self._site.gather(torch.tensor(numbers, dtype=torch.float64))})

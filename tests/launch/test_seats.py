@@ -5,15 +5,18 @@ import pytest
 from framework import UserError
 from framework.config import compose, read_settings, resolve
 from framework.launch.checks import check_settings
-from framework.launch.seats import assign_seats
+from framework.launch.seats import Machine, assign_seats
 from framework.placement import Workload, place
 
 
 def seats(overrides, gpus, cores=8, device="auto"):
     settings = read_settings(resolve(compose(["model=tiny", *overrides.split()])))
     checked, workload = check_settings(settings), Workload(10, 0.01)
-    placement = place(checked.model.architecture, checked.schedule.topology, "auto", workload)
-    return assign_seats(placement, workload, replace(settings.trainer, device=device), gpus, cores)
+    placement = place(checked.model.architecture, checked.schedule.topology, settings.parallelism, workload)
+    ranks, gpus = placement.grid.ranks, gpus if isinstance(gpus, list) else [gpus]
+    each = len(ranks) // len(gpus)
+    machines = [Machine(ranks[index * each :][:each], range(count), cores) for index, count in enumerate(gpus)]
+    return assign_seats(placement, workload, replace(settings.trainer, device=device), machines)
 
 
 @pytest.mark.parametrize(
@@ -24,6 +27,8 @@ def seats(overrides, gpus, cores=8, device="auto"):
         ("parallelism=ldt", 1, "cuda:0 cuda:0"),
         ("parallelism=ldt parallelism.pp=3", 1, "cuda:0 cpu cpu"),
         ("parallelism=ldt parallelism.pp=3", 3, "cuda:2 cuda:0 cuda:1"),
+        ("parallelism=pp parallelism.dp=2", [2, 2], "cuda:0 cuda:1 cuda:0 cuda:1"),
+        ("parallelism=pp parallelism.dp=2", [2, 1], "cpu cpu cpu cpu"),
     ],
 )
 def test_a_site_takes_gpus_only_if_each_rank_gets_its_own(overrides, gpus, devices):
@@ -31,7 +36,7 @@ def test_a_site_takes_gpus_only_if_each_rank_gets_its_own(overrides, gpus, devic
 
 
 def test_cuda_without_enough_gpus_is_refused():
-    with pytest.raises(UserError, match="needs a GPU for each of 2 ranks, and this machine has 1"):
+    with pytest.raises(UserError, match="needs a GPU for each of 2 ranks, and their machine has 1"):
         seats("parallelism=pp", gpus=1, device="cuda")
 
 

@@ -103,7 +103,10 @@ def test_the_handshake_names_a_difference(connect):
     [(1, 0, torch.ones(3, 5)), (1, 0, torch.ones(3, 4).double()), (2, 0, torch.ones(3, 4)), (1, 1, torch.ones(3, 4))],
 )
 def test_a_tensor_that_is_not_the_one_due_is_refused(connect, step, microbatch, tensor):
-    edge, cloud = (LinkChannel(Gateway(wire, [(0, 1)], "peer", 20), (0, 1), torch.device("cpu")) for wire in connect())
+    edge, cloud = (
+        LinkChannel(Gateway(wire, [(0, 1)], "peer", 20), (0, 1), 0, torch.device("cpu"), torch.float32)
+        for wire in connect()
+    )
     edge.send(step, Transfer(0, 1, microbatch), tensor)
     with pytest.raises(LinkError, match="in place of"):
         cloud.receive(1, Transfer(0, 1, 0), (3, 4))()

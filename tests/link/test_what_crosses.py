@@ -13,9 +13,9 @@ FIELDS = {
     "up": {
         "introduce": set(),
         "ping": set(),
-        "step": {"step", "lengths", "order", "norm_type"},
+        "step": {"step", "lengths", "order", "norm_type", "loss_scale"},
         "evaluate": {"step", "lengths"},
-        "apply": {"lr", "clip_coef", "dropped"},
+        "apply": {"lr", "divisor", "dropped"},
         "export": {"name"},
         "trace": set(),
         "stop": set(),
@@ -109,3 +109,11 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
 
     for row in run.metrics()[1:-1]:  # The last step's number is shared with an evaluation.
         assert 0 < row["link/bytes"] - tensor_bytes[row["step"]] < 3000
+
+
+def test_an_activation_crosses_once_however_many_ranks_share_it(train):
+    def link_bytes(*sizes):
+        return train("parallelism=ldt", "trainer.steps=1", *sizes).metrics()[0]["link/bytes"]
+
+    sizes = "parallelism.tp=2", "parallelism.edge_tp=2", "parallelism.sequence_parallel=true"
+    assert link_bytes(*sizes) == pytest.approx(link_bytes(), rel=1e-3)

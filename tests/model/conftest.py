@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from framework.grid import Grid
+from framework.model.chunk import ChunkOptions
 from framework.model.rank_model import RankModel
 from framework.model.source import find_model
 from framework.model.weights import initializer
@@ -18,9 +20,14 @@ def build():
     def make(path, layers=None, stage_ranks=None, rank=0, files=None):
         source = find_model(ModelSettings(str(path), None))
         layers = layers or (source.architecture.num_layers,)
-        placement = Placement(source.architecture, Topology(stage_ranks or (0,) * len(layers)), layers)
+        topology = Topology(stage_ranks or (0,) * len(layers))
+        placement = Placement(source.architecture, topology, layers, Grid.of(topology))
+        options = ChunkOptions(torch.device("cpu"), dist.group.WORLD, dist.group.WORLD)
+        model = RankModel(source.architecture, placement.parts(rank), options).to_empty(device="cpu")
+        model.weights = {name: module.get_parameter(attribute) for name, module, attribute in model.owners()}
         initial = initializer(source, files or source.weight_files(), seed=0)
-        model = RankModel(source.architecture, placement.parts(rank), initial, dist.group.WORLD, torch.device("cpu"))
+        for name, weight in model.weights.items():
+            weight.detach().copy_(initial(name, weight.shape))
         model.source, model.placement = source, placement
         return model
 

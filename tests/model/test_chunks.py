@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from megatron.core.models.gpt import GPTModel
@@ -5,13 +7,17 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
+from framework.config import compose, read_settings, resolve
 from framework.model.export import export
-from framework.model.head import head_loss
 from framework.model.tokenizer import load_tokenizer
+from framework.model.vocabulary import Table
 from framework.model.weights import fuse
+from framework.optim.precision import Precision
 from framework.pipeline.stage import Round, Stage
 from framework.schedules import Action, Kind
 from tests import oracle
+
+FP32, CPU = Precision(read_settings(resolve(compose())).precision), torch.device("cpu")
 
 
 @torch.no_grad()
@@ -40,7 +46,7 @@ def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
     theirs, ours = oracle.load(smollm2.path).double(), build(smollm2.path)
     torch.nn.functional.cross_entropy(theirs(tokens[None]).logits[0, :-1], tokens[1:]).backward()
     data = {"tokens": tokens, "targets": torch.cat([tokens[1:], torch.tensor([-100])])}
-    stage = Stage(ours.chunks[0], Round(1, True, [[len(tokens)]], data), torch.device("cpu"))
+    stage = Stage(ours, 0, Round(1, [[len(tokens)]], data, scale=1 / (len(tokens) - 1)), FP32, CPU)
     for kind in Kind.FORWARD, Kind.BACKWARD:
         stage.play(Action(kind, 0, 0), None)
     ours.finish_gradients()
@@ -88,7 +94,7 @@ def test_a_tied_head_is_the_embedding_itself(build, models, name):
 def test_deferred_weight_gradients_wait_and_cost_no_extra_product(build, models):
     def play(*kinds):
         model = build(models["tied"], (1, 6, 1), (0, 1, 0), rank=1)
-        stage = Stage(model.chunks[1], Round(1, True, [[5, 7]], {}), torch.device("cpu"))
+        stage = Stage(model, 1, Round(1, [[5, 7]], {}, scale=1.0), FP32, CPU)
         generator = torch.Generator().manual_seed(0)
         stage.play(Action(Kind.FORWARD, 1, 0), torch.randn(12, 36, generator=generator))
         matrices = [weight for weight in model.parameters() if weight.ndim == 2]
@@ -105,7 +111,7 @@ def test_deferred_weight_gradients_wait_and_cost_no_extra_product(build, models)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 100])
-def test_the_chunked_head_equals_cross_entropy(rows):
+def test_the_chunked_head_equals_cross_entropy(build, models, rows):
     hidden, weight, targets = (
         (torch.randn(10, 8) * 9).requires_grad_(),
         torch.randn(50, 8, requires_grad=True),
@@ -113,8 +119,11 @@ def test_the_chunked_head_equals_cross_entropy(rows):
     )
     expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     gradients = torch.autograd.grad(expected * 0.25, [hidden, weight])
-    loss, hidden_gradient = head_loss(hidden, weight, targets, 0.25, logits_at_once=50 * rows)
-    torch.testing.assert_close([loss.float(), hidden_gradient, weight.grad], [expected.detach(), *gradients])
+    architecture = replace(build(models["tied"]).source.architecture, vocab_size=50, hidden_size=8)
+    head = Table(architecture, torch.distributed.group.WORLD, torch.float32, None, logits_at_once=50 * rows)
+    head.weight.detach().copy_(weight)
+    loss, hidden_gradient = head(hidden, targets, 0.25)
+    torch.testing.assert_close([loss.float(), hidden_gradient, head.weight.grad], [expected.detach(), *gradients])
 
 
 def test_import_then_export_in_shards_gives_the_same_tensors(build, models, tmp_path):

@@ -26,6 +26,22 @@ LAYOUTS = [
     ("untied", "dualpipev", "pp=3 microbatches=7"),
     ("tied", "dualpipev", "pp=4"),
     ("tied", "dualpipev", "pp=1"),
+    ("tied", "single", "dp=3 recompute=true"),
+    ("untied", "single", "dp=2 zero_stage=1 microbatches=2"),
+    ("tied", "single", "dp=3 zero_stage=2 microbatches=2"),
+    ("untied", "single", "dp=2 zero_stage=3 microbatches=2 recompute=true"),
+    ("tied", "single", "dp=4 zero_stage=3 optimizer_replicas=2"),
+    ("tied", "single", "tp=2"),
+    ("untied", "single", "tp=2 sequence_parallel=true recompute=true microbatches=3"),
+    ("tied", "pp", "dp=2 zero_stage=3"),
+    ("tied", "pp", "tp=2 sequence_parallel=true layers=[8,0]"),
+    ("tied", "vpp", "dp=2 zero_stage=2"),
+    ("untied", "dualpipev", "dp=2 zero_stage=3"),
+    ("tied", "dualpipev", "pp=1 dp=2 tp=2 sequence_parallel=true zero_stage=2"),
+    ("tied", "ldt", "dp=2 tp=2 zero_stage=3"),
+    ("untied", "ldt", "pp=3 dp=2 order=fixed"),
+    ("tied", "ldt", "edge_tp=2 sequence_parallel=true"),
+    ("tied", "ldt", "edge_tp=2 edge_dp=2 dp=4 zero_stage=1"),
 ]
 
 
@@ -48,6 +64,7 @@ def test_every_layout_learns_what_transformers_does(train, models, uneven, model
         ("inf", "dualpipev", ""),
         ("12", "pp", "layers=[8,0]"),
         ("inf", "ldt", ""),
+        ("1", "single", "dp=2 tp=2 zero_stage=1"),
     ],
 )
 def test_any_norm_under_any_layout(train, models, uneven, norm_type, name, settings):
@@ -57,11 +74,21 @@ def test_any_norm_under_any_layout(train, models, uneven, norm_type, name, setti
     oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven, float(norm_type)))
 
 
-@pytest.mark.parametrize(("name", "gpus"), [("single", 1), ("ldt", 1), ("pp", 2), ("vpp", 2), ("dualpipev", 2)])
-def test_on_cuda(train, models, uneven, name, gpus):
+@pytest.mark.parametrize(
+    ("name", "settings", "gpus"),
+    [
+        ("single", "recompute=true", 1),
+        ("ldt", "", 1),
+        *((name, "", 2) for name in ("pp", "vpp", "dualpipev")),
+        *(("ldt", f"dp=2 zero_stage={stage}", 2) for stage in range(4)),
+        ("ldt", "tp=2 sequence_parallel=true", 2),
+        ("dualpipev", "dp=2 zero_stage=3", 4),
+    ],
+)
+def test_on_cuda(train, models, uneven, name, settings, gpus):
     if torch.cuda.device_count() < gpus:
         pytest.skip(f"needs {gpus} GPU(s)")
-    run = train(*oracle.overrides(models["tied"], uneven), f"parallelism={name}", "trainer.device=cuda")
+    run = train(*oracle.overrides(models["tied"], uneven), *layout(name, settings), "trainer.device=cuda")
     oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
 
 
@@ -72,9 +99,10 @@ def test_a_dropped_step_leaves_weights_moments_and_decay_alone_on_both_sites(tra
     assert run.metrics()[2]["clip/weight_norm"] == run.metrics()[3]["clip/weight_norm"]
 
 
-def test_the_plan_changes_no_bit(train, models, uneven):
+@pytest.mark.parametrize("sizes", ["microbatches=8", "microbatches=4 dp=2 zero_stage=2"])
+def test_the_plan_changes_no_bit(train, models, uneven, sizes):
     variants = ["parallelism.order=fixed"], ["parallelism.max_in_flight=1"], ["link.delay_ms=20"]
-    common = [*oracle.overrides(models["tied"], uneven), *layout("ldt", "microbatches=8 layers=[2,4,2]")]
+    common = [*oracle.overrides(models["tied"], uneven), *layout("ldt", f"{sizes} layers=[2,4,2]")]
     first, *others = (oracle.flat(oracle.load(train(*common, *v).path / "hf").parameters()) for v in variants)
     assert all(torch.equal(first, other) for other in others)
 
@@ -91,15 +119,15 @@ def test_random_weights_depend_on_the_seed_and_not_on_the_layout(train):
     assert not torch.equal(single[first], reseeded[first])
 
 
-@pytest.mark.parametrize("name", ["ldt", "vpp", "dualpipev"])
-def test_evaluation_takes_one_sample_or_several_rounds(train, models, uneven, tmp_path, name):
+@pytest.mark.parametrize(("name", "sizes"), [("ldt", "dp=3 zero_stage=3"), ("vpp", ""), ("dualpipev", "")])
+def test_evaluation_takes_one_sample_or_several_rounds(train, models, uneven, tmp_path, name, sizes):
     lines = (uneven / "train.jsonl").read_text().splitlines(keepends=True)
     files = {"val": tmp_path / "one.jsonl", "test": tmp_path / "many.jsonl"}
     files["val"].write_text(lines[0])
     files["test"].write_text("".join(lines + lines[:14]))
     run = train(
         *(f"model.path={models['tied']}", *(f"data.{part}_path={file}" for part, file in files.items())),
-        *(*layout(name, "microbatch_tokens=16"), "trainer.skip_train=true", "callbacks=[evaluate]"),
+        *(*layout(name, f"microbatch_tokens=16 {sizes}"), "trainer.skip_train=true", "callbacks=[evaluate]"),
     )
     (row,) = run.metrics()
     for part, file in files.items():

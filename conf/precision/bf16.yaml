@@ -1,0 +1,5 @@
+defaults:
+  - fp32
+  - _self_
+
+dtype: bfloat16

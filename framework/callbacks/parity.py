@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from framework.errors import HorseshoeError
+from framework.settings import Count
+from framework.trainer.callback import Callback
+
+if TYPE_CHECKING:
+    from framework.trainer.loop import Trainer
+
+
+class ParityError(HorseshoeError):
+    """Ranks that should hold the same weights do not."""
+
+
+@dataclass
+class Parity(Callback):
+    """Compares hashes of every piece of a weight that several ranks hold, and fails the run if they differ."""
+
+    every: Count
+
+    priority = 1  # so that nobody evaluates or exports a bad state
+
+    def __post_init__(self) -> None:
+        self._steps: set[int] = set()
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.step % self.every == 0:
+            self._check(trainer)
+
+    def after_training(self, trainer: Trainer) -> None:
+        self._check(trainer)
+
+    def _check(self, trainer: Trainer) -> None:
+        placement = trainer.job.ranks.placement
+        copies: defaultdict[tuple[str, object], dict[int, str]] = defaultdict(dict)
+        for name, rank, digest in trainer.engine.hashes():
+            copies[name, placement.piece(name, rank)][rank] = digest
+        faults = [(name, digests) for (name, _), digests in copies.items() if len(set(digests.values())) > 1]
+        if faults:
+            name, digests = faults[0]
+            camps: defaultdict[str, list[str]] = defaultdict(list)
+            for rank, digest in digests.items():
+                camps[digest].append(placement.grid.label(rank))
+            others = len({other for other, _ in faults}) - 1
+            raise ParityError(
+                f"At step {trainer.step}, {name} differs between ranks that should hold the same: "
+                f"{' against '.join(' and '.join(camp) for camp in sorted(camps.values(), key=len))}."
+                + f" So do {others} more parameters."
+                * bool(others)
+            )
+        if not copies:
+            trainer.results["Parity"] = "nothing to compare: in this layout, no two ranks hold the same weights"
+            return
+        self._steps.add(trainer.step)
+        trainer.metrics["parity/parameters"] = compared = len({name for name, _ in copies})
+        source = trainer.job.ranks.source
+        total = len(source.family.parameter_names(source.architecture))
+        trainer.results["Parity"] = (
+            f"the copies of {compared} of {total} parameters agreed at {len(self._steps)} "
+            f"step{'s' * (len(self._steps) > 1)}, the last being {trainer.step}"
+        )

@@ -1,0 +1,93 @@
+"""Megatron's transformer layer, with the parts that we plug into it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils.checkpoint import checkpoint
+
+from framework.model.architecture import Architecture
+from framework.model.attention import PackedAttention
+from framework.model.gradients import GradientQueue, Linear, product_dtype
+
+
+class QueuedLinear(nn.Module):
+    """Replaces the product in Megatron's linear layers, which can neither wait nor autocast on a CPU."""
+
+    queue: GradientQueue
+
+    def _forward_impl(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        allreduce_dgrad: bool,
+        sequence_parallel: bool,
+        tp_group: ProcessGroup | None,
+        **_: Any,
+    ) -> Tensor:
+        assert bias is None
+        inputs, submit = input.to(product_dtype(weight)), functools.partial(self.queue.submit, self)
+        if sequence_parallel:
+            inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
+        elif allreduce_dgrad:
+            inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
+        return Linear.apply(inputs, weight, submit, tp_group if sequence_parallel else None)
+
+
+class _ColumnLinear(QueuedLinear, ColumnParallelLinear):
+    pass
+
+
+class _RowLinear(QueuedLinear, RowParallelLinear):
+    pass
+
+
+class RMSNorm(nn.RMSNorm):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+
+
+class _Layer(TransformerLayer):
+    """Knows its number in the whole model. To recompute it uses torch's checkpoint, as Megatron's needs CUDA."""
+
+    def __init__(self, *, offset: int, recompute: bool, layer_number: int, **arguments: Any) -> None:
+        super().__init__(layer_number=offset + layer_number, **arguments)
+        self._recompute = recompute
+
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
+        if self._recompute and self.training:
+            return checkpoint(super().forward, hidden_states, use_reentrant=False, **arguments)
+        return super().forward(hidden_states, **arguments)
+
+
+def _residual_sum(training: bool, fused: bool) -> Callable[[tuple[Tensor, None], Tensor, float], Tensor]:
+    """Megatron's own rounds the residual stream to the dtype of autocast."""
+    return lambda output_and_bias, residual, dropout: residual + output_and_bias[0]
+
+
+def layer_spec(architecture: Architecture, offset: int, recompute: bool) -> ModuleSpec:
+    attention = SelfAttentionSubmodules(
+        linear_qkv=_ColumnLinear, core_attention=PackedAttention, linear_proj=_RowLinear
+    )
+    mlp = MLPSubmodules(linear_fc1=_ColumnLinear, linear_fc2=_RowLinear)
+    return ModuleSpec(
+        _Layer,
+        params={"offset": offset, "recompute": recompute},
+        submodules=TransformerLayerSubmodules(
+            input_layernorm=RMSNorm,
+            self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+            self_attn_bda=_residual_sum,
+            pre_mlp_layernorm=RMSNorm,
+            mlp=ModuleSpec(MLP, {"ffn_hidden_size": architecture.ffn_hidden_size}, mlp),
+            mlp_bda=_residual_sum,
+        ),
+    )

@@ -1,0 +1,31 @@
+"""The few places where megatron-core assumes CUDA. Names are rebound inside its modules; torch is left alone."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel import mappings
+from megatron.core.transformer import transformer_block
+
+
+class _Except:
+    """Stands in for a module, but for the given attributes."""
+
+    def __init__(self, module: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def redirect(device: torch.device) -> None:
+    # Sequence parallelism allocates the outputs of its collectives on the current GPU.
+    mappings.torch = _Except(torch, cuda=_Except(torch.cuda, current_device=lambda: device))
+    # It calls them by names that torch has deprecated.
+    mappings.dist_all_gather_func = torch.distributed.all_gather_single
+    mappings.dist_reduce_scatter_func = torch.distributed.reduce_scatter_single
+    # And it forks a CUDA generator that belongs to Megatron's global set-up, which we never run.
+    tracker = SimpleNamespace(fork=contextlib.nullcontext)
+    transformer_block.tensor_parallel = _Except(tensor_parallel, get_cuda_rng_tracker=lambda: tracker)

@@ -1,0 +1,81 @@
+"""The embedding and the head: tables with a row a token, whose rows the tensor-parallel ranks share out."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from framework.model.architecture import Architecture
+from framework.model.gradients import Lookup, Work, add_weight_gradient, product_dtype
+from framework.model.pieces import share
+
+LOGITS_AT_ONCE = 1 << 25
+"""128 MiB in fp32: some 680 positions of a 49k vocabulary, which is enough for a fast matrix product."""
+
+
+class Table(nn.Module):
+    """A tied table is one module that is called for both jobs, so that FSDP2 sees its weight once."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        group: dist.ProcessGroup,
+        dtype: torch.dtype,
+        submit: Callable[[nn.Module, Work], None],
+        logits_at_once: int = LOGITS_AT_ONCE,
+    ) -> None:
+        super().__init__()
+        size, padding_idx = architecture.vocab_size, architecture.padding_idx
+        self._group, self._padding_idx = group, -1 if padding_idx is None else padding_idx % size
+        self._start, self._stop = share(size, group.rank(), group.size())
+        self._positions_at_once = max(1, logits_at_once * group.size() // size)
+        self.weight = nn.Parameter(torch.empty(self._stop - self._start, architecture.hidden_size, dtype=dtype))
+        self.submit = submit
+
+    def forward(self, inputs: Tensor, targets: Tensor | None = None, scale: float | None = None) -> Any:
+        """Without `targets` it is the embedding, and with them the head."""
+        return self._look_up(inputs) if targets is None else self._loss(inputs, targets, scale)
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        """Tokens of other ranks get zeros, so the sum over the group is the embedding."""
+        rows, ours = self._rows(tokens)
+        trained = ours & (tokens != self._padding_idx)
+        return Lookup.apply(rows, trained, self.weight, functools.partial(self.submit, self)) * ours[:, None]
+
+    @torch.no_grad()
+    def _loss(self, hidden: Tensor, targets: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
+        """The summed cross-entropy of `hidden` (positions x width), without ever holding all the logits.
+
+        With a `scale`, it also differentiates `scale` times that sum while the logits are at hand: the
+        weight's gradient is added to `weight.grad`, and that of `hidden` is returned.
+        """
+        weight = self.weight.to(product_dtype(self.weight))
+        loss = hidden.new_zeros((), dtype=torch.float64)
+        gradient = None if scale is None else torch.empty_like(hidden)
+        for start in range(0, len(hidden), self._positions_at_once):
+            positions = slice(start, start + self._positions_at_once)
+            inputs, (wanted, ours) = hidden[positions].to(weight.dtype), self._rows(targets[positions, None])
+            logits = (inputs @ weight.T).float()
+            logits -= self._reduce(logits.amax(dim=1, keepdim=True), dist.ReduceOp.MAX)
+            wanted_logits = logits.gather(1, wanted) * ours
+            wanted_logits, totals = self._reduce(torch.stack([wanted_logits, logits.exp_().sum(dim=1, keepdim=True)]))
+            loss += (totals.log() - wanted_logits).sum(dtype=torch.float64)
+            if gradient is not None and scale is not None:
+                logits *= scale / totals
+                slopes = logits.scatter_add_(1, wanted, ours * -scale).to(weight.dtype)
+                gradient[positions] = slopes @ weight
+                add_weight_gradient(self.weight, slopes, inputs)
+        return loss, None if gradient is None else self._reduce(gradient)
+
+    def _rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's row on this rank, or 0, and whether this rank has it."""
+        ours = (tokens >= self._start) & (tokens < self._stop)
+        return (tokens - self._start) * ours, ours
+
+    def _reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+        if self._group.size() > 1:
+            dist.all_reduce(tensor, operation, self._group)
+        return tensor

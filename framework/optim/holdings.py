@@ -1,0 +1,107 @@
+"""What one rank holds of each parameter, and how its gradient is summed with those of other ranks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from framework.model.architecture import EMBEDDING
+from framework.model.gradients import gradient_of
+from framework.model.pieces import Piece
+from framework.model.rank_model import RankModel
+from framework.model.weights import Initializer
+from framework.optim.precision import Precision
+from framework.optim.zero import Sharding
+from framework.pipeline.groups import Groups
+from framework.pipeline.site import Site
+from framework.placement import Placement
+
+
+@dataclass(frozen=True)
+class Holding:
+    piece: Piece
+    parameter: nn.Parameter
+    """The model's. Under ZeRO it is a `DTensor`."""
+    master: nn.Parameter
+    """The optimizer's: this piece in fp32. It shares the parameter's memory, unless that is of lower precision."""
+    wire_dtype: torch.dtype
+    """In which its gradient travels between replicas."""
+    counted: bool
+    """Of all the ranks that hold this piece, just one counts it."""
+
+    @property
+    def value(self) -> Tensor:
+        """This piece, as the model computes with it."""
+        return _local(self.parameter.detach())
+
+
+class Holdings(Mapping[str, Holding]):
+    """By global name. Creating it gives the model's weights their memory, and leaves them uninitialised."""
+
+    def __init__(
+        self, model: RankModel, placement: Placement, site: Site, groups: Groups, precision: Precision, zero_stage: int
+    ) -> None:
+        self._model, self._groups, self._placement = model, groups, placement
+        owners = list(model.owners())
+        dtypes = {module: precision.wire_dtype(model.classes_of(name, module)) for name, module, _ in owners}
+        self.sharding = Sharding(model, dtypes, zero_stage, groups.shards, site.device)
+        model.to_empty(device=site.device)
+        self._holdings: dict[str, Holding] = {}
+        for name, module, attribute in owners:
+            parameter, piece = module.get_parameter(attribute), placement.piece(name, site.rank)
+            master = nn.Parameter(_local(parameter.detach()).float())
+            assert master.shape == piece.shape, name
+            self._holdings[name] = Holding(
+                piece, parameter, master, dtypes[module], site.rank in placement.owners(name)
+            )
+
+    def __getitem__(self, name: str) -> Holding:
+        return self._holdings[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holdings)
+
+    def __len__(self) -> int:
+        return len(self._holdings)
+
+    @torch.no_grad()
+    def initialise(self, initial: Initializer) -> None:
+        for name, holding in self.items():
+            shape = torch.Size(self._placement.architecture.shape(name))
+            holding.piece.fill(holding.master, {Piece.whole(shape): initial(name, shape)})
+        self.follow_masters()
+
+    @torch.no_grad()
+    def sum_gradients(self) -> None:
+        """Call after the step's last action. It leaves the whole step's gradients with the masters."""
+        self._model.finish_gradients()
+        self.sharding.end_round()
+        groups = self._groups
+        for name, holding in self.items():
+            gradient, holding.parameter.grad = _local(gradient_of(holding.parameter)), None
+            if self._model.sequence_parallel and not self._placement.is_split(name):
+                _sum(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens only.
+            _sum(gradient, groups.copies, holding.wire_dtype)
+            if name == EMBEDDING:
+                _sum(gradient, groups.tied, gradient.dtype)
+            holding.master.grad = gradient.float()
+
+    @torch.no_grad()
+    def follow_masters(self) -> None:
+        """Call after the masters have changed."""
+        for holding in self.values():
+            if holding.parameter.dtype != holding.master.dtype:
+                holding.value.copy_(holding.master)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _sum(gradient: Tensor, group: dist.ProcessGroup, wire_dtype: torch.dtype) -> None:
+    if group.size() > 1:
+        dist.all_reduce(travelling := gradient.to(wire_dtype), group=group)
+        gradient.copy_(travelling)

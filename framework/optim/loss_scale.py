@@ -1,0 +1,30 @@
+"""Keeps fp16 gradients within range, by the rule of `torch.amp.GradScaler`. It runs on the leader alone."""
+
+import math
+
+from framework.settings import PrecisionSettings
+
+
+class LossScaler:
+    """Under any other precision the scale stays 1, and nothing is an overflow."""
+
+    def __init__(self, precision: PrecisionSettings) -> None:
+        self._settings, self._active = precision.loss_scale, precision.dtype == "float16"
+        self.scale = self._settings.initial if self._active else 1.0
+        self._good_steps = 0
+
+    def overflowed(self, norm: float) -> bool:
+        """At the minimum the scale is not to blame, and the norm is left to the clipping policy."""
+        return self._active and not math.isfinite(norm) and self.scale > self._settings.minimum
+
+    def update(self, norm: float) -> dict[str, float]:
+        """Sets the next step's scale. Returns this step's metrics."""
+        if not self._active:
+            return {}
+        metrics = {"precision/loss_scale": self.scale, "precision/overflow": int(self.overflowed(norm))}
+        self._good_steps = self._good_steps + 1 if math.isfinite(norm) else 0
+        if self.overflowed(norm):
+            self.scale = max(self.scale / 2, self._settings.minimum)
+        elif self._good_steps >= self._settings.growth_interval:
+            self.scale, self._good_steps = self.scale * 2, 0
+        return metrics

@@ -1,0 +1,37 @@
+"""Which dtype is used where. It follows DeepSpeed's `torch_autocast`."""
+
+from collections.abc import Iterable
+
+import torch
+from hydra.utils import get_object
+
+from framework.errors import UserError
+from framework.settings import PrecisionSettings
+
+
+class Precision:
+    def __init__(self, settings: PrecisionSettings) -> None:
+        self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self.param_dtype: torch.dtype = getattr(torch, settings.param_dtype)
+        self._safe = tuple(map(_module_class, settings.lower_precision_safe_modules))
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """For a forward pass."""
+        return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def wire_dtype(self, classes: Iterable[type]) -> torch.dtype:
+        """Of the gradients of a module that counts as any of `classes`."""
+        return self.dtype if any(issubclass(kind, self._safe) for kind in classes) else self.param_dtype
+
+
+def _module_class(name: str) -> type:
+    try:
+        found = get_object(name)
+    except (ImportError, ValueError):
+        found = None
+    if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
+        raise UserError(
+            f"precision.lower_precision_safe_modules has {name}, which is no module class. Give qualified "
+            "names, such as torch.nn.Linear, torch.nn.Embedding or torch.nn.RMSNorm."
+        )
+    return found

@@ -1,0 +1,82 @@
+"""The same command on several machines. Each agent has a working folder of its own."""
+
+import json
+import shutil
+import socket
+import subprocess
+import uuid
+
+import pytest
+
+from framework.run_folder import RunFolder
+from tests import oracle
+from tests.helpers import Torchrun, read_wandb
+
+
+@pytest.fixture
+def machines():
+    """For each of two network namespaces on one cable: its address, and how to run a command in it."""
+    names = [f"hs{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    steps = [
+        f"netns add {names[1]}",
+        f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}",
+        *(f"-n {name} address add 10.77.0.{index + 1}/24 dev cable" for index, name in enumerate(names)),
+        *(f"-n {name} link set {device} up" for name in names for device in ("lo", "cable")),
+    ]
+    try:
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield [(f"10.77.0.{index + 1}", ["ip", "netns", "exec", name]) for index, name in enumerate(names)]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def two_agents(tmp_path, ranks, overrides, address="127.0.0.1", prefixes=((), ())):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["--nnodes=2", f"--master-addr={address}", f"--master-port={probe.getsockname()[1]}"]
+    agents = []
+    for node in range(2):
+        (folder := tmp_path / f"machine{node}").mkdir()
+        options = [*meeting, f"--node-rank={node}", f"--nproc-per-node={ranks[node]}"]
+        agents.append(Torchrun(options, *overrides[node], cwd=folder, prefix=prefixes[node]))
+    return [agent.wait() for agent in agents]
+
+
+def test_a_sweep_on_two_machines_has_one_folder_and_one_wandb_run_a_job(machines, models, uneven, tmp_path):
+    """The first machine is the edge and has the data. The cloud's two ranks are on the second."""
+    (address, first), (_, second) = machines
+    common = [*oracle.overrides(models["tied"], uneven)[:-1], "callbacks=[console,wandb,evaluate,export]", "-m"]
+    common += ["callbacks.export.in_sweeps=true", "parallelism=ldt", "parallelism.dp=2,3,2", "parallelism.zero_stage=3"]
+    leader, other = two_agents(tmp_path, (1, 2), [common, common], address, (first, second))
+
+    (sweep,) = tmp_path.glob("machine0/outputs/*")
+    good, refused, later = (RunFolder(sweep / str(job)) for job in range(3))
+    for run in good, later:
+        oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
+        assert len(read_wandb(run.path)["history"]) == oracle.STEPS + 1
+        assert [rank["rank"] for rank in json.loads((run.path / "ranks.json").read_text())] == [0, 1, 2]
+    assert "torchrun has started 3 ranks, but the layout has 4" in refused.summary()["reason"]
+    assert leader.code == other.code == 1
+    assert "but the layout has 4" in other.err
+    assert (sweep / "report.html").exists()
+    assert (other.out, list(tmp_path.glob("machine1/*"))) == ("", [])
+    assert leader.survivors() == other.survivors() == []
+
+
+def test_replicas_on_two_machines(machines, models, uneven, tmp_path):
+    (address, first), (_, second) = machines
+    common = [*oracle.overrides(models["untied"], uneven), "parallelism.dp=2", "hydra.run.dir=run"]
+    assert [agent.code for agent in two_agents(tmp_path, (1, 1), [common, common], address, (first, second))] == [0, 0]
+    oracle.assert_invariant(RunFolder(tmp_path / "machine0/run"), oracle.fine_tune(models["untied"], uneven))
+    assert list(tmp_path.glob("machine1/*")) == []
+
+
+def test_ranks_whose_settings_differ_are_refused(tmp_path):
+    common = ["model=tiny", "parallelism.dp=2"]
+    for agent in two_agents(tmp_path, (1, 1), [common, [*common, "optimizer.lr=0.5"]]):
+        assert agent.code != 0
+        assert "optimizer.lr is 0.0001 at rank 0 and 0.5 at rank 1" in agent.err
+    assert list(tmp_path.glob("machine*/outputs/*")) == []

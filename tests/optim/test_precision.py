@@ -1,0 +1,136 @@
+import json
+import math
+import random
+
+import pytest
+import torch
+
+from framework.config import compose, read_settings, resolve
+from framework.optim.loss_scale import LossScaler
+from tests import oracle
+from tests.optim import ddp
+from tests.plugins import callback
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+ON_THE_WIRE = {"bf16": "c10::BFloat16", "fp16": "c10::Half", "fp32": "float"}
+NORM, MLP, TABLE = 36, 2 * 48 * 36, 260 * 36  # the sizes of gradients in the oracle's model
+
+
+@pytest.fixture(scope="module")
+def under_ddp(models, uneven, tmp_path_factory):
+    return ddp.fine_tune(models["tied"], uneven, tmp_path_factory.mktemp("ddp"))
+
+
+def weights(run):
+    return oracle.flat(oracle.load(run.path / "hf").parameters())
+
+
+def watching_the_wire(folder):
+    return ["optimizer._target_=tests.plugins.ProfilingAdamW", f"+optimizer.to={folder}/collectives.json"]
+
+
+def wire_dtypes(folder, size):
+    return {dtype for elements, dtype in json.loads((folder / "collectives.json").read_text()) if elements == size}
+
+
+def assert_as_good_as_ddp(run, precision, under_ddp, exact, slack=2):
+    """Two runs round differently, so each is as far from the other as both are from fp32, times about the root of 2."""
+    metrics, end = under_ddp[precision]
+    eps, rounding = torch.finfo(DTYPES[precision]).eps, (end - exact.end).norm()
+    for row, wanted in zip(run.metrics()[1:], metrics, strict=True):
+        assert row["train/loss"] == pytest.approx(wanted["train/loss"], rel=slack * eps / 2)
+        assert row["clip/max_grad_norm"] == pytest.approx(wanted["clip/max_grad_norm"], rel=slack * eps * 4)
+    assert (weights(run) - end).norm() < slack * rounding
+    assert (weights(run) - exact.end).norm() > rounding / 4  # It did not run in fp32.
+
+
+@pytest.mark.parametrize("zero_stage", range(4))
+@pytest.mark.parametrize("precision", DTYPES)
+def test_each_zero_stage_equals_ddp_with_autocast(train, models, uneven, under_ddp, tmp_path, precision, zero_stage):
+    run = train(
+        *oracle.overrides(models["tied"], uneven),
+        *(f"precision={precision}", f"precision.loss_scale.initial={ddp.SCALE}", *watching_the_wire(tmp_path)),
+        *("parallelism.dp=2", f"parallelism.zero_stage={zero_stage}", "parallelism.microbatches=2"),
+    )
+    assert_as_good_as_ddp(run, precision, under_ddp, oracle.fine_tune(models["tied"], uneven))
+    assert wire_dtypes(tmp_path, MLP) == wire_dtypes(tmp_path, TABLE) == {ON_THE_WIRE[precision]}
+    assert wire_dtypes(tmp_path, NORM) == {"float"}
+
+
+@pytest.mark.parametrize(("device", "sizes"), [("cpu", ["tp=2", "sequence_parallel=true"]), ("cuda", [])])
+def test_bf16_across_the_link(train, models, uneven, under_ddp, device, sizes):
+    if device == "cuda" and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
+    layout = ["parallelism=ldt", "parallelism.recompute=true", *(f"parallelism.{size}" for size in sizes)]
+    run = train(*oracle.overrides(models["tied"], uneven), *layout, "precision=bf16", f"trainer.device={device}")
+    assert_as_good_as_ddp(run, "bf16", under_ddp, oracle.fine_tune(models["tied"], uneven))
+
+
+def test_the_safe_modules_decide_the_wire_and_can_be_asked_for(train, models, tmp_path):
+    safe = "[torch.nn.RMSNorm,megatron.core.tensor_parallel.RowParallelLinear]"
+    run = train(
+        *(f"model.path={models['untied']}", "precision=bf16", f"precision.lower_precision_safe_modules={safe}"),
+        *("parallelism.dp=2", *watching_the_wire(tmp_path), *callback("AskDtypes")),
+    )
+    assert (wire_dtypes(tmp_path, NORM), wire_dtypes(tmp_path, MLP)) == ({"c10::BFloat16"}, {"float"})
+    assert json.loads((run.path / "dtypes.json").read_text()) == {
+        "model.layers.3.mlp.up_proj.weight": "torch.float32",
+        "decoder.layers.3.mlp.linear_fc2.weight": "torch.bfloat16",
+        "model.norm.weight": "torch.bfloat16",
+        "lm_head.weight": "torch.float32",
+    }
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_param_dtype_stores_the_model_in_low_precision_and_loses_no_small_update(train, models, uneven, precision):
+    common = [*oracle.overrides(models["tied"], uneven), "parallelism=ldt", f"precision={precision}"]
+    common += [f"precision.loss_scale.initial={ddp.SCALE}", "optimizer.lr=1e-5", "trainer.steps=20"]
+    plain = train(*common)
+    low = train(*common, f"precision.param_dtype={precision}", "parallelism.dp=2", "parallelism.zero_stage=3")
+    assert torch.equal(weights(low), weights(low).to(DTYPES[precision]).double())
+    # One update is a small part of the gap between two numbers of either dtype, and only the masters add them up.
+    gains = [run.metrics()[0]["val/loss"] - run.metrics()[-1]["val/loss"] for run in (plain, low)]
+    assert gains[1] == pytest.approx(gains[0], rel=0.1)
+    assert low.metrics()[1]["link/bytes"] < 0.6 * plain.metrics()[1]["link/bytes"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_outer_autocast_changes_nothing(train, precision):
+    common = f"precision={precision}", "precision.loss_scale.initial=256", "callbacks=[evaluate,export]"
+    plain, wrapped = train(*common), train(*common, *callback("Autocast"))
+    assert torch.equal(weights(plain), weights(wrapped))
+    assert plain.summary()["final"]["val/loss"] == wrapped.summary()["final"]["val/loss"]
+
+
+def test_both_sites_skip_an_overflow_and_the_policy_never_hears_of_it(train):
+    run = train(
+        *("parallelism=ldt", "parallelism.dp=2", "parallelism.zero_stage=2", "precision=fp16", "trainer.steps=16"),
+        *(f"precision.loss_scale.initial={2.0**26}", "optimizer.clip.patience=2", "callbacks=[parity]"),
+    )
+    rows, skipped = run.metrics(), run.summary()["overflowed_steps"]
+    assert 2 < skipped < 14
+    assert (run.summary()["status"], run.summary()["dropped_steps"]) == ("finished", 0)
+    first_good = next(row for row in rows if not row["precision/overflow"])
+    assert first_good["precision/loss_scale"] == 2.0**26 / 2 ** (first_good["step"] - 1)
+    assert first_good["clip/weight_norm"] == rows[0]["clip/weight_norm"] != rows[-1]["clip/weight_norm"]
+    assert first_good["clip/moving_avg_max_grad_norm"] == first_good["clip/max_grad_norm"] < 100
+
+
+def test_at_the_lowest_scale_a_diverged_run_stops(train):
+    run = train("precision=fp16", "optimizer.lr=1e30", "precision.loss_scale.initial=8", "trainer.steps=30")
+    assert (run.summary()["status"], run.summary()["overflowed_steps"]) == ("stopped", 3)
+
+
+def test_the_scale_moves_as_gradscalers_does():
+    ours = LossScaler(
+        read_settings(resolve(compose(["precision=fp16", "precision.loss_scale.growth_interval=3"]))).precision
+    )
+    theirs, weight = torch.amp.GradScaler("cpu", growth_interval=3), torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.0)
+    for norm in random.Random(0).choices([1.0, math.inf, math.nan], [8, 1, 1], k=100):
+        optimizer.zero_grad()
+        theirs.scale(weight * norm).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        ours.update(norm)
+        assert ours.scale == theirs.get_scale()
