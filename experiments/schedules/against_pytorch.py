@@ -21,12 +21,11 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from experiments.schedules.workload import MICROBATCHES, PP, common_overrides
 from framework.config import compose, resolve
 from framework.data.batches import IGNORED, pack
+from framework.launch.crew import Crew
 from framework.launch.process import take_seat
 from framework.launch.rendezvous import LocalRendezvous
 from framework.launch.run import prepare
 from framework.link.frames import Frame
-from framework.model.architecture import EMBEDDING
-from framework.model.head import head_loss
 from framework.optim import norms
 from framework.run_folder import RunFolder
 from framework.schedules import Costs, OneFOneB
@@ -52,16 +51,17 @@ def work(rank: int, job: Job, meeting: Path, pairs: int) -> None:
     take_seat(job.ranks.seats[rank], job.settings.seed)
     worker = Rank.join(job.ranks, rank, LocalRendezvous(meeting, job.settings.trainer.timeout_s)).worker
     model, packed = worker.model, pack(list(job.dataset.parts["train"]), MICROBATCHES)
-    counted = [weight for name, weight in model.weights.items() if name not in model.copies]
+    counted = [holding.master for holding in worker.holdings.values() if holding.counted]
     data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}
     order = format_order(OneFOneB(2).order(MICROBATCHES, Costs.from_forward([1, 1])))
 
     def ours() -> None:
-        worker.serve(Frame("step", {"step": 1, "lengths": packed.lengths, "order": order, "norm_type": 2.0}, data))
+        fields = {"step": 1, "lengths": packed.lengths, "order": order, "norm_type": 2.0, "loss_scale": 1.0}
+        worker.serve(Frame("step", fields, data))
 
     def loss_of(hidden: Tensor, targets: Tensor) -> Tensor:
         rows, wanted = hidden[targets != IGNORED], targets[targets != IGNORED]
-        _, gradient = head_loss(rows, model.weights[EMBEDDING], wanted, 1 / packed.supervised_tokens)
+        _, gradient = model.chunks[rank].output_layer(rows, wanted, 1 / packed.supervised_tokens)
         return (rows * gradient).sum()  # whose gradient is the one that the head worked out
 
     stage = PipelineStage(FixedShape(model.chunks[rank]), rank, 2, CPU)
@@ -70,7 +70,7 @@ def work(rank: int, job: Job, meeting: Path, pairs: int) -> None:
     def theirs() -> None:
         tokens, targets = (tensor.view(MICROBATCHES, -1) for tensor in data.values())
         schedule.step(*([] if rank else [tokens]), target=targets if rank else None, return_outputs=False)
-        dist.all_reduce(model.weights[EMBEDDING].grad)
+        worker.holdings.sum_gradients()
         dist.all_reduce(norms.statistics(counted, 2.0, CPU))
 
     def timed(step: Callable[[], None]) -> tuple[float, float]:
@@ -100,5 +100,5 @@ if __name__ == "__main__":
     pairs = parser.parse_args().pairs
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        prepared = prepare(resolve(compose([*common_overrides(scratch), *PP])), RunFolder(scratch))
+        _, prepared = prepare(resolve(compose([*common_overrides(scratch), *PP])), RunFolder(scratch), Crew())
         torch.multiprocessing.start_processes(work, (prepared, scratch, pairs), 2, start_method="forkserver")

@@ -44,7 +44,7 @@ MISTAKES = {
     "parallelism=vpp parallelism.pp=3 parallelism.microbatches=4": "Try 3 or 6",
     "parallelism=dualpipev parallelism.microbatches=3": "Try 4, or auto",
     "parallelism=dualpipev trainer.batch_size=3": "this schedule needs 4 microbatches",
-    "parallelism.tp=4": "parallelism.tp=4 must divide the model's 2 key-value heads and its MLP's width of 128. Try 1 or 2",
+    "parallelism.tp=4": "must divide the model's 2 key-value heads and its MLP's width of 128. Try 1 or 2",
     "parallelism=ldt parallelism.edge_tp=3": "parallelism.edge_tp=3 must divide",
     "parallelism=ldt parallelism.dp=3 parallelism.edge_dp=2": "edge_dp=2 does not divide parallelism.dp=3. Try 1 or 3",
     "parallelism.dp=4 parallelism.optimizer_replicas=3": "Try 1 or 2 or 4",
@@ -52,7 +52,9 @@ MISTAKES = {
     "parallelism.dp=9": "needs 1 microbatch at pp=1 for each of dp=9 replicas",
     "parallelism.dp=3 parallelism.microbatches=3": "more than the 2 samples of trainer.batch_size for each of dp=3",
     "parallelism.zero_stage=4": "parallelism.zero_stage=4 must be less than or equal to 3",
-    "parallelism.tp=2 optimizer._target_=torch.optim.Adafactor ~optimizer.betas ~optimizer.eps ~optimizer.fused": "whole matrices",
+    "parallelism.tp=2 optimizer._target_=torch.optim.Adafactor ~optimizer.betas ~optimizer.eps ~optimizer.fused": (
+        "works on whole matrices"
+    ),
     "precision.param_dtype=bf16": "Choose precision=bf16",
     "precision.lower_precision_safe_modules=[Linear]": "has Linear, which is no module class",
     "callbacks=[parity] callbacks.parity.every=0": "callbacks.parity.every=0 must be greater than or equal to 1",

@@ -5,6 +5,7 @@ import json
 import re
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 from tests import oracle

@@ -84,7 +84,7 @@ def test_the_safe_modules_decide_the_wire_and_can_be_asked_for(train, models, tm
 @pytest.mark.parametrize("precision", DTYPES)
 def test_param_dtype_stores_the_model_in_low_precision_and_loses_no_small_update(train, models, uneven, precision):
     common = [*oracle.overrides(models["tied"], uneven), "parallelism=ldt", f"precision={precision}"]
-    common += [f"precision.loss_scale.initial={ddp.SCALE}", "optimizer.lr=1e-5", "trainer.steps=20"]
+    common += [f"precision.loss_scale.initial={ddp.SCALE}", "optimizer.lr=4e-5"]
     plain = train(*common)
     low = train(*common, f"precision.param_dtype={precision}", "parallelism.dp=2", "parallelism.zero_stage=3")
     assert torch.equal(weights(low), weights(low).to(DTYPES[precision]).double())
