@@ -7,18 +7,21 @@ defaults:
   - optimizer/clip: adaptive
   - optimizer/lr_schedule: cosine
   - precision: fp32
-  - callbacks: [console, wandb, evaluate, export, report]
+  - callbacks: [console, wandb, evaluate, checkpoint, export, report]
   - override hydra/help: horseshoe
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-seed: 0  # of the data order, and of random initial weights
+seed: 0  # of the data order, of random initial weights, and of dropout
 
 trainer:
   steps: null  # Set steps or epochs. With neither, the run takes one epoch.
   epochs: null
   batch_size: 8  # samples a step
   skip_train: false  # only evaluate
+  resume: null  # a run folder, one checkpoint, or auto: this run's folder, if it has one
+  checkpoint_dir: null  # each run gets a folder in it; null: checkpoints/ in the run folder
+  cloud_checkpoint_dir: null  # the same for the cloud's layers; null: with the edge's
   timeout_s: 600  # the longest that one rank waits for another
   device: auto  # cpu, cuda, or auto: CUDA for a site whose ranks each get a GPU
   threads: auto  # of each rank; auto shares the cores by the ranks' work

@@ -1,5 +1,7 @@
 """The errors that reach a user as a few lines of text, without a traceback."""
 
+from typing import Any
+
 
 class HorseshoeError(Exception):
     """An error whose message says all there is to say."""
@@ -11,6 +13,10 @@ class UserError(HorseshoeError):
 
 class LinkError(HorseshoeError):
     """The other site went away, fell silent, or sent something that it should not have."""
+
+
+class BadState(HorseshoeError):
+    """The weights cannot be trusted, so nothing is to be saved or made of them."""
 
 
 class RunFailed(HorseshoeError):
@@ -27,3 +33,11 @@ class Terminated(KeyboardInterrupt):
 
     def __str__(self) -> str:
         return "Ended by SIGTERM."
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal came, and the run has since saved and stopped, or finished. Nothing further is to start."""
+
+    def __init__(self, reason: str, summary: dict[str, Any]) -> None:
+        super().__init__(reason)
+        self.summary = summary

@@ -129,7 +129,7 @@ def check_replicas(settings: ParallelismSettings, topology: Topology) -> None:
 
 def check_world(settings: ParallelismSettings, topology: Topology, world_size: int | None) -> None:
     grid = Grid.of(topology, settings)
-    if world_size not in (None, len(grid.ranks)):
+    if world_size and (world_size < len(grid.ranks) or (world_size > len(grid.ranks) and not settings.elastic)):
         pp = f"(pp={settings.pp} - 1)" if topology.has_link else f"pp={settings.pp}"
         edge = f"edge_dp={settings.edge_dp} x edge_tp={settings.edge_tp} + " * topology.has_link
         raise UserError(

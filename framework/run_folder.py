@@ -1,12 +1,15 @@
 """The files that every run leaves behind, whatever its callbacks."""
 
+import fcntl
 import json
 import math
+import secrets
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
@@ -25,6 +28,7 @@ class Identity:
     overrides: list[str] = field(default_factory=list)
     choices: dict[str, str] = field(default_factory=dict)
     """The option of each group of components, such as `adaptive` for `optimizer/clip`."""
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
 
 
 @dataclass(frozen=True)
@@ -35,34 +39,41 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return (self.path / "run.json").exists()
 
-    def claim(self, identity: Identity, config: Mapping[str, Any]) -> None:
-        """Of two runs that want the same folder, only one gets it."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with (self.path / "run.json").open("x") as file:
-                file.write(_json({"format": FORMAT, **vars(identity)}, indent=2))
-            (self.path / "config.yaml").write_text(
-                yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True), "utf-8"
-            )
-        except FileExistsError:
-            raise self.taken() from None
-        except OSError as error:
-            raise UserError(f"The run folder {self.path} cannot be written: {error}. Set hydra.run.dir.") from None
+    @contextmanager
+    def claimed(self, identity: Identity, config: Mapping[str, Any], again: bool = False) -> Iterator[None]:
+        """Of two runs that want the same folder, only one gets it. A run that resumes in place claims it `again`."""
+        with ExitStack() as holding:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                file = holding.enter_context((self.path / "run.json").open("a" if again else "x"))
+                _lock(file)
+                if not again:
+                    print(_json({"format": FORMAT, **vars(identity)}, indent=2), end="", file=file, flush=True)
+                self._replace("config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
+            except FileExistsError:
+                raise self.taken() from None
+            except BlockingIOError:
+                raise UserError(f"The run in {self.path} is still going. Stop it first.") from None
+            except OSError as error:
+                raise UserError(f"The run folder {self.path} cannot be written: {error}. Set hydra.run.dir.") from None
+            yield
 
     def taken(self) -> UserError:
-        return UserError(f"{self.path} already holds a run. Move it away, or choose another hydra.run.dir.")
+        return UserError(
+            f"{self.path} already holds a run. Set trainer.resume=auto to go on, or choose another hydra.run.dir."
+        )
 
     def identity(self) -> Identity:
         fields = json.loads((self.path / "run.json").read_bytes())
         if fields["format"] > FORMAT:
             raise UserError(f"{self.path} is of format {fields['format']}, from a newer Horseshoe than this one.")
-        return Identity(fields["name"], fields["sweep"], fields["overrides"], fields["choices"])
+        return Identity(fields["name"], fields["sweep"], fields["overrides"], fields["choices"], fields["id"])
 
     def config(self) -> dict[str, Any]:
         return yaml.safe_load((self.path / "config.yaml").read_bytes())
 
     def write_ranks(self, ranks: Sequence[Mapping[str, Any]]) -> None:
-        self._replace("ranks.json", ranks)
+        self._replace("ranks.json", _json(ranks, indent=2))
 
     def append_metrics(self, metrics: Mapping[str, float]) -> None:
         with (self.path / "metrics.jsonl").open("a") as file:
@@ -73,19 +84,39 @@ class RunFolder:
         file = self.path / "metrics.jsonl"
         return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
 
+    def rewind(self, step: int, past: "RunFolder") -> None:
+        """Makes the metrics those of `past` before `step`. Lines that are to be done again are set aside."""
+        rows, own = [row for row in past.metrics() if row["step"] < step], self.metrics()
+        if later := [row for row in own if row["step"] > step or not step]:
+            with (self.path / "metrics.superseded.jsonl").open("a") as file:
+                file.writelines(map(_json, later))
+        if rows or (self.path / "metrics.jsonl").exists():
+            self._replace("metrics.jsonl", "".join(map(_json, rows)))
+
+    def write_checkpoints(self, index: Mapping[str, Any]) -> None:
+        self._replace("checkpoints.json", _json(index, indent=2))
+
+    def checkpoints(self) -> dict[str, Any]:
+        """Empty until a checkpoint has been whole on all sites."""
+        file = self.path / "checkpoints.json"
+        return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def forget_summary(self) -> None:
+        (self.path / "summary.json").unlink(missing_ok=True)
+
     def write_summary(self, status: str, reason: str | None, data: Mapping[str, Any] | None) -> dict[str, Any]:
         summary = {"status": status, "reason": reason, **figures(self.metrics()), "data": data}
-        self._replace("summary.json", summary)
+        self._replace("summary.json", _json(summary, indent=2))
         return summary
 
     def summary(self) -> dict[str, Any] | None:
         file = self.path / "summary.json"
         return json.loads(file.read_bytes()) if file.exists() else None
 
-    def _replace(self, name: str, content: Any) -> None:
+    def _replace(self, name: str, text: str) -> None:
         """A reader sees the old file or the new one, and never a part."""
         partial = self.path / f"{name}.partial"
-        partial.write_text(_json(content, indent=2))
+        partial.write_text(text, "utf-8")
         partial.replace(self.path / name)
 
 
@@ -94,7 +125,7 @@ def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     steps = [row for row in metrics if "train/tokens" in row]
     speeds = [row["perf/tokens_per_second"] for row in steps]
     return {
-        "steps": len(steps),
+        "steps": steps[-1]["step"] if steps else 0,
         "clipped_steps": sum(map(was_clipped, steps)),
         "dropped_steps": sum(map(was_dropped, steps)),
         "overflowed_steps": sum(row.get("precision/overflow", 0) for row in steps),
@@ -121,6 +152,15 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat
+
+
+def _lock(file: IO[str]) -> None:
+    """For as long as it is open. Some network file systems have no locks, and go without."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if isinstance(error, BlockingIOError):
+            raise
 
 
 def _json(content: Any, indent: int | None = None) -> str:

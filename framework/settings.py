@@ -59,6 +59,9 @@ class TrainerSettings:
     epochs: Positive | None
     batch_size: Count
     skip_train: bool
+    resume: Text | None
+    checkpoint_dir: Text | None
+    cloud_checkpoint_dir: Text | None
     timeout_s: Positive
     device: Literal["auto", "cpu", "cuda"]
     threads: Count | Literal["auto"]
@@ -76,6 +79,8 @@ class ParallelismSettings:
     dp: Count
     zero_stage: Annotated[int, Field(ge=0, le=3, strict=True)]
     optimizer_replicas: Count
+    elastic: bool
+    regrow_s: Positive | None
     schedule: Component
     edge_tp: Count = 1  # Only a schedule with a link has these two.
     edge_dp: Count = 1

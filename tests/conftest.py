@@ -44,11 +44,11 @@ def train(tmp_path):
     """Runs real ranks, with the tiny model and no callbacks unless the overrides say otherwise."""
     numbers = itertools.count()
 
-    def run(*overrides, config_dir=None):
+    def run(*overrides, config_dir=None, folder=None):
         defaults = ["model=tiny", "callbacks=[]", "trainer.steps=2", "trainer.device=cpu", "trainer.threads=1"]
         given = {override.split("=")[0] for override in overrides}
         kept = [default for default in defaults if default.split("=")[0] not in given]
-        run.folder = RunFolder(tmp_path / f"run{next(numbers)}")
+        run.folder = folder or RunFolder(tmp_path / f"run{next(numbers)}")
         framework.train(framework.compose([*kept, *overrides], config_dir), run.folder.path)
         return run.folder
 

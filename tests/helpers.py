@@ -67,8 +67,17 @@ def wait_until(condition, seconds=120):
 
 
 def read_wandb(folder):
-    """The offline run in `folder`, from its log: blocks of 32 KiB that hold pieces of protobuf records."""
-    (file,) = folder.glob("wandb/offline-run-*/run-*.wandb")
+    """The one offline run in `folder`."""
+    (run,) = read_all_wandb(folder)
+    return run
+
+
+def read_all_wandb(folder):
+    return [_read_wandb_log(file) for file in sorted(folder.glob("wandb/offline-run-*/run-*.wandb"))]
+
+
+def _read_wandb_log(file):
+    """Blocks of 32 KiB that hold pieces of protobuf records."""
     data, position, pieces, records = file.read_bytes(), 7, b"", []
     while position + 7 <= len(data):
         if (room := -position % 32768) and room < 7:

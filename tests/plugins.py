@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import resource
 import signal
 import time
 from dataclasses import dataclass
@@ -53,9 +54,13 @@ class Diary(Callback):
         (trainer.folder / "diary.json").write_text(json.dumps([*self.entries, summary["status"]]))
 
 
+@dataclass
 class Raise(Callback):
+    step: int = 1
+
     def after_step(self, trainer):
-        raise ZeroDivisionError("the callback's own fault")
+        if trainer.step == self.step:
+            raise ZeroDivisionError("the callback's own fault")
 
 
 @dataclass
@@ -67,9 +72,13 @@ class Signal(Callback):
         os.kill(trainer.engine.ranks[self.rank]["pid"], getattr(signal, self.name))
 
 
+@dataclass
 class Slow(Callback):
+    seconds: float = 0.2
+    from_step: int = 1
+
     def after_step(self, trainer):
-        time.sleep(0.2)
+        time.sleep(self.seconds * (trainer.step >= self.from_step))
 
 
 class FailsInTheCloud(torch.optim.SGD):
@@ -81,6 +90,11 @@ class FailsInTheCloud(torch.optim.SGD):
     def step(self, closure=None):
         if dist.is_initialized() and dist.get_rank() == 1:
             raise ArithmeticError("the real cause")
+
+
+class HangsInTheCloud(FailsInTheCloud):
+    def step(self, closure=None):
+        time.sleep(1000 * (dist.get_rank() == 1))
 
 
 class DropStep(ClipPolicy):
@@ -143,3 +157,39 @@ class ProfilingAdamW(torch.optim.AdamW):
                 event for event in self.profiler.profiler.kineto_results.events() if event.name() == "gloo:all_reduce"
             ]
             self.to.write_text(json.dumps([[math.prod(event.shapes()[0]), event.dtypes()[0]] for event in events]))
+
+
+class Tally(Callback):
+    """Has a state of its own, and draws from torch's generator."""
+
+    total = 0.0
+
+    def after_step(self, trainer):
+        self.total += trainer.metrics["train/loss"] * torch.rand(()).item()
+        trainer.metrics["tally"] = self.total
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+@dataclass
+class FillDisk(Callback):
+    """From this step on, the leader can write no file of more than 100 kB. The kernel refuses, as for a full disk."""
+
+    step: int
+
+    def after_step(self, trainer):
+        if trainer.step == self.step:
+            trainer.keeper.look(wait=True)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+@dataclass
+class ValidationLosses(Callback):
+    losses: list[float]
+
+    def after_step(self, trainer):
+        trainer.metrics["val/loss"] = self.losses[trainer.step - 1]

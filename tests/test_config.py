@@ -17,6 +17,7 @@ OPTIONS = [
 ]
 KEYS = """seed model.path data.path data.val_path data.test_path data.max_length data.shuffle data.val_fraction
 data.columns.prompt data.columns.response trainer.steps trainer.epochs trainer.batch_size trainer.skip_train
+trainer.resume parallelism.elastic
 trainer.timeout_s trainer.device parallelism.pp parallelism.layers parallelism.microbatches
 parallelism.microbatch_tokens parallelism.tp parallelism.dp parallelism.zero_stage parallelism.optimizer_replicas
 precision.lower_precision_safe_modules precision.param_dtype

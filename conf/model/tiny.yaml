@@ -14,3 +14,5 @@ architecture:  # used while path is null
   init_method_std: 0.05
   rotary_base: 10000.0
   rope_scaling: null
+  hidden_dropout: 0.0
+  attention_dropout: 0.0

@@ -22,12 +22,12 @@ from experiments.schedules.workload import MICROBATCHES, PP, common_overrides
 from framework.config import compose, resolve
 from framework.data.batches import IGNORED, pack
 from framework.launch.crew import Crew
+from framework.launch.preparation import prepare
 from framework.launch.process import take_seat
 from framework.launch.rendezvous import LocalRendezvous
-from framework.launch.run import prepare
 from framework.link.frames import Frame
 from framework.optim import norms
-from framework.run_folder import RunFolder
+from framework.run_folder import Identity, RunFolder
 from framework.schedules import Costs, OneFOneB
 from framework.schedules.actions import format_order
 from framework.trainer.job import Job
@@ -50,6 +50,7 @@ class FixedShape(nn.Module):
 def work(rank: int, job: Job, meeting: Path, pairs: int) -> None:
     take_seat(job.ranks.seats[rank], job.settings.seed)
     worker = Rank.join(job.ranks, rank, LocalRendezvous(meeting, job.settings.trainer.timeout_s)).worker
+    worker.serve(Frame("load", {"attempt": "", "initial": True}))
     model, packed = worker.model, pack(list(job.dataset.parts["train"]), MICROBATCHES)
     counted = [holding.master for holding in worker.holdings.values() if holding.counted]
     data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}
@@ -100,5 +101,7 @@ if __name__ == "__main__":
     pairs = parser.parse_args().pairs
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        _, prepared = prepare(resolve(compose([*common_overrides(scratch), *PP])), RunFolder(scratch), Crew())
+        config = resolve(compose([*common_overrides(scratch), *PP]))
+        preparation = prepare(config, RunFolder(scratch), Identity("pp"), Crew())
+        _, prepared = preparation.jobs(preparation.settings.parallelism, Crew())
         torch.multiprocessing.start_processes(work, (prepared, scratch, pairs), 2, start_method="forkserver")

@@ -39,16 +39,19 @@ class Console(Callback):
         for warning in job.dataset.warnings():
             say(printable(f"       {warning}"), style="yellow")
         say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples\n")
+        self._first_step = trainer.step
         seats = [_seats(job.ranks.seats[rank] for rank in block.ranks) for block in job.ranks.placement.grid.blocks]
         say(placement_table(job.ranks.placement, {"device": seats}), "")
         self._started = time.monotonic()
-        self._bar.update(self._task, total=trainer.total_steps or None)
+        self._bar.update(self._task, total=trainer.total_steps or None, completed=trainer.step)
         self._bar.start()
 
     def after_step(self, trainer: Trainer) -> None:
         metrics, step = trainer.metrics, trainer.step
         self._seconds_stepping += metrics["perf/step_seconds"]
-        left = timedelta(seconds=round(self._seconds_stepping / step * (trainer.total_steps - step)))
+        left = timedelta(
+            seconds=round(self._seconds_stepping / (step - self._first_step) * (trainer.total_steps - step))
+        )
         self._step_line = line = (
             f"loss {metrics['train/loss']:.3f}  norm {metrics['clip/max_grad_norm']:.3g}  "
             f"threshold {number(metrics.get('clip/max_norm'), '.3g')}  "

@@ -18,7 +18,7 @@ class Evaluate(Callback):
     before: bool
 
     def before_training(self, trainer: Trainer) -> None:
-        if self.before:
+        if self.before and trainer.step == 0:
             self._log(trainer, "val", "test")
 
     def after_step(self, trainer: Trainer) -> None:
@@ -30,5 +30,9 @@ class Evaluate(Callback):
 
     def _log(self, trainer: Trainer, *parts: str) -> None:
         for part in parts:
-            if f"{part}/loss" not in trainer.metrics and (loss := trainer.evaluate(part)) is not None:
+            # What came with a checkpoint may be of other data.
+            known = f"{part}/loss" in trainer.metrics and not (
+                trainer.start.state and trainer.start.state["step"] == trainer.step
+            )
+            if not known and (loss := trainer.evaluate(part)) is not None:
                 trainer.metrics[f"{part}/loss"] = loss

@@ -4,16 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from framework.errors import HorseshoeError
+from framework.errors import BadState
 from framework.settings import Count
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
     from framework.trainer.loop import Trainer
-
-
-class ParityError(HorseshoeError):
-    """Ranks that should hold the same weights do not."""
 
 
 @dataclass
@@ -34,6 +30,9 @@ class Parity(Callback):
     def after_training(self, trainer: Trainer) -> None:
         self._check(trainer)
 
+    def before_saving(self, trainer: Trainer) -> None:
+        self._check(trainer)
+
     def _check(self, trainer: Trainer) -> None:
         placement = trainer.job.ranks.placement
         copies: defaultdict[tuple[str, object], dict[int, str]] = defaultdict(dict)
@@ -46,7 +45,7 @@ class Parity(Callback):
             for rank, digest in digests.items():
                 camps[digest].append(placement.grid.label(rank))
             others = len({other for other, _ in faults}) - 1
-            raise ParityError(
+            raise BadState(
                 f"At step {trainer.step}, {name} differs between ranks that should hold the same: "
                 f"{' against '.join(' and '.join(camp) for camp in sorted(camps.values(), key=len))}."
                 + f" So do {others} more parameters."

@@ -25,17 +25,27 @@ class Wandb(Tracking, Callback):
     """Sends W&B the settings and the lines of metrics.jsonl. It sends no sample text and no console output."""
 
     _run = None
+    _id = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self._id}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._id = state["id"]
 
     def before_training(self, trainer: Trainer) -> None:
-        identity = trainer.job.folder.identity()
+        identity = trainer.job.identity
+        if self._id is None or trainer.start.forks:
+            self._id = identity.id
         named = replace(self, name=self.name or identity.name, group=self.group or identity.sweep)
-        self._run = start_run(named, trainer.folder, "train", flatten(trainer.config) | identity.choices)
+        self._run = start_run(named, trainer.folder, "train", flatten(trainer.config) | identity.choices, self._id)
         for metric, summary in _SUMMARIES.items():
             self._run.define_metric(metric, summary=summary)
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         assert self._run is not None
-        self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
+        if metrics["step"] > trainer.start.published:  # W&B takes no step twice.
+            self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
         if self._run is not None:

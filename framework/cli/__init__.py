@@ -14,6 +14,7 @@ COMMANDS = {
     "compare": "Compare runs, in a table and in report.html.",
     "plan": "Predict a run's layout, memory and step time, without starting it.",
     "data": "Show what a run's model would learn from.",
+    "export": "Write a Hugging Face folder from a checkpoint.",
 }
 USER_ERROR = 2
 

@@ -2,26 +2,32 @@
 
 import contextlib
 import os
+import re
+import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import hydra
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.cli import report
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
 from framework.config import CONF, choices, explain, resolve
-from framework.errors import HorseshoeError
-from framework.launch.crew import find_crew
+from framework.errors import HorseshoeError, Stopped, UserError
+from framework.launch.crew import find_crew, under_torchrun
 from framework.launch.run import launch
 from framework.run_folder import EXIT_CODES, Identity, RunFolder
-from framework.terminal import complain, console, printable
+from framework.terminal import complain, console, printable, short_path
+
+_PROGRAM = sys.argv[0]
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -33,6 +39,13 @@ def main(arguments: Sequence[str]) -> int:
             return _run_hydra([*arguments, f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"])
     except HorseshoeError as error:
         return report(error)
+    except Stopped as stopped:
+        place = stopped.__notes__[0]
+        if stopped.summary["status"] == "finished" and place.startswith("hydra.run"):
+            return EXIT_CODES["finished"]
+        if crew.leads:
+            complain(f"{stopped} To go on:\n  {_resuming_command(arguments, place)}", "Stopped")
+        return EXIT_CODES["stopped"]
     finally:
         crew.leave()
 
@@ -73,11 +86,18 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
     try:
         resolved = resolve(config)
         identity.choices.update(choices(resolved))
+        if crew.world_size and resolved.get("parallelism", {}).get("elastic"):
+            _check_restartable(resolved, details)
         summary = launch(resolved, folder, identity)
+    except Stopped as stopped:
+        stopped.add_note(
+            f"hydra.sweep.dir={_quoted(folder.path.parent)}" if in_sweep else f"hydra.run.dir={_quoted(folder.path)}"
+        )
+        raise
     except Exception as error:
         if in_sweep and not folder.holds_a_run:
-            folder.claim(identity, resolved)
-            folder.write_summary("failed", str(error), None)
+            with folder.claimed(identity, resolved):
+                folder.write_summary("failed", str(error), None)
         with contextlib.suppress(OSError):
             folder.path.rmdir()  # Hydra made it, and a run that never started has left it empty.
         if not isinstance(error, HorseshoeError):
@@ -86,6 +106,31 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
     if summary["reason"] and crew.speaks:
         complain(summary["reason"], "Stopped")
     return EXIT_CODES[summary["status"]], summary["final"].get("val/loss")
+
+
+def _resuming_command(arguments: Sequence[str], place: str) -> str:
+    program = (
+        ["python", short_path(Path(_PROGRAM).resolve())] if _PROGRAM.endswith("run.py") else ["horseshoe", "train"]
+    )
+    kept = [word for word in arguments if word.partition("=")[0] not in ("trainer.resume", place.partition("=")[0])]
+    command = shlex.join([*(["run.py"] if under_torchrun() else program), *kept, place, "trainer.resume=auto"])
+    return f"torchrun ... {command}" if under_torchrun() else command
+
+
+def _quoted(path: Path) -> str:
+    """For Hydra's grammar."""
+    text = short_path(path.resolve())
+    return text if re.fullmatch(r"[\w./-]+", text, re.ASCII) else "'{}'".format(text.replace("'", "\\'"))
+
+
+def _check_restartable(config: dict[str, Any], details: HydraConf) -> None:
+    section: Any = details.sweep if details.mode == RunMode.MULTIRUN else details.run
+    unresolved = str(OmegaConf.to_container(section))
+    if config["trainer"]["resume"] != "auto" or "${now:" in unresolved:
+        raise UserError(
+            "Under torchrun, parallelism.elastic=true goes on by repeating this command. Give it trainer.resume=auto, "
+            "and a hydra.run.dir (in a sweep, hydra.sweep.dir) that all machines share and that has no time in it."
+        )
 
 
 def _options_first(arguments: Sequence[str]) -> list[str]:

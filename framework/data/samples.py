@@ -27,6 +27,10 @@ class Samples:
     def open(cls, folder: Path) -> "Samples":
         return cls(folder, np.fromfile(folder / "index.bin", dtype=_INDEX))
 
+    def fingerprint(self) -> str:
+        """Of the tokens and masks of all samples, in their order."""
+        return hashlib.sha256(self.index["digest"].tobytes() + self.index["supervised"].tobytes()).hexdigest()
+
     def __len__(self) -> int:
         return len(self.index)
 

@@ -1,30 +1,30 @@
 """One run, from its config to its summary."""
 
-from dataclasses import asdict
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
-from framework.config import choices, read_settings, resolve
-from framework.data.dataset import load_dataset
-from framework.errors import RunFailed
-from framework.grid import check_world
-from framework.launch.checks import check_settings, check_with_torch, checked_weight_files
+from framework.config import choices, resolve
+from framework.errors import RunFailed, Stopped, UserError
 from framework.launch.crew import Crew, find_crew
-from framework.launch.seats import assign_seats, find_machines
-from framework.launch.supervisor import supervise, warm_up
-from framework.model.tokenizer import load_tokenizer
-from framework.placement import Workload, place
+from framework.launch.elastic import REGROWING, Capacity
+from framework.launch.lifeline import Cause, Failure
+from framework.launch.preparation import Preparation, prepare
+from framework.launch.signals import StopRequest, handling_stops
+from framework.launch.supervisor import Supervisor
 from framework.run_folder import Identity, RunFolder, flatten
-from framework.trainer.job import Job, RankJob
+from framework.terminal import complain, console, printable, short_path
+from framework.trainer.job import RankJob
 
 
 def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     """Runs `config` with `folder` as its run folder, and returns what summary.json holds.
 
-    Raises `UserError` for a mistake in the settings or the data, and `RunFailed` if a rank fails. The ranks
-    import the calling script, so it must do its work under `if __name__ == "__main__":`.
+    Raises `UserError` for a mistake in the settings or the data, `RunFailed` if a rank fails, and
+    `KeyboardInterrupt` once a signal has stopped the run. The ranks import the calling script, so it must do
+    its work under `if __name__ == "__main__":`.
     """
     path, resolved = Path(folder).resolve(), resolve(config)
     return launch(resolved, RunFolder(path), Identity(path.name, choices=choices(resolved)))
@@ -33,43 +33,64 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
 def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dict[str, Any]:
     """Under torchrun, the leader's `folder` is the one that counts."""
     crew = find_crew()
-    ranks, job = prepare(config, folder, crew)
-    with crew.together():
-        if job:
-            folder.claim(identity, job.config)
-    try:
-        supervise(ranks, job, crew)
-    except (RunFailed, KeyboardInterrupt) as error:
-        if job:  # The leader may have died, or have seen only a symptom.
-            folder.write_summary("failed", str(error) or "Interrupted.", job.dataset.summary())
-        raise
-    return crew.share(folder.summary() if job else None)[0]
-
-
-def prepare(config: dict[str, Any], folder: RunFolder, crew: Crew) -> tuple[RankJob, Job | None]:
-    """Checks first what is quickest to check. The server that forks the ranks starts up meanwhile.
-
-    Only the launcher that leads reads the data, and only it gets a `Job`.
-    """
     crew.agree(flatten(config))
-    with crew.together():
-        if crew.leads and folder.holds_a_run:
-            raise folder.taken()
-        settings = read_settings(config)
-        checked = check_settings(settings, with_data=crew.leads)
-        model, topology = checked.model, checked.schedule.topology
-        check_world(settings.parallelism, topology, crew.world_size)
-        warm_up()
-        check_with_torch(settings, topology)
-        dataset = None
+    if done := crew.share(crew.leads and _finished_before(config, folder))[0]:
         if crew.leads:
-            max_length = model.architecture.max_sequence_length
-            dataset = load_dataset(settings.data, checked.data, load_tokenizer(model), max_length)
-        files = checked_weight_files(model)
+            console().print(printable(f"{short_path(folder.path)} has finished already."))
+        return done
+    preparation = prepare(config, folder, identity, crew)
+    with contextlib.ExitStack() as claims:
+        with crew.together():
+            if crew.leads:
+                claims.enter_context(folder.claimed(preparation.identity, config, again=preparation.in_place))
+        try:
+            return _attempts(preparation, crew)
+        except Stopped:
+            raise
+        except (RunFailed, UserError, KeyboardInterrupt) as error:
+            if preparation.dataset:  # The leader may have died, or have seen only a symptom.
+                folder.write_summary("failed", str(error) or "Interrupted.", preparation.dataset.summary())
+            raise
 
-    crew.agree({f"the model's {key}": value for key, value in asdict(model.architecture).items()})
-    workload = Workload(**crew.share(asdict(dataset.workload) if dataset else None)[0])
-    placement = place(model.architecture, topology, settings.parallelism, workload)
-    seats = assign_seats(placement, workload, settings.trainer, find_machines(crew, placement.grid.ranks))
-    ranks = RankJob(settings.for_ranks(), model, files, placement, seats)
-    return ranks, Job(settings, config, folder, dataset, ranks) if dataset else None
+
+def _attempts(preparation: Preparation, crew: Crew) -> dict[str, Any]:
+    """One set of ranks or, in an elastic run on one machine, one after another."""
+    capacity, request, folder = Capacity(preparation.settings.parallelism), StopRequest(), preparation.folder
+
+    def stop_reason() -> str | None:
+        return f"{request.signal} has come." if request.signal else capacity.stop_reason()
+
+    with handling_stops(request.handle):
+        while True:
+            ranks, job = preparation.jobs(capacity.settings, crew, capacity.lost_devices)
+            if job:
+                folder.forget_summary()
+            if failure := Supervisor(ranks, job, crew, stop_reason).run():
+                error = _error(failure, ranks)
+                if crew.world_size or request.signal or not capacity.shrink(failure, ranks):
+                    raise error
+                complain(f"{error} The run goes on with dp={capacity.settings.dp}.", "Warning")
+                continue
+            summary, stops = crew.share([folder.summary() if job else None, crew.notices("stop")])[0]
+            if signals := [reason for reason in stops if reason != REGROWING]:
+                raise Stopped(signals[0], summary)
+            if summary["reason"] != REGROWING:
+                return summary
+            capacity.regrow()
+
+
+def _error(failure: Failure, ranks: RankJob) -> Exception:
+    if failure.cause == Cause.MISTAKE:
+        return UserError(failure.description)
+    grid = ranks.placement.grid
+    label = grid.label(failure.rank) if failure.rank in grid.ranks else f"rank {failure.rank}"
+    return RunFailed(f"{label.capitalize()} {failure.description}", failure.traceback)
+
+
+def _finished_before(config: dict[str, Any], folder: RunFolder) -> dict[str, Any] | None:
+    """The summary, if this is a command that is repeated with `trainer.resume=auto` and has nothing left to do."""
+    now = flatten(config)
+    if now.get("trainer.resume") != "auto" or not folder.holds_a_run or (summary := folder.summary()) is None:
+        return None
+    same = flatten(folder.config()) | {"trainer.resume": "auto"} == now
+    return summary if same and summary["status"] == "finished" else None

@@ -1,139 +1,123 @@
-"""Starts the ranks on this machine, and ends them all as soon as one fails."""
+"""Starts this launcher's ranks, passes on a request to stop, and ends them all as soon as any rank fails."""
 
-import atexit
-import contextlib
-import functools
-import multiprocessing
-import multiprocessing.forkserver
-import multiprocessing.resource_tracker
 import os
-import signal
-import threading
+import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import Any
+from collections.abc import Callable
+from dataclasses import astuple
+from multiprocessing.connection import wait
 
-from framework.errors import RunFailed, Terminated
+from framework.errors import RunFailed
+from framework.launch.children import Child
 from framework.launch.crew import Crew
-from framework.launch.process import Assignment, Failure, run_rank
+from framework.launch.lifeline import GRACE_S, Abort, Cause, Failure, Stop
+from framework.launch.process import Assignment
 from framework.trainer.job import Job, RankJob
 
-_GRACE_S = 8.0
-"""How long the leader gets to close its callbacks, after a failure."""
+_FROZEN_SHARE = 0.7
+"""Of `trainer.timeout_s`. A rank that is silent for so long is named before its peers' waits run out."""
+_HURRIED_S = 8.0
+"""The same for a launcher, once a stop is asked for: torchrun asks when one has died, and kills soon after."""
+_ECHOES_S, _ROLL_CALL_S = 0.3, 2.0
+_TIMED_OUT = re.compile("time(d )?out|sent nothing", re.IGNORECASE)
 
 
-@dataclass
-class _Child:
-    label: str
-    process: BaseProcess
-    pipe: Connection
-    """Brings the rank's `Failure`. If the launcher dies, the rank sees the pipe close and ends too."""
-    failure: Failure | None = None
+class Supervisor:
+    """For one set of ranks. All that concerns the whole job goes through the crew's notices."""
 
-    def has_failed(self) -> bool:
-        code = self.process.exitcode  # A rank reports before it exits, so look in the pipe after this.
-        with contextlib.suppress(EOFError, OSError):
-            if self.pipe.poll():
-                self.failure = self.pipe.recv()
-        if code and not self.failure:
-            hint = " The machine may be out of memory." * (code == -signal.SIGKILL)
-            how = f"exited with code {code}." if code > 0 else f"was killed by {signal.Signals(-code).name}.{hint}"
-            self.failure = Failure(0.0, how)
-        return self.failure is not None
+    def __init__(self, ranks: RankJob, job: Job | None, crew: Crew, stop_reason: Callable[[], str | None]) -> None:
+        self._ranks, self._job, self._crew, self._stop_reason = ranks, job, crew, stop_reason
+        self._timeout_s = ranks.settings.trainer.timeout_s
+        self._children: list[Child] = []
+        self._posted: set[object] = set()
 
+    def run(self) -> Failure | None:
+        """Returns the cause, if a rank has failed. In any case, none of ours is left."""
+        with self._crew.meeting(self._timeout_s) as rendezvous:
+            try:
+                for rank in self._crew.ours(self._ranks.placement.grid.ranks):
+                    job = None if rank else self._job
+                    self._children.append(Child(Assignment(rank, self._ranks, job, rendezvous, dict(os.environ))))
+                try:
+                    failure = self._watch()
+                except RunFailed as error:  # The crew is out of reach.
+                    failure = Failure(0.0, self._crew.rank, f"has lost the others: {error}")
+                if failure:
+                    self._abort(failure)
+                return failure
+            finally:
+                for child in self._children:
+                    child.process.kill()
+                for child in self._children:
+                    child.process.join()
+                    child.pipe.close()
 
-@functools.cache
-def warm_up() -> None:
-    """Starts the server that imports torch and Megatron once, and forks every rank of every job."""
-    multiprocessing.set_forkserver_preload(["framework.launch.preload"])
-    multiprocessing.resource_tracker.ensure_running()
-    # Ctrl-C reaches the whole process group. The server and its forks leave it to the launcher.
-    with _handling(signal.SIGINT, signal.SIG_IGN):
-        multiprocessing.forkserver.ensure_running()
-    # Left alone, the server would outlive us for as long as it takes to import or unload torch.
-    server = multiprocessing.forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
-    atexit.register(_kill, server)
+    def _watch(self) -> Failure | None:
+        crew = self._crew
+        while len(crew.notices("ended")) < len(self._ranks.seats):
+            wait([child.process.sentinel for child in self._look()], timeout=0.1)
+            if stops := crew.notices("stop"):
+                for child in self._children[:1] if crew.leads else ():
+                    child.tell(Stop(stops[0]))
+            limit_s = min(_FROZEN_SHARE * self._timeout_s, _HURRIED_S if stops else self._timeout_s)
+            if (neighbour := crew.silent_neighbour(limit_s)) is not None:
+                self._post_failure(Failure(0.0, neighbour, f"has gone: its launcher was silent for {limit_s:.3g} s."))
+            if crew.notices("failed"):
+                return self._find_cause()
+        return None
 
-
-def supervise(ranks: RankJob, job: Job | None, crew: Crew) -> None:
-    """Returns when all ranks have ended well. In any case, none of ours is left when it ends."""
-    context = multiprocessing.get_context("forkserver")
-    children: list[_Child] = []
-    with crew.meeting(ranks.settings.trainer.timeout_s) as rendezvous, _handling(signal.SIGTERM, _interrupt):
-        try:
-            for rank in crew.ours(ranks.placement.grid.ranks):
-                ours, theirs = context.Pipe()
-                assignment = Assignment(rank, ranks, None if rank else job, rendezvous, dict(os.environ))
-                process = context.Process(target=run_rank, args=(assignment, theirs), name=f"rank-{rank}")
-                process.start()
-                theirs.close()
-                children.append(_Child(ranks.placement.grid.label(rank), process, ours))
-            _watch(children, crew, len(ranks.seats))
-        finally:
-            _end(children)
-
-
-def _watch(children: Sequence[_Child], crew: Crew, ranks: int) -> None:
-    running = list(children)
-
-    def look() -> None:
-        for child in list(running):
-            ended = child.process.exitcode is not None
-            if child.has_failed() and child.failure:
-                crew.post(
-                    "failed", [child.failure.time, child.label, child.failure.description, child.failure.traceback]
+    def _look(self) -> list[Child]:
+        """Posts what is new, and returns the children that are running."""
+        running = [child for child in self._children if child.listen()]
+        for child in self._children:
+            if child in running and child.silent_s > _FROZEN_SHARE * self._timeout_s:
+                child.failure = Failure(
+                    0.0, child.rank, f"is frozen: it gave no sign of life for {child.silent_s:.0f} s."
                 )
-                running.remove(child)
-            elif ended:
-                crew.post("ended", child.label)
-                running.remove(child)
+                child.process.kill()
+            if child.failure:
+                self._post_failure(child.failure)
+            elif child not in running:
+                self._post_once("ended", child.rank)
+        signals = (f"{child.beat.signal} has come." for child in self._children if child.beat.signal)
+        if reason := self._stop_reason() or next(signals, None):
+            self._post_once("stop", reason)
+        return running
 
-    while len(crew.notices("ended")) < ranks:
-        wait([child.process.sentinel for child in running], timeout=0.1)
-        look()
-        if crew.notices("failed"):
-            time.sleep(0.3)  # The death of a rank can be reported just after its neighbours' complaints about it.
-            look()
-            _, culprit, description, traceback = min(crew.notices("failed"))
-            raise RunFailed(f"{culprit.capitalize()} {description}", traceback)
+    def _find_cause(self) -> Failure:
+        """The first word of a failure is often a bystander's."""
+        time.sleep(_ECHOES_S)
+        running, first = self._look(), self._failures()[0]
+        for child in running if _TIMED_OUT.search(first.description) else ():
+            if child.stuck_s > self._timeout_s / 2:
+                stuck = f"has been at {child.beat.place} for {child.stuck_s:.0f} s, and the others gave up waiting."
+                self._post_failure(Failure(1.0, child.rank, f"{stuck} If it is merely slow, raise trainer.timeout_s."))
+        self._crew.post("present", self._crew.rank)
+        launchers, deadline = set(range(self._crew.world_size or 1)), time.monotonic() + _ROLL_CALL_S
+        while (absent := launchers - set(self._crew.notices("present"))) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return min(self._failures() + [Failure(0.5, rank, "has gone with its launcher.") for rank in absent])
 
+    def _abort(self, failure: Failure) -> None:
+        rescue = self._ranks.rescues and failure.cause == Cause.FAULT
+        for child in self._children:
+            child.tell(Abort(rescue))
+        deadline = time.monotonic() + GRACE_S + rescue * self._timeout_s
+        while time.monotonic() < deadline:
+            if not (running := [child for child in self._children if child.listen()]):
+                return
+            for child in running:
+                if child.silent_s > GRACE_S:
+                    child.process.kill()
+            wait([child.process.sentinel for child in running], timeout=0.1)
 
-def _end(children: Sequence[_Child]) -> None:
-    """A second Ctrl-C cuts the grace short."""
-    try:
-        for child in children:
-            child.process.terminate()
-        deadline = time.monotonic() + _GRACE_S
-        for child in children:
-            child.process.join(max(0.0, deadline - time.monotonic()))
-    finally:
-        for child in children:
-            child.process.kill()
-        for child in children:
-            child.process.join()
-            child.pipe.close()
+    def _failures(self) -> list[Failure]:
+        return sorted(Failure(*notice) for notice in self._crew.notices("failed"))
 
+    def _post_failure(self, failure: Failure) -> None:
+        self._post_once("failed", astuple(failure))
 
-def _interrupt(number: int, frame: object) -> None:
-    raise Terminated
-
-
-def _kill(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, ChildProcessError):
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
-
-
-@contextlib.contextmanager
-def _handling(number: int, handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Only the main thread may handle signals.
-        return
-    previous = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)
+    def _post_once(self, topic: str, notice: object) -> None:
+        if (topic, notice) not in self._posted:
+            self._posted.add((topic, notice))
+            self._crew.post(topic, notice)

@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -58,8 +59,20 @@ class TorchrunCrew(Crew):
     @contextlib.contextmanager
     def meeting(self, timeout_s: float) -> Iterator[StoreRendezvous]:
         self._meeting += 1
+        self._store.set_timeout(timedelta(seconds=timeout_s))
+        self._heard: tuple[int, float] | None = None
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._meeting}", timeout_s)
+
+    def silent_neighbour(self, limit_s: float) -> int | None:
+        neighbour = (self.rank + 1) % len(self._ranks)
+        with self._reaching():
+            self._store.add(f"beats/{self._meeting}/{self.rank}", 1)
+            beats = self._store.add(f"beats/{self._meeting}/{neighbour}", 0)
+        if self._heard is None or beats != self._heard[0]:
+            self._heard = beats, time.monotonic()
+        starting = beats == 0  # It may still be waiting for its fork server.
+        return neighbour if time.monotonic() - self._heard[1] > (_ARRIVAL_S if starting else limit_s) else None
 
     def leave(self) -> None:
         """Waits a moment for the others, whom torchrun would end as soon as one of us exits with an error."""

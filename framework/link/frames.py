@@ -4,7 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -35,3 +37,11 @@ def decode(data: bytes) -> tuple[Frame, dict[str, int]]:
     if not (isinstance(kind, str) and isinstance(fields, dict) and all(type(n) is int for n in envelope.values())):
         raise LinkError(f"A frame of {len(data)} bytes has a malformed header.")
     return Frame(kind, fields, tensors), envelope
+
+
+def as_tensor(data: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    return tensor.numpy().tobytes()

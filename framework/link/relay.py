@@ -7,7 +7,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from framework.errors import LinkError
-from framework.link.frames import Frame, decode
+from framework.link.frames import Frame, as_tensor, decode
 from framework.link.gateway import Gateway, Lane
 
 _END = Frame("end")
@@ -15,7 +15,7 @@ _END = Frame("end")
 
 def send_frame(frame: Frame, group: ProcessGroup, peer: int) -> None:
     """`peer` is a rank within `group`, which uses gloo. Blocks until the peer receives."""
-    data = torch.frombuffer(bytearray(frame.encode()), dtype=torch.uint8)
+    data = as_tensor(frame.encode())
     for tensor in torch.tensor([len(data)]), data:
         torch.distributed.send(tensor, group=group, group_dst=peer)
 

@@ -1,11 +1,13 @@
 """A model's shape, and the arithmetic that follows from it."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, with_config
+from pydantic import ConfigDict, Field, with_config
 
 from framework.settings import Count, Positive
+
+Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
@@ -43,6 +45,8 @@ class Architecture:
     rope_scaling: RopeScaling | None
     padding_idx: int | None = None
     """As in `transformers`, looking this token up gives its row of the embedding no gradient."""
+    hidden_dropout: Dropout = 0.0
+    attention_dropout: Dropout = 0.0
 
     def contradiction(self) -> str | None:
         if self.num_attention_heads % self.num_query_groups:

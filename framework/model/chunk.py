@@ -73,7 +73,7 @@ class Chunk(GPTModel):
             words[2] = str(self.part.layers[int(words[2])])
         return ".".join(words)
 
-    def forward(self, inputs: Tensor, lengths: Sequence[int]) -> Tensor:
+    def forward(self, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...] = ()) -> Tensor:
         """From packed token ids or hidden states to hidden states, which are tokens x width.
 
         Both are whole on every tensor-parallel rank, so the next stage is free to have another `tp`. A chunk
@@ -92,7 +92,7 @@ class Chunk(GPTModel):
             position_ids=None,
             attention_mask=None,
             decoder_input=hidden,
-            packed_seq_params=Packing.of(lengths, self._frequencies),
+            packed_seq_params=Packing.of(lengths, self._frequencies, seed),
         )
         self.set_input_tensor(None)
         if self.config.sequence_parallel:
@@ -116,8 +116,8 @@ def _transformer_config(architecture: Architecture, options: ChunkOptions) -> Tr
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
+        hidden_dropout=architecture.hidden_dropout,
+        attention_dropout=architecture.attention_dropout,
         tensor_model_parallel_size=options.tp.size(),
         sequence_parallel=options.sequence_parallel,
         params_dtype=options.dtype,

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +18,37 @@ from framework.model.weights import split
 SHARD_BYTES = 2 << 30
 
 
+def describe(source: ModelSource, tokenizer: Tokenizer, end_of_turn: int | None = None) -> dict[str, bytes]:
+    """The files of the folder that hold no weights."""
+    config = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, **source.config}
+    with tempfile.TemporaryDirectory() as name:
+        tokenizer.save_pretrained(folder := Path(name))
+        _write_json(folder / "config.json", config)
+        _write_json(folder / "generation_config.json", _generation_config(source, config, end_of_turn))
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
 def export(
     folder: Path,
     source: ModelSource,
-    tokenizer: Tokenizer,
+    description: Mapping[str, bytes],
     weights: Iterable[tuple[str, Tensor]],
     dtype: str,
-    end_of_turn: int | None = None,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Holds one shard of `weights` at a time. `folder` appears only once it is whole."""
-    partial = folder.with_name(f"{folder.name}.partial")
-    partial.mkdir()
+    """Holds one shard of `weights` at a time. `folder` appears, or is replaced, only once the new one is whole."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
     try:
         _write_weights(partial, _shards(source, weights, getattr(torch, dtype), shard_bytes))
-        tokenizer.save_pretrained(partial)
-        config = {**source.config, "dtype": dtype}
-        for name in "bos_token_id", "eos_token_id":
-            config.setdefault(name, getattr(tokenizer, name))
+        for name, content in description.items():
+            (partial / name).write_bytes(content)
+        config = json.loads(description["config.json"]) | {"dtype": dtype}
         if "torch_dtype" in config:  # the same key, as transformers 4 spelled it
             config["torch_dtype"] = dtype
         _write_json(partial / "config.json", config)
-        _write_json(partial / "generation_config.json", _generation_config(source, config, end_of_turn))
+        shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

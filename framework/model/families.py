@@ -94,19 +94,20 @@ LLAMA = Family(
         "share_embeddings_and_output_weights": "tie_word_embeddings",
         "layernorm_epsilon": "rms_norm_eps",
         "init_method_std": "initializer_range",
+        "attention_dropout": "attention_dropout",
     },
     defaults={
         "max_position_embeddings": 2048,
         "tie_word_embeddings": False,
         "rms_norm_eps": 1e-6,
         "initializer_range": 0.02,
+        "attention_dropout": 0.0,
         "rope_theta": 10000.0,
     },
     required={
         "hidden_act": "silu",
         "attention_bias": False,
         "mlp_bias": False,
-        "attention_dropout": 0.0,
         "quantization_config": None,
     },
     layer_weights={

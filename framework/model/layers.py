@@ -1,9 +1,9 @@
 """Megatron's transformer layer, with the parts that we plug into it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from framework.model.architecture import Architecture
 from framework.model.attention import PackedAttention
 from framework.model.gradients import GradientQueue, Linear, product_dtype
+from framework.model.randomness import generator
 
 
 class QueuedLinear(nn.Module):
@@ -62,16 +63,30 @@ class _Layer(TransformerLayer):
     def __init__(self, *, offset: int, recompute: bool, layer_number: int, **arguments: Any) -> None:
         super().__init__(layer_number=offset + layer_number, **arguments)
         self._recompute = recompute
+        for name in "self_attn_bda", "mlp_bda":
+            delattr(self, name)
+            setattr(self, name, lambda training, fused: self._add_to_residual)
 
     def forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
         if self._recompute and self.training:
-            return checkpoint(super().forward, hidden_states, use_reentrant=False, **arguments)
+            return checkpoint(self._forward, hidden_states, use_reentrant=False, preserve_rng_state=False, **arguments)
+        return self._forward(hidden_states, **arguments)
+
+    def _forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
+        if self.hidden_dropout and self.training:
+            tokens = self.pg_collection.tp.rank() if self.config.sequence_parallel else 0
+            seed = arguments["packed_seq_params"].seed
+            self._generator = generator(hidden_states.device, *seed, "hidden", self.layer_number, tokens)
         return super().forward(hidden_states, **arguments)
 
-
-def _residual_sum(training: bool, fused: bool) -> Callable[[tuple[Tensor, None], Tensor, float], Tensor]:
-    """Megatron's own rounds the residual stream to the dtype of autocast."""
-    return lambda output_and_bias, residual, dropout: residual + output_and_bias[0]
+    def _add_to_residual(self, output_and_bias: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
+        """Megatron's own rounds the residual stream to the dtype of autocast."""
+        output = output_and_bias[0]
+        if dropout and self.training:
+            output = (
+                output * torch.empty_like(output).bernoulli_(1 - dropout, generator=self._generator) / (1 - dropout)
+            )
+        return residual + output
 
 
 def layer_spec(architecture: Architecture, offset: int, recompute: bool) -> ModuleSpec:
@@ -85,9 +100,7 @@ def layer_spec(architecture: Architecture, offset: int, recompute: bool) -> Modu
         submodules=TransformerLayerSubmodules(
             input_layernorm=RMSNorm,
             self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
-            self_attn_bda=_residual_sum,
             pre_mlp_layernorm=RMSNorm,
             mlp=ModuleSpec(MLP, {"ffn_hidden_size": architecture.ffn_hidden_size}, mlp),
-            mlp_bda=_residual_sum,
         ),
     )

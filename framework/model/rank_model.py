@@ -33,8 +33,8 @@ class RankModel(nn.Module):
             # difference, not even in rounding, how a schedule interleaves the two stages.
             table.submit = lambda module, work: self._embedding_rows.append((module, work))
 
-    def forward(self, stage: int, inputs: Tensor, lengths: Sequence[int]) -> Tensor:
-        return self.chunks[stage](inputs, lengths)
+    def forward(self, stage: int, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...]) -> Tensor:
+        return self.chunks[stage](inputs, lengths, seed)
 
     def owners(self) -> Iterator[tuple[str, nn.Module, str]]:
         """Each parameter's global name, its module, and its name there. A tied head goes by the embedding's name."""

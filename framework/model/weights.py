@@ -1,6 +1,5 @@
 """Where initial weights come from, and how our fused tensors relate to Hugging Face's."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from framework.errors import UserError
 from framework.model.architecture import EMBEDDING, HEAD, Architecture
+from framework.model.randomness import generator
 from framework.model.source import ModelSource
 
 Initializer = Callable[[str, torch.Size], Tensor]
@@ -22,9 +22,10 @@ def initializer(source: ModelSource, files: Mapping[str, Path] | None, seed: int
     def draw(name: str, shape: torch.Size) -> Tensor:
         if len(shape) == 1:
             return torch.ones(shape)
-        digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]))
-        return torch.randn(shape, generator=generator) * source.architecture.init_method_std
+        return (
+            torch.randn(shape, generator=generator(torch.device("cpu"), seed, name))
+            * source.architecture.init_method_std
+        )
 
     def read(name: str, shape: torch.Size) -> Tensor:
         assert files is not None

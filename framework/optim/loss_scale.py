@@ -1,6 +1,8 @@
 """Keeps fp16 gradients within range, by the rule of `torch.amp.GradScaler`. It runs on the leader alone."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from framework.settings import PrecisionSettings
 
@@ -12,6 +14,13 @@ class LossScaler:
         self._settings, self._active = precision.loss_scale, precision.dtype == "float16"
         self.scale = self._settings.initial if self._active else 1.0
         self._good_steps = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "good_steps": self._good_steps} if self._active else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._active and state:
+            self.scale, self._good_steps = state["scale"], state["good_steps"]
 
     def overflowed(self, norm: float) -> bool:
         """At the minimum the scale is not to blame, and the norm is left to the clipping policy."""

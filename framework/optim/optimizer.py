@@ -1,6 +1,7 @@
 """Any `torch.optim` optimizer, driven by the leader's verdicts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,6 +32,16 @@ class Updater:
             group["lr"] = lr
         self._optimizer.step()
         self.discard()
+
+    def state(self, weight: nn.Parameter) -> dict[str, Any]:
+        return self._optimizer.state.get(weight, {})
+
+    def load_state(self, states: Mapping[nn.Parameter, dict[str, Any]]) -> None:
+        """The settings stay as they are. The optimizer knows on which device each tensor belongs."""
+        whole = self._optimizer.state_dict()
+        weights = (weight for group in self._optimizer.param_groups for weight in group["params"])
+        whole["state"] = {index: states[weight] for index, weight in enumerate(weights) if states[weight]}
+        self._optimizer.load_state_dict(whole)
 
     def discard(self) -> None:
         self._optimizer.zero_grad(set_to_none=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -72,6 +73,11 @@ class Site:
         elif self.rank == self.root != sender:
             return receive_frame(self._replies, self.ranks.index(sender))
         return frame
+
+    def collect(self, rows: Sequence[Any]) -> Frame:
+        """At the root, a report with the `rows` of all ranks."""
+        frames = [self.fetch(Frame("report", {"rows": list(rows)}), rank) for rank in self.ranks]
+        return Frame("report", {"rows": [row for frame in frames for row in frame.fields["rows"]]})
 
     def close(self) -> None:
         dist.barrier(self._replies)  # so that nobody hangs up on a rank that is still reading

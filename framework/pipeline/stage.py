@@ -23,6 +23,9 @@ class Round:
     """`tokens` and `targets`, on the CPU, with the microbatches end to end. The cloud has neither."""
     scale: float | None
     """What the summed loss is multiplied by for its gradient. An evaluation has none."""
+    seed: int = 0
+    first: int = 0
+    """The number of its first microbatch, among those of all replicas."""
 
     @property
     def training(self) -> bool:
@@ -32,7 +35,7 @@ class Round:
         """With these microbatches only."""
         first, last = (sum(map(sum, self.lengths[:end])) for end in (start, stop))
         data = {name: tensor[first:last] for name, tensor in self.data.items()}
-        return replace(self, lengths=self.lengths[start:stop], data=data)
+        return replace(self, lengths=self.lengths[start:stop], data=data, first=self.first + start)
 
 
 @dataclass
@@ -74,7 +77,8 @@ class Stage:
     def _forward(self, microbatch: int, hidden: Tensor | None) -> Tensor:
         round = self._round.part(microbatch, microbatch + 1)
         inputs = round.data["tokens"].to(self._device) if hidden is None else hidden.requires_grad_(round.training)
-        outputs, gradient = self._model(self._number, inputs, round.lengths[0]), None
+        seed = round.seed, round.step, round.first
+        outputs, gradient = self._model(self._number, inputs, round.lengths[0], seed), None
         if self._chunk.part.has_head:
             supervised = (round.data["targets"] != IGNORED).nonzero().flatten()
             outputs = outputs.index_select(0, supervised.to(self._device))

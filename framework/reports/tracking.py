@@ -42,7 +42,8 @@ def choose_mode(wanted: str) -> str:
     return "offline"
 
 
-def start_run(tracking: Tracking, folder: Path, job_type: str, config: Mapping[str, Any]) -> Any:
+def start_run(tracking: Tracking, folder: Path, job_type: str, config: Mapping[str, Any], id: str | None = None) -> Any:
+    """With the `id` of an earlier run, it goes on with that."""
     import wandb
 
     os.environ["WANDB_SILENT"] = "true"
@@ -55,6 +56,9 @@ def start_run(tracking: Tracking, folder: Path, job_type: str, config: Mapping[s
             name=tracking.name,
             tags=tracking.tags,
             job_type=job_type,
+            id=id,
+            resume="allow" if id and mode == "online" else None,
+            allow_val_change=True,
             dir=folder,
             config=dict(config),
             mode=mode,

@@ -1,15 +1,17 @@
 """The whole model as the leader sees it. Each method is a command to all ranks of both sites."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from framework.checkpoints.folders import CHUNK_BYTES, part_files, read_chunk
 from framework.data.batches import Packed
 from framework.errors import LinkError
-from framework.link.frames import Frame
+from framework.link.frames import Frame, as_bytes, as_tensor
 from framework.link.handshake import LinkQuality, measure
 from framework.schedules import Order
 from framework.schedules.actions import format_order
@@ -26,7 +28,7 @@ class Engine:
         self._job, self._leader, self._gateway = job, leader, leader.gateway
         self.peak_lr = leader.worker.updater.peak_lr
         self.ranks: list[dict[str, Any]] = self._ask("introduce")
-        # By now every rank has loaded its weights, and the link has the machine to itself.
+        # By now every rank has built its model, and the link has the machine to itself.
         self.link = measure(self._gateway) if self._gateway else LinkQuality()
 
     @property
@@ -39,9 +41,9 @@ class Engine:
         rows = self._ask("step", packed, step=step, order=lines, norm_type=norm_type, loss_scale=loss_scale)
         return StepReport.combine(rows, norm_type, loss_scale)
 
-    def apply(self, lr: float, divisor: float, dropped: bool) -> None:
+    def apply(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
         """`divisor` both unscales and clips the gradients."""
-        self._tell("apply", lr=lr, divisor=divisor, dropped=dropped)
+        self._tell("apply", step=step, lr=lr, divisor=divisor, dropped=dropped)
 
     def hashes(self) -> list[tuple[str, int, str]]:
         """A parameter, a rank and a digest, for each piece that more than one rank holds."""
@@ -81,6 +83,41 @@ class Engine:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
             yield name, reply.tensors[name]
 
+    def check(self, name: str, stamp: str) -> list[tuple[str, str]]:
+        """A site and a reason for each rank that cannot load this checkpoint."""
+        return self._ask("check", name=name, stamp=stamp)
+
+    def load(self, attempt: str, initial: bool) -> None:
+        self._ask("load", attempt=attempt, initial=initial)
+
+    def save(self, step: int, enclosures: Mapping[str, bytes], in_background: bool) -> None:
+        self._leader.worker.storage.enclosures = enclosures
+        self._tell("save", step=step, in_background=in_background)
+
+    def saved(self) -> tuple[bool, str | None]:
+        """Whether a site is still saving, and what has gone wrong."""
+        busy, failures = zip(*self._ask("saved"), strict=True)
+        return any(busy), next(filter(None, failures), None)
+
+    def tidy(self, keep: list[str]) -> None:
+        self._ask("tidy", keep=keep)
+
+    def cloud_part(self, name: str) -> Iterator[tuple[str, int, bytes]]:
+        """The files of the cloud's part of a checkpoint, chunk by chunk."""
+        for file in self._ask_cloud(Frame("list", {"name": name})).fields["rows"]:
+            for number in itertools.count():
+                reply = self._ask_cloud(Frame("fetch", {"name": name, "file": file, "number": number}))
+                yield file, number, (chunk := as_bytes(reply.tensors["bytes"]))
+                if len(chunk) < CHUNK_BYTES:
+                    break
+
+    def restore_cloud_part(self, name: str, copy: Path) -> None:
+        for file in part_files(copy):
+            for number in range((copy / file).stat().st_size // CHUNK_BYTES + 1):
+                chunk = {"bytes": as_tensor(read_chunk(copy, file, number))}
+                self._ask_cloud(Frame("put", {"name": name, "file": file, "number": number}, chunk))
+        self._ask_cloud(Frame("put", {"name": name, "file": None, "number": 0}))
+
     def stop(self) -> None:
         self._tell("stop")
 
@@ -88,6 +125,11 @@ class Engine:
         """The rows of all ranks' replies."""
         replies = [self._tell(kind, packed, **fields), self._gateway.receive() if self._gateway else None]
         return [row for reply in replies if reply for row in reply.fields["rows"]]
+
+    def _ask_cloud(self, command: Frame) -> Frame:
+        assert self._gateway is not None
+        self._gateway.send(command)
+        return self._gateway.receive()
 
     def _tell(self, kind: str, packed: Packed | None = None, **fields: Any) -> Frame | None:
         """Of a batch, the cloud learns the lengths. Tokens and targets stay in the leader's site."""

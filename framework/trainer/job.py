@@ -1,14 +1,19 @@
 """What the launcher works out before any rank starts, and hands to the ranks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoints.folders import Folders
+from framework.checkpoints.resume import Resume
 from framework.data.dataset import Dataset
+from framework.data.masks import Renderer
 from framework.model.source import ModelSource
+from framework.model.tokenizer import load_tokenizer
 from framework.placement import Placement
-from framework.run_folder import RunFolder
+from framework.run_folder import Identity, RunFolder
 from framework.settings import RankSettings, Settings
 
 
@@ -29,6 +34,13 @@ class RankJob:
     weight_files: dict[str, Path] | None
     placement: Placement
     seats: tuple[Seat, ...]
+    checkpoints: dict[str, Folders]
+    """By site."""
+
+    @property
+    def rescues(self) -> bool:
+        """Whether the ranks keep snapshots, which is of use only if the survivors of a replica hold a whole copy."""
+        return self.settings.parallelism.elastic and self.placement.grid.blocks[-1].copies > 1
 
 
 @dataclass(frozen=True)
@@ -39,8 +51,27 @@ class Job:
     config: dict[str, Any]
     """The settings as the user sees them: Hydra's config, resolved."""
     folder: RunFolder
+    identity: Identity
     dataset: Dataset
+    resume: Resume
     ranks: RankJob
+
+    @cached_property
+    def terms(self) -> dict[str, Any]:
+        """What a checkpoint says of its run, so that a resumed one can tell what has changed."""
+        architecture, samples = asdict(self.ranks.source.architecture), self.dataset.parts["train"]
+        return {"config": self.config, "architecture": architecture, "data": samples.fingerprint()}
+
+    @cached_property
+    def model_files(self) -> dict[str, bytes]:
+        """All of a Hugging Face folder but the weights, with the chat template that the run trains with."""
+        from framework.model.export import describe
+
+        tokenizer = load_tokenizer(self.ranks.source, fetch=False)
+        tokenizer.chat_template = self.dataset.template_text
+        return describe(
+            self.ranks.source, tokenizer, Renderer(tokenizer, self.settings.data.template_args).end_of_turn()
+        )
 
     @property
     def total_steps(self) -> int:

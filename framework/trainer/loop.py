@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +13,20 @@ from framework.data.batches import Batches
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
 from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
+from framework.terminal import short_path
 from framework.trainer.callback import Callback
 from framework.trainer.dispatcher import Dispatcher
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
+from framework.trainer.keeper import Keeper
+from framework.trainer.start import start_from
 
 
 class Trainer:
-    def __init__(self, job: Job, engine: Engine, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
         self.job, self.engine, self.dispatcher = job, engine, Dispatcher(job, engine.link)
         self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
+        self.keeper = Keeper(job, engine)
         self.step = 0
         """The number of steps taken."""
         self.metrics: dict[str, float] = {"step": 0}
@@ -35,7 +39,7 @@ class Trainer:
         self._policy = build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
         self._lr_schedule = build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
         self._scaler = LossScaler(settings.precision)
-        self._callbacks = callbacks
+        self._named_callbacks, self._callbacks = callbacks, list(callbacks.values())
         self._batches = Batches(
             job.dataset.parts["train"],
             settings.trainer.batch_size,
@@ -46,20 +50,41 @@ class Trainer:
         )
         self._summary: dict[str, Any] = {}  # filled in before the callbacks close
 
-    def fit(self) -> None:
+        self.start = start_from(self.keeper.restore(), job)
+        if self.start.state:
+            self._load_state(self.start.state)
+
+    def fit(self, interruption: Callable[[], str | None]) -> None:
+        """An `interruption` is a reason to save and end after the current step, with no time for anything else."""
         with contextlib.ExitStack() as closing, self._summarising():
             for callback in self._callbacks:
                 closing.callback(callback.close, self, self._summary)
                 callback.before_training(self)
-            while self.step < self.total_steps and self.stop_reason is None:
+            while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
                 self._publish()
                 self._train_step()
+                self.keeper.look()
                 for callback in self._callbacks:
                     callback.after_step(self)
-            for callback in self._callbacks:
-                callback.after_training(self)
+                if self.job.ranks.rescues:
+                    self.keeper.note(self._state())
+            if interrupted:
+                self.stop(interrupted)
+                self.save()
+            else:
+                for callback in self._callbacks:
+                    callback.after_training(self)
+            self.keeper.close()
+            if newest := self.keeper.newest():
+                self.results["Checkpoint"] = short_path(newest)
             self._publish()
             self.engine.stop()
+
+    def save(self, in_background: bool = False) -> None:
+        """Writes a checkpoint of this step, unless there is one."""
+        for callback in self._callbacks:
+            callback.before_saving(self)
+        self.keeper.save(self._state(), in_background)
 
     def stop(self, reason: str) -> None:
         """Ends the run after this step, as `stopped`. It is still evaluated and exported."""
@@ -91,7 +116,7 @@ class Trainer:
         norm = report.grad_norm
         clip = AdaptiveGradClipInfo(norm) if self._scaler.overflowed(norm) else self._policy.decide(norm)
         lr = self.engine.peak_lr * self._lr_schedule.factor(step, self.total_steps)
-        self.engine.apply(lr, clip.clip_coef * self._scaler.scale, dropped=clip.zero_grad_flag)
+        self.engine.apply(step, lr, clip.clip_coef * self._scaler.scale, dropped=clip.zero_grad_flag)
 
         seconds, tokens = time.perf_counter() - started, len(packed.tokens)
         self.dispatcher.observe(report.seconds, tokens)
@@ -109,8 +134,29 @@ class Trainer:
         }
         if self.job.ranks.placement.topology.has_link:
             self.metrics["link/bytes"] = self.engine.link_bytes - link_bytes
+        if self.job.settings.parallelism.elastic:
+            self.metrics["train/replicas"] = self.job.ranks.placement.grid.replicas
         if reason := self._policy.stop_reason():
             self.stop(reason)
+
+    def _state(self) -> dict[str, Any]:
+        """The data position, the learning rate and all random numbers follow from the step and the seed."""
+        return {
+            "step": self.step,
+            "metrics": self.metrics,
+            "clip": self._policy.state_dict(),
+            "loss_scale": self._scaler.state_dict(),
+            "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks.items()},
+        }
+
+    def _load_state(self, state: Mapping[str, Any]) -> None:
+        self.step, self.metrics = state["step"], dict(state["metrics"])
+        self._scaler.load_state_dict(state["loss_scale"])
+        if state["clip"]:
+            self._policy.load_state_dict(state["clip"])
+        for name, callback in self._named_callbacks.items():
+            if remembered := state["callbacks"].get(name):
+                callback.load_state_dict(remembered)
 
     def _publish(self) -> None:
         metrics, self.metrics = self.metrics, {}
@@ -126,8 +172,8 @@ class Trainer:
         try:
             yield
         except BaseException as error:
-            if len(self.metrics) > 1:
-                folder.append_metrics(self.metrics)
+            with contextlib.suppress(Exception):
+                self._publish()
             self._summary |= folder.write_summary("failed", str(error), data)
             raise
         self._summary |= folder.write_summary("stopped" if self.stop_reason else "finished", self.stop_reason, data)

@@ -4,8 +4,7 @@ import functools
 import hashlib
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -15,8 +14,8 @@ from framework.errors import LinkError
 from framework.link.frames import Frame
 from framework.model.chunk import ChunkOptions
 from framework.model.pieces import Piece
+from framework.model.randomness import seed_default
 from framework.model.rank_model import RankModel
-from framework.model.weights import initializer
 from framework.optim.holdings import Holdings
 from framework.optim.norms import statistics
 from framework.optim.optimizer import Updater
@@ -33,6 +32,7 @@ from framework.schedules.programs import Program
 from framework.schedules.spans import NORM, UPDATE
 from framework.trainer.job import RankJob
 from framework.trainer.reports import timings
+from framework.trainer.storage import Storage
 
 
 class Worker:
@@ -49,8 +49,8 @@ class Worker:
         )
         self.model = RankModel(architecture, placement.parts(self._position.pp_rank), options)
         self.holdings = Holdings(self.model, placement, site, groups, precision, parallelism.zero_stage)
-        self.holdings.initialise(initializer(job.source, job.weight_files, job.settings.seed))
         self.updater = Updater((holding.master for holding in self.holdings.values()), job.settings.optimizer.algorithm)
+        self.storage, self._seed = Storage(job, site, self.holdings, self.updater), job.settings.seed
 
         self._stopwatch = Stopwatch(site.rank, site.device)  # of the latest step
         self._executor = Executor(placement.topology, architecture.hidden_size)
@@ -66,6 +66,7 @@ class Worker:
             "export": self._export,
             "hash": self._hash,
             "trace": self._trace,
+            **self.storage.handlers(command.tensors),
         }
         if command.kind not in handlers:
             raise LinkError(f"There is no command {command.kind!r:.40}.")
@@ -74,10 +75,10 @@ class Worker:
 
     def _introduce(self) -> Frame:
         site, rank = self._placement.grid.site(self._site.rank), self._site.rank
-        return self._collect([{"site": site, "rank": rank, "host": socket.gethostname(), "pid": os.getpid()}])
+        return self._site.collect([{"site": site, "rank": rank, "host": socket.gethostname(), "pid": os.getpid()}])
 
     def _describe(self) -> Frame:
-        return self._collect([(name, str(holding.wire_dtype)) for name, holding in self.holdings.items()])
+        return self._site.collect([(name, str(holding.wire_dtype)) for name, holding in self.holdings.items()])
 
     def _step(
         self,
@@ -92,7 +93,9 @@ class Worker:
         last_update = [span for span in self._stopwatch.spans() if span.name == UPDATE]
         self._stopwatch = Stopwatch(self._site.rank, self._site.device)
         supervised_tokens = int((data["targets"] != IGNORED).sum()) if data else 1
-        loss = self._play(Round(step, lengths, data, loss_scale / supervised_tokens), tuple(order), self._stopwatch)
+        loss = self._play(
+            Round(step, lengths, data, loss_scale / supervised_tokens, self._seed), tuple(order), self._stopwatch
+        )
         with self._stopwatch.span(NORM):
             self.holdings.sum_gradients()
             counted = [holding.master for holding in self.holdings.values() if holding.counted]
@@ -100,14 +103,16 @@ class Worker:
         spans = [*last_update, *self._stopwatch.spans()]
         return self._report(numbers + timings(spans, self._placement.topology.stages))
 
-    def _apply(self, lr: float, divisor: float, dropped: bool) -> None:
+    def _apply(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
         """Has no reply, so the leader can start the next step while the verdict is still on its way."""
         with self._stopwatch.span(UPDATE):
+            seed_default(self._site.device, self._seed, step)  # for an optimizer or a callback that draws
             if dropped:
                 self.updater.discard()
             else:
                 self.updater.apply(lr, divisor)
                 self.holdings.follow_masters()
+            self.storage.snapshot(step)
 
     def _evaluate(self, data: Mapping[str, Tensor], step: int, lengths: list[list[int]]) -> Frame:
         unread = Stopwatch(self._site.rank, self._site.device)
@@ -135,10 +140,10 @@ class Worker:
                 for tensor in {tensor.dtype: tensor for tensor in (holding.master.detach(), holding.value)}.values():
                     digest.update(tensor.cpu().view(torch.uint8).numpy().data)
                 rows.append((name, self._site.rank, digest.hexdigest()))
-        return self._collect(rows)
+        return self._site.collect(rows)
 
     def _trace(self) -> Frame:
-        return self._collect(self._stopwatch.spans())
+        return self._site.collect(self._stopwatch.spans())
 
     def _play(self, round: Round, order: tuple[str, ...] | None, stopwatch: Stopwatch) -> Tensor:
         """Returns this rank's share of the loss."""
@@ -161,7 +166,3 @@ class Worker:
 
     def _report(self, numbers: list[float]) -> Frame:
         return Frame("report", {"rows": self._site.gather(torch.tensor(numbers, dtype=torch.float64))})
-
-    def _collect(self, rows: Sequence[Any]) -> Frame:
-        frames = [self._site.fetch(Frame("report", {"rows": list(rows)}), rank) for rank in self._site.ranks]
-        return Frame("report", {"rows": [row for frame in frames for row in frame.fields["rows"]]})

@@ -6,7 +6,7 @@ import pytest
 from framework import RunFailed
 from tests.plugins import callback
 
-CALLBACKS = "callbacks=[evaluate,export,parity]", "callbacks.evaluate.before=false", "trainer.steps=5"
+CALLBACKS = "callbacks=[evaluate,checkpoint,export,parity]", "callbacks.evaluate.before=false", "trainer.steps=5"
 
 
 def flip(rank, step, matrix):
@@ -37,8 +37,14 @@ def test_one_flipped_bit_is_caught_and_nothing_is_made_of_it(train, layout, faul
     run = train.folder
     assert run.summary()["status"] == "failed"
     assert not any("val/loss" in row for row in run.metrics())
-    assert not list(run.path.glob("hf*"))
+    assert not list(run.path.glob("hf*")) + list(run.path.glob("checkpoints/*"))
     assert not any(psutil.pid_exists(rank["pid"]) for rank in json.loads((run.path / "ranks.json").read_text()))
+
+
+def test_no_checkpoint_is_made_between_two_checks_without_one(train):
+    with pytest.raises(RunFailed, match="At step 2"):
+        train("parallelism.dp=2", *CALLBACKS, "callbacks.checkpoint.every=1", *flip(1, 2, True))
+    assert [folder.name for folder in train.folder.path.glob("checkpoints/*")] == ["step-000001"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 
 import pytest
@@ -73,17 +74,6 @@ def test_compare_takes_any_runs(sweep, tmp_path):
     assert "is no run folder" in Command("compare", tmp_path).wait().err
 
 
-def test_ctrl_c_ends_the_whole_sweep(tmp_path):
-    command = Command(
-        "train", "-m", "model=tiny", "trainer.steps=5000", "seed=0,1", *callback("Slow"), f"hydra.sweep.dir={tmp_path}"
-    )
-    wait_until(RunFolder(tmp_path / "0").metrics)
-    os.killpg(command.process.pid, signal.SIGINT)
-    assert command.wait().code == 130
-    assert not (tmp_path / "1").exists()
-    assert command.survivors() == []
-
-
 def test_jobs_run_side_by_side_under_submitit(tmp_path):
     command = Command(
         *("train", "-m", "hydra/launcher=submitit_local", *SMALL, "optimizer/clip=fixed,reference"),
@@ -100,3 +90,21 @@ def test_jobs_run_side_by_side_under_submitit(tmp_path):
     assert all((job.path / "hf").is_dir() for job in jobs)
     assert (folder / "report.html").exists()
     assert not (folder / "wandb").exists()
+
+
+def test_ctrl_c_ends_the_whole_sweep_and_its_repetition_skips_the_finished_jobs(tmp_path):
+    sweep = ["train", "-m", "model=tiny", "callbacks=[checkpoint]", "trainer.steps=6", "seed=0,1,2", *callback("Slow")]
+    first, second, third = (RunFolder(tmp_path / str(job)) for job in range(3))
+    command = Command(*sweep, f"hydra.sweep.dir={tmp_path}")
+    wait_until(second.metrics)
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert command.wait().code == 3
+    assert (second.summary()["status"], third.holds_a_run) == ("stopped", False)
+    assert command.survivors() == []
+
+    before = first.metrics(), second.metrics()
+    repeated = Command(*shlex.split(command.err.splitlines()[-1])[1:]).wait()
+    assert repeated.code == 0
+    assert (first.metrics(), second.metrics()[: len(before[1])]) == before
+    assert [(run.summary()["status"], len(run.metrics())) for run in (first, second, third)] == [("finished", 6)] * 3
+    assert not list(first.path.glob("checkpoints/*"))  # Sweep jobs keep no weights unless asked.

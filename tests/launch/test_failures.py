@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import signal
+import time
 
 import psutil
 import pytest
@@ -45,32 +47,65 @@ def test_an_exception_in_a_callback_loses_no_metrics(train):
     assert train.folder.summary()["steps"] == 1
 
 
-def test_a_frozen_cloud_runs_into_the_timeout(train):
+def test_a_frozen_rank_is_named(train):
     with pytest.raises(RunFailed):
-        train("parallelism=ldt", "trainer.timeout_s=6", *callback("Signal", rank=1, name="SIGSTOP"))
-    assert_failed_cleanly(train.folder, "The cloud sent nothing for 6 s")
+        train(*THREE_RANKS, "trainer.timeout_s=6", *callback("Signal", rank=2, name="SIGSTOP"))
+    assert_failed_cleanly(train.folder, "Rank 2 (cloud) is frozen")
 
 
-def start_long_run(folder):
+def test_a_rank_that_is_stuck_is_named_with_its_line(train):
+    with pytest.raises(RunFailed, match=r"Rank 2 \(cloud\) has been at .*plugins.py:\d+ for"):
+        train(*THREE_RANKS, "trainer.timeout_s=6", "optimizer._target_=tests.plugins.HangsInTheCloud")
+
+
+def start_long_run(folder, *more):
     command = Command(
-        "train", "model=tiny", *THREE_RANKS, "trainer.steps=5000", f"hydra.run.dir={folder}", *callback("Slow")
+        "train", "model=tiny", *THREE_RANKS, "trainer.steps=5000", f"hydra.run.dir='{folder}'", *callback("Slow"), *more
     )
     wait_until(lambda: len(RunFolder(folder).metrics()) > 1)
     return command
 
 
-def test_ctrl_c(tmp_path):
-    command = start_long_run(tmp_path)
-    os.killpg(command.process.pid, signal.SIGINT)
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_signal_to_all_processes_saves_and_prints_the_command_that_goes_on(tmp_path, name):
+    run = RunFolder(tmp_path / "a folder")
+    command = start_long_run(run.path, "callbacks=[wandb]")
+    os.killpg(command.process.pid, getattr(signal, name))
+    assert command.wait().code == 3
+    steps = run.summary()["steps"]
+    assert (run.summary()["status"], run.summary()["reason"]) == ("stopped", f"{name} has come.")
+    assert run.checkpoints()["newest"] == f"step-{steps:06}"
+    assert read_wandb(run.path)["exit_code"] == 3
+    assert command.survivors() == []
+    if name == "SIGINT":
+        program, *arguments = shlex.split(command.err.splitlines()[-1])
+        assert program == "horseshoe"
+        assert Command(*arguments, f"trainer.steps={steps + 1}").wait().code == 0
+        assert [row["step"] for row in run.metrics()] == list(range(1, steps + 2))
+
+
+def test_a_signal_to_one_rank_stops_the_run_too(train):
+    with pytest.raises(KeyboardInterrupt):
+        train(*THREE_RANKS, *callback("Signal", rank=2, name="SIGTERM"), *callback("Slow"))
+    assert (train.folder.summary()["status"], train.folder.summary()["reason"]) == ("stopped", "SIGTERM has come.")
+
+
+def test_a_second_ctrl_c_ends_it_at_once(tmp_path):
+    command = start_long_run(tmp_path, "callbacks=[]", "+callbacks.slow.from_step=3", "+callbacks.slow.seconds=1000")
+    for _ in range(2):
+        time.sleep(1)
+        os.killpg(command.process.pid, signal.SIGINT)
     assert command.wait().code == 130
     assert command.err.strip() == "Interrupted."
     assert_failed_cleanly(RunFolder(tmp_path), "Interrupted")
-    assert read_wandb(tmp_path)["exit_code"] == 1
     assert command.survivors() == []
 
 
-def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
+def test_a_run_that_is_still_going_is_not_resumed_and_its_ranks_do_not_outlive_its_launcher(train, tmp_path):
     command = start_long_run(tmp_path)
+    with pytest.raises(UserError, match="still going"):
+        train("trainer.resume=auto", folder=RunFolder(tmp_path))
+    assert RunFolder(tmp_path).summary() is None
     command.process.kill()
     assert command.wait().survivors() == []
 

@@ -16,7 +16,12 @@ FIELDS = {
         "ping": set(),
         "step": {"step", "lengths", "order", "norm_type", "loss_scale"},
         "evaluate": {"step", "lengths"},
-        "apply": {"lr", "divisor", "dropped"},
+        "load": {"attempt", "initial"},
+        "save": {"step", "in_background"},
+        "saved": set(),
+        "tidy": {"keep"},
+        "hash": set(),
+        "apply": {"step", "lr", "divisor", "dropped"},
         "export": {"name"},
         "trace": set(),
         "stop": set(),
@@ -60,13 +65,14 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
             "parallelism=ldt",
             "parallelism.pp=3",
             "parallelism.layers=[1,2,3,2]",
-            "callbacks=[evaluate,export,timeline]",
+            "callbacks=[evaluate,checkpoint,export,timeline,parity]",
         ),
         "+callbacks.tap._target_=tests.link.tap.Tap",
     )
     streams = {direction: (run.path / direction).read_bytes() for direction in FIELDS}
     lengths, exported, tensor_bytes = [], [], dict.fromkeys(range(oracle.STEPS + 1), 0)
 
+    counts = collections.Counter()
     for direction, stream in streams.items():
         kinds = collections.Counter()
         for kind, fields, tensors, size in frames(stream):
@@ -91,8 +97,12 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
                     lengths.append(sorted(length for microbatch in fields["lengths"] for length in microbatch))
                     assert all(re.fullmatch(r"([FBIW]\d+\.\d+ ?)+", line) for line in fields["order"])
         assert kinds.keys() == {*FIELDS[direction], "hello", "hidden", "gradient"}
-        # A step is one report up and one verdict down. The others answer two evaluations, a trace and the roll call.
-        assert kinds["apply"] + kinds["report"] == oracle.STEPS + 4 * (direction == "down")
+        counts += kinds
+    # A step is one command, one report and one verdict.
+    assert counts["step"] == counts["apply"] == oracle.STEPS
+    assert counts["report"] == sum(
+        counts[kind] for kind in FIELDS["up"].keys() - {"ping", "apply", "save", "export", "stop"}
+    )
 
     samples = oracle.read_samples(uneven / "train.jsonl", models["tied"])
     assert lengths[0] == sorted(len(tokens) for tokens, _ in samples[: oracle.BATCH_SIZE])

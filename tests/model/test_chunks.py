@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
 from framework.config import compose, read_settings, resolve
-from framework.model.export import export
+from framework.model.export import describe, export
 from framework.model.tokenizer import load_tokenizer
 from framework.model.vocabulary import Table
 from framework.model.weights import fuse
@@ -129,7 +129,14 @@ def test_the_chunked_head_equals_cross_entropy(build, models, rows):
 def test_import_then_export_in_shards_gives_the_same_tensors(build, models, tmp_path):
     model = build(models["untied"])
     weights = ((name, weight.detach()) for name, weight in model.weights.items())
-    export(tmp_path / "hf", model.source, load_tokenizer(model.source), weights, "float32", shard_bytes=100_000)
+    export(
+        tmp_path / "hf",
+        model.source,
+        describe(model.source, load_tokenizer(model.source)),
+        weights,
+        "float32",
+        shard_bytes=100_000,
+    )
     assert len(list(tmp_path.glob("hf/model-*.safetensors"))) > 2
     original = load_file(models["untied"] / "model.safetensors")
     torch.testing.assert_close(dict(oracle.load(tmp_path / "hf").state_dict()), original, rtol=0, atol=0)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from framework.launch.supervisor import warm_up
+from framework.launch.children import warm_up
 from tests import oracle
 
 SCALE = 1024.0

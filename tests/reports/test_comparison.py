@@ -15,7 +15,8 @@ from framework.run_folder import Identity, RunFolder
 def add_run(tmp_path):
     def add(*overrides, loss=1.0, clip_coef=1.0, name="run", status="finished", reason=None):
         folder, config = RunFolder(tmp_path / str(len(list(tmp_path.iterdir())))), resolve(compose(overrides))
-        folder.claim(Identity(name, choices=choices(config)), config)
+        with folder.claimed(Identity(name, choices=choices(config)), config):
+            pass
         clip = {"clip/max_grad_norm": 2.0, "clip/max_norm": 3.0, "clip/clip_coef": clip_coef, "clip/zero_grad_flag": 0}
         folder.append_metrics({"step": 1, "train/loss": loss, "train/tokens": 9, "perf/tokens_per_second": 9, **clip})
         if status:

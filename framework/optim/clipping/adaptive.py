@@ -23,12 +23,6 @@ class Adaptive(BuiltInPolicy):
     extreme_factor: Positive
     sigma_floor: NonNegative
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._warmup: list[float] = []
-        self._accepted = 0
-        self._moments: Moments | None = None
-
     def _decide(self, norm: float) -> AdaptiveGradClipInfo:
         informative = 0 < norm < math.inf
         if self._moments is None or self._accepted < self.warmup_steps:

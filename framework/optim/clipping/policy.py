@@ -2,11 +2,13 @@
 
 import abc
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
+from framework.optim.clipping.moments import Moments
 from framework.settings import Positive
 
 NormType = Annotated[float, Field(ge=1)]
@@ -75,6 +77,13 @@ class ClipPolicy(abc.ABC):
         """Asked after each decision. A reason ends the run as `stopped`."""
         return None
 
+    def state_dict(self) -> dict[str, Any]:
+        """What it remembers, as plain JSON, for a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027 (A policy may have no state.)
+        """Called before the first decision of a run that resumes."""
+
 
 @dataclass
 class BuiltInPolicy(ClipPolicy):
@@ -87,6 +96,22 @@ class BuiltInPolicy(ClipPolicy):
 
     def __post_init__(self) -> None:
         self._dropped: list[float] = []  # the norms of the latest steps, for as long as each was dropped
+        self._warmup: list[float] = []
+        self._accepted = 0
+        self._moments: Moments | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "dropped": list(map(repr, self._dropped)),  # JSON has no NaN.
+            "warmup": self._warmup,
+            "accepted": self._accepted,
+            "moments": self._moments and asdict(self._moments),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._dropped = list(map(float, state["dropped"]))
+        self._warmup, self._accepted = list(state["warmup"]), state["accepted"]
+        self._moments = state["moments"] and Moments(**state["moments"])
 
     def decide(self, norm: float) -> AdaptiveGradClipInfo:
         info = self._decide(norm) if self.ema_decay else AdaptiveGradClipInfo(norm, self.max_norm)

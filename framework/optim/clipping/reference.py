@@ -20,10 +20,6 @@ class Reference(BuiltInPolicy):
     extreme_sigmas: Positive
     extreme_floor: Positive
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._moments: Moments | None = None
-
     def _decide(self, norm: float) -> AdaptiveGradClipInfo:
         if self._moments is None:
             if not math.isfinite(norm):

@@ -17,11 +17,6 @@ class ZClip(BuiltInPolicy):
     warmup_steps: Count
     z_threshold: Positive
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._warmup: list[float] = []
-        self._moments: Moments | None = None
-
     def _decide(self, norm: float) -> AdaptiveGradClipInfo:
         threshold = None
         if self._moments is not None:
@@ -33,7 +28,7 @@ class ZClip(BuiltInPolicy):
                 self._moments.move(min(norm, threshold), 1 - self.ema_decay)
         elif math.isfinite(norm):
             self._warmup.append(norm)
-            if len(self._warmup) == self.warmup_steps:
+            if len(self._warmup) >= self.warmup_steps:
                 self._moments = Moments(statistics.fmean(self._warmup), statistics.pvariance(self._warmup))
         lowest = min((limit for limit in (threshold, self.max_norm) if limit is not None), default=None)
         return AdaptiveGradClipInfo(norm, lowest, **fields_of(self._moments))

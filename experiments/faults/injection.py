@@ -1,0 +1,77 @@
+"""An optimizer that makes one rank fail once, at a chosen moment of a chosen step."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from framework import Callback, Trainer
+from framework.checkpoints import files
+from framework.optim import holdings
+from framework.pipeline.stage import Stage
+from framework.trainer.worker import Worker
+
+KINDS = "SIGKILL", "SIGSTOP", "exception"
+MOMENTS = "forward", "backward", "reduction", "optimizer", "save"
+
+
+class FaultyAdamW(torch.optim.AdamW):
+    """Each of `faults` is a kind, a moment, a rank and a step. When one strikes, it leaves its time in `marks`."""
+
+    def __init__(self, params: Any, faults: list[tuple[str, str, int, int]], marks: str, **settings: Any) -> None:
+        super().__init__(params, **settings)
+        self._faults, self._marks, self._now = faults, Path(marks), {"rank": -1, "step": 0}
+        if not dist.is_initialized():  # The launcher builds one too, to check the settings.
+            return
+        self._before(Worker, "serve", lambda worker, command: self._now.update(command.fields, rank=worker._site.rank))
+        self._before(Stage, "_forward", lambda *_: self._strike("forward"))
+        self._before(Stage, "_backward", lambda *_: self._strike("backward"))
+        self._before(holdings, "_sum", lambda *_: self._strike("reduction"))
+        self._before(files, "digest", lambda file: ".partial" in str(file) and self._strike("save"))
+
+    def step(self) -> None:
+        """The fault comes when the matrices are updated and the norms are not."""
+        groups = self.param_groups
+        self.param_groups = groups[:1]
+        super().step()
+        self._strike("optimizer")
+        self.param_groups = groups[1:]
+        super().step()
+        self.param_groups = groups
+
+    def _strike(self, moment: str) -> None:
+        for number, (kind, when, rank, step) in enumerate(self._faults):
+            mark = self._marks / f"fault{number}"
+            if (when, rank) == (moment, self._now["rank"]) and self._now["step"] >= step and not mark.exists():
+                mark.write_text(str(time.time()))
+                if kind == "exception":
+                    raise ArithmeticError("injected")
+                os.kill(os.getpid(), getattr(signal, kind))
+
+    @staticmethod
+    def _before(owner: Any, name: str, hook: Callable[..., object]) -> None:
+        original = getattr(owner, name)
+
+        def hooked(*arguments: Any) -> Any:
+            hook(*arguments)
+            return original(*arguments)
+
+        setattr(owner, name, hooked)
+
+
+class Clock(Callback):
+    """Logs when each step ended, and which start of the ranks took it."""
+
+    def after_step(self, trainer: Trainer) -> None:
+        trainer.metrics |= {"clock/time": time.time(), "clock/leader": os.getpid()}
+
+
+def injecting(faults: list[tuple[str, str, int, int]], marks: Path) -> list[str]:
+    listed = ",".join(f"[{','.join(map(str, fault))}]" for fault in faults)
+    optimizer = [f"optimizer._target_={__name__}.FaultyAdamW", f"+optimizer.faults=[{listed}]"]
+    return [*optimizer, f"+optimizer.marks={marks}", f"+callbacks.clock._target_={__name__}.Clock"]

@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from framework.settings import Count, Positive
+from framework.trainer.callback import Callback
+
+if TYPE_CHECKING:
+    from framework.trainer.loop import Trainer
+
+
+@dataclass
+class Checkpoint(Callback):
+    """Saves every so many steps or minutes, at each new best validation loss, and at the end."""
+
+    every: Count | None
+    every_minutes: Positive | None
+    keep: Count | None
+    keep_best: bool
+    copy_cloud: bool
+    in_sweeps: bool
+
+    priority = -1  # so that it saves what the others have added to the step
+
+    def before_training(self, trainer: Trainer) -> None:
+        trainer.keeper.retain(self.keep, self.keep_best, self.copy_cloud)
+        self._latest = time.monotonic()
+
+    def after_step(self, trainer: Trainer) -> None:
+        due = (
+            (self.every and trainer.step % self.every == 0)
+            or (self.every_minutes and time.monotonic() - self._latest >= 60 * self.every_minutes)
+            or (self.keep_best and self._saves_weights(trainer) and trainer.keeper.would_be_best(trainer.metrics))
+        )
+        if due and trainer.step < trainer.total_steps and not trainer.stop_reason:  # The last is saved below.
+            trainer.save(in_background=True)
+            self._latest = time.monotonic()
+
+    def after_training(self, trainer: Trainer) -> None:
+        if trainer.total_steps and (trainer.stop_reason or self._saves_weights(trainer) or self.every):
+            trainer.save()
+
+    def _saves_weights(self, trainer: Trainer) -> bool:
+        return self.in_sweeps or not trainer.job.identity.sweep

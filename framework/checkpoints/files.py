@@ -1,0 +1,82 @@
+"""The JSON files of a checkpoint, which carry a format version and their own checksum, and its folders' names."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from framework.errors import HorseshoeError, UserError
+
+FORMAT = 1
+TRAINER = "trainer.json"
+NAME = re.compile(r"(step|rescue-[0-9a-f]+)-\d+")
+"""Of a checkpoint's folder. A rescue is what the survivors of a failure wrote out."""
+
+
+class Damaged(HorseshoeError):
+    """A checkpoint is not as it was written, or lacks a part."""
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06}"
+
+
+def rescue_name(attempt: str, step: int) -> str:
+    return f"rescue-{attempt}-{step:06}"
+
+
+def seal(content: Mapping[str, Any]) -> bytes:
+    plain = json.loads(json.dumps({"format": FORMAT, **content}))
+    return json.dumps(plain | {"checksum": _checksum(plain)}, indent=1).encode()
+
+
+def read_sealed(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+        version, checksum = int(content["format"]), content.pop("checksum", None)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{file} cannot be read ({error})") from None
+    if version > FORMAT:
+        raise UserError(
+            f"{file} is of format {version}, from a newer Horseshoe than this one, which reads up to {FORMAT}. Upgrade."
+        )
+    if checksum != _checksum(content):
+        raise Damaged(f"{file} does not match its checksum")
+    return content
+
+
+def digest(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def check_digest(file: Path, expected: str) -> None:
+    try:
+        if digest(file) != expected:
+            raise Damaged(f"{file} does not match its checksum")
+    except OSError as error:
+        raise Damaged(f"{file} cannot be read ({error.strerror})") from None
+
+
+def write(file: Path, content: bytes) -> None:
+    """A reader sees all of it or nothing, even after a power cut."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.partial")
+    partial.write_bytes(content)
+    sync(partial)
+    partial.replace(file)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,73 @@
+"""One site's folder of checkpoints. A part is put together out of sight, and appears when it is whole."""
+
+import re
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.checkpoints import files
+from framework.errors import LinkError
+
+_PART_FILE = re.compile(r"rank-\d+\.(json|safetensors)")
+_STAGING = ".partial"
+CHUNK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Folders:
+    """Names may have come over the link, so none is let out of these folders."""
+
+    own: Path
+    """Where this run's checkpoints go."""
+    others: tuple[Path, ...] = ()
+    """Where those that it may resume from are."""
+
+    def searched(self, name: str) -> list[Path]:
+        return [root / _checked(name, files.NAME) for root in (self.own, *self.others)]
+
+    def part(self, name: str, site: str) -> Path:
+        return self.searched(name)[0] / site
+
+    def staging(self, name: str, site: str) -> Path:
+        return self.own / f"{_STAGING}-{_checked(name, files.NAME)}-{site}"
+
+    def commit(self, name: str, site: str) -> None:
+        part, staging = self.part(name, site), self.staging(name, site)
+        files.sync(staging)
+        shutil.rmtree(part, ignore_errors=True)  # from an attempt that was given up
+        part.parent.mkdir(exist_ok=True)
+        staging.rename(part)
+        for folder in part.parent, self.own:
+            files.sync(folder)
+
+    def write_chunk(self, name: str, site: str, file: str, number: int, chunk: bytes) -> None:
+        """Of a part that comes from the other site, in order."""
+        self.staging(name, site).mkdir(parents=True, exist_ok=True)
+        with (path := self.staging(name, site) / _checked(file, _PART_FILE)).open("ab" if number else "wb") as opened:
+            opened.write(chunk)
+        if len(chunk) < CHUNK_BYTES:
+            files.sync(path)
+
+    def tidy(self, keep: Collection[str]) -> None:
+        """Removes every other checkpoint, and whatever was never finished."""
+        for folder in self.own.glob("*"):
+            if folder.name.startswith(_STAGING) or (files.NAME.fullmatch(folder.name) and folder.name not in keep):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def part_files(part: Path) -> list[str]:
+    return sorted(file.name for file in part.glob("*") if _PART_FILE.fullmatch(file.name))
+
+
+def read_chunk(part: Path, file: str, number: int) -> bytes:
+    """The last one of a file is shorter than `CHUNK_BYTES`."""
+    with (part / _checked(file, _PART_FILE)).open("rb") as opened:
+        opened.seek(number * CHUNK_BYTES)
+        return opened.read(CHUNK_BYTES)
+
+
+def _checked(name: str, pattern: re.Pattern[str]) -> str:
+    if not pattern.fullmatch(name):
+        raise LinkError(f"{name!r:.60} is no name of a checkpoint or of its files.")
+    return name

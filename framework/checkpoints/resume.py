@@ -1,0 +1,167 @@
+"""Which checkpoints a run may go on from, and which of its settings may have changed since."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoints import files
+from framework.checkpoints.files import Damaged
+from framework.checkpoints.folders import Folders
+from framework.errors import UserError
+from framework.run_folder import RunFolder, flatten
+from framework.settings import TrainerSettings
+
+_FIXED = {
+    "seed": "the data order",
+    "trainer.batch_size": "which samples a step takes",
+    "data.shuffle": "the data order",
+    "optimizer._target_": "what the optimizer's state means",
+}
+_POLICY = "optimizer.clip._target_", "optimizer.clip.norm_type"
+
+
+@dataclass(frozen=True)
+class Record:
+    """The leader's part of a checkpoint."""
+
+    folder: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        """`folder` is the checkpoint's."""
+        file = next(folder.glob(f"*/{files.TRAINER}"), None)
+        if file is None:
+            raise Damaged(f"{folder} has no {files.TRAINER}")
+        record = cls(file.parent, files.read_sealed(file))
+        for name, digest in record.content["files"].items():
+            files.check_digest(file.parent / name, digest)
+        return record
+
+    @property
+    def name(self) -> str:
+        return self.folder.parent.name
+
+    @property
+    def step(self) -> int:
+        return self.content["state"]["step"]
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Where to look. A run's own checkpoints always count, since it may be started again after a failure."""
+
+    folders: dict[str, Folders]
+    """By site."""
+    origin: RunFolder | None = None
+    """The other run that it goes on from."""
+    origin_id: str | None = None
+    only: Path | None = None
+    """The one checkpoint of that run that was asked for."""
+    required: bool = False
+    forks: bool = False
+    """Whether it is a new run to W&B."""
+
+    def candidates(self, site: str) -> list[Path]:
+        """The newest first. At the same step, a checkpoint comes before a rescue."""
+        own, others = self.folders[site].own, self.folders[site].others
+        found = [path for root in (own, *(() if self.only else others)) for path in checkpoints_in(root)]
+        found = list(dict.fromkeys([*found, *filter(None, [self.only])]))
+        return sorted(found, key=lambda path: (-_step(path), path.name.startswith("rescue")))
+
+    def records(self, site: str) -> Iterator[tuple[Path, Record | Damaged]]:
+        for path in self.candidates(site):
+            try:
+                yield path, Record.read(path)
+            except Damaged as error:
+                yield path, error
+
+
+def checkpoints_in(root: Path) -> list[Path]:
+    return sorted(path for path in root.glob("*") if files.NAME.fullmatch(path.name) and path.is_dir())
+
+
+def find_resume(settings: TrainerSettings, folder: RunFolder, run_id: str, in_sweep: bool) -> Resume:
+    """`folder` and `run_id` are those of the run that is about to start."""
+    given = folder.path if settings.resume in (None, "auto") else Path(settings.resume).expanduser().resolve()
+    origin, only, origin_id, known = RunFolder(given), None, run_id, {}
+    if origin.holds_a_run:
+        origin_id, known = origin.identity().id, origin.checkpoints().get("folders", {})
+    elif settings.resume not in (None, "auto"):
+        only = given.parent if (given / files.TRAINER).exists() else given
+        content = _given_record(only, settings.resume).content
+        homes = (RunFolder(path) for path in (only.parent.parent, Path(content["run_folder"])))
+        origin = next((run for run in homes if run.holds_a_run and run.identity().id == content["run_id"]), origin)
+        origin_id, known = content["run_id"], content["folders"]
+        if origin == folder and _step(only) < max(map(_step, checkpoints_in(only.parent))):
+            raise UserError(
+                f"Going back to {only.name} in {folder.path} would overwrite its later checkpoints. Choose another "
+                "hydra.run.dir."
+            )
+
+    def root(base: str | None, run: RunFolder, of: str) -> Path:
+        return Path(base).expanduser().resolve() / of if base else run.path / "checkpoints"
+
+    near = [root(settings.checkpoint_dir, origin, origin_id), root(None, origin, origin_id)]
+    near = [*([only.parent] if only else []), *near, *(Path(path) for site, path in known.items() if site != "cloud")]
+    far = [Path(known["cloud"])] if "cloud" in known else []
+    own = Folders(root(settings.checkpoint_dir, folder, run_id), tuple(near))
+    if settings.cloud_checkpoint_dir:
+        far = [root(settings.cloud_checkpoint_dir, origin, origin_id), *far]
+        cloud = Folders(root(settings.cloud_checkpoint_dir, folder, run_id), tuple(far))
+    else:
+        cloud = replace(own, others=(*near, *far))
+    folders = {"edge": own, "cloud": cloud, "local": replace(own, others=(*near, *far))}
+    required = settings.resume not in (None, "auto")
+    other = origin if origin != folder and origin.holds_a_run else None
+    return Resume(folders, other, origin_id, only, required, forks=in_sweep or only is not None)
+
+
+def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Both have a `config`, an `architecture` and the digest of the `data`. Refuses what cannot be applied."""
+    old, new = flatten(saved["config"]), flatten(now["config"])
+    refusals = [
+        f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
+        for key, effect in _FIXED.items()
+        if old[key] != new[key]
+    ]
+    refusals += [
+        f"the model's {key} was {value} and is now {now['architecture'][key]}"
+        for key, value in saved["architecture"].items()
+        if value != now["architecture"][key]
+    ]
+    if saved["data"] != now["data"]:
+        keys = [key for key in new if key.startswith(("data.", "model.")) and old.get(key) != new[key]]
+        refusals.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")
+    if refusals:
+        raise UserError(
+            f"This run cannot go on from its checkpoint: {'; '.join(refusals[:4])}. Set that back or, to start a new "
+            "run from these weights, give the result of `horseshoe export` as model.path."
+        )
+    different = [key for key in new if key in old and old[key] != new[key] and key != "trainer.resume"]
+    notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
+    sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
+    notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
+    return notes + ["the clipping statistics start afresh"] * (not same_policy(saved["config"], now["config"]))
+
+
+def same_policy(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    return all(flatten(saved).get(key) == flatten(now).get(key) for key in _POLICY)
+
+
+def _given_record(folder: Path, given: str | None) -> Record:
+    if not files.NAME.fullmatch(folder.name) or not folder.is_dir():
+        raise UserError(
+            f"trainer.resume={given} is neither a run folder nor a checkpoint, such as RUN/checkpoints/step-000100."
+        )
+    try:
+        return Record.read(folder)
+    except Damaged as error:
+        raise UserError(
+            f"trainer.resume={given} is damaged: {error}. Name its run folder to get the one before."
+        ) from None
+
+
+def _step(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])

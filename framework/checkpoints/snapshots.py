@@ -1,0 +1,32 @@
+"""Host copies of a rank's last two steps, which another thread can write out when a peer has died."""
+
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from filelock import FileLock
+
+from framework.checkpoints.parts import State, on_host
+
+
+class Snapshots:
+    """No rank is ever more than one update ahead of another, so one of the two steps is with all of them."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, dict[str, State]] = {}
+        self._lock = threading.Lock()
+
+    def take(self, step: int, states: Mapping[str, State]) -> None:
+        with self._lock:
+            oldest = self._steps.pop(min(self._steps)) if len(self._steps) == 2 else {}
+            self._steps[step] = on_host(states, reuse=oldest)
+
+    def rescue(self, file_of: Callable[[int], Path], write: Callable[[Path, int, dict[str, State]], None]) -> None:
+        """Uses no collective. Ranks that hold the same pieces have the same file, and the first to come writes it."""
+        with self._lock:
+            for step, states in sorted(self._steps.items(), reverse=True):
+                file = file_of(step)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(file.with_suffix(".lock")):
+                    if not file.exists():
+                        write(file, step, states)

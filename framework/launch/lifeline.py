@@ -1,0 +1,132 @@
+"""A rank's line to its launcher. A thread of its own serves it, so it works while the rank waits for a dead peer."""
+
+import contextlib
+import enum
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from framework.errors import Terminated
+
+GRACE_S = 6.0
+"""How long the leader gets to close its callbacks, after a failure."""
+_BEAT_S = 0.25
+_UNWIND = signal.SIGUSR2
+_WAITING_FOR_PEERS = "torch/distributed/", "framework/link/", "framework/pipeline/channels.py"
+
+
+class Cause(enum.StrEnum):
+    FAULT = "fault"
+    """A rank died, froze or raised. The state of the others is sound."""
+    MISTAKE = "mistake"
+    """Of the user's."""
+    BAD_STATE = "bad state"
+
+
+@dataclass(frozen=True, order=True)
+class Failure:
+    time: float
+    """The earliest failure is the cause of the others. It is 0 for a rank that could not say a word."""
+    rank: int
+    description: str
+    traceback: str = ""
+    cause: Cause = Cause.FAULT
+
+
+@dataclass(frozen=True)
+class Beat:
+    place: str | None
+    """Where the rank's main thread is, unless it is waiting for a peer."""
+    signal: str | None
+    """That has asked this rank to stop."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """To the leader: finish the step, save and end."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Abort:
+    rescue: bool
+
+
+class Lifeline:
+    def __init__(self, pipe: Connection) -> None:
+        self.stop_reason: str | None = None
+        self.rescue: Callable[[], None] = lambda: None
+        self._pipe, self._sending, self._aborted = pipe, threading.Lock(), threading.Event()
+        self._signal: str | None = None
+        self._unwinds = False
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too.
+        for number in signal.SIGTERM, signal.SIGUSR1:
+            signal.signal(number, self._note)
+            signal.siginterrupt(number, False)
+        threading.Thread(target=self._serve, name="lifeline", daemon=True).start()
+
+    @contextlib.contextmanager
+    def unwinding(self) -> Iterator[None]:
+        """In here, an abort raises, so that the leader closes its callbacks, unless it is doing so already."""
+
+        def unwind(number: int, frame: object) -> None:
+            if self._unwinds and sys.exception() is None:
+                raise Terminated
+
+        signal.signal(_UNWIND, unwind)
+        self._unwinds = True
+        try:
+            yield
+        finally:
+            self._unwinds = False
+
+    def end(self, failure: Failure | None) -> NoReturn:
+        """After a failure, it waits to hear from the launcher whether the state is to be rescued."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if failure:
+            self._send(failure)
+            self._aborted.wait()
+        os._exit(int(failure is not None))  # Other threads may be blocked on peers that will never answer.
+
+    def _serve(self) -> None:
+        with contextlib.suppress(EOFError, OSError):  # The launcher has gone.
+            while True:
+                self._send(Beat(_place(), self._signal))
+                match self._pipe.recv() if self._pipe.poll(_BEAT_S) else None:
+                    case Stop(reason):
+                        self.stop_reason = reason
+                    case Abort(rescue):
+                        threading.Thread(target=self._abort, args=(rescue,), name="abort", daemon=True).start()
+        os._exit(1)
+
+    def _abort(self, rescue: bool) -> None:
+        try:
+            if rescue:
+                self.rescue()
+        finally:
+            self._aborted.set()
+            if self._unwinds:
+                signal.pthread_kill(threading.main_thread().ident or 0, _UNWIND)
+                time.sleep(GRACE_S)  # A collective that waits for a dead peer lets no signal through.
+            os._exit(1)
+
+    def _send(self, message: Beat | Failure) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._pipe.send(message)
+
+    def _note(self, number: int, frame: object) -> None:
+        self._signal = signal.Signals(number).name
+
+
+def _place() -> str | None:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    file = frame.f_code.co_filename
+    return None if any(part in file for part in _WAITING_FOR_PEERS) else f"{file}:{frame.f_lineno}"

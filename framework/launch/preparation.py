@@ -1,0 +1,115 @@
+"""All that the launchers work out before any rank starts."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoints.folders import Folders
+from framework.checkpoints.resume import Record, Resume, changes, find_resume
+from framework.config import read_settings
+from framework.data.dataset import Dataset, load_dataset
+from framework.errors import UserError
+from framework.grid import check_world
+from framework.launch.checks import check_settings, check_with_torch, checked_weight_files
+from framework.launch.children import warm_up
+from framework.launch.crew import Crew
+from framework.launch.elastic import fit_world
+from framework.launch.seats import assign_seats, find_machines
+from framework.model.source import ModelSource
+from framework.model.tokenizer import load_tokenizer
+from framework.placement import Workload, place
+from framework.run_folder import Identity, RunFolder
+from framework.schedules import Topology
+from framework.settings import ParallelismSettings, Settings
+from framework.trainer.job import Job, RankJob
+
+
+@dataclass(frozen=True)
+class Preparation:
+    config: dict[str, Any]
+    settings: Settings
+    folder: RunFolder
+    identity: Identity
+    in_place: bool
+    """Whether the run goes on in a folder that holds its past."""
+    model: ModelSource
+    weight_files: dict[str, Path] | None
+    topology: Topology
+    dataset: Dataset | None
+    """Only the launcher that leads has it, and `resume`."""
+    resume: Resume | None
+
+    def jobs(
+        self, parallelism: ParallelismSettings, crew: Crew, lost_devices: Collection[str] = ()
+    ) -> tuple[RankJob, Job | None]:
+        """For one set of ranks, and for their leader."""
+        known = None
+        if self.dataset and self.resume:
+            paths = {site: list(map(str, [f.own, *f.others])) for site, f in self.resume.folders.items()}
+            known = asdict(self.dataset.workload), paths
+        fields, paths = crew.share(known)[0]
+        folders = {site: Folders(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()}
+
+        settings, workload = replace(self.settings, parallelism=parallelism), Workload(**fields)
+        placement = place(self.model.architecture, self.topology, parallelism, workload)
+        machines = [
+            replace(machine, gpus=[gpu for gpu in machine.gpus if f"cuda:{gpu}" not in lost_devices])
+            for machine in find_machines(crew, placement.grid.ranks)
+        ]
+        seats = assign_seats(placement, workload, settings.trainer, machines)
+        ranks = RankJob(settings.for_ranks(), self.model, self.weight_files, placement, seats, folders)
+        if self.dataset is None or self.resume is None:
+            return ranks, None
+        return ranks, Job(settings, self.config, self.folder, self.identity, self.dataset, self.resume, ranks)
+
+
+def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew: Crew) -> Preparation:
+    """Checks first what is quickest to check. The server that forks the ranks starts up meanwhile."""
+    with crew.together():
+        settings, in_place, resume = read_settings(config), crew.leads and folder.holds_a_run, None
+        if crew.leads:
+            identity = replace(identity, id=folder.identity().id) if in_place else identity
+            resume = find_resume(settings.trainer, folder, identity.id, in_sweep=identity.sweep is not None)
+            if in_place and (settings.trainer.resume is None or resume.origin_id != identity.id):
+                raise folder.taken()
+        checked = check_settings(settings, with_data=crew.leads)
+        model, topology = checked.model, checked.schedule.topology
+        if crew.world_size and settings.parallelism.elastic:
+            settings = replace(settings, parallelism=fit_world(settings.parallelism, topology, crew.world_size))
+        check_world(settings.parallelism, topology, crew.world_size)
+        warm_up()
+        check_with_torch(settings, topology)
+        dataset = None
+        if crew.leads:
+            max_length = model.architecture.max_sequence_length
+            dataset = load_dataset(settings.data, checked.data, load_tokenizer(model), max_length)
+        files = checked_weight_files(model)
+    crew.agree({f"the model's {key}": value for key, value in asdict(model.architecture).items()})
+
+    preparation = Preparation(config, settings, folder, identity, in_place, model, files, topology, dataset, resume)
+    _, job = preparation.jobs(settings.parallelism, crew)
+    with crew.together():
+        if job:
+            _check_resume(job, in_place)
+    return preparation
+
+
+def _check_resume(job: Job, in_place: bool) -> None:
+    """By the newest checkpoint that can be read. Whether its tensors are whole is for the ranks to find."""
+    records = [record for _, record in job.resume.records(job.ranks.placement.grid.site(0))]
+    if newest := next((record for record in records if isinstance(record, Record)), None):
+        changes(newest.content, job.terms)
+        if 0 < job.total_steps < newest.step:
+            raise UserError(
+                f"The checkpoint is of step {newest.step}, and this run would end at step {job.total_steps}. Raise "
+                "trainer.steps or trainer.epochs."
+            )
+    elif job.resume.required or (in_place and job.folder.checkpoints()):
+        reasons = "".join(f"\n  {fault}" for fault in records)
+        raise UserError(f"trainer.resume={job.settings.trainer.resume} has no whole checkpoint.{reasons}")
+    elif in_place and (job.folder.summary() or {}).get("status") == "finished":
+        raise UserError(
+            f"{job.folder.path} holds a run that has finished with other settings, and no checkpoint to go on from. "
+            "Choose another hydra.run.dir."
+        )

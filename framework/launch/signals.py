@@ -1,0 +1,39 @@
+"""What the launcher makes of signals: the first asks the run to stop and save, and the second ends it at once."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from framework.errors import Terminated
+
+STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+_ECHO_S = 0.05
+"""`timeout` and its like signal a process and then its group, which is one request and not two."""
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: str | None = None
+        self._time = 0.0
+
+    def handle(self, number: int, frame: object) -> None:
+        if self.signal is None:
+            self.signal, self._time = signal.Signals(number).name, time.monotonic()
+        elif time.monotonic() - self._time > _ECHO_S:
+            raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+
+
+@contextlib.contextmanager
+def handling_stops(handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Only the main thread may handle signals.
+        return
+    previous = {number: signal.signal(number, handler) for number in STOPPING}
+    try:
+        yield
+    finally:
+        for number, restored in previous.items():
+            signal.signal(number, restored)

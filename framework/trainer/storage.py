@@ -1,0 +1,164 @@
+"""One rank's share of the commands that save and load."""
+
+import contextlib
+import shutil
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from framework.checkpoints import files
+from framework.checkpoints.files import Damaged
+from framework.checkpoints.folders import part_files, read_chunk
+from framework.checkpoints.parts import WEIGHT, Parts, State, on_host, write_part
+from framework.checkpoints.snapshots import Snapshots
+from framework.link.frames import Frame, as_bytes, as_tensor
+from framework.link.relay import receive_frame, send_frame
+from framework.model.weights import initializer
+from framework.optim.holdings import Holdings
+from framework.optim.optimizer import Updater
+from framework.pipeline.site import Site
+from framework.trainer.job import RankJob
+
+
+class Storage:
+    def __init__(self, job: RankJob, site: Site, holdings: Holdings, updater: Updater) -> None:
+        self._job, self._site, self._holdings, self._updater = job, site, holdings, updater
+        grid = job.placement.grid
+        self._site_name, block, position = grid.site(site.rank), grid.block(site.rank), grid.position(site.rank)
+        self._folders = job.checkpoints[self._site_name]
+        self._twin = block.rank(position.dp_rank % block.shards, position.tp_rank)
+        """The rank of the first copy that holds what this one does. It writes for all."""
+        self._pieces = {name: held.piece for name, held in holdings.items() if self._twin in job.placement.owners(name)}
+
+        self._savers = site.host_group(site.ranks, patient=True)
+        self._saving: threading.Thread | None = None
+        self._failure: str | None = None
+        self._checked: Parts | None = None
+        self._snapshots, self._attempt = Snapshots(), ""
+        self.enclosures: Mapping[str, bytes] = {}
+        """The leader's own files for the next save."""
+
+    def handlers(self, data: Mapping[str, Tensor]) -> dict[str, Callable[..., Frame | None]]:
+        return {
+            "check": self._check,
+            "load": self._load,
+            "save": self._save,
+            "saved": self._saved,
+            "tidy": self._at_root(self._folders.tidy),
+            "list": self._at_root(lambda name: part_files(self._folders.part(name, "cloud"))),
+            "fetch": self._fetch,
+            "put": self._at_root(lambda **fields: self._put(data, **fields)),
+        }
+
+    def snapshot(self, step: int) -> None:
+        """Call after each step's verdict."""
+        if self._job.rescues:
+            self._snapshots.take(step, self._states())
+
+    def rescue(self) -> None:
+        """Call from any thread, whatever the others are doing."""
+
+        def file_of(step: int) -> Path:
+            return (
+                self._folders.part(files.rescue_name(self._attempt, step), self._site_name) / f"rank-{self._twin}.json"
+            )
+
+        self._snapshots.rescue(
+            file_of, lambda file, step, states: write_part(file, f"{self._attempt}-{step}", self._pieces, states)
+        )
+
+    def _check(self, name: str, stamp: str) -> Frame:
+        """Reports what keeps this rank from loading that checkpoint."""
+        self._checked, faults = Parts(self._folders.searched(name), stamp), []
+        try:
+            for parameter, holding in self._holdings.items():
+                self._checked.check(parameter, holding.piece)
+        except Damaged as error:
+            faults.append([self._site_name, str(error)])
+        return self._site.collect(faults)
+
+    @torch.no_grad()
+    def _load(self, attempt: str, initial: bool) -> Frame:
+        """The initial weights, or the checkpoint that was checked last."""
+        self._attempt = attempt
+        if initial:
+            self._holdings.initialise(initializer(self._job.source, self._job.weight_files, self._job.settings.seed))
+        else:
+            assert self._checked is not None
+            states = {}
+            for name, holding in self._holdings.items():
+                states[holding.master] = state = self._checked.read(name, holding.piece)
+                holding.master.copy_(state.pop(WEIGHT))
+            self._updater.load_state(states)
+            self._holdings.follow_masters()
+        return self._site.collect([])
+
+    def _save(self, step: int, in_background: bool) -> None:
+        """Has no reply. Unless it is `in_background`, no update may come until `saved` says so."""
+        if self._saving:
+            self._saving.join()
+        states = self._states() if self._twin == self._site.rank else {}
+        if in_background or self._site.device.type != "cpu":
+            states = on_host(states, reuse={})
+        self._saving = threading.Thread(target=self._write, args=(step, states, self.enclosures), daemon=True)
+        self._saving.start()
+
+    def _saved(self) -> Frame:
+        """Whether the site is still saving, and else what went wrong."""
+        busy = bool(self._saving and self._saving.is_alive())
+        return Frame("report", {"rows": [[busy, None if busy else self._failure]]})
+
+    def _write(self, step: int, states: dict[str, State], enclosures: Mapping[str, bytes]) -> None:
+        name, rank = files.step_name(step), self._site.rank
+        staging, written, failure = self._folders.staging(name, self._site_name), [], None
+        try:
+            if states:
+                write_part(staging / f"rank-{rank}.json", f"{self._attempt}-{step}", self._pieces, states)
+                written.append(f"rank-{rank}.json")
+            for file, content in enclosures.items():
+                files.write(staging / file, content)
+        except Exception as error:  # The run decides what that means. Here, it would only end a thread.
+            failure = f"rank {rank} could not write it: {error}"
+        states.clear()
+        self._failure = "a rank has gone"
+        with contextlib.suppress(RuntimeError):  # gloo's word for that, which the main thread will report
+            if rank == self._site.root:
+                others = [receive_frame(self._savers, peer).fields for peer in range(1, len(self._site.ranks))]
+                written += [file for other in others for file in other["written"]]
+                self._failure = failure or next(filter(None, (other["failure"] for other in others)), None)
+                self._failure = self._failure or self._commit(name, written)
+                shutil.rmtree(staging, ignore_errors=True)
+            else:
+                send_frame(Frame("written", {"written": written, "failure": failure}), self._savers, peer=0)
+
+    def _commit(self, name: str, written: list[str]) -> str | None:
+        if set(written) - set(part_files(self._folders.staging(name, self._site_name))):
+            return f"the ranks of a site must share a folder for checkpoints, and not all see {self._folders.own}"
+        try:
+            self._folders.commit(name, self._site_name)
+        except OSError as error:
+            return str(error)
+        return None
+
+    def _fetch(self, name: str, file: str, number: int) -> Frame | None:
+        """A chunk of the cloud's part, for the edge's copy."""
+        if self._site.rank != self._site.root:
+            return None
+        return Frame("chunk", {}, {"bytes": as_tensor(read_chunk(self._folders.part(name, "cloud"), file, number))})
+
+    def _put(self, data: Mapping[str, Tensor], name: str, file: str | None, number: int) -> None:
+        """A chunk from the edge's copy or, without a `file`, the end of it."""
+        if file is None:
+            self._folders.commit(name, "cloud")
+        else:
+            self._folders.write_chunk(name, "cloud", file, number, as_bytes(data["bytes"]))
+
+    def _states(self) -> dict[str, State]:
+        masters = {name: self._holdings[name].master for name in self._pieces}
+        return {name: {WEIGHT: master.detach(), **self._updater.state(master)} for name, master in masters.items()}
+
+    def _at_root(self, work: Callable[..., list[str] | None]) -> Callable[..., Frame]:
+        return lambda **fields: Frame("report", {"rows": (self._site.rank == self._site.root and work(**fields)) or []})

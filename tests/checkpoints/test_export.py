@@ -1,0 +1,57 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from framework import UserError
+from framework.cli.export import main
+from tests import oracle
+
+FORMAT_1 = Path(__file__).parent / "format1"
+"""Written once by the first release, and never again. Its README has the command."""
+
+
+def test_export_joins_the_sites_parts_shard_by_shard(train, tmp_path):
+    run = train(
+        *("parallelism=ldt", "parallelism.tp=2", "parallelism.dp=2", "parallelism.zero_stage=3"),
+        *("callbacks=[checkpoint,export]", f"trainer.cloud_checkpoint_dir={tmp_path}/rented"),
+    )
+    expected = oracle.load(run.path / "hf").state_dict()
+    assert main([str(run.path), "--to", str(tmp_path / "whole")]) == 0
+    torch.testing.assert_close(oracle.load(tmp_path / "whole").state_dict(), expected, rtol=0, atol=0)
+
+    edge, cloud = str(run.path / "checkpoints/step-000002"), str(next(tmp_path.glob("rented/*/step-000002")))
+    main([cloud, edge, "--to", str(tmp_path / "small"), "--dtype", "bf16", "--shard-gb", "0.0002"])
+    shards = list(tmp_path.glob("small/*.safetensors"))
+    assert len(shards) > 2
+    for name, tensor in (item for shard in shards for item in load_file(shard).items()):
+        assert torch.equal(tensor, expected[name].bfloat16())
+    assert AutoTokenizer.from_pretrained(tmp_path / "small").chat_template
+
+    mistakes = {
+        edge: "If the cloud's part lies elsewhere",
+        cloud: "Name the edge's too",
+        str(tmp_path): "no checkpoint",
+    }
+    for given, message in mistakes.items():
+        with pytest.raises(UserError, match=message):
+            main([given, "--to", str(tmp_path / "none")])
+    with pytest.raises(UserError, match="exists already"):
+        main([str(run.path), "--to", str(tmp_path / "whole")])
+
+
+def test_format_1_still_opens(train, tmp_path):
+    run = shutil.copytree(FORMAT_1 / "run", tmp_path / "old")
+    main([str(run), "--to", str(tmp_path / "hf")])
+    assert oracle.load(tmp_path / "hf").num_parameters() == 1416
+
+    settings = (FORMAT_1 / "overrides.txt").read_text().split()
+    resumed = train(*settings, f"data.path={FORMAT_1}/data.jsonl", f"trainer.resume={run}", "callbacks=[]")
+    then = map(json.loads, (FORMAT_1 / "uninterrupted.jsonl").read_text().splitlines())
+    for row, wanted in zip(resumed.metrics(), then, strict=True):
+        for name in "train/loss", "train/lr", "clip/weight_norm", "clip/moving_avg_max_grad_norm":
+            assert row[name] == pytest.approx(wanted[name], rel=1e-5)
