@@ -3,7 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from hydra.utils import get_object, instantiate
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -14,7 +14,11 @@ from framework.settings import Component
 T = TypeVar("T")
 
 
-def checked(annotation: type[T], value: Any, key: str) -> T:
+@overload
+def checked(annotation: type[T], value: Any, key: str) -> T: ...
+@overload
+def checked(annotation: Any, value: Any, key: str) -> Any: ...
+def checked(annotation: Any, value: Any, key: str) -> Any:
     """Converts `value`, the setting at `key`, to its annotated type, or says what is wrong with it."""
     try:
         adapter = TypeAdapter(annotation)

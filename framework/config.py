@@ -73,6 +73,8 @@ def read_settings(config: dict[str, Any]) -> Settings:
             f"precision.param_dtype={precision.param_dtype} must be float32, or the dtype of autocast, which is "
             f"{precision.dtype}. Choose precision={'bf16' if precision.param_dtype == 'bfloat16' else 'fp16'} for it."
         )
+    if (scale := precision.loss_scale).initial < scale.minimum:
+        raise UserError(f"precision.loss_scale.initial={scale.initial:g} is under its minimum of {scale.minimum:g}.")
     return settings
 
 

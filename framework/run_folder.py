@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import os
 import secrets
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from framework.errors import UserError
 
 FORMAT = 1
 EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 3}
+_SUPERSEDED = "metrics.superseded.jsonl"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Identity:
     choices: dict[str, str] = field(default_factory=dict)
     """The option of each group of components, such as `adaptive` for `optimizer/clip`."""
     id: str = field(default_factory=lambda: secrets.token_hex(6))
+    resumes: str | None = None
+    """The other run's folder, or its checkpoint, that this run went on from."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class RunFolder:
                 _lock(file)
                 if not again:
                     print(_json({"format": FORMAT, **vars(identity)}, indent=2), end="", file=file, flush=True)
+                elif not self.has_config(config):
+                    with (self.path / "config.superseded.yaml").open("ab") as earlier:
+                        earlier.write(b"---\n" + (self.path / "config.yaml").read_bytes())
                 self._replace("config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
             except FileExistsError:
                 raise self.taken() from None
@@ -67,10 +74,16 @@ class RunFolder:
         fields = json.loads((self.path / "run.json").read_bytes())
         if fields["format"] > FORMAT:
             raise UserError(f"{self.path} is of format {fields['format']}, from a newer Horseshoe than this one.")
-        return Identity(fields["name"], fields["sweep"], fields["overrides"], fields["choices"], fields["id"])
+        return Identity(
+            fields["name"], fields["sweep"], fields["overrides"], fields["choices"], fields["id"], fields["resumes"]
+        )
 
     def config(self) -> dict[str, Any]:
         return yaml.safe_load((self.path / "config.yaml").read_bytes())
+
+    def has_config(self, config: Mapping[str, Any]) -> bool:
+        """Whether these are its settings, however it was told to resume."""
+        return flatten(self.config()) | {"trainer.resume": None} == flatten(config) | {"trainer.resume": None}
 
     def write_ranks(self, ranks: Sequence[Mapping[str, Any]]) -> None:
         self._replace("ranks.json", _json(ranks, indent=2))
@@ -81,14 +94,18 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The whole lines so far. A number that was not finite is `None`."""
-        file = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+        return _lines(self.path / "metrics.jsonl")
+
+    def furthest_step(self, ever: bool = False) -> int:
+        """That has a line, or -1. `ever` also counts steps that a resumed run went back on."""
+        rows = self.metrics() + (_lines(self.path / _SUPERSEDED) if ever else [])
+        return max((row["step"] for row in rows), default=-1)
 
     def rewind(self, step: int, past: "RunFolder") -> None:
         """Makes the metrics those of `past` before `step`. Lines that are to be done again are set aside."""
         rows, own = [row for row in past.metrics() if row["step"] < step], self.metrics()
         if later := [row for row in own if row["step"] > step or not step]:
-            with (self.path / "metrics.superseded.jsonl").open("a") as file:
+            with (self.path / _SUPERSEDED).open("a") as file:
                 file.writelines(map(_json, later))
         if rows or (self.path / "metrics.jsonl").exists():
             self._replace("metrics.jsonl", "".join(map(_json, rows)))
@@ -116,7 +133,9 @@ class RunFolder:
     def _replace(self, name: str, text: str) -> None:
         """A reader sees the old file or the new one, and never a part."""
         partial = self.path / f"{name}.partial"
-        partial.write_text(text, "utf-8")
+        with partial.open("w", encoding="utf-8") as file:
+            print(text, end="", file=file, flush=True)
+            os.fsync(file.fileno())
         partial.replace(self.path / name)
 
 
@@ -152,6 +171,12 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat
+
+
+def _lines(file: Path) -> list[dict[str, Any]]:
+    """A power cut can leave a line of zeros."""
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in lines if b"\0" not in line]
 
 
 def _lock(file: IO[str]) -> None:

@@ -23,7 +23,7 @@ class Command:
         self.process = subprocess.Popen(
             [*program, *map(str, arguments)],
             cwd=cwd,
-            env=os.environ | {"HORSESHOE_TEST": self._tag} | (env or {}),
+            env=os.environ | {"HORSESHOE_TEST": self._tag} | dict(env or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -53,9 +53,11 @@ class Command:
 class Torchrun(Command):
     """One agent of torchrun, whose workers run run.py."""
 
+    ENV = (("OMP_NUM_THREADS", "1"), ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"))  # as in docs/checkpoints.md
+
     def __init__(self, options, *overrides, cwd, prefix=()):
         program = [*prefix, sys.executable, "-m", "torch.distributed.run", *options, str(ROOT / "run.py")]
-        super().__init__(*overrides, cwd=cwd, env={"OMP_NUM_THREADS": "1"}, program=program)
+        super().__init__(*overrides, cwd=cwd, env=self.ENV, program=program)
 
 
 def wait_until(condition, seconds=120):

@@ -25,6 +25,7 @@ COMMON = [
     *(f"trainer.steps={STEPS}", f"trainer.timeout_s={TIMEOUT_S}", "trainer.resume=auto", "trainer.device=cpu"),
     *("optimizer.clip.warmup_steps=3", "callbacks=[checkpoint,export]"),
 ]
+NO_WHOLE_COPY = "parallelism.dp=2 parallelism.zero_stage=2"
 LAYOUTS = {
     # The ranks, and those of them that write a checkpoint.
     "parallelism.dp=3": (3, [0]),
@@ -32,7 +33,7 @@ LAYOUTS = {
     "parallelism=ldt parallelism.dp=2": (3, [0, 1]),
     "parallelism.dp=2 parallelism.tp=2": (4, [0, 1]),
     "parallelism.dp=4 parallelism.zero_stage=3 parallelism.optimizer_replicas=2": (4, [0, 1]),
-    "parallelism.dp=2 parallelism.zero_stage=2": (2, [0, 1]),
+    NO_WHOLE_COPY: (2, [0, 1]),
 }
 
 
@@ -63,21 +64,29 @@ def weights(run: Path) -> torch.Tensor:
 
 
 def trial(layout: str, fault: tuple[str, str, int, int], scratch: Path) -> tuple[RunFolder, str, float | None]:
-    """The run, how it went on, and the seconds from the fault to the end of the first step of new ranks."""
-    saving = ["callbacks.checkpoint.every=2"]
-    config = framework.compose(
-        [*COMMON, *layout.split(), "parallelism.elastic=true", *saving, *injecting([fault], scratch)]
-    )
-    run, how = RunFolder(scratch / "run"), "by itself"
+    """The run, how it went on, and the seconds from the fault to the end of the first step of new ranks.
+
+    Checkpoints are on only where the fault needs one to strike in, or leaves no whole copy.
+    """
+    _, moment, rank, _ = fault
+    survivable = layout != NO_WHOLE_COPY and not ("ldt" in layout and rank == 0)
+    saving = "callbacks=[export]" if survivable and moment != "save" else "callbacks.checkpoint.every=2"
+    overrides = [*COMMON, *layout.split(), "parallelism.elastic=true", saving, *injecting([fault], scratch)]
+    run, how = RunFolder(scratch / "run"), "by itself" if survivable else "from a checkpoint"
     try:
-        framework.train(config, run.path)
+        framework.train(framework.compose(overrides), run.path)
     except framework.RunFailed:
-        how = "resumed"
-        framework.train(config, run.path)
+        assert "ldt" in layout and rank == 0, "Only the edge's end is the end of the job."
+        how = "when repeated"
+        framework.train(framework.compose(overrides), run.path)
     assert not any(psutil.pid_exists(rank["pid"]) for rank in json.loads((run.path / "ranks.json").read_text()))
-    rows, struck = run.metrics(), float((scratch / "fault0").read_text())
-    restart = next(row["clock/time"] for row in rows if row["clock/leader"] == rows[-1]["clock/leader"])
-    return (run, how, restart - struck) if restart > struck else (run, "no restart", None)
+    rows, (struck_at, struck_step) = run.metrics(), json.loads((scratch / "fault0").read_text())
+    restart = next(row for row in rows if row["clock/leader"] == rows[-1]["clock/leader"])
+    if restart["clock/time"] < struck_at:
+        assert fault[:2] == ("exception", "save")
+        return run, "without a restart", None
+    assert restart["step"] >= struck_step - (0 if survivable else 3), "Steps were lost."
+    return run, how, restart["clock/time"] - struck_at
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """An optimizer that makes one rank fail once, at a chosen moment of a chosen step."""
 
+import json
 import os
 import signal
 import time
@@ -21,7 +22,7 @@ MOMENTS = "forward", "backward", "reduction", "optimizer", "save"
 
 
 class FaultyAdamW(torch.optim.AdamW):
-    """Each of `faults` is a kind, a moment, a rank and a step. When one strikes, it leaves its time in `marks`."""
+    """Each of `faults` is a kind, a moment, a rank and a step. When one strikes, it notes when in `marks`."""
 
     def __init__(self, params: Any, faults: list[tuple[str, str, int, int]], marks: str, **settings: Any) -> None:
         super().__init__(params, **settings)
@@ -48,7 +49,7 @@ class FaultyAdamW(torch.optim.AdamW):
         for number, (kind, when, rank, step) in enumerate(self._faults):
             mark = self._marks / f"fault{number}"
             if (when, rank) == (moment, self._now["rank"]) and self._now["step"] >= step and not mark.exists():
-                mark.write_text(str(time.time()))
+                mark.write_text(json.dumps([time.time(), self._now["step"]]))
                 if kind == "exception":
                     raise ArithmeticError("injected")
                 os.kill(os.getpid(), getattr(signal, kind))

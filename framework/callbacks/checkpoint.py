@@ -26,6 +26,7 @@ class Checkpoint(Callback):
 
     def before_training(self, trainer: Trainer) -> None:
         trainer.keeper.retain(self.keep, self.keep_best, self.copy_cloud)
+        trainer.keeper.check_folders()
         self._latest = time.monotonic()
 
     def after_step(self, trainer: Trainer) -> None:

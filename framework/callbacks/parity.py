@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 
 from framework.errors import BadState
 from framework.settings import Count
+from framework.terminal import complain
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
     from framework.trainer.loop import Trainer
+
+_NOTHING = "nothing to compare: in this layout, no two ranks hold the same weights"
 
 
 @dataclass
@@ -22,6 +25,11 @@ class Parity(Callback):
 
     def __post_init__(self) -> None:
         self._steps: set[int] = set()
+
+    def before_training(self, trainer: Trainer) -> None:
+        if not trainer.engine.hashes():
+            trainer.results["Parity"] = _NOTHING
+            complain(f"The parity callback has {_NOTHING}.", "Warning")
 
     def after_step(self, trainer: Trainer) -> None:
         if trainer.step % self.every == 0:
@@ -52,7 +60,6 @@ class Parity(Callback):
                 * bool(others)
             )
         if not copies:
-            trainer.results["Parity"] = "nothing to compare: in this layout, no two ranks hold the same weights"
             return
         self._steps.add(trainer.step)
         trainer.metrics["parity/parameters"] = compared = len({name for name, _ in copies})

@@ -21,23 +21,31 @@ class Timeline(Callback):
     def __init__(self, every: Count) -> None:
         self._every = every
         self._steps: dict[int, list[Span]] = {}
+        self._earlier: dict[int, list[Span]] = {}
 
     def after_step(self, trainer: Trainer) -> None:
         if trainer.step % self._every == 0:
             self._record(trainer)
 
     def after_training(self, trainer: Trainer) -> None:
-        if trainer.step and trainer.step not in self._steps:
+        if trainer.step not in self._steps:
             self._record(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": list((self._earlier | self._steps).items())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._earlier = {step: [Span(*span) for span in spans] for step, spans in state["steps"]}
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
         from framework.reports.timeline import draw_timeline, write_trace
 
         if self._steps:
             placement, step, picture = (trainer.job.ranks.placement, max(self._steps), trainer.folder / "timeline.png")
-            write_trace(self._steps, placement, picture.with_suffix(".json"))
+            write_trace(self._earlier | self._steps, placement, picture.with_suffix(".json"))
             draw_timeline(self._steps[step], placement, f"Step {step}, as measured", picture)
             trainer.results["Timeline"] = f"{short_path(picture)}, and timeline.json for ui.perfetto.dev"
 
     def _record(self, trainer: Trainer) -> None:
-        self._steps[trainer.step] = trainer.engine.trace()
+        if spans := trainer.engine.trace():  # These ranks may not have taken a step.
+            self._steps[trainer.step] = spans

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ FORMAT = 1
 TRAINER = "trainer.json"
 NAME = re.compile(r"(step|rescue-[0-9a-f]+)-\d+")
 """Of a checkpoint's folder. A rescue is what the survivors of a failure wrote out."""
+_BLANK, _FLOAT = "0" * 64, "$float"
 
 
 class Damaged(HorseshoeError):
@@ -29,21 +31,24 @@ def rescue_name(attempt: str, step: int) -> str:
 
 
 def seal(content: Mapping[str, Any]) -> bytes:
-    plain = json.loads(json.dumps({"format": FORMAT, **content}))
-    return json.dumps(plain | {"checksum": _checksum(plain)}, indent=1).encode()
+    """The checksum is the SHA-256 of the file, with zeros in its own place."""
+    plain = _tag_floats(json.loads(json.dumps(content, default=float)))
+    unsealed = json.dumps({"checksum": _BLANK, "format": FORMAT, **plain}, indent=1).encode()
+    return unsealed.replace(_BLANK.encode(), hashlib.sha256(unsealed).hexdigest().encode(), 1)
 
 
 def read_sealed(file: Path) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())
-        version, checksum = int(content["format"]), content.pop("checksum", None)
+        data = file.read_bytes()
+        content = json.loads(data, object_hook=lambda found: float(found[_FLOAT]) if _FLOAT in found else found)
+        version, checksum = int(content["format"]), str(content.get("checksum"))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{file} cannot be read ({error})") from None
     if version > FORMAT:
         raise UserError(
             f"{file} is of format {version}, from a newer Horseshoe than this one, which reads up to {FORMAT}. Upgrade."
         )
-    if checksum != _checksum(content):
+    if checksum != hashlib.sha256(data.replace(checksum.encode(), _BLANK.encode(), 1)).hexdigest():
         raise Damaged(f"{file} does not match its checksum")
     return content
 
@@ -78,5 +83,10 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _checksum(content: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+def _tag_floats(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, dict):
+        return {key: _tag_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_tag_floats, value))
+    return {_FLOAT: repr(value)} if isinstance(value, float) and not math.isfinite(value) else value

@@ -49,11 +49,18 @@ class Folders:
         if len(chunk) < CHUNK_BYTES:
             files.sync(path)
 
-    def tidy(self, keep: Collection[str]) -> None:
-        """Removes every other checkpoint, and whatever was never finished."""
+    def tidy(self, remove: Collection[str], rescues: Collection[str] | None) -> None:
+        """Removes these checkpoints, whatever was never finished and, if `rescues` are given, all but those."""
         for folder in self.own.glob("*"):
-            if folder.name.startswith(_STAGING) or (files.NAME.fullmatch(folder.name) and folder.name not in keep):
+            spent = rescues is not None and folder.name.startswith("rescue") and folder.name not in rescues
+            if folder.name.startswith(_STAGING) or (
+                files.NAME.fullmatch(folder.name) and (folder.name in remove or spent)
+            ):
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def probe(self, token: str) -> Path:
+        """A file by which ranks find out whether they all see this folder."""
+        return self.own / f"{_STAGING}-{token}" / "probe"
 
 
 def part_files(part: Path) -> list[str]:

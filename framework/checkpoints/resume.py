@@ -1,15 +1,17 @@
 """Which checkpoints a run may go on from, and which of its settings may have changed since."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.folders import Folders
+from framework.components import checked
 from framework.errors import UserError
-from framework.run_folder import RunFolder, flatten
+from framework.model.architecture import Architecture
+from framework.run_folder import Identity, RunFolder, flatten
 from framework.settings import TrainerSettings
 
 _FIXED = {
@@ -18,7 +20,6 @@ _FIXED = {
     "data.shuffle": "the data order",
     "optimizer._target_": "what the optimizer's state means",
 }
-_POLICY = "optimizer.clip._target_", "optimizer.clip.norm_type"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Resume:
     """By site."""
     origin: RunFolder | None = None
     """The other run that it goes on from."""
-    origin_id: str | None = None
+    run_ids: tuple[str, ...] = ()
+    """This run's, and that one's."""
     only: Path | None = None
     """The one checkpoint of that run that was asked for."""
     required: bool = False
@@ -73,24 +75,37 @@ class Resume:
     def records(self, site: str) -> Iterator[tuple[Path, Record | Damaged]]:
         for path in self.candidates(site):
             try:
-                yield path, Record.read(path)
+                record = Record.read(path)
             except Damaged as error:
                 yield path, error
+                continue
+            if record.content["run_id"] in self.run_ids:
+                yield path, record
 
 
 def checkpoints_in(root: Path) -> list[Path]:
     return sorted(path for path in root.glob("*") if files.NAME.fullmatch(path.name) and path.is_dir())
 
 
-def find_resume(settings: TrainerSettings, folder: RunFolder, run_id: str, in_sweep: bool) -> Resume:
-    """`folder` and `run_id` are those of the run that is about to start."""
-    given = folder.path if settings.resume in (None, "auto") else Path(settings.resume).expanduser().resolve()
+def asked_for(settings: TrainerSettings) -> Path | None:
+    return None if settings.resume in (None, "auto") else Path(settings.resume).expanduser().resolve()
+
+
+def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity) -> Resume:
+    """For the run that is about to start. What it once went on from counts until it has a checkpoint of its own."""
+    run_id, given = (
+        identity.id,
+        Path(identity.resumes) if identity.resumes and not folder.checkpoints() else folder.path,
+    )
+    if (asked := asked_for(settings)) and str(asked) != identity.resumes:
+        given = asked
+    required = asked is not None or given != folder.path
     origin, only, origin_id, known = RunFolder(given), None, run_id, {}
     if origin.holds_a_run:
         origin_id, known = origin.identity().id, origin.checkpoints().get("folders", {})
-    elif settings.resume not in (None, "auto"):
+    elif required:
         only = given.parent if (given / files.TRAINER).exists() else given
-        content = _given_record(only, settings.resume).content
+        content = _given_record(only, given).content
         homes = (RunFolder(path) for path in (only.parent.parent, Path(content["run_folder"])))
         origin = next((run for run in homes if run.holds_a_run and run.identity().id == content["run_id"]), origin)
         origin_id, known = content["run_id"], content["folders"]
@@ -113,13 +128,14 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, run_id: str, in_sw
     else:
         cloud = replace(own, others=(*near, *far))
     folders = {"edge": own, "cloud": cloud, "local": replace(own, others=(*near, *far))}
-    required = settings.resume not in (None, "auto")
     other = origin if origin != folder and origin.holds_a_run else None
-    return Resume(folders, other, origin_id, only, required, forks=in_sweep or only is not None)
+    return Resume(
+        folders, other, (run_id, origin_id), only, required, forks=identity.sweep is not None or only is not None
+    )
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Both have a `config`, an `architecture` and the digest of the `data`. Refuses what cannot be applied."""
+    """Both have a `config`, an `architecture` and the marks of `data` and `order`. Refuses what cannot be applied."""
     old, new = flatten(saved["config"]), flatten(now["config"])
     refusals = [
         f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
@@ -128,12 +144,14 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
     refusals += [
         f"the model's {key} was {value} and is now {now['architecture'][key]}"
-        for key, value in saved["architecture"].items()
+        for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
         if value != now["architecture"][key]
     ]
     if saved["data"] != now["data"]:
         keys = [key for key in new if key.startswith(("data.", "model.")) and old.get(key) != new[key]]
         refusals.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")
+    elif saved["order"] != now["order"] and not refusals:
+        refusals.append("this version of NumPy shuffles the samples in another order")
     if refusals:
         raise UserError(
             f"This run cannot go on from its checkpoint: {'; '.join(refusals[:4])}. Set that back or, to start a new "
@@ -147,10 +165,15 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def same_policy(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    return all(flatten(saved).get(key) == flatten(now).get(key) for key in _POLICY)
+    return _policy(saved) == _policy(now)
 
 
-def _given_record(folder: Path, given: str | None) -> Record:
+def _policy(config: Mapping[str, Any]) -> tuple[str, Any]:
+    clip = config["optimizer"]["clip"]
+    return clip["_target_"].rpartition(".")[2], clip.get("norm_type")
+
+
+def _given_record(folder: Path, given: Path) -> Record:
     if not files.NAME.fullmatch(folder.name) or not folder.is_dir():
         raise UserError(
             f"trainer.resume={given} is neither a run folder nor a checkpoint, such as RUN/checkpoints/step-000100."

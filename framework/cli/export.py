@@ -12,7 +12,7 @@ from framework.errors import UserError
 from framework.model.pieces import Piece
 from framework.model.source import ModelSource, find_model
 from framework.run_folder import RunFolder
-from framework.settings import DType, ModelSettings
+from framework.settings import DType, ModelSettings, Positive
 from framework.terminal import complain, console, printable
 
 if TYPE_CHECKING:
@@ -32,21 +32,19 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
     parser.add_argument("--shard-gb", type=float, default=2.0, metavar="X", help="the size of a file; default: 2")
     options = parser.parse_args(arguments)
-    dtype: str = checked(DType, options.dtype, "--dtype")  # type: ignore[arg-type]
+    dtype: str = checked(DType, options.dtype, "--dtype")
+    shard_bytes = max(1, int(1e9 * checked(Positive, options.shard_gb, "--shard-gb")))
     if options.to.exists() and (not options.to.is_dir() or any(options.to.iterdir())):
         raise UserError(f"--to {options.to} exists already. Name a new or empty folder.")
     record, source, parts = _newest_whole([found for path in options.checkpoints for found in _checkpoints(path)])
 
-    import torch
-
     from framework.checkpoints.parts import WEIGHT
     from framework.model.export import export
 
-    stored = getattr(torch, checked(DType, record.content["config"]["precision"]["param_dtype"], ""))  # type: ignore[arg-type]
-    weights = ((name, parts.read(name, piece, only=WEIGHT)[WEIGHT].to(stored)) for name, piece in _wholes(source))
+    weights = ((name, parts.read(name, piece, only=WEIGHT)[WEIGHT]) for name, piece in _wholes(source))
     model_files = {file.name: file.read_bytes() for file in (record.folder / "model").iterdir()}
     try:
-        export(options.to.resolve(), source, model_files, weights, dtype, int(options.shard_gb * 1e9))
+        export(options.to.resolve(), source, model_files, weights, dtype, shard_bytes)
     except OSError as error:
         raise UserError(f"--to {options.to} cannot be written: {error}") from None
     console().print(printable(f"Step {record.step} is in {options.to}, in {dtype}."))
@@ -70,9 +68,13 @@ def _checkpoints(path: Path) -> list[Path]:
 def _newest_whole(folders: Sequence[Path]) -> tuple[Record, ModelSource, "Parts"]:
     from framework.checkpoints.parts import Parts
 
-    leading = sorted({folder for folder in folders if any(folder.glob(f"*/{TRAINER}"))}, key=lambda path: path.name)
+    leading = sorted(
+        {folder for folder in folders if any(folder.glob(f"*/{TRAINER}"))}, key=lambda path: (path.parent, path.name)
+    )
     if not leading:
         raise UserError("This is the cloud's part alone. Name the edge's too.")
+    if len({folder.parent for folder in leading}) > 1:
+        raise UserError(f"{leading[0].parent} and {leading[-1].parent} are of different runs. Name one.")
     for folder in reversed(leading):
         try:
             record = Record.read(folder)

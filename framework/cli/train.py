@@ -84,7 +84,8 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
     if in_sweep and crew.leads:
         console().print(printable(f"\nJob {details.job.num}: {identity.name}"), style="bold")
     try:
-        resolved = resolve(config)
+        with crew.together():
+            resolved = resolve(config)
         identity.choices.update(choices(resolved))
         if crew.world_size and resolved.get("parallelism", {}).get("elastic"):
             _check_restartable(resolved, details)

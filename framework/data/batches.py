@@ -40,11 +40,12 @@ class Batches:
 
     def _at(self, epoch: int, position: int) -> Sample:
         if self._shuffle and epoch != self._epoch:
-            self._epoch, self._order = (
-                epoch,
-                np.random.default_rng([self._seed, epoch]).permutation(len(self._samples)),
-            )
+            self._epoch, self._order = epoch, epoch_order(len(self._samples), self._seed, epoch)
         return self._samples[self._order[position]]
+
+
+def epoch_order(samples: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(samples)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,22 @@ import multiprocessing.resource_tracker
 import os
 import signal
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from framework.launch.lifeline import Abort, Beat, Failure, Stop
 from framework.launch.process import Assignment, run_rank
 from framework.launch.signals import handling_stops
+
+_MALLOC = (
+    # glibc hands large blocks back to the kernel as soon as they are freed, and every fresh page costs a fault.
+    # A step needs the same blocks as the one before, so we keep them.
+    *("mmap_max=0", f"trim_threshold={1 << 60}"),
+    # Aligning a tensor leaves slivers on both sides. Cached, they keep freed tensors from ever merging.
+    *("tcache_count=0", "mxfast=0"),
+)
+_LONGEST_LOOK_S = 1.0
+"""A longer gap between two looks means that the launcher was suspended, and its ranks with it."""
 
 
 @functools.cache
@@ -22,7 +33,7 @@ def warm_up() -> None:
     multiprocessing.set_forkserver_preload(["framework.launch.preload"])
     # A signal often reaches the whole process group. These helpers leave it to the launcher.
     for helper in multiprocessing.resource_tracker, multiprocessing.forkserver:
-        with handling_stops(signal.SIG_IGN):
+        with handling_stops(signal.SIG_IGN), _tuned_allocator():
             helper.ensure_running()
     # Left alone, the server would outlive us for as long as it takes to import or unload torch.
     server = multiprocessing.forkserver._forkserver._forkserver_pid  # type: ignore[attr-defined]
@@ -40,11 +51,8 @@ class Child:
             connection.close()
         self.failure: Failure | None = None
         self.beat = Beat(None, None)
-        self._heard = self._moved = time.monotonic()
-
-    @property
-    def silent_s(self) -> float:
-        return time.monotonic() - self._heard
+        self.silent_s = 0.0
+        self._looked = self._moved = time.monotonic()
 
     @property
     def stuck_s(self) -> float:
@@ -54,13 +62,15 @@ class Child:
     def listen(self) -> bool:
         """Takes in what it has said. Returns whether it is still running."""
         code = self.process.exitcode  # A rank reports before it exits, so look in the pipe after this.
+        self.silent_s += min(time.monotonic() - self._looked, _LONGEST_LOOK_S)
+        self._looked = time.monotonic()
         with contextlib.suppress(EOFError, OSError):
             while self.pipe.poll():
-                message, self._heard = self.pipe.recv(), time.monotonic()
+                message, self.silent_s = self.pipe.recv(), 0.0
                 if isinstance(message, Failure):
                     self.failure = self.failure or message
                 elif message != self.beat:
-                    self.beat, self._moved = message, self._heard
+                    self.beat, self._moved = message, self._looked
         if code and not self.failure:
             hint = " The machine may be out of memory." * (code == -signal.SIGKILL)
             how = f"exited with code {code}." if code > 0 else f"was killed by {signal.Signals(-code).name}.{hint}"
@@ -70,6 +80,18 @@ class Child:
     def tell(self, message: Stop | Abort) -> None:
         with contextlib.suppress(OSError):
             self.pipe.send(message)
+
+
+@contextlib.contextmanager
+def _tuned_allocator() -> Iterator[None]:
+    """For processes that start meanwhile. Tunables that the user has set come last, and so win."""
+    own = os.environ.get("GLIBC_TUNABLES")
+    os.environ["GLIBC_TUNABLES"] = ":".join([*(f"glibc.malloc.{tunable}" for tunable in _MALLOC), own or ""])
+    try:
+        yield
+    finally:
+        del os.environ["GLIBC_TUNABLES"]
+        os.environ.update({} if own is None else {"GLIBC_TUNABLES": own})
 
 
 def _kill(pid: int) -> None:

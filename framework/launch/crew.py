@@ -56,19 +56,20 @@ class Crew:
             yield LocalRendezvous(Path(folder), timeout_s)
 
     def silent_neighbour(self, limit_s: float) -> int | None:
-        """Gives a sign of life. Returns the next launcher's rank if that has given none for so long."""
+        """The next launcher's rank, if it has given no sign of life for so long."""
         return None
 
     def leave(self) -> None:
         """Call once this launcher has printed its last word."""
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block fails for one launcher, it fails for all."""
+    def together(self, instead: str | None = None) -> Iterator[None]:
+        """If the block fails for one launcher, it fails for all. The others are told why, or `instead`."""
         try:
             yield
         except Exception as error:
-            self.share([isinstance(error, UserError), str(error) if isinstance(error, HorseshoeError) else repr(error)])
+            message = instead or (str(error) if isinstance(error, HorseshoeError) else repr(error))
+            self.share([isinstance(error, UserError), message])
             raise
         for rank, failure in enumerate(self.share(None)):
             if failure:

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from framework.checkpoints.folders import Folders
-from framework.checkpoints.resume import Record, Resume, changes, find_resume
+from framework.checkpoints.resume import Record, Resume, asked_for, changes, find_resume
 from framework.config import read_settings
 from framework.data.dataset import Dataset, load_dataset
 from framework.errors import UserError
@@ -16,12 +17,12 @@ from framework.launch.children import warm_up
 from framework.launch.crew import Crew
 from framework.launch.elastic import fit_world
 from framework.launch.seats import assign_seats, find_machines
-from framework.model.source import ModelSource
+from framework.model.source import ModelSource, fingerprint
 from framework.model.tokenizer import load_tokenizer
 from framework.placement import Workload, place
 from framework.run_folder import Identity, RunFolder
 from framework.schedules import Topology
-from framework.settings import ParallelismSettings, Settings
+from framework.settings import ParallelismSettings, Settings, TrainerSettings
 from framework.trainer.job import Job, RankJob
 
 
@@ -69,10 +70,7 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
     with crew.together():
         settings, in_place, resume = read_settings(config), crew.leads and folder.holds_a_run, None
         if crew.leads:
-            identity = replace(identity, id=folder.identity().id) if in_place else identity
-            resume = find_resume(settings.trainer, folder, identity.id, in_sweep=identity.sweep is not None)
-            if in_place and (settings.trainer.resume is None or resume.origin_id != identity.id):
-                raise folder.taken()
+            identity, resume = _find_past(settings.trainer, folder, identity)
         checked = check_settings(settings, with_data=crew.leads)
         model, topology = checked.model, checked.schedule.topology
         if crew.world_size and settings.parallelism.elastic:
@@ -80,12 +78,16 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
         check_world(settings.parallelism, topology, crew.world_size)
         warm_up()
         check_with_torch(settings, topology)
+        files = checked_weight_files(model)
+    with crew.together(instead="The data cannot be used; its output says why."):  # which may quote a record
         dataset = None
         if crew.leads:
             max_length = model.architecture.max_sequence_length
             dataset = load_dataset(settings.data, checked.data, load_tokenizer(model), max_length)
-        files = checked_weight_files(model)
-    crew.agree({f"the model's {key}": value for key, value in asdict(model.architecture).items()})
+    if crew.world_size:
+        terms = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
+        terms |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
+        crew.agree(terms | {"the fingerprint of the model's weights": fingerprint(files or {})})
 
     preparation = Preparation(config, settings, folder, identity, in_place, model, files, topology, dataset, resume)
     _, job = preparation.jobs(settings.parallelism, crew)
@@ -95,11 +97,35 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
     return preparation
 
 
+def _find_past(settings: TrainerSettings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:
+    """A folder that holds a run is only for that run to go on in."""
+    asked = asked_for(settings)
+    if not folder.holds_a_run:
+        identity = replace(identity, resumes=str(asked) if asked else None)
+        return identity, find_resume(settings, folder, identity)
+    stored = folder.identity()
+    resume = find_resume(settings, folder, stored)
+    if settings.resume is None or (asked and str(asked) != stored.resumes and resume.run_ids[1] != stored.id):
+        raise folder.taken()
+    if identity.sweep and identity.name != stored.name:
+        raise UserError(
+            f"{folder.path} holds the job {stored.name}, and not {identity.name}. Add new values at the end."
+        )
+    return stored, resume
+
+
 def _check_resume(job: Job, in_place: bool) -> None:
     """By the newest checkpoint that can be read. Whether its tensors are whole is for the ranks to find."""
     records = [record for _, record in job.resume.records(job.ranks.placement.grid.site(0))]
     if newest := next((record for record in records if isinstance(record, Record)), None):
         changes(newest.content, job.terms)
+        home = RunFolder(Path(newest.content["run_folder"]))
+        shares_folders = newest.content["folders"] and home != job.folder and home.holds_a_run
+        if shares_folders and home.identity().id == job.identity.id:
+            raise UserError(
+                f"{job.folder.path} is a copy of {home.path}, and would overwrite its checkpoints. Give one of them as "
+                "trainer.resume, with a new hydra.run.dir."
+            )
         if 0 < job.total_steps < newest.step:
             raise UserError(
                 f"The checkpoint is of step {newest.step}, and this run would end at step {job.total_steps}. Raise "
@@ -108,8 +134,8 @@ def _check_resume(job: Job, in_place: bool) -> None:
     elif job.resume.required or (in_place and job.folder.checkpoints()):
         reasons = "".join(f"\n  {fault}" for fault in records)
         raise UserError(f"trainer.resume={job.settings.trainer.resume} has no whole checkpoint.{reasons}")
-    elif in_place and (job.folder.summary() or {}).get("status") == "finished":
+    elif in_place and job.folder.furthest_step() > 0 and not job.folder.has_config(job.config):
         raise UserError(
-            f"{job.folder.path} holds a run that has finished with other settings, and no checkpoint to go on from. "
-            "Choose another hydra.run.dir."
+            f"{job.folder.path} holds a run with other settings, and no checkpoint to go on from. Choose another "
+            "hydra.run.dir."
         )

@@ -1,7 +1,5 @@
 """The life of one rank's process."""
 
-import contextlib
-import ctypes
 import os
 import time
 import traceback
@@ -77,9 +75,3 @@ def take_seat(seat: Seat, seed: int) -> None:
     torch.set_num_threads(seat.threads)
     if seat.device != "cpu":
         torch.cuda.set_device(seat.device)
-    # glibc hands large blocks back to the kernel as soon as they are freed, and every fresh page costs a
-    # fault. A step needs the same blocks as the one before, so we keep them.
-    with contextlib.suppress(OSError, AttributeError):
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL("libc.so.6").mallopt, -1, -4
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)

@@ -48,12 +48,12 @@ class StoreRendezvous:
     host: str
     port: int
     prefix: str
+    address: str
+    """At which the others reach this machine."""
     timeout_s: float
 
     def store(self, site: str) -> dist.Store:
-        address = self._own_address()
-        if not address.startswith("127.") or os.environ.get("GROUP_WORLD_SIZE") == "1":
-            _bind_gloo(address)
+        _bind_gloo(self.address)
         store = dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout_s))
         return dist.PrefixStore(f"{self.prefix}/{site}", store)
 
@@ -62,18 +62,19 @@ class StoreRendezvous:
         store = self.store("link")
         if site == "cloud":
             edge, cloud = issue(days=365)
-            address = wire.listen("", self._own_address(), cloud)
+            address = wire.listen("", self.address, cloud)
             store.set("invitation", json.dumps([address, asdict(edge)]))
         else:
             address, credentials = json.loads(store.get("invitation"))
             wire.dial(address, "", self.timeout_s, Credentials(**credentials))
 
-    def _own_address(self) -> str:
-        """The one from which this machine reaches the store's. Connecting a datagram socket sends nothing."""
-        family, _, _, _, target = min(socket.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM))
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)
-            return probe.getsockname()[0]
+
+def own_address(peer: str) -> str:
+    """The one from which this machine reaches `peer`. Connecting a datagram socket sends nothing."""
+    family, _, _, _, target = min(socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)
+        return probe.getsockname()[0]
 
 
 def _bind_gloo(address: str) -> None:

@@ -34,7 +34,9 @@ def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dic
     """Under torchrun, the leader's `folder` is the one that counts."""
     crew = find_crew()
     crew.agree(flatten(config))
-    if done := crew.share(crew.leads and _finished_before(config, folder))[0]:
+    with crew.together():
+        done = _finished_before(config, folder) if crew.leads else None
+    if done := crew.share(done)[0]:
         if crew.leads:
             console().print(printable(f"{short_path(folder.path)} has finished already."))
         return done
@@ -67,7 +69,8 @@ def _attempts(preparation: Preparation, crew: Crew) -> dict[str, Any]:
                 folder.forget_summary()
             if failure := Supervisor(ranks, job, crew, stop_reason).run():
                 error = _error(failure, ranks)
-                if crew.world_size or request.signal or not capacity.shrink(failure, ranks):
+                ended = (folder.summary() or {}).get("status") == "finished"
+                if crew.world_size or request.signal or ended or not capacity.shrink(failure, ranks):
                     raise error
                 complain(f"{error} The run goes on with dp={capacity.settings.dp}.", "Warning")
                 continue
@@ -88,9 +91,8 @@ def _error(failure: Failure, ranks: RankJob) -> Exception:
 
 
 def _finished_before(config: dict[str, Any], folder: RunFolder) -> dict[str, Any] | None:
-    """The summary, if this is a command that is repeated with `trainer.resume=auto` and has nothing left to do."""
-    now = flatten(config)
-    if now.get("trainer.resume") != "auto" or not folder.holds_a_run or (summary := folder.summary()) is None:
+    """The summary, if this is a command that resumes, is repeated, and has nothing left to do."""
+    if flatten(config).get("trainer.resume") is None or not folder.holds_a_run or not folder.has_config(config):
         return None
-    same = flatten(folder.config()) | {"trainer.resume": "auto"} == now
-    return summary if same and summary["status"] == "finished" else None
+    summary = folder.summary()
+    return summary if summary and summary["status"] == "finished" else None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from framework.errors import Terminated
+from framework.launch.crew import under_torchrun
 
 STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 _ECHO_S = 0.05
@@ -20,9 +21,10 @@ class StopRequest:
         self._time = 0.0
 
     def handle(self, number: int, frame: object) -> None:
+        """torchrun passes on a signal that Slurm has sent us too, and knows how to kill a worker that lingers."""
         if self.signal is None:
             self.signal, self._time = signal.Signals(number).name, time.monotonic()
-        elif time.monotonic() - self._time > _ECHO_S:
+        elif time.monotonic() - self._time > _ECHO_S and not under_torchrun():
             raise KeyboardInterrupt if number == signal.SIGINT else Terminated
 
 

@@ -2,20 +2,23 @@
 
 import contextlib
 import json
+import math
 import os
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 import torch.distributed as dist
 
 from framework.errors import RunFailed, UserError
 from framework.launch.crew import Crew
-from framework.launch.rendezvous import StoreRendezvous
+from framework.launch.rendezvous import StoreRendezvous, own_address
 
-_POLL_S = 0.02
+_POLL_S, _BEAT_S, _SILENCE_S = 0.02, 0.25, 60.0
 _ARRIVAL_S = 600.0
 """torchrun starts its workers together, so they differ only in how long their imports take."""
 _FAREWELL_S = 5.0
@@ -29,12 +32,15 @@ class TorchrunCrew(Crew):
         self._prefix = f"horseshoe/{self._find_generation(store)}"
         self._store: Any = dist.PrefixStore(self._prefix, store)
         self._exchanges = self._meeting = 0
+        self._heard: dict[int, tuple[int, float]] = {}
+        self._left, self._heart = threading.Event(), threading.Thread(target=self._beat, name="crew-beat", daemon=True)
+        self._heart.start()
 
     def ours(self, ranks: range) -> range:
         return ranks[self.rank : self.rank + 1]
 
     def share(self, value: Any) -> list[Any]:
-        """It waits for as long as it takes, since the leader may have much to download and to tokenise."""
+        """It waits for as long as the others live, since the leader may have much to download and to tokenise."""
         self._exchanges += 1
         keys = [f"shared/{self._exchanges}/{rank}" for rank in self._ranks]
         with self._reaching():
@@ -45,6 +51,9 @@ class TorchrunCrew(Crew):
                         f"Rank {gone[0]} has ended without joining this job. Its output says why; or else its "
                         "command has fewer jobs. Give every machine the same command."
                     )
+                absent = next((rank for rank in self._ranks if not self._store.check([keys[rank]])), self.rank)
+                if self._silent_s(absent) > _SILENCE_S:
+                    raise RunFailed(f"Rank {absent} has gone: its launcher was silent for {_SILENCE_S:g} s.")
                 time.sleep(_POLL_S)
             return [json.loads(value) for value in self._store.multi_get(keys)]
 
@@ -60,25 +69,36 @@ class TorchrunCrew(Crew):
     def meeting(self, timeout_s: float) -> Iterator[StoreRendezvous]:
         self._meeting += 1
         self._store.set_timeout(timedelta(seconds=timeout_s))
-        self._heard: tuple[int, float] | None = None
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._meeting}", timeout_s)
+        # On the store's own machine, its name often points to a loopback address, which no other can reach.
+        others = [address for address in self.share(own_address(host)) if not ip_address(address).is_loopback]
+        address = own_address(others[0] if others and ip_address(own_address(host)).is_loopback else host)
+        yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._meeting}", address, timeout_s)
 
     def silent_neighbour(self, limit_s: float) -> int | None:
         neighbour = (self.rank + 1) % len(self._ranks)
         with self._reaching():
-            self._store.add(f"beats/{self._meeting}/{self.rank}", 1)
-            beats = self._store.add(f"beats/{self._meeting}/{neighbour}", 0)
-        if self._heard is None or beats != self._heard[0]:
-            self._heard = beats, time.monotonic()
-        starting = beats == 0  # It may still be waiting for its fork server.
-        return neighbour if time.monotonic() - self._heard[1] > (_ARRIVAL_S if starting else limit_s) else None
+            return neighbour if self._silent_s(neighbour) > limit_s else None
 
     def leave(self) -> None:
-        """Waits a moment for the others, whom torchrun would end as soon as one of us exits with an error."""
+        """Waits for the leader, whom torchrun would end in mid-report as soon as one of us exits with an error."""
         with contextlib.suppress(dist.DistError):
             self._store.append("left", f"{self.rank}\n")
+            _wait(lambda: 0 in self._read("left") or self._silent_s(0) > _FAREWELL_S, math.inf)
             _wait(lambda: len(self._read("left")) == len(self._ranks), _FAREWELL_S)
+        self._left.set()
+        self._heart.join()
+
+    def _beat(self) -> None:
+        with contextlib.suppress(dist.DistError):
+            while not self._left.wait(_BEAT_S):
+                self._store.add(f"beats/{self.rank}", 1)
+
+    def _silent_s(self, rank: int) -> float:
+        beats = self._store.add(f"beats/{rank}", 0)
+        if rank not in self._heard or beats != self._heard[rank][0]:
+            self._heard[rank] = beats, time.monotonic()
+        return time.monotonic() - self._heard[rank][1]
 
     def _read(self, key: str) -> list[Any]:
         return list(map(json.loads, self._store.get(key).splitlines())) if self._store.check([key]) else []

@@ -35,7 +35,7 @@ class Packing:
         return cls(list(lengths), torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), seed)
 
     def rotate(self, heads: Tensor) -> Tensor:
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.sin)
+        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.sin).to(heads.dtype)
 
 
 def rotary_frequencies(architecture: Architecture) -> Tensor:

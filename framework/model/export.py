@@ -37,8 +37,12 @@ def export(
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Holds one shard of `weights` at a time. `folder` appears, or is replaced, only once the new one is whole."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
+    folder = folder.resolve()
+    # An empty folder may be a mount point or somebody's working folder, so it stays, and config.json comes last.
+    inside = folder.is_dir() and not any(folder.iterdir())
+    partial, old = folder / ".partial" if inside else _hidden(folder, "partial"), _hidden(folder, "old")
+    for leftover in partial, old:
+        shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         _write_weights(partial, _shards(source, weights, getattr(torch, dtype), shard_bytes))
@@ -48,10 +52,22 @@ def export(
         if "torch_dtype" in config:  # the same key, as transformers 4 spelled it
             config["torch_dtype"] = dtype
         _write_json(partial / "config.json", config)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
-    finally:
+    except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if inside:
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(folder / file.name)
+        partial.rmdir()
+        return
+    if folder.exists():
+        folder.rename(old)
+    partial.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _hidden(folder: Path, suffix: str) -> Path:
+    return folder.with_name(f".{folder.name}.{suffix}")
 
 
 def _generation_config(source: ModelSource, config: dict[str, Any], end_of_turn: int | None) -> dict[str, Any]:

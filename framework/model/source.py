@@ -1,7 +1,8 @@
 """Finds the model that the settings name, on disk or on the Hugging Face Hub."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,17 @@ def find_model(settings: ModelSettings) -> ModelSource:
         return ModelSource(family.read_config(config), family, config, settings.path, folder)
     except UserError as error:
         raise UserError(f"model.path={settings.path} cannot be run: {error}") from None
+
+
+def fingerprint(files: Mapping[str, Path]) -> str:
+    """Tells two models apart in a moment, by 256 samples of each file's bytes."""
+    digest = hashlib.sha256()
+    for path in sorted(set(files.values())):
+        with path.open("rb") as file:
+            for sample in range(256):
+                file.seek(path.stat().st_size * sample // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()[:12]
 
 
 def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:

@@ -82,9 +82,12 @@ class Holdings(Mapping[str, Holding]):
         groups = self._groups
         for name, holding in self.items():
             gradient, holding.parameter.grad = _local(gradient_of(holding.parameter)), None
-            if self._model.sequence_parallel and not self._placement.is_split(name):
+            duplicated = groups.tp.size() > 1 and not self._placement.is_split(name)
+            if duplicated and self._model.sequence_parallel:
                 _sum(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens only.
             _sum(gradient, groups.copies, holding.wire_dtype)
+            if duplicated:  # Two groups of replicas need not round a sum alike, and duplicates must not drift.
+                dist.broadcast(gradient, group=groups.tp, group_src=0)
             if name == EMBEDDING:
                 _sum(gradient, groups.tied, gradient.dtype)
             holding.master.grad = gradient.float()

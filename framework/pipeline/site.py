@@ -79,6 +79,9 @@ class Site:
         frames = [self.fetch(Frame("report", {"rows": list(rows)}), rank) for rank in self.ranks]
         return Frame("report", {"rows": [row for frame in frames for row in frame.fields["rows"]]})
 
+    def wait_for_all(self) -> None:
+        dist.barrier(self._replies)
+
     def close(self) -> None:
-        dist.barrier(self._replies)  # so that nobody hangs up on a rank that is still reading
+        self.wait_for_all()  # so that nobody hangs up on a rank that is still reading
         dist.destroy_process_group()

@@ -99,8 +99,12 @@ class Engine:
         busy, failures = zip(*self._ask("saved"), strict=True)
         return any(busy), next(filter(None, failures), None)
 
-    def tidy(self, keep: list[str]) -> None:
-        self._ask("tidy", keep=keep)
+    def tidy(self, remove: list[str], rescues: list[str] | None) -> None:
+        self._ask("tidy", remove=remove, rescues=rescues)
+
+    def probe(self) -> list[tuple[str, str]]:
+        """A site and a reason for each rank that could not save."""
+        return self._ask("probe")
 
     def cloud_part(self, name: str) -> Iterator[tuple[str, int, bytes]]:
         """The files of the cloud's part of a checkpoint, chunk by chunk."""

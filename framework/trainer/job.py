@@ -8,6 +8,7 @@ from typing import Any
 
 from framework.checkpoints.folders import Folders
 from framework.checkpoints.resume import Resume
+from framework.data.batches import epoch_order
 from framework.data.dataset import Dataset
 from framework.data.masks import Renderer
 from framework.model.source import ModelSource
@@ -60,7 +61,8 @@ class Job:
     def terms(self) -> dict[str, Any]:
         """What a checkpoint says of its run, so that a resumed one can tell what has changed."""
         architecture, samples = asdict(self.ranks.source.architecture), self.dataset.parts["train"]
-        return {"config": self.config, "architecture": architecture, "data": samples.fingerprint()}
+        order = epoch_order(len(samples), self.settings.seed, epoch=0)[:8].tolist() * self.settings.data.shuffle
+        return {"config": self.config, "architecture": architecture, "data": samples.fingerprint(), "order": order}
 
     @cached_property
     def model_files(self) -> dict[str, bytes]:

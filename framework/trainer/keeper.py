@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import math
 import secrets
 import shutil
@@ -12,7 +13,7 @@ from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
-from framework.checkpoints.resume import Record, checkpoints_in
+from framework.checkpoints.resume import Record
 from framework.errors import HorseshoeError, UserError
 from framework.terminal import complain, short_path
 from framework.trainer.engine import Engine
@@ -27,6 +28,7 @@ class Keeper:
         self.losses: dict[int, float | None] = {}
         """The validation loss of each step that has a checkpoint."""
         self._pending: tuple[int, float | None] | None = None
+        self._failure: str | None = None
         # The rescues that a restart may need: the one that this attempt came from, and its last two steps.
         self._origin: list[str] = []
         self._rescues: list[str] = []
@@ -34,6 +36,15 @@ class Keeper:
     def retain(self, newest: int | None, best: bool, copy_cloud: bool) -> None:
         """Without a count of the `newest`, all are kept."""
         self._newest, self._keeps_best, self._copies_cloud = newest, best, copy_cloud and self._site == "edge"
+
+    def check_folders(self) -> None:
+        """So that a run learns at its start, and not at its end, that it cannot save."""
+        for site, fault in self._engine.probe():
+            key = "cloud_checkpoint_dir" if site == "cloud" else "checkpoint_dir"
+            raise UserError(
+                f"No checkpoint could be saved: {fault}. Set trainer.{key} to a folder that all ranks of the site "
+                "can write to, or leave checkpoint out of callbacks."
+            )
 
     def restore(self) -> Record | None:
         """Has all ranks load the newest checkpoint that is whole on both sites, or else the initial weights."""
@@ -46,40 +57,32 @@ class Keeper:
             else:
                 chosen = record
                 break
-        damaged = {path: fault for path, fault in faults.items() if path.name.startswith("step")}
         if chosen is None and (self._job.resume.required or self._job.folder.checkpoints()):
-            reasons = "".join(f"\n  {path.name}: {fault}" for path, fault in damaged.items())
+            reasons = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())
             raise UserError(f"There is no whole checkpoint to go on from.{reasons}")
-        for path, fault in damaged.items():
-            complain(f"The checkpoint {short_path(path)} is passed over: {fault}.", "Warning")
-            if path.parent == self._folders.own:
-                path.rename(path.with_name(f"damaged-{self._attempt}-{path.name}"))
-        reached = max((row["step"] for row in self._job.folder.metrics()), default=0)
-        is_rescue = chosen is not None and chosen.name.startswith("rescue")
-        if self._job.settings.parallelism.elastic and not is_rescue and reached > (chosen.step if chosen else 0):
-            back = f"the checkpoint of step {chosen.step}" if chosen else "the start, for want of a checkpoint"
-            complain(f"No whole copy of the state survived, so the run falls back to {back}.", "Warning")
+        self._origin = [chosen.name] if chosen and chosen.name.startswith("rescue") else []
+        for path, fault in faults.items():
+            if path.name.startswith("step") or not self._origin:  # Of two rescues, the later is often not whole.
+                self._pass_over(path, fault)
 
         self._engine.load(self._attempt, initial=chosen is None)
-        for path in checkpoints_in(self._folders.own):
+        for path in self._folders.own.glob("step-*"):
             with contextlib.suppress(Damaged):
-                if path.name.startswith("step"):
-                    kept = Record.read(path)
-                    self.losses[kept.step] = _loss(kept.content["state"]["metrics"])
-        self._origin = [chosen.name] if chosen and is_rescue else []
-        self._engine.tidy([*(path.name for path in self._folders.own.glob("step-*")), *self._origin])
+                kept = Record.read(path)
+                self.losses[kept.step] = _loss(kept.content["state"]["metrics"])
+        self._engine.tidy([], self._origin or None)
         return chosen
 
     def save(self, state: Mapping[str, Any], in_background: bool) -> None:
-        """If it is not `in_background`, a failure raises. Otherwise it is a warning, and the run goes on."""
+        """If it is not `in_background`, a failure makes `finish` raise. Otherwise it is a warning."""
         self.look(wait=True)
         if (step := state["step"]) in self.losses:
             return
         enclosures = {f"model/{name}": content for name, content in self._job.model_files.items()}
         self._engine.save(step, enclosures | {files.TRAINER: self._record(state, enclosures)}, in_background)
         self._pending = step, _loss(state["metrics"])
-        if not in_background and (failure := self._settle()):
-            raise HorseshoeError(failure)
+        if not in_background:
+            self._failure = self._settle()
 
     def look(self, wait: bool = False) -> None:
         """At a save that is under way."""
@@ -93,11 +96,14 @@ class Keeper:
         if len(self._rescues) > 2:
             shutil.rmtree(self._folders.own / self._rescues.pop(0), ignore_errors=True)
 
-    def close(self) -> None:
-        """Call when the run has ended well."""
+    def finish(self) -> None:
         self.look(wait=True)
-        self._rescues, self._origin = [], []
-        self._prune()
+        if self._failure:
+            raise HorseshoeError(self._failure)
+
+    def close(self) -> None:
+        """Call when the run has ended well, and will not be started again."""
+        self._engine.tidy([], rescues=[])
 
     def would_be_best(self, metrics: Mapping[str, float]) -> bool:
         rivals = [*self.losses.values(), self._pending[1] if self._pending else None]
@@ -112,34 +118,54 @@ class Keeper:
     def _settle(self) -> str | None:
         """Waits for the save that is under way. Earlier checkpoints go only once it is whole on both sites."""
         assert self._pending is not None
+        (step, loss), self._pending, timeout_s = self._pending, None, self._job.settings.trainer.timeout_s
+        deadline = time.monotonic() + timeout_s
         while (outcome := self._engine.saved())[0]:
+            if time.monotonic() > deadline:
+                raise HorseshoeError(
+                    f"The checkpoint of step {step} is still not written after {timeout_s:g} s. If the disk is merely "
+                    "slow, raise trainer.timeout_s."
+                )
             time.sleep(0.02)
-        (step, loss), self._pending = self._pending, None
-        if outcome[1] is None:
-            self.losses[step], self._origin = loss, []
-            if self._copies_cloud and not self._folders.part(files.step_name(step), "cloud").exists():
-                self._copy_cloud(files.step_name(step))
+        if outcome[1]:
+            self._engine.tidy([files.step_name(step)], None)  # One site may have its half.
+            return f"The checkpoint of step {step} was not saved: {outcome[1]}. Earlier ones are unharmed."
+        self.losses[step], self._origin = loss, []
+        if self._copies_cloud and not self._has_cloud_part(step):
+            self._copy_cloud(files.step_name(step))
         self._prune()
-        return outcome[1] and f"The checkpoint of step {step} was not saved: {outcome[1]}. Earlier ones are unharmed."
+        return None
+
+    def _has_cloud_part(self, step: int) -> bool:
+        return self._folders.part(files.step_name(step), "cloud").exists()
 
     def _copy_cloud(self, name: str) -> None:
         try:
             for file, number, chunk in self._engine.cloud_part(name):
                 self._folders.write_chunk(name, "cloud", file, number, chunk)
+            for part in self._folders.staging(name, "cloud").glob("*.json"):
+                files.check_digest(part.with_suffix(".safetensors"), files.read_sealed(part)["sha256"])
             self._folders.commit(name, "cloud")
-        except OSError as error:
+        except (OSError, Damaged) as error:
             complain(f"The edge could not keep a copy of the cloud's part of {name}: {error}", "Warning")
 
     def _prune(self) -> None:
-        newest = sorted(self.losses)[-(self._newest or len(self.losses)) :]
-        kept = {*newest, self._best() if self._keeps_best else None}
+        steps, best = sorted(self.losses), self._best()
+        copied = list(filter(self._has_cloud_part, steps)) if self._copies_cloud else []
+        kept = {*steps[-(self._newest or len(steps)) :], *copied[-1:], best if self._keeps_best else None}
         self.losses = {step: loss for step, loss in self.losses.items() if step in kept}
-        if self.losses:
-            best = self._best()
-            names = {"newest": files.step_name(newest[-1]), "best": None if best is None else files.step_name(best)}
-            with contextlib.suppress(OSError):  # A full disk has been reported already.
-                self._job.folder.write_checkpoints({**names, "folders": self._site_folders()})
-        self._engine.tidy([*map(files.step_name, self.losses), *self._origin, *self._rescues])
+        names = {"newest": files.step_name(steps[-1]), "best": None}
+        if best is not None and best in kept:
+            names["best"] = files.step_name(best)
+        with contextlib.suppress(OSError):  # The next save will report a full disk.
+            self._job.folder.write_checkpoints({**names, "folders": self._site_folders()})
+        self._engine.tidy([files.step_name(step) for step in steps if step not in kept], self._rescues)
+
+    def _pass_over(self, path: Path, fault: Damaged) -> None:
+        """It is renamed, so that it cannot come back to life once the run has taken another course."""
+        complain(f"The checkpoint {short_path(path)} is passed over: {fault}.", "Warning")
+        if path.parent == self._folders.own:
+            path.rename(path.with_name(f"damaged-{self._attempt}-{path.name}"))
 
     def _fault(self, record: Record) -> Damaged | None:
         """If only the cloud's part is wanting and the edge has a copy, the cloud gets that back."""
@@ -151,6 +177,11 @@ class Keeper:
         return Damaged(faults[0][1]) if faults else None
 
     def _record(self, state: Mapping[str, Any], enclosures: Mapping[str, bytes]) -> bytes:
+        for name, remembered in {"The clipping policy": state["clip"], **state["callbacks"]}.items():
+            try:
+                json.dumps(remembered, default=float)
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{name}'s state_dict must be plain JSON: {error}") from None
         return files.seal(
             {
                 "stamp": f"{self._attempt}-{state['step']}",
@@ -164,7 +195,9 @@ class Keeper:
         )
 
     def _site_folders(self) -> dict[str, str]:
-        return {site: str(self._job.resume.folders[site].own) for site in self._job.ranks.placement.grid.sites}
+        """Those outside the run folder. The others move with it."""
+        folders = {site: self._job.resume.folders[site].own for site in self._job.ranks.placement.grid.sites}
+        return {site: str(own) for site, own in folders.items() if own != self._job.folder.path / "checkpoints"}
 
 
 def _loss(metrics: Mapping[str, float]) -> float | None:

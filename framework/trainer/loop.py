@@ -10,6 +10,7 @@ import torch
 
 from framework.components import build
 from framework.data.batches import Batches
+from framework.model.architecture import EMBEDDING, HEAD
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
 from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
@@ -56,28 +57,30 @@ class Trainer:
 
     def fit(self, interruption: Callable[[], str | None]) -> None:
         """An `interruption` is a reason to save and end after the current step, with no time for anything else."""
-        with contextlib.ExitStack() as closing, self._summarising():
-            for callback in self._callbacks:
-                closing.callback(callback.close, self, self._summary)
-                callback.before_training(self)
-            while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
+        with contextlib.ExitStack() as closing:
+            with self._summarising():
+                for callback in self._callbacks:
+                    closing.callback(callback.close, self, self._summary)
+                    callback.before_training(self)
+                while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
+                    self._publish()
+                    self._train_step()
+                    self.keeper.look()
+                    for callback in self._callbacks:
+                        callback.after_step(self)
+                    if self.job.ranks.rescues:
+                        self.keeper.note(self._state())
+                if interrupted:
+                    self.save()
+                    self.stop_reason = interrupted
+                else:
+                    for callback in self._callbacks:
+                        callback.after_training(self)
+                self.keeper.finish()
                 self._publish()
-                self._train_step()
-                self.keeper.look()
-                for callback in self._callbacks:
-                    callback.after_step(self)
-                if self.job.ranks.rescues:
-                    self.keeper.note(self._state())
-            if interrupted:
-                self.stop(interrupted)
-                self.save()
-            else:
-                for callback in self._callbacks:
-                    callback.after_training(self)
-            self.keeper.close()
             if newest := self.keeper.newest():
                 self.results["Checkpoint"] = short_path(newest)
-            self._publish()
+            self.keeper.close()
             self.engine.stop()
 
     def save(self, in_background: bool = False) -> None:
@@ -104,7 +107,8 @@ class Trainer:
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
         """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""
-        for name, dtype in self.engine.wire_dtypes().items():
+        dtypes = self.engine.wire_dtypes()
+        for name, dtype in ({HEAD: dtypes[EMBEDDING]} | dtypes).items():  # A tied head is the embedding.
             if parameter in (name, *self.job.ranks.source.family.tensor_names(name)):
                 return dtype
         raise KeyError(f"The model has no parameter {parameter}.")
@@ -144,13 +148,14 @@ class Trainer:
         return {
             "step": self.step,
             "metrics": self.metrics,
+            "stop_reason": self.stop_reason,
             "clip": self._policy.state_dict(),
             "loss_scale": self._scaler.state_dict(),
             "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks.items()},
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
-        self.step, self.metrics = state["step"], dict(state["metrics"])
+        self.step, self.metrics, self.stop_reason = state["step"], dict(state["metrics"]), state["stop_reason"]
         self._scaler.load_state_dict(state["loss_scale"])
         if state["clip"]:
             self._policy.load_state_dict(state["clip"])

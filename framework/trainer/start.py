@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from framework.checkpoints.resume import Record, changes, same_policy
-from framework.terminal import console, printable, short_path
+from framework.terminal import complain, console, printable, short_path
 from framework.trainer.job import Job
 
 
@@ -22,11 +22,20 @@ def start_from(record: Record | None, job: Job) -> Start:
     """Says what has changed, and leaves the run folder with the metrics that lead up to the checkpoint."""
     state, inherited = None, record is not None and record.content["run_id"] != job.identity.id
     if record:
-        notes = "".join(f"\n       applied: {note}" for note in changes(record.content, job.terms))
-        console().print(printable(f"Resume after step {record.step}, from {short_path(record.folder.parent)}{notes}"))
-        state = record.content["state"] | ({} if same_policy(record.content["config"], job.config) else {"clip": {}})
+        notes = changes(record.content, job.terms)
+        lines = "".join(f"\n       applied: {note}" for note in notes)
+        console().print(printable(f"Resume after step {record.step}, from {short_path(record.folder.parent)}{lines}"))
+        state = dict(record.content["state"])
+        if notes:  # What has stopped the run may have been mended.
+            state["stop_reason"] = None
+        if not same_policy(record.content["config"], job.config):
+            state["clip"] = {}
 
     past, forks = (inherited and job.resume.origin) or job.folder, inherited and job.resume.forks
-    rows = [*job.folder.metrics(), *(() if forks else past.metrics())]
-    job.folder.rewind(record.step if record else 0, past)
-    return Start(state, forks, max((row["step"] for row in rows), default=-1))
+    step, reached = record.step if record else 0, job.folder.furthest_step()
+    if reached > step and not (record and record.name.startswith("rescue")):
+        back = f"the checkpoint of step {step}" if record else "the start, for want of a checkpoint"
+        complain(f"No whole state of step {reached} has survived, so the run falls back to {back}.", "Warning")
+    published = max(job.folder.furthest_step(ever=True), -1 if forks else past.furthest_step(ever=True))
+    job.folder.rewind(step, past)
+    return Start(state, forks, published)

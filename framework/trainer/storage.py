@@ -43,6 +43,7 @@ class Storage:
 
     def handlers(self, data: Mapping[str, Tensor]) -> dict[str, Callable[..., Frame | None]]:
         return {
+            "probe": self._probe,
             "check": self._check,
             "load": self._load,
             "save": self._save,
@@ -69,6 +70,21 @@ class Storage:
         self._snapshots.rescue(
             file_of, lambda file, step, states: write_part(file, f"{self._attempt}-{step}", self._pieces, states)
         )
+
+    def _probe(self) -> Frame:
+        """Reports what would keep this rank from saving."""
+        file, faults = self._folders.probe(f"{self._attempt}-{self._site_name}"), []
+        try:
+            if self._site.rank == self._site.root:
+                files.write(file, b"")
+        except OSError as error:
+            faults.append(f"rank {self._site.rank} cannot write to {self._folders.own}: {error.strerror}")
+        self._site.wait_for_all()
+        if not faults and not file.exists() and (self._twin == self._site.rank or self._job.rescues):
+            faults.append(
+                f"rank {self._site.rank} does not see the {self._folders.own} that rank {self._site.root} does"
+            )
+        return self._site.collect([[self._site_name, fault] for fault in faults])
 
     def _check(self, name: str, stamp: str) -> Frame:
         """Reports what keeps this rank from loading that checkpoint."""

@@ -12,7 +12,7 @@ from framework.cli.export import main
 from tests import oracle
 
 FORMAT_1 = Path(__file__).parent / "format1"
-"""Written once by the first release, and never again. Its README has the command."""
+"""A run folder that every later version must open. It is never written again."""
 
 
 def test_export_joins_the_sites_parts_shard_by_shard(train, tmp_path):
@@ -44,14 +44,15 @@ def test_export_joins_the_sites_parts_shard_by_shard(train, tmp_path):
         main([str(run.path), "--to", str(tmp_path / "whole")])
 
 
-def test_format_1_still_opens(train, tmp_path):
+def test_format_1_still_opens(train, tmp_path, capfd):
     run = shutil.copytree(FORMAT_1 / "run", tmp_path / "old")
     main([str(run), "--to", str(tmp_path / "hf")])
-    assert oracle.load(tmp_path / "hf").num_parameters() == 1416
+    assert oracle.load(tmp_path / "hf").num_parameters() == 264 * 4 + 2 * (16 * 4 + 4 * 8 + 3 * 8 * 4 + 2 * 4) + 4
 
     settings = (FORMAT_1 / "overrides.txt").read_text().split()
-    resumed = train(*settings, f"data.path={FORMAT_1}/data.jsonl", f"trainer.resume={run}", "callbacks=[]")
-    then = map(json.loads, (FORMAT_1 / "uninterrupted.jsonl").read_text().splitlines())
+    resumed = train(*settings, f"data.path={FORMAT_1}/data.jsonl", f"trainer.resume={run}/checkpoints/step-000002")
+    assert "Resume after step 2" in capfd.readouterr().out
+    then = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     for row, wanted in zip(resumed.metrics(), then, strict=True):
         for name in "train/loss", "train/lr", "clip/weight_norm", "clip/moving_avg_max_grad_norm":
             assert row[name] == pytest.approx(wanted[name], rel=1e-5)

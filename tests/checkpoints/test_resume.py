@@ -1,10 +1,12 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
 
 from framework import RunFailed, UserError
+from framework.run_folder import RunFolder
 from tests import oracle
 from tests.helpers import read_all_wandb
 from tests.plugins import callback
@@ -27,6 +29,10 @@ def steps_of(run):
     return sorted(int(folder.name[5:]) for folder in run.path.glob("checkpoints/step-*"))
 
 
+def resumed_after(capfd):
+    return list(map(int, re.findall(r"Resume after step (\d+)", capfd.readouterr().out)))
+
+
 def sizes(text):
     return [f"parallelism{'.' * (size[0] != '=')}{size}" for size in text.split()]
 
@@ -40,7 +46,7 @@ def sizes(text):
     ],
     ids=["ldt", "tp", "fp16"],
 )
-def test_a_resumed_run_is_bit_identical(train, uneven, settings):
+def test_a_resumed_run_is_bit_identical(train, uneven, settings, capfd):
     """It resumes within the clipping's warm-up, with dropout, and goes on past the end of an epoch."""
     common = [*settings, f"data.path={uneven}/train.jsonl", "trainer.steps=10", SAVING, *callback("Tally")]
     common += ["model.architecture.hidden_dropout=0.1", "model.architecture.attention_dropout=0.2"]
@@ -48,6 +54,7 @@ def test_a_resumed_run_is_bit_identical(train, uneven, settings):
     whole = train(*common)
     assert steps_of(whole) == [3, 6, 9, 10]
     resumed = train(*common, f"trainer.resume={whole.path}/checkpoints/step-000003")
+    assert resumed_after(capfd) == [3]
     assert numbers(resumed) == numbers(whole)
     assert torch.equal(weights(resumed), weights(whole))
 
@@ -70,10 +77,11 @@ def test_dropout_is_on_in_training_only_and_the_same_under_any_pipeline(train):
         ("untied", ["=vpp", "tp=2 dp=2 zero_stage=2"]),
     ],
 )
-def test_each_step_under_another_layout(train, models, uneven, model, layouts):
+def test_each_step_under_another_layout(train, models, uneven, model, layouts, capfd):
     common, run = [*oracle.overrides(models[model], uneven)[:-1], SAVING, "trainer.resume=auto"], None
     for step, layout in enumerate(layouts, start=1):
         run = train(*common, *sizes(layout), *callback("StopAt", step=step + 9 * (step == len(layouts))), folder=run)
+    assert resumed_after(capfd) == list(range(1, len(layouts)))
     oracle.assert_invariant(run, oracle.fine_tune(models[model], uneven))
 
 
@@ -181,6 +189,7 @@ def test_a_full_disk_harms_no_earlier_checkpoint(train, capfd):
     assert "step 3 was not saved" in capfd.readouterr().err
     assert [folder.name for folder in (run.path / "checkpoints").iterdir()] == ["step-000002"]
     assert numbers(train(*common, "trainer.resume=auto", folder=run)) == expected
+    assert resumed_after(capfd) == [2]
 
 
 def test_each_site_has_its_own_folder_and_the_edge_can_replace_the_clouds(train, models, uneven, tmp_path):
@@ -200,3 +209,40 @@ def test_each_site_has_its_own_folder_and_the_edge_can_replace_the_clouds(train,
     oracle.assert_invariant(train(*common, folder=run), oracle.fine_tune(models["tied"], uneven))
     assert run.metrics()[4]["step"] == 4
     assert not (run.path / "metrics.superseded.jsonl").exists()  # It went on from step 3.
+
+
+def test_a_run_that_dies_before_its_first_checkpoint_remembers_what_it_went_on_from(train, capfd):
+    first = train("callbacks=[checkpoint]")
+    with pytest.raises(RunFailed):
+        train("trainer.steps=4", f"trainer.resume={first.path}", *callback("Raise", step=3))
+    run = train("trainer.steps=4", "trainer.resume=auto", folder=train.folder)
+    assert resumed_after(capfd) == [2, 2]
+    assert [row["step"] for row in run.metrics()] == [1, 2, 3, 4]
+
+
+def test_a_moved_run_keeps_to_its_own_checkpoints_and_a_copy_leaves_the_originals_alone(train, tmp_path, capfd):
+    run = train("callbacks=[checkpoint]")
+    moved = run.path.rename(tmp_path / "moved")
+    train("callbacks=[checkpoint]", "trainer.steps=3", f"trainer.checkpoint_dir={tmp_path}/disk", folder=run)
+    train("trainer.steps=3", f"trainer.resume={moved}")
+    assert resumed_after(capfd) == [2]
+    copy = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
+    with pytest.raises(UserError, match="is a copy of"):
+        train("trainer.steps=4", f"trainer.checkpoint_dir={tmp_path}/disk", "trainer.resume=auto", folder=copy)
+
+
+def test_a_stop_holds_until_a_setting_changes(train):
+    common = "callbacks=[checkpoint,timeline]", "trainer.steps=9", "trainer.resume=auto", "optimizer.lr=1e30"
+    run = train(*common, "optimizer.clip.patience=1")
+    stopped = run.summary()
+    assert "not finite" in stopped["reason"]
+    assert train(*common, "optimizer.clip.patience=1", folder=run).summary() == stopped
+    assert train(*common, "optimizer.clip.patience=2", folder=run).summary()["steps"] == stopped["steps"] + 1
+    assert "NaN" not in next(run.path.glob("checkpoints/*/*/trainer.json")).read_text()  # which is no JSON
+
+
+def test_a_folder_that_cannot_be_written_is_found_before_the_first_step(train, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"rank 1 cannot write to .* Set trainer.cloud_checkpoint_dir"):
+        train("parallelism=ldt", "callbacks=[checkpoint]", f"trainer.cloud_checkpoint_dir={tmp_path}/file")
+    assert train.folder.metrics() == []

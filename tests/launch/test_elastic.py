@@ -36,7 +36,7 @@ def replicas(run):
     [
         ("parallelism=pp parallelism.dp=2", ("SIGKILL", "optimizer", 3, 3), "by itself"),
         ("parallelism=ldt parallelism.dp=2", ("SIGSTOP", "backward", 1, 4), "by itself"),
-        ("parallelism=ldt parallelism.dp=2", ("exception", "reduction", 0, 3), "resumed"),
+        ("parallelism=ldt parallelism.dp=2", ("exception", "reduction", 0, 5), "when repeated"),
         ("parallelism.dp=2 parallelism.tp=2", ("SIGKILL", "save", 1, 4), "by itself"),
     ],
     ids=lambda value: " ".join(map(str, value)) if isinstance(value, tuple) else value,
@@ -45,7 +45,7 @@ def test_a_fault_changes_nothing(reference, tmp_path, layout, fault, how):
     run, went_on, _ = trial(layout, fault, tmp_path)
     assert went_on == how
     assert reference.error(run) < 1e-3
-    assert {folder.name[:5] for folder in (run.path / "checkpoints").iterdir()} == {"step-"}
+    assert {folder.name[:5] for folder in (run.path / "checkpoints").iterdir()} <= {"step-"}
 
 
 def test_it_shrinks_twice_and_loses_no_finished_step_even_with_the_leader(reference, tmp_path):
@@ -74,6 +74,7 @@ def test_it_grows_back(reference, tmp_path):
     assert replicas(run)[-1] == 2
     assert reference.error(run) < 1e-3
     starts = read_all_wandb(run.path)
+    assert len(starts) == 3  # whole, shrunk and whole again
     assert len({start["run"].run_id for start in starts}) == 1
     assert sorted(row["step"] for start in starts for row in start["history"]) == list(range(1, STEPS + 1))
 

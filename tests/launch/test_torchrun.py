@@ -34,12 +34,13 @@ def machines():
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
-def two_agents(tmp_path, ranks, overrides, address="127.0.0.1", prefixes=((), ())):
+def two_agents(tmp_path, ranks, overrides, address="127.0.0.1", prefixes=((), ()), prepare=lambda folder: None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ["--nnodes=2", f"--master-addr={address}", f"--master-port={probe.getsockname()[1]}"]
     agents = []
     for node in range(2):
         (folder := tmp_path / f"machine{node}").mkdir()
+        prepare(folder)
         options = [*meeting, f"--node-rank={node}", f"--nproc-per-node={ranks[node]}"]
         agents.append(Torchrun(options, *overrides[node], cwd=folder, prefix=prefixes[node]))
     return [agent.wait() for agent in agents]
@@ -48,7 +49,11 @@ def two_agents(tmp_path, ranks, overrides, address="127.0.0.1", prefixes=((), ()
 def test_a_sweep_on_two_machines_has_one_folder_and_one_wandb_run_a_job(machines, models, uneven, tmp_path):
     """The first machine is the edge and has the data. The cloud's two ranks are on the second."""
     (address, first), (_, second) = machines
-    common = [*oracle.overrides(models["tied"], uneven)[:-1], "callbacks=[console,wandb,evaluate,export]", "-m"]
+    common = [
+        *oracle.overrides(models["tied"], uneven)[:-1],
+        "callbacks=[console,wandb,evaluate,checkpoint,export]",
+        "-m",
+    ]
     common += ["callbacks.export.in_sweeps=true", "parallelism=ldt", "parallelism.dp=2,3,2", "parallelism.zero_stage=3"]
     leader, other = two_agents(tmp_path, (1, 2), [common, common], address, (first, second))
 
@@ -80,3 +85,15 @@ def test_ranks_whose_settings_differ_are_refused(tmp_path):
         assert agent.code != 0
         assert "optimizer.lr is 0.0001 at rank 0 and 0.5 at rank 1" in agent.err
     assert list(tmp_path.glob("machine*/outputs/*")) == []
+
+
+def test_machines_with_different_weights_are_refused(models, tmp_path):
+    def prepare(folder):
+        model = oracle.load(shutil.copytree(models["tied"], folder / "model"))
+        for weight in model.parameters():
+            weight.data *= 1 + 1e-3 * (folder.name == "machine1")
+        model.save_pretrained(folder / "model")
+
+    common = ["model.path=./model", "parallelism.dp=2"]
+    for agent in two_agents(tmp_path, (1, 1), [common, common], prepare=prepare):
+        assert "The ranks disagree: the fingerprint of the model's weights" in agent.err

@@ -102,14 +102,14 @@ class BuiltInPolicy(ClipPolicy):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "dropped": list(map(repr, self._dropped)),  # JSON has no NaN.
+            "dropped": self._dropped,
             "warmup": self._warmup,
             "accepted": self._accepted,
             "moments": self._moments and asdict(self._moments),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._dropped = list(map(float, state["dropped"]))
+        self._dropped = list(state["dropped"])
         self._warmup, self._accepted = list(state["warmup"]), state["accepted"]
         self._moments = state["moments"] and Moments(**state["moments"])
 
