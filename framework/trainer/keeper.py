@@ -39,7 +39,9 @@ class Keeper:
 
     def check_folders(self) -> None:
         """So that a run learns at its start, and not at its end, that it cannot save."""
-        for site, fault in self._engine.probe():
+        faults = self._engine.probe()
+        self._engine.tidy([], None)
+        for site, fault in faults:
             key = "cloud_checkpoint_dir" if site == "cloud" else "checkpoint_dir"
             raise UserError(
                 f"No checkpoint could be saved: {fault}. Set trainer.{key} to a folder that all ranks of the site "
