@@ -7,6 +7,7 @@ defaults:
   - optimizer/clip: adaptive
   - optimizer/lr_schedule: cosine
   - precision: fp32
+  - link/codec: none
   - callbacks: [console, wandb, evaluate, checkpoint, export, report]
   - override hydra/help: horseshoe
   - override hydra/job_logging: none
@@ -26,8 +27,14 @@ trainer:
   device: auto  # cpu, cuda, or auto: CUDA for a site whose ranks each get a GPU
   threads: auto  # of each rank; auto shares the cores by the ranks' work
 
-link:  # between the edge and the cloud; these two emulate a slow one
-  delay_ms: 0  # one way
+link:  # between the edge and the cloud
+  site: both  # both starts the two sites here; edge or cloud starts one
+  address: null  # HOST:PORT, where the cloud listens and the edge dials; the port is 7443 unless given
+  certs: null  # this site's folder from `horseshoe certs`; needed on any address but loopback
+  stay: false  # the cloud waits for the next job for ever, and not only within a sweep
+  noise: 0.0  # on what the edge sends, as a multiple of each token's root mean square
+  max_frame_mb: 256  # the largest tensor that is let in
+  delay_ms: 0  # one way; this and the next emulate a slow link
   mbit_per_s: null  # each way
 
 hydra:

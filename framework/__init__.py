@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from framework.config import compose
     from framework.errors import RunFailed, UserError
     from framework.launch.run import train
+    from framework.link.codecs import Codec
     from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
     from framework.schedules import Action, Costs, Kind, Schedule
     from framework.trainer.callback import Callback
@@ -17,6 +18,7 @@ __all__ = [
     "AdaptiveGradClipInfo",
     "Callback",
     "ClipPolicy",
+    "Codec",
     "Costs",
     "Kind",
     "RunFailed",
@@ -28,7 +30,16 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command line answers at once. The heaviest come last.
-_HOMES = "errors", "optim.clipping", "schedules", "config", "trainer.callback", "launch.run", "trainer.loop"
+_HOMES = (
+    "errors",
+    "optim.clipping",
+    "schedules",
+    "config",
+    "trainer.callback",
+    "launch.run",
+    "link.codecs",
+    "trainer.loop",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,30 @@ class LinkError(HorseshoeError):
     """The other site went away, fell silent, or sent something that it should not have."""
 
 
+class Outage(LinkError):
+    """The link has been down for too long."""
+
+
+class PeerGone(LinkError):
+    """The other site has ended the job."""
+
+
+class Refused(LinkError, UserError):
+    """The sites cannot come together as they are set up."""
+
+
+class Dismissed(HorseshoeError):
+    """A cloud that waits for the next job has been told that there is none."""
+
+
+class Interrupted(HorseshoeError):
+    """A site was asked to stop while it waited for the other."""
+
+
+class Reshaped(HorseshoeError):
+    """An elastic cloud has another number of replicas than the edge was started for. The message is that number."""
+
+
 class BadState(HorseshoeError):
     """The weights cannot be trusted, so nothing is to be saved or made of them."""
 
@@ -36,7 +60,7 @@ class Terminated(KeyboardInterrupt):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal came, and the run has since saved and stopped, or finished. Nothing further is to start."""
+    """A signal came or the link failed, and the run has saved and stopped, or finished. No other is to start."""
 
     def __init__(self, reason: str, summary: dict[str, Any]) -> None:
         super().__init__(reason)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from framework.link.codecs import token_bytes
 from framework.placement import Placement, Workload, count_microbatches
 from framework.schedules import Schedule
 from framework.schedules.checker import check
@@ -64,7 +65,12 @@ class Forecast:
         topology = self.placement.topology
         transfers = filter(None, (topology.output_of(played.action) for played in self.simulation.played))
         crossings = sum(topology.crosses_link(*topology.ends(transfer)) for transfer in transfers)
-        return crossings / self.microbatches * self.step_tokens * _token_bytes(self.settings, self.placement)
+        return (
+            crossings
+            / self.microbatches
+            * self.step_tokens
+            * token_bytes(self.settings, self.placement.architecture.hidden_size)
+        )
 
     def spans(self) -> list[Span]:
         end, update = self.simulation.step_seconds, self.simulation.costs.update
@@ -85,7 +91,7 @@ def forecast(
     tokens = samples * workload.sample_tokens / microbatches / grid.replicas
 
     costs = placement.shared_flops(workload).times([tokens / rates[rank].flops for rank in topology.stage_ranks])
-    tensor_bits = 8 * tokens * grid.replicas * _token_bytes(settings, placement)
+    tensor_bits = 8 * tokens * grid.replicas * token_bytes(settings, placement.architecture.hidden_size)
     updates = (
         placement.parameters(rank) / (block.tp * block.shards) / rates[rank].memory_bytes_per_second
         for rank, block in enumerate(grid.blocks)
@@ -100,7 +106,3 @@ def forecast(
     order = schedule.order(microbatches, costs)
     check(order, topology, microbatches)
     return Forecast(settings, placement, microbatches, tokens, simulate(order, topology, costs))
-
-
-def _token_bytes(settings: Settings, placement: Placement) -> int:
-    return placement.architecture.hidden_size * settings.precision.param_bytes

@@ -109,6 +109,10 @@ class Grid:
         edge = self.blocks[0].ranks
         return {"edge": edge, "cloud": self.ranks[len(edge) :]} if self.has_link else {"local": self.ranks}
 
+    def started(self, site: str) -> range:
+        """By a command with this `link.site`."""
+        return self.sites.get(site, self.ranks)
+
     def label(self, rank: int) -> str:
         """How messages and pictures name a rank."""
         block, position = self.block(rank), self.position(rank)
@@ -127,14 +131,15 @@ def check_replicas(settings: ParallelismSettings, topology: Topology) -> None:
             )
 
 
-def check_world(settings: ParallelismSettings, topology: Topology, world_size: int | None) -> None:
-    grid = Grid.of(topology, settings)
-    if world_size and (world_size < len(grid.ranks) or (world_size > len(grid.ranks) and not settings.elastic)):
+def check_world(settings: ParallelismSettings, topology: Topology, site: str, world_size: int | None) -> None:
+    needed = len(Grid.of(topology, settings).started(site))
+    if world_size and (world_size < needed or (world_size > needed and not settings.elastic)):
         pp = f"(pp={settings.pp} - 1)" if topology.has_link else f"pp={settings.pp}"
-        edge = f"edge_dp={settings.edge_dp} x edge_tp={settings.edge_tp} + " * topology.has_link
+        sizes = [f"edge_dp={settings.edge_dp} x edge_tp={settings.edge_tp}"] * (topology.has_link and site != "cloud")
+        sizes += [f"{pp} x dp={settings.dp} x tp={settings.tp}"] * (site != "edge")
         raise UserError(
-            f"torchrun has started {world_size} ranks, but the layout has {len(grid.ranks)}: {edge}{pp} x "
-            f"dp={settings.dp} x tp={settings.tp}. Change those keys of parallelism, or --nnodes and --nproc-per-node."
+            f"torchrun has started {world_size} ranks, but the layout has {needed}: {' + '.join(sizes)}. Change those "
+            "keys of parallelism, or --nnodes and --nproc-per-node."
         )
 
 

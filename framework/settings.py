@@ -115,6 +115,13 @@ class PrecisionSettings:
 
 @dataclass(frozen=True)
 class LinkSettings:
+    site: Literal["both", "edge", "cloud"]
+    address: Text | None
+    certs: Text | None
+    stay: bool
+    codec: Component
+    noise: NonNegative
+    max_frame_mb: Positive
     delay_ms: NonNegative
     mbit_per_s: Positive | None
 

@@ -2,7 +2,10 @@ import itertools
 import json
 import os
 import random
+import shutil
+import subprocess
 import tempfile
+import uuid
 
 import pytest
 import torch
@@ -66,3 +69,24 @@ def smollm2():
     except framework.UserError as error:
         pytest.skip(f"SmolLM2 cannot be had: {error}")
     return source
+
+
+@pytest.fixture
+def machines():
+    """For each of two network namespaces on one cable: its address, and how to run a command in it."""
+    names = [f"hs{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    steps = [
+        f"netns add {names[1]}",
+        f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}",
+        *(f"-n {name} address add 10.77.0.{index + 1}/24 dev cable" for index, name in enumerate(names)),
+        *(f"-n {name} link set {device} up" for name in names for device in ("lo", "cable")),
+    ]
+    try:
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield [(f"10.77.0.{index + 1}", ["ip", "netns", "exec", name]) for index, name in enumerate(names)]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)

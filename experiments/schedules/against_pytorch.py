@@ -50,7 +50,7 @@ class FixedShape(nn.Module):
 def work(rank: int, job: Job, meeting: Path, pairs: int) -> None:
     take_seat(job.ranks.seats[rank], job.settings.seed)
     worker = Rank.join(job.ranks, rank, LocalRendezvous(meeting, job.settings.trainer.timeout_s)).worker
-    worker.serve(Frame("load", {"attempt": "", "initial": True}))
+    worker.serve(Frame("load", {"step": 0, "initial": True}))
     model, packed = worker.model, pack(list(job.dataset.parts["train"]), MICROBATCHES)
     counted = [holding.master for holding in worker.holdings.values() if holding.counted]
     data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}

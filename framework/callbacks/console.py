@@ -13,9 +13,9 @@ from framework.run_folder import was_clipped, was_dropped
 from framework.settings import Count
 from framework.terminal import console, printable, short_path
 from framework.trainer.callback import Callback
+from framework.trainer.job import ELSEWHERE, Seat
 
 if TYPE_CHECKING:
-    from framework.trainer.job import Seat
     from framework.trainer.loop import Trainer
 
 
@@ -29,7 +29,7 @@ class Console(Callback):
             *columns, console=self._console, refresh_per_second=2, disable=not self._console.is_terminal
         )
         self._task = self._bar.add_task("starting", total=None)
-        self._seconds_stepping, self._step_line = 0.0, ""
+        self._steps_taken, self._seconds_stepping, self._step_line = 0, 0.0, ""
 
     def before_training(self, trainer: Trainer) -> None:
         job, say = trainer.job, self._console.print
@@ -39,7 +39,6 @@ class Console(Callback):
         for warning in job.dataset.warnings():
             say(printable(f"       {warning}"), style="yellow")
         say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples\n")
-        self._first_step = trainer.step
         seats = [_seats(job.ranks.seats[rank] for rank in block.ranks) for block in job.ranks.placement.grid.blocks]
         say(placement_table(job.ranks.placement, {"device": seats}), "")
         self._started = time.monotonic()
@@ -48,10 +47,9 @@ class Console(Callback):
 
     def after_step(self, trainer: Trainer) -> None:
         metrics, step = trainer.metrics, trainer.step
+        self._steps_taken += 1
         self._seconds_stepping += metrics["perf/step_seconds"]
-        left = timedelta(
-            seconds=round(self._seconds_stepping / (step - self._first_step) * (trainer.total_steps - step))
-        )
+        left = timedelta(seconds=round(self._seconds_stepping / self._steps_taken * (trainer.total_steps - step)))
         self._step_line = line = (
             f"loss {metrics['train/loss']:.3f}  norm {metrics['clip/max_grad_norm']:.3g}  "
             f"threshold {number(metrics.get('clip/max_norm'), '.3g')}  "
@@ -98,4 +96,6 @@ class Console(Callback):
 
 def _seats(seats: Iterable[Seat]) -> str:
     devices, threads = zip(*((seat.device, seat.threads) for seat in seats), strict=True)
+    if ELSEWHERE in devices:
+        return ELSEWHERE
     return f"{' '.join(dict.fromkeys(devices))}, {max(threads)} thread{'s' * (max(threads) > 1)}"

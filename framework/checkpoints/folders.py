@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from framework.checkpoints import files
 from framework.errors import LinkError
 
 _PART_FILE = re.compile(r"rank-\d+\.(json|safetensors)")
+_RUN_ID = re.compile("[0-9a-f]{1,32}")
 _STAGING = ".partial"
 CHUNK_BYTES = 16 << 20
 
@@ -22,6 +23,12 @@ class Folders:
     """Where this run's checkpoints go."""
     others: tuple[Path, ...] = ()
     """Where those that it may resume from are."""
+
+    def of_run(self, run_ids: Sequence[str]) -> "Folders":
+        """Within folders that serve many runs. The first id is this run's, and the others are of its past."""
+        bases, ids = (self.own, *self.others), [_checked(run_id, _RUN_ID) for run_id in run_ids]
+        own = next((base for base in bases if (base / ids[0]).is_dir()), self.own) / ids[0]
+        return Folders(own, tuple(base / run_id for base in bases for run_id in ids if (base / run_id).is_dir()))
 
     def searched(self, name: str) -> list[Path]:
         return [root / _checked(name, files.NAME) for root in (self.own, *self.others)]

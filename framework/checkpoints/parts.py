@@ -28,7 +28,7 @@ def write_part(file: Path, stamp: str, pieces: Mapping[str, Piece], states: Mapp
     tensors, tensor_file = {key: value for key, value in flat.items() if isinstance(value, Tensor)}, _tensor_file(file)
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
-        save_file(tensors, tensor_file)
+        save_file({key: tensor.cpu() for key, tensor in tensors.items()}, tensor_file)
     except SafetensorError as error:
         raise OSError(f"{tensor_file}: {error}") from None
     files.sync(tensor_file)

@@ -134,6 +134,19 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity
     )
 
 
+def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> Folders:
+    """Of a cloud with a command of its own. Each holds a folder for every run that an edge has brought.
+
+    That command gets a new run folder each time, so it also looks in the run folders beside its own.
+    """
+    chosen = [
+        Path(base).expanduser().resolve() for base in (settings.cloud_checkpoint_dir, settings.checkpoint_dir) if base
+    ]
+    asked = [path / "checkpoints" for path in filter(None, [asked_for(settings)])]
+    bases = [*chosen, folder.path / "checkpoints", *asked, *folder.path.parent.glob("*/checkpoints")]
+    return Folders(bases[0], tuple(bases[1:]))
+
+
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Both have a `config`, an `architecture` and the marks of `data` and `order`. Refuses what cannot be applied."""
     old, new = flatten(saved["config"]), flatten(now["config"])

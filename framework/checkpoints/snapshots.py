@@ -14,6 +14,7 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._steps: dict[int, dict[str, State]] = {}
+        self._live: dict[int, Callable[[], dict[str, State]]] = {}
         self._lock = threading.Lock()
 
     def take(self, step: int, states: Mapping[str, State]) -> None:
@@ -21,10 +22,19 @@ class Snapshots:
             oldest = self._steps.pop(min(self._steps)) if len(self._steps) == 2 else {}
             self._steps[step] = on_host(states, reuse=oldest)
 
+    def lend(self, step: int, states: Callable[[], dict[str, State]]) -> None:
+        """In place of a copy: the state itself, until `forget` says that it is about to change."""
+        self._live = {step: states}
+
+    def forget(self) -> None:
+        with self._lock:
+            self._live = {}
+
     def rescue(self, file_of: Callable[[int], Path], write: Callable[[Path, int, dict[str, State]], None]) -> None:
         """Uses no collective. Ranks that hold the same pieces have the same file, and the first to come writes it."""
         with self._lock:
-            for step, states in sorted(self._steps.items(), reverse=True):
+            live = {step: states() for step, states in self._live.items()}
+            for step, states in sorted((self._steps | live).items(), reverse=True):
                 file = file_of(step)
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with FileLock(file.with_suffix(".lock")):

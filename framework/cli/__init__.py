@@ -15,6 +15,8 @@ COMMANDS = {
     "plan": "Predict a run's layout, memory and step time, without starting it.",
     "data": "Show what a run's model would learn from.",
     "export": "Write a Hugging Face folder from a checkpoint.",
+    "certs": "Make certificates for an edge and a cloud.",
+    "audit": "Measure how much of a run's text the cloud could read.",
 }
 USER_ERROR = 2
 

@@ -1,7 +1,7 @@
 """What a sweep adds to its jobs: names that tell them apart, and a comparison at the end."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +12,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from framework.components import build
+from framework.components import build, checked
 from framework.errors import UserError
 from framework.reports.comparison import Comparison
 from framework.reports.tracking import Tracking
 from framework.run_folder import EXIT_CODES, Identity
+from framework.settings import LinkSettings
 from framework.terminal import console
 
 _SWEEPS: ContextVar[list[Path]] = ContextVar("sweeps")
@@ -54,10 +55,20 @@ def finish_sweep(folder: Path) -> int:
     from framework.reports.publish import publish
 
     comparison = Comparison.of([folder])
+    _dismiss_clouds(comparison)
     console().print()
     publish(comparison, folder / "report.html", _tracking(comparison, folder.name))
     codes = {EXIT_CODES.get(run.summary["status"], EXIT_CODES["failed"]) for run in comparison.runs}
     return min(codes - {0}, default=0)
+
+
+def _dismiss_clouds(comparison: Comparison) -> None:
+    links = (run.config["link"] for run in comparison.runs if run.config.get("link", {}).get("site") == "edge")
+    for link in {link["address"]: link for link in links}.values():
+        from framework.launch.farewells import dismiss
+
+        with suppress(UserError):
+            dismiss(checked(LinkSettings, link, "link"))
 
 
 def _tracking(comparison: Comparison, sweep: str) -> Tracking | None:

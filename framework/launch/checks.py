@@ -6,6 +6,7 @@ from pathlib import Path
 from framework.components import build
 from framework.data.sources import Source, find_sources
 from framework.grid import Grid, check_replicas, check_tensor_split
+from framework.link.addresses import check_link
 from framework.model.source import ModelSource, find_model
 from framework.optim.clipping import ClipPolicy
 from framework.optim.lr_schedules import LrSchedule
@@ -31,6 +32,7 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
 
     schedule = build_schedule(settings.parallelism)
     topology, batch_size = schedule.topology, settings.trainer.batch_size
+    check_link(settings.link, topology.has_link)
     check_replicas(settings.parallelism, topology)
     check_microbatches(settings.parallelism, schedule, batch_size)
     microbatches = count_microbatches(settings.parallelism, schedule, batch_size, tokens=0)
@@ -44,12 +46,14 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
 
 
 def check_with_torch(settings: Settings, topology: Topology) -> None:
+    from framework.link.codecs import Codec
     from framework.optim.optimizer import check_optimizer
     from framework.optim.precision import Precision
 
     blocks = Grid.of(topology, settings.parallelism).blocks
     check_optimizer(settings.optimizer.algorithm, in_pieces=any(block.tp * block.shards > 1 for block in blocks))
     Precision(settings.precision)
+    build(Codec, settings.link.codec, "link.codec")
 
 
 def checked_weight_files(model: ModelSource) -> dict[str, Path] | None:

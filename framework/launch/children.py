@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
-from framework.launch.lifeline import Abort, Beat, Failure, Stop
+from framework.launch.lifeline import Abort, Beat, Failure, Hello, Stop
 from framework.launch.process import Assignment, run_rank
 from framework.launch.signals import handling_stops
 
@@ -50,6 +50,7 @@ class Child:
         for connection in handed:
             connection.close()
         self.failure: Failure | None = None
+        self.hello: Hello | None = None
         self.beat = Beat(None, None)
         self.silent_s = 0.0
         self._looked = self._moved = time.monotonic()
@@ -69,6 +70,8 @@ class Child:
                 message, self.silent_s = self.pipe.recv(), 0.0
                 if isinstance(message, Failure):
                     self.failure = self.failure or message
+                elif isinstance(message, Hello):
+                    self.hello = message
                 elif message != self.beat:
                     self.beat, self._moved = message, self._looked
         if code and not self.failure:

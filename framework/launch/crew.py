@@ -90,10 +90,12 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-@functools.cache
 def find_crew() -> Crew:
-    if not under_torchrun():
-        return Crew()
+    return _torchrun_crew() if under_torchrun() else Crew()
+
+
+@functools.cache
+def _torchrun_crew() -> Crew:
     from framework.launch.torchrun import TorchrunCrew
 
     return TorchrunCrew()

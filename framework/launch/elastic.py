@@ -8,19 +8,17 @@ from framework.grid import Grid
 from framework.launch.lifeline import Cause, Failure
 from framework.schedules import Topology
 from framework.settings import ParallelismSettings
-from framework.trainer.job import RankJob
-
-REGROWING = "The run takes its lost replicas back."
+from framework.trainer.job import REGROWING, RankJob
 
 
 def with_replicas(settings: ParallelismSettings, dp: int) -> ParallelismSettings:
     return replace(settings, dp=dp, edge_dp=math.gcd(settings.edge_dp, dp))
 
 
-def fit_world(settings: ParallelismSettings, topology: Topology, world_size: int) -> ParallelismSettings:
+def fit_world(settings: ParallelismSettings, topology: Topology, site: str, world_size: int) -> ParallelismSettings:
     """Under torchrun: as many replicas as there are ranks for. Ranks that are left over stand by."""
     smaller = (with_replicas(settings, dp) for dp in range(settings.dp, 0, -1))
-    return next((fit for fit in smaller if len(Grid.of(topology, fit).ranks) <= world_size), settings)
+    return next((fit for fit in smaller if len(Grid.of(topology, fit).started(site)) <= world_size), settings)
 
 
 @dataclass
@@ -48,6 +46,13 @@ class Capacity:
             return False
         self.lost_replicas, self._since = self.lost_replicas + 1, time.monotonic()
         self.lost_devices.add(ranks.seats[failure.rank].device)
+        return True
+
+    def follow(self, replicas: str) -> bool:
+        """An edge takes the count from its cloud, which decides when to grow."""
+        if not (replicas.isdecimal() and 0 < int(replicas) <= self.full.dp):
+            return False
+        self.lost_replicas, self._since = self.full.dp - int(replicas), math.inf
         return True
 
     def stop_reason(self) -> str | None:

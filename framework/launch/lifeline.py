@@ -27,6 +27,12 @@ class Cause(enum.StrEnum):
     MISTAKE = "mistake"
     """Of the user's."""
     BAD_STATE = "bad state"
+    # The rest come about only between sites that have a command each. They are named after their errors.
+    OUTAGE = "Outage"
+    PEER_GONE = "PeerGone"
+    DISMISSED = "Dismissed"
+    INTERRUPTED = "Interrupted"
+    RESHAPED = "Reshaped"
 
 
 @dataclass(frozen=True, order=True)
@@ -48,8 +54,15 @@ class Beat:
 
 
 @dataclass(frozen=True)
+class Hello:
+    """The other site has come."""
+
+    comes_back: bool
+
+
+@dataclass(frozen=True)
 class Stop:
-    """To the leader: finish the step, save and end."""
+    """To the root of a site: finish the step, save and end."""
 
     reason: str
 
@@ -87,6 +100,9 @@ class Lifeline:
         finally:
             self._unwinds = False
 
+    def hello(self, comes_back: bool) -> None:
+        self._send(Hello(comes_back))
+
     def end(self, failure: Failure | None) -> NoReturn:
         """After a failure, it waits to hear from the launcher whether the state is to be rescued."""
         sys.stdout.flush()
@@ -118,7 +134,7 @@ class Lifeline:
                 time.sleep(GRACE_S)  # A collective that waits for a dead peer lets no signal through.
             os._exit(1)
 
-    def _send(self, message: Beat | Failure) -> None:
+    def _send(self, message: Beat | Hello | Failure) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._pipe.send(message)
 

@@ -4,9 +4,6 @@ import os
 
 # Asking whether there is a GPU then leaves CUDA uninitialised, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-# gRPC reads these as it loads.
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import framework.launch.rendezvous
 import framework.trainer.loop  # noqa: F401

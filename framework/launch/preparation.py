@@ -1,5 +1,6 @@
 """All that the launchers work out before any rank starts."""
 
+import secrets
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoints.folders import Folders
-from framework.checkpoints.resume import Record, Resume, asked_for, changes, find_resume
+from framework.checkpoints.resume import Record, Resume, asked_for, changes, cloud_folders, find_resume
 from framework.config import read_settings
 from framework.data.dataset import Dataset, load_dataset
 from framework.errors import UserError
@@ -20,10 +21,13 @@ from framework.launch.seats import assign_seats, find_machines
 from framework.model.source import ModelSource, fingerprint
 from framework.model.tokenizer import load_tokenizer
 from framework.placement import Workload, place
-from framework.run_folder import Identity, RunFolder
+from framework.run_folder import Identity, RunFolder, flatten
 from framework.schedules import Topology
-from framework.settings import ParallelismSettings, Settings, TrainerSettings
+from framework.settings import ParallelismSettings, Settings
 from framework.trainer.job import Job, RankJob
+
+_ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
+"""For a cloud of its own. Its layers are all alike, so how they are split does not depend on the data."""
 
 
 @dataclass(frozen=True)
@@ -38,50 +42,70 @@ class Preparation:
     weight_files: dict[str, Path] | None
     topology: Topology
     dataset: Dataset | None
-    """Only the launcher that leads has it, and `resume`."""
+    """Only the leader's launcher has it."""
     resume: Resume | None
+    """Only the launcher that leads has it."""
 
     def jobs(
         self, parallelism: ParallelismSettings, crew: Crew, lost_devices: Collection[str] = ()
     ) -> tuple[RankJob, Job | None]:
         """For one set of ranks, and for their leader."""
         known = None
-        if self.dataset and self.resume:
+        if self.resume:
             paths = {site: list(map(str, [f.own, *f.others])) for site, f in self.resume.folders.items()}
-            known = asdict(self.dataset.workload), paths
-        fields, paths = crew.share(known)[0]
+            key = self.dataset.parts["train"].fingerprint() if self.dataset and self.settings.link.noise else ""
+            known = asdict(self.dataset.workload if self.dataset else _ANY_WORKLOAD), paths, key
+        fields, paths, noise_key = crew.share(known)[0]
         folders = {site: Folders(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()}
 
         settings, workload = replace(self.settings, parallelism=parallelism), Workload(**fields)
         placement = place(self.model.architecture, self.topology, parallelism, workload)
         machines = [
             replace(machine, gpus=[gpu for gpu in machine.gpus if f"cuda:{gpu}" not in lost_devices])
-            for machine in find_machines(crew, placement.grid.ranks)
+            for machine in find_machines(crew, placement.grid.started(settings.link.site))
         ]
-        seats = assign_seats(placement, workload, settings.trainer, machines)
-        ranks = RankJob(settings.for_ranks(), self.model, self.weight_files, placement, seats, folders)
+        ranks = RankJob(
+            settings.for_ranks(),
+            self.model,
+            self.weight_files,
+            placement,
+            assign_seats(placement, workload, settings.trainer, machines),
+            folders,
+            weights_fingerprint=fingerprint(self.weight_files or {}),
+            noise_key=noise_key,
+            session=secrets.token_hex(),
+            more_jobs=self.identity.sweep is not None,
+        )
         if self.dataset is None or self.resume is None:
             return ranks, None
         return ranks, Job(settings, self.config, self.folder, self.identity, self.dataset, self.resume, ranks)
+
+    def summarise(self, status: str, reason: str | None) -> dict[str, Any]:
+        return self.folder.write_summary(status, reason, self.dataset.summary() if self.dataset else None)
 
 
 def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew: Crew) -> Preparation:
     """Checks first what is quickest to check. The server that forks the ranks starts up meanwhile."""
     with crew.together():
         settings, in_place, resume = read_settings(config), crew.leads and folder.holds_a_run, None
+        site = settings.link.site
+        if site == "cloud":  # It has no use for these, and keeps no record of them.
+            config = {key: value for key, value in config.items() if key not in ("data", "callbacks")}
+            settings = replace(settings, callbacks={})
         if crew.leads:
-            identity, resume = _find_past(settings.trainer, folder, identity)
-        checked = check_settings(settings, with_data=crew.leads)
+            identity, resume = _find_past(settings, folder, identity)
+        has_data = crew.leads and site != "cloud"
+        checked = check_settings(settings, with_data=has_data)
         model, topology = checked.model, checked.schedule.topology
         if crew.world_size and settings.parallelism.elastic:
-            settings = replace(settings, parallelism=fit_world(settings.parallelism, topology, crew.world_size))
-        check_world(settings.parallelism, topology, crew.world_size)
+            settings = replace(settings, parallelism=fit_world(settings.parallelism, topology, site, crew.world_size))
+        check_world(settings.parallelism, topology, site, crew.world_size)
         warm_up()
         check_with_torch(settings, topology)
         files = checked_weight_files(model)
     with crew.together(instead="The data cannot be used; its output says why."):  # which may quote a record
         dataset = None
-        if crew.leads:
+        if has_data:
             max_length = model.architecture.max_sequence_length
             dataset = load_dataset(settings.data, checked.data, load_tokenizer(model), max_length)
     if crew.world_size:
@@ -97,8 +121,13 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
     return preparation
 
 
-def _find_past(settings: TrainerSettings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:
+def _find_past(all_settings: Settings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:
     """A folder that holds a run is only for that run to go on in."""
+    settings = all_settings.trainer
+    if all_settings.link.site == "cloud":  # The edge decides what resumes, so a cloud may always have its folder back.
+        if folder.holds_a_run and flatten(folder.config()).get("link.site") != "cloud":
+            raise folder.taken()
+        return identity, Resume({"cloud": cloud_folders(settings, folder)})
     asked = asked_for(settings)
     if not folder.holds_a_run:
         identity = replace(identity, resumes=str(asked) if asked else None)

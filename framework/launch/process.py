@@ -36,7 +36,7 @@ def run_rank(assignment: Assignment, launcher: Connection, *outputs: Connection)
     try:
         _work(assignment, lifeline)
     except BaseException as error:
-        failure = _failure(assignment.rank, error)
+        failure = _failure(assignment.rank, error, assignment.job.is_apart)
     lifeline.end(failure)
 
 
@@ -50,16 +50,23 @@ def _work(assignment: Assignment, lifeline: Lifeline) -> None:
     callbacks = build_callbacks(leader_job.settings.callbacks) if leader_job else {}
     rank = Rank.join(job, assignment.rank, assignment.rendezvous)
     lifeline.rescue = rank.worker.storage.rescue
+
+    def interruption() -> str | None:
+        return lifeline.stop_reason
+
+    rank.meet(job, assignment.rendezvous, interruption, lifeline.hello)
     if leader_job is None:
-        rank.follow()
+        rank.follow(interruption)
         return
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)
     with lifeline.unwinding():
-        Trainer(leader_job, engine, callbacks).fit(interruption=lambda: lifeline.stop_reason)
+        Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.interruption)
 
 
-def _failure(rank: int, error: BaseException) -> Failure:
+def _failure(rank: int, error: BaseException, is_apart: bool) -> Failure:
+    if is_apart and type(error).__name__ in set(Cause):
+        return Failure(time.time(), rank, str(error), cause=Cause(type(error).__name__))
     if isinstance(error, UserError):
         return Failure(time.time(), rank, str(error), cause=Cause.MISTAKE)
     if isinstance(error, HorseshoeError):

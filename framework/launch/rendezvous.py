@@ -12,6 +12,7 @@ import psutil
 import torch.distributed as dist
 
 from framework.link.certificates import Credentials, issue
+from framework.link.transport import Access, Dialer, Listener
 from framework.link.wire import Wire
 
 _LOOPBACK = "127.0.0.1"
@@ -31,14 +32,8 @@ class LocalRendezvous:
         return store
 
     def connect(self, wire: Wire, site: str) -> None:
-        """The cloud takes any free port. The secret keeps other local processes from posing as the edge."""
-        store = self.store("link")
-        if site == "cloud":
-            secret = secrets.token_hex()
-            store.set("invitation", f"{wire.listen(secret)} {secret}")
-        else:
-            address, secret = store.get("invitation").decode().split()
-            wire.dial(address, secret, self.timeout_s)
+        """The secret keeps other local processes from posing as the edge."""
+        _meet(self.store("link"), wire, site, _LOOPBACK, with_tls=False)
 
 
 @dataclass(frozen=True)
@@ -59,14 +54,18 @@ class StoreRendezvous:
 
     def connect(self, wire: Wire, site: str) -> None:
         """The link may leave the machine, so it gets certificates that are made for this run."""
-        store = self.store("link")
-        if site == "cloud":
-            edge, cloud = issue(days=365)
-            address = wire.listen("", self.address, cloud)
-            store.set("invitation", json.dumps([address, asdict(edge)]))
-        else:
-            address, credentials = json.loads(store.get("invitation"))
-            wire.dial(address, "", self.timeout_s, Credentials(**credentials))
+        _meet(self.store("link"), wire, site, f"[{self.address}]" if ":" in self.address else self.address, True)
+
+
+def _meet(store: dist.Store, wire: Wire, site: str, host: str, with_tls: bool) -> None:
+    """The cloud takes any free port, and leaves an invitation in the store."""
+    if site == "cloud":
+        (edge, cloud), secret = issue(days=3650) if with_tls else (None, None), secrets.token_hex()
+        address = Listener(wire, Access(f"{host}:0", cloud, secret)).address
+        store.set("invitation", json.dumps([address, edge and asdict(edge), secret]))
+    else:
+        address, credentials, secret = json.loads(store.get("invitation"))
+        Dialer(wire, Access(address, credentials and Credentials(**credentials), secret), secrets.token_hex())
 
 
 def own_address(peer: str) -> str:

@@ -10,7 +10,7 @@ from framework.errors import UserError
 from framework.launch.crew import Crew
 from framework.placement import Placement, Workload
 from framework.settings import TrainerSettings
-from framework.trainer.job import Seat
+from framework.trainer.job import ELSEWHERE, Seat
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def assign_seats(
     threads in proportion to their work.
     """
     grid, flops = placement.grid, placement.rank_flops(workload)
-    devices, threads = dict.fromkeys(grid.ranks, "cpu"), dict.fromkeys(grid.ranks, 1)
+    devices, threads = dict.fromkeys(grid.ranks, ELSEWHERE), dict.fromkeys(grid.ranks, 1)
+    devices |= {rank: "cpu" for machine in machines for rank in machine.ranks}
     free = [itertools.cycle(machine.gpus) for machine in machines]
     for site in reversed(grid.sites.values()):
         guests = [[rank for rank in machine.ranks if rank in site] for machine in machines]

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from multiprocessing.connection import wait
 
 from framework.errors import RunFailed
@@ -27,21 +27,24 @@ class Supervisor:
 
     def __init__(self, ranks: RankJob, job: Job | None, crew: Crew, stop_reason: Callable[[], str | None]) -> None:
         self._ranks, self._job, self._crew, self._stop_reason = ranks, job, crew, stop_reason
-        self._timeout_s = ranks.settings.trainer.timeout_s
+        self._timeout_s, self._first = ranks.settings.trainer.timeout_s, ranks.started[0]
         self._children: list[Child] = []
         self._posted: set[object] = set()
 
-    def run(self) -> Failure | None:
-        """Returns the cause, if a rank has failed. In any case, none of ours is left."""
+    def run(self, started: Callable[[dict[int, int]], None]) -> Failure | None:
+        """Returns the cause, if a rank has failed. In any case, none of ours is left. `started` gets their pids."""
         with self._crew.meeting(self._timeout_s) as rendezvous:
             try:
-                for rank in self._crew.ours(self._ranks.placement.grid.ranks):
+                for rank in self._crew.ours(self._ranks.started):
+                    in_cloud = self._ranks.placement.grid.site(rank) == "cloud"
+                    ranks = replace(self._ranks, noise_key="") if in_cloud else self._ranks
                     job = None if rank else self._job
-                    self._children.append(Child(Assignment(rank, self._ranks, job, rendezvous, dict(os.environ))))
+                    self._children.append(Child(Assignment(rank, ranks, job, rendezvous, dict(os.environ))))
+                started({child.rank: child.process.pid or 0 for child in self._children})
                 try:
                     failure = self._watch()
                 except RunFailed as error:  # The crew is out of reach.
-                    failure = Failure(0.0, self._crew.rank, f"has lost the others: {error}")
+                    failure = Failure(0.0, self._first + self._crew.rank, f"has lost the others: {error}")
                 if failure:
                     self._abort(failure)
                 return failure
@@ -54,14 +57,16 @@ class Supervisor:
 
     def _watch(self) -> Failure | None:
         crew = self._crew
-        while len(crew.notices("ended")) < len(self._ranks.seats):
+        while len(crew.notices("ended")) < len(self._ranks.started):
             wait([child.process.sentinel for child in self._look()], timeout=0.1)
             if stops := crew.notices("stop"):
                 for child in self._children[:1] if crew.leads else ():
                     child.tell(Stop(stops[0]))
             limit_s = min(_FROZEN_SHARE * self._timeout_s, _HURRIED_S if stops else self._timeout_s)
             if (neighbour := crew.silent_neighbour(limit_s)) is not None:
-                self._post_failure(Failure(0.0, neighbour, f"has gone: its launcher was silent for {limit_s:.3g} s."))
+                self._post_failure(
+                    Failure(0.0, self._first + neighbour, f"has gone: its launcher was silent for {limit_s:.3g} s.")
+                )
             if crew.notices("failed"):
                 return self._find_cause()
         return None
@@ -75,6 +80,8 @@ class Supervisor:
                     0.0, child.rank, f"is frozen: it gave no sign of life for {child.silent_s:.0f} s."
                 )
                 child.process.kill()
+            if child.hello:
+                self._post_once("hello", child.hello.comes_back)
             if child.failure:
                 self._post_failure(child.failure)
             elif child not in running:
@@ -96,10 +103,12 @@ class Supervisor:
         launchers, deadline = set(range(self._crew.world_size or 1)), time.monotonic() + _ROLL_CALL_S
         while (absent := launchers - set(self._crew.notices("present"))) and time.monotonic() < deadline:
             time.sleep(0.05)
-        return min(self._failures() + [Failure(0.5, rank, "has gone with its launcher.") for rank in absent])
+        return min(
+            self._failures() + [Failure(0.5, self._first + rank, "has gone with its launcher.") for rank in absent]
+        )
 
     def _abort(self, failure: Failure) -> None:
-        rescue = self._ranks.rescues and failure.cause == Cause.FAULT
+        rescue = self._ranks.rescues and failure.cause in (Cause.FAULT, Cause.OUTAGE, Cause.PEER_GONE)
         for child in self._children:
             child.tell(Abort(rescue))
         deadline = time.monotonic() + GRACE_S + rescue * self._timeout_s

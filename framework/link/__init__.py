@@ -1,1 +1,7 @@
 """The only connection between the edge and the cloud: safetensors frames on a gRPC stream."""
+
+import os
+
+# gRPC reads these as it loads. It would log every stranger that it turns away.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

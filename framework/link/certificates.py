@@ -1,14 +1,20 @@
 """Certificates for mutual TLS. They name a role and not a host, so they hold through NAT and tunnels."""
 
+import os
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from framework.errors import UserError
+
 EDGE_NAME, CLOUD_NAME = "edge.horseshoe.invalid", "cloud.horseshoe.invalid"
+_FILES = {"authority": "authority.pem", "certificate": "certificate.pem", "key": "key.pem"}
 _CLOCK_SKEW = timedelta(hours=1)
 
 
@@ -43,3 +49,33 @@ def issue(days: float) -> tuple[Credentials, Credentials]:
         return Credentials(authority, certificate, key.private_bytes(*encoding).decode())
 
     return for_role(EDGE_NAME, ExtendedKeyUsageOID.CLIENT_AUTH), for_role(CLOUD_NAME, ExtendedKeyUsageOID.SERVER_AUTH)
+
+
+def write_credentials(folder: Path, credentials: Credentials) -> None:
+    folder.mkdir(mode=0o700, parents=True)
+    for field, name in _FILES.items():
+        with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:  # noqa: PTH123
+            file.write(getattr(credentials, field))
+
+
+def read_credentials(folder: Path, site: str) -> Credentials:
+    """Finds here what TLS would report to the other site alone, or in riddles."""
+    remedy = f"It must be the {site}'s folder from `horseshoe certs`."
+    try:
+        found = Credentials(**{field: (folder / name).read_text() for field, name in _FILES.items()})
+        own, authority = (x509.load_pem_x509_certificate(pem.encode()) for pem in (found.certificate, found.authority))
+        own.verify_directly_issued_by(authority)
+        if serialization.load_pem_private_key(found.key.encode(), None).public_key() != own.public_key():
+            raise ValueError("the key is not the certificate's")
+    except (OSError, ValueError, TypeError, InvalidSignature) as error:
+        raise UserError(
+            f"link.certs={folder} cannot be used: {str(error) or 'its files are mixed up'}. {remedy}"
+        ) from None
+    if own.subject.rfc4514_string() != f"CN={EDGE_NAME if site == 'edge' else CLOUD_NAME}":
+        raise UserError(f"link.certs={folder} is for another role. {remedy}")
+    if not own.not_valid_before_utc <= datetime.now(UTC) <= own.not_valid_after_utc:
+        raise UserError(
+            f"link.certs={folder} has expired or is not valid yet: it holds from {own.not_valid_before_utc:%F %R} to "
+            f"{own.not_valid_after_utc:%F %R} UTC. Make new ones for both sites with `horseshoe certs`."
+        )
+    return found

@@ -1,5 +1,6 @@
 """The format of everything that ranks and sites tell each other: a safetensors file with a JSON header."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
 from framework.errors import LinkError
+
+_HEADER_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,28 @@ class Frame:
 def decode(data: bytes) -> tuple[Frame, dict[str, int]]:
     """The frame, and the envelope that it was encoded with."""
     try:
+        if (header_end := 8 + int.from_bytes(data[:8], "little")) > _HEADER_BYTES:
+            raise ValueError("the header is too long")  # Parsed, JSON takes many times its size.
         tensors = safetensors.torch.load(data)
-        header_end = 8 + int.from_bytes(data[:8], "little")
         envelope = json.loads(json.loads(data[8:header_end])["__metadata__"]["frame"])
         kind, fields = envelope.pop("kind"), envelope.pop("fields")
-    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
-        raise LinkError(f"A frame of {len(data)} bytes is malformed: {error!r}") from None
+    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
+        raise LinkError(f"A frame of {len(data)} bytes is malformed: {error!r:.200}") from None
     if not (isinstance(kind, str) and isinstance(fields, dict) and all(type(n) is int for n in envelope.values())):
         raise LinkError(f"A frame of {len(data)} bytes has a malformed header.")
     return Frame(kind, fields, tensors), envelope
+
+
+def understood(annotation: Any, value: Any, what: str) -> Any:
+    """Something from the other site, as its annotated type."""
+    try:
+        return _adapter(annotation).validate_python(value)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise LinkError(f"{what} is malformed: {first['msg']}, at {list(first['loc'])!s:.100}.") from None
+
+
+_adapter = functools.cache(TypeAdapter)
 
 
 def as_tensor(data: bytes) -> Tensor:

@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Iterable
 
-from framework.errors import LinkError
+from framework.errors import LinkError, PeerGone
 from framework.link.frames import Frame, decode
 from framework.link.wire import Wire
 
@@ -15,16 +15,19 @@ Lane = tuple[int, int]
 """A sender and a receiver. The frames of one lane arrive in the order in which they were sent."""
 
 CONTROL_LANE: Lane = CONTROL, CONTROL
+_BACKLOG_FRAMES = 10
+"""Frames that nobody has asked for yet may take as much memory as so many of the largest."""
+_FRAME_OVERHEAD_BYTES = 4096
 
 
 class Gateway:
-    def __init__(self, wire: Wire, incoming: Iterable[Lane], peer: str, timeout_s: float) -> None:
-        self._wire, self._peer, self._timeout_s = wire, peer, timeout_s
-        self._inboxes: dict[Lane, queue.SimpleQueue[Frame | LinkError]] = {
+    def __init__(self, wire: Wire, incoming: Iterable[Lane], peer: str) -> None:
+        self.wire, self.peer = wire, peer
+        self._inboxes: dict[Lane, queue.SimpleQueue[tuple[Frame, int] | LinkError]] = {
             lane: queue.SimpleQueue() for lane in (CONTROL_LANE, *incoming)
         }
-        self._sending = threading.Lock()
-        self._sequence = self._bytes_sent = self._bytes_received = 0
+        self._sending, self._counting = threading.Lock(), threading.Lock()
+        self._sequence = self._bytes_sent = self._bytes_received = self._backlog = 0
         threading.Thread(target=self._sort, name="link-gateway", daemon=True).start()
 
     @property
@@ -37,29 +40,34 @@ class Gateway:
             data = frame.encode(sequence=self._sequence, sender=lane[0], receiver=lane[1])
             self._sequence += 1
             self._bytes_sent += len(data)
-            self._wire.send(data)
+            self.wire.send(data)
 
     def receive(self, lane: Lane = CONTROL_LANE, *, patient: bool = False) -> Frame:
-        """A `patient` receive waits for as long as the link stands."""
-        try:
-            item = self._inboxes[lane].get(timeout=None if patient else self._timeout_s)
-        except queue.Empty:
-            raise LinkError(
-                f"The {self._peer} sent nothing for {self._timeout_s:g} s. If it is merely slow, raise "
-                "trainer.timeout_s."
-            ) from None
+        """A `patient` receive waits for as long as the link stands. No other counts the time that it is down."""
+        started = self.wire.uptime()
+        while True:
+            try:
+                item = self._inboxes[lane].get(timeout=0.2)
+                break
+            except queue.Empty:
+                if not patient and self.wire.uptime() - started > self.wire.timeout_s:
+                    raise LinkError(
+                        f"The {self.peer} sent nothing for {self.wire.timeout_s:g} s. If it is merely slow, raise "
+                        "trainer.timeout_s."
+                    ) from None
         if isinstance(item, LinkError):
             self._inboxes[lane].put(item)
             raise item
-        return item
+        self._count(-item[1])
+        return item[0]
 
     def close(self) -> None:
-        self._wire.close()
+        self.wire.close()
 
     def _sort(self) -> None:
-        failure = LinkError(f"The link to the {self._peer} has closed.")
+        failure: LinkError = PeerGone(f"The {self.peer} has closed the link.")
         try:
-            for sequence, data in enumerate(self._wire):
+            for sequence, data in enumerate(self.wire):
                 self._bytes_received += len(data)
                 frame, envelope = decode(data)
                 if envelope.get("sequence") != sequence:
@@ -67,8 +75,18 @@ class Gateway:
                 lane = envelope.get("sender", 0), envelope.get("receiver", 0)
                 if lane not in self._inboxes:
                     raise LinkError(f"Frame {sequence} is from rank {lane[0]} to {lane[1]}, which are no neighbours.")
-                self._inboxes[lane].put(frame)
+                if self._count(size := len(data) + _FRAME_OVERHEAD_BYTES) > _BACKLOG_FRAMES * self.wire.frame_bytes:
+                    raise LinkError(
+                        f"The {self.peer} has sent {self._backlog:,} bytes that nobody has asked for yet. If that is "
+                        "meant to be, raise link.max_frame_mb."
+                    )
+                self._inboxes[lane].put((frame, size))
         except LinkError as error:
-            failure = error
+            self.wire.fail(failure := error)
         for inbox in self._inboxes.values():
             inbox.put(failure)
+
+    def _count(self, size: int) -> int:
+        with self._counting:
+            self._backlog += size
+            return self._backlog

@@ -1,5 +1,6 @@
 """The first words on a link: the sites compare what they must agree on, and the edge measures the link."""
 
+import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,8 +8,8 @@ from typing import Any
 
 import torch
 
-from framework.errors import LinkError
-from framework.link.frames import Frame
+from framework.errors import Refused
+from framework.link.frames import Frame, understood
 from framework.link.gateway import Gateway
 
 PROTOCOL = 1
@@ -24,14 +25,20 @@ class LinkQuality:
     """How far the cloud's clock is ahead of the edge's."""
 
 
-def greet(gateway: Gateway, terms: Mapping[str, Any]) -> None:
-    """Both sites call it, each with its own `terms`, which are plain JSON."""
-    ours = {"protocol": PROTOCOL, **terms}
-    gateway.send(Frame("hello", ours))
+def greet(gateway: Gateway, terms: Mapping[str, Any]) -> dict[str, Any]:
+    """Both sites call it, each with its own `terms`, which are plain JSON. Returns the other's."""
+    gateway.send(Frame("hello", {"protocol": PROTOCOL, **terms}))
     theirs = gateway.receive().fields
+    compare(gateway, {"protocol": PROTOCOL}, {"protocol": theirs.get("protocol")})
+    return theirs
+
+
+def compare(gateway: Gateway, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    ours = json.loads(json.dumps(ours))
     if different := [key for key in ours if theirs.get(key) != ours[key]]:
-        details = "; ".join(f"{key} is {ours[key]} here and {theirs.get(key)!s:.80} there" for key in different)
-        raise LinkError(f"The edge and the cloud disagree: {details}.")
+        gateway.close()  # so that the other site gets our terms, and can say the same
+        details = "; ".join(f"{key} is {ours[key]} here and {theirs.get(key)!s:.80} there" for key in different[:6])
+        raise Refused(f"The edge and the cloud disagree: {details}.")
 
 
 def measure(gateway: Gateway) -> LinkQuality:
@@ -40,7 +47,7 @@ def measure(gateway: Gateway) -> LinkQuality:
     def ping(padding: int) -> tuple[float, float]:
         start = time.time()
         gateway.send(Frame("ping", {}, {"padding": torch.zeros(padding, dtype=torch.uint8)}))
-        their_time = gateway.receive().fields["time"]
+        their_time = understood(float, gateway.receive().fields.get("time"), "The reply to a ping")
         end = time.time()
         return end - start, their_time - (start + end) / 2
 

@@ -6,7 +6,7 @@ import threading
 import torch
 from torch.distributed import ProcessGroup
 
-from framework.errors import LinkError
+from framework.errors import LinkError, Outage, PeerGone
 from framework.link.frames import Frame, as_tensor, decode
 from framework.link.gateway import Gateway, Lane
 
@@ -40,10 +40,11 @@ class Relay:
         # gloo raises RuntimeError when its peer is gone. The ranks that compute notice that, and report it.
         def carry_in() -> None:
             with contextlib.suppress(RuntimeError):
-                with contextlib.suppress(LinkError):
+                try:
                     while True:
                         send_frame(gateway.receive(lane, patient=True), inward, peer=1)
-                send_frame(_END, inward, peer=1)
+                except LinkError as error:
+                    send_frame(Frame(_END.kind, {"error": type(error).__name__, "message": str(error)}), inward, peer=1)
 
         def carry_out() -> None:
             with contextlib.suppress(RuntimeError):
@@ -71,7 +72,8 @@ class RelayedGateway:
 
     def receive(self, lane: Lane) -> Frame:
         if (frame := receive_frame(self._inward, peer=0)).kind == _END.kind:
-            raise LinkError("The link has closed.")
+            kinds = {kind.__name__: kind for kind in (Outage, PeerGone)}
+            raise kinds.get(str(frame.fields.get("error")), LinkError)(str(frame.fields.get("message")))
         return frame
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -9,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.errors import LinkError
+from framework.link.codecs import Codec
 from framework.link.frames import Frame
 from framework.link.gateway import Lane
+from framework.link.noise import Noise
 from framework.schedules import Transfer
 
 Arrival = Callable[[], Tensor]
@@ -79,16 +82,27 @@ class Endpoint(Protocol):
     def receive(self, lane: Lane) -> Frame: ...
 
 
+@dataclass(frozen=True)
+class Packaging:
+    """What happens to a tensor on its way over the link."""
+
+    device: torch.device
+    dtype: torch.dtype
+    codec: Codec
+    noise: Noise
+
+
 class LinkChannel(Channel):
     """Between the sites. It holds each frame against the one that is due, and trusts nothing else in it."""
 
-    def __init__(self, endpoint: Endpoint, lane: Lane, replica: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._endpoint, self._lane, self._replica, self._device, self._dtype = endpoint, lane, replica, device, dtype
+    def __init__(self, endpoint: Endpoint, lane: Lane, replica: int, packaging: Packaging) -> None:
+        self._endpoint, self._lane, self._replica, self._packaging = endpoint, lane, replica, packaging
         self._due: deque[tuple[int, Transfer, tuple[int, ...]]] = deque()
         self._arrived: dict[Transfer, Tensor] = {}
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
-        self._endpoint.send(self._frame(step, transfer, tensor), self._lane)
+        parts = self._packaging.codec.encode(self._packaging.noise.add_to(tensor))
+        self._endpoint.send(Frame(*self._heading(step, transfer), parts), self._lane)
 
     def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
         self._due.append((step, transfer, shape))
@@ -96,21 +110,26 @@ class LinkChannel(Channel):
         def arrival() -> Tensor:
             while transfer not in self._arrived:
                 self._take(*self._due.popleft())
-            return self._arrived.pop(transfer).to(self._device)
+            return self._arrived.pop(transfer)
 
         return arrival
 
     def _take(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> None:
-        frame = self._endpoint.receive(self._lane)
-        like = torch.empty(shape, dtype=self._dtype, device="meta")
-        expected, found = _outline(self._frame(step, transfer, like)), _outline(frame)
-        if found != expected:
-            raise LinkError(f"The link brought {found!s:.300} in place of {expected}.")
-        self._arrived[transfer] = frame.tensors["values"]
+        frame, due, packaging = self._endpoint.receive(self._lane), self._heading(step, transfer), self._packaging
+        if (frame.kind, frame.fields) != due:
+            raise LinkError(f"The link brought {(frame.kind, frame.fields)!s:.200} in place of {due}.")
+        parts = {name: part.to(packaging.device) for name, part in frame.tensors.items()}
+        try:
+            tensor = packaging.codec.decode(parts, torch.empty(shape, dtype=packaging.dtype, device="meta"))
+            if tensor.shape != shape:
+                raise ValueError(f"it comes to {list(tensor.shape)} in place of {list(shape)}")
+        except Exception as error:  # A user's codec may raise anything at what it did not expect.
+            raise LinkError(f"The frame {due} cannot be decoded: {error}.") from error
+        self._arrived[transfer] = tensor.to(packaging.dtype).contiguous()
 
-    def _frame(self, step: int, transfer: Transfer, tensor: Tensor) -> Frame:
+    def _heading(self, step: int, transfer: Transfer) -> tuple[str, dict[str, Any]]:
         fields = {"step": step, "replica": self._replica, "microbatch": transfer.microbatch, "stage": transfer.target}
-        return Frame("gradient" if transfer.is_gradient else "hidden", fields, {"values": tensor})
+        return "gradient" if transfer.is_gradient else "hidden", fields
 
 
 class SharedChannel(Channel):
@@ -135,7 +154,3 @@ class SharedChannel(Channel):
             return tensor
 
         return arrival
-
-
-def _outline(frame: Frame) -> tuple[Any, ...]:
-    return frame.kind, frame.fields, {name: (list(t.shape), t.dtype) for name, t in frame.tensors.items()}

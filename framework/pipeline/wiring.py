@@ -3,12 +3,19 @@
 import itertools
 from collections.abc import Callable, Iterator
 
-import torch
 from torch.distributed import ProcessGroup
 
 from framework.link.gateway import Gateway, Lane
 from framework.link.relay import Relay, RelayedGateway
-from framework.pipeline.channels import Channel, Endpoint, LinkChannel, LocalChannel, PeerChannel, SharedChannel
+from framework.pipeline.channels import (
+    Channel,
+    Endpoint,
+    LinkChannel,
+    LocalChannel,
+    Packaging,
+    PeerChannel,
+    SharedChannel,
+)
 from framework.pipeline.site import Site
 from framework.placement import Placement
 
@@ -28,10 +35,11 @@ def _crossings(placement: Placement, ranks: range) -> Iterator[tuple[int, Lane, 
 
 class Wiring:
     def __init__(
-        self, placement: Placement, site: Site, tp: ProcessGroup, gateway: Gateway | None, dtype: torch.dtype
+        self, placement: Placement, site: Site, tp: ProcessGroup, gateway: Gateway | None, packaging: Packaging
     ) -> None:
         """All ranks of the site take part. Only its root has the `gateway`."""
         grid, topology = placement.grid, placement.topology
+        dtype = packaging.dtype
         here = grid.position(site.rank)
         self.channels: dict[int, dict[Lane, Channel]] = {
             replica: {(here.pp_rank, here.pp_rank): LocalChannel()} for replica in grid.served(site.rank)
@@ -55,7 +63,7 @@ class Wiring:
                     own = None
                     if lane[1] == site.rank:
                         assert endpoint is not None
-                        own = LinkChannel(endpoint, (source, target), replica, site.device, dtype)
+                        own = LinkChannel(endpoint, (source, target), replica, packaging)
                     self.channels[replica][sender, receiver] = SharedChannel(own, tp, site.device, dtype)
 
     def close(self) -> None:

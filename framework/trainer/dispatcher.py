@@ -8,6 +8,7 @@ import numpy as np
 
 from framework.data.batches import Packed, pack
 from framework.data.samples import Sample, Samples
+from framework.link.codecs import token_bytes
 from framework.link.handshake import LinkQuality
 from framework.placement import build_schedule, count_microbatches
 from framework.schedules import Costs, Order
@@ -24,9 +25,9 @@ class Dispatcher:
     def __init__(self, job: Job, link: LinkQuality) -> None:
         self._settings, self._link = job.settings.parallelism, link
         self._schedule = build_schedule(self._settings)
-        placement, seat = job.ranks.placement, job.ranks.seats[-1]
+        placement, seat = job.ranks.placement, job.ranks.seats[job.ranks.started[-1]]
         self._replicas = placement.grid.replicas
-        self._token_bytes = placement.architecture.hidden_size * job.settings.precision.param_bytes
+        self._token_bytes = token_bytes(job.settings, placement.architecture.hidden_size)
         rate = _GUESSED_FLOPS["cpu"] * seat.threads if seat.device == "cpu" else _GUESSED_FLOPS["cuda"]
         self._token_costs = placement.shared_flops(job.dataset.workload).times(1 / (rate * self._replicas))
         self._orders: dict[int, tuple[Costs, Order]] = {}

@@ -1,7 +1,7 @@
 """The whole model as the leader sees it. Each method is a command to all ranks of both sites."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,33 @@ from torch import Tensor
 from framework.checkpoints.folders import CHUNK_BYTES, part_files, read_chunk
 from framework.data.batches import Packed
 from framework.errors import LinkError
-from framework.link.frames import Frame, as_bytes, as_tensor
+from framework.link.frames import Frame, as_bytes, as_tensor, understood
 from framework.link.handshake import LinkQuality, measure
 from framework.schedules import Order
 from framework.schedules.actions import format_order
 from framework.schedules.spans import Span
-from framework.trainer.job import RankJob
+from framework.trainer.job import CLOUD_STOPPING, REGROWING, RankJob
 from framework.trainer.rank import Rank
 from framework.trainer.reports import StepReport
 
 _EXPORTS_UNDER_WAY = 8
+_ROWS = {
+    "introduce": list[dict[str, str | int]],
+    **dict.fromkeys(["step", "evaluate"], list[list[float]]),
+    **dict.fromkeys(["describe", "check", "probe", "load", "tidy"], list[tuple[str, str]]),
+    "hash": list[tuple[str, int, str]],
+    "trace": list[tuple[int, str, float, float]],
+    "saved": list[tuple[bool, str | None]],
+}
+"""What the reply to each command holds."""
 
 
 class Engine:
     def __init__(self, job: RankJob, leader: Rank) -> None:
         self._job, self._leader, self._gateway = job, leader, leader.gateway
         self.peak_lr = leader.worker.updater.peak_lr
+        self.interruption: str | None = None
+        """The cloud's reason, if it has asked for a stop."""
         self.ranks: list[dict[str, Any]] = self._ask("introduce")
         # By now every rank has built its model, and the link has the machine to itself.
         self.link = measure(self._gateway) if self._gateway else LinkQuality()
@@ -79,7 +90,8 @@ class Engine:
                     self._send(request)
             else:
                 reply = self._leader.serve(Frame("export", {"name": name}))
-            if reply is None or list(reply.tensors) != [name]:
+            shapes = {key: tensor.shape for key, tensor in reply.tensors.items()} if reply else {}
+            if reply is None or shapes != {name: self._job.source.architecture.shape(name)}:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
             yield name, reply.tensors[name]
 
@@ -87,8 +99,11 @@ class Engine:
         """A site and a reason for each rank that cannot load this checkpoint."""
         return self._ask("check", name=name, stamp=stamp)
 
-    def load(self, attempt: str, initial: bool) -> None:
-        self._ask("load", attempt=attempt, initial=initial)
+    def open(self, run_ids: Sequence[str], attempt: str) -> None:
+        self._tell("open", run_ids=list(run_ids), attempt=attempt)
+
+    def load(self, step: int, initial: bool) -> None:
+        self._ask("load", step=step, initial=initial)
 
     def save(self, step: int, enclosures: Mapping[str, bytes], in_background: bool) -> None:
         self._leader.worker.storage.enclosures = enclosures
@@ -108,7 +123,8 @@ class Engine:
 
     def cloud_part(self, name: str) -> Iterator[tuple[str, int, bytes]]:
         """The files of the cloud's part of a checkpoint, chunk by chunk."""
-        for file in self._ask_cloud(Frame("list", {"name": name})).fields["rows"]:
+        listing = self._ask_cloud(Frame("list", {"name": name})).fields.get("rows")
+        for file in understood(list[str], listing, "The reply to list"):
             for number in itertools.count():
                 reply = self._ask_cloud(Frame("fetch", {"name": name, "file": file, "number": number}))
                 yield file, number, (chunk := as_bytes(reply.tensors["bytes"]))
@@ -128,7 +144,14 @@ class Engine:
     def _ask(self, kind: str, packed: Packed | None = None, **fields: Any) -> list[Any]:
         """The rows of all ranks' replies."""
         replies = [self._tell(kind, packed, **fields), self._gateway.receive() if self._gateway else None]
-        return [row for reply in replies if reply for row in reply.fields["rows"]]
+        if replies[1] and (reason := replies[1].fields.get("stop")) in (REGROWING, CLOUD_STOPPING):
+            self.interruption = reason
+        rows = [understood(_ROWS[kind], reply.fields.get("rows"), f"The reply to {kind}") for reply in replies if reply]
+        if kind in ("step", "evaluate"):
+            widths = [len(row) for site in rows for row in site]
+            if widths != widths[:1] * len(self._job.seats):
+                raise LinkError(f"The reply to {kind} is malformed: it has not one whole row a rank.")
+        return [row for site in rows for row in site]
 
     def _ask_cloud(self, command: Frame) -> Frame:
         assert self._gateway is not None

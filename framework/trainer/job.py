@@ -17,6 +17,11 @@ from framework.placement import Placement
 from framework.run_folder import Identity, RunFolder
 from framework.settings import RankSettings, Settings
 
+ELSEWHERE = "elsewhere"
+"""The device of a rank that another command starts."""
+REGROWING = "The run takes its lost replicas back."
+CLOUD_STOPPING = "The cloud has been asked to stop."
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -37,11 +42,38 @@ class RankJob:
     seats: tuple[Seat, ...]
     checkpoints: dict[str, Folders]
     """By site."""
+    weights_fingerprint: str = ""
+    noise_key: str = ""
+    """The edge's alone."""
+    session: str = ""
+    """By which the cloud knows its edge again."""
+    more_jobs: bool = False
+    """Whether the edge is in a sweep."""
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether the other site has a command of its own."""
+        return self.settings.link.site != "both"
+
+    @property
+    def started(self) -> range:
+        """The ranks that this command starts."""
+        return self.placement.grid.started(self.settings.link.site)
 
     @property
     def rescues(self) -> bool:
-        """Whether the ranks keep snapshots, which is of use only if the survivors of a replica hold a whole copy."""
-        return self.settings.parallelism.elastic and self.placement.grid.blocks[-1].copies > 1
+        """Whether the survivors of a failure write out their state."""
+        return self.is_apart or self.snapshots
+
+    @property
+    def snapshots(self) -> bool:
+        """Whether the ranks keep their last two steps.
+
+        In an elastic run, that is of use if the survivors of a replica hold a whole copy. And when the link fails,
+        the cloud may lack the last verdict, so the small edge keeps the step before as well.
+        """
+        has_copies = self.settings.parallelism.elastic and self.placement.grid.blocks[-1].copies > 1
+        return has_copies or self.settings.link.site == "edge"
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Keeper:
 
     def restore(self) -> Record | None:
         """Has all ranks load the newest checkpoint that is whole on both sites, or else the initial weights."""
+        self._engine.open(self._job.resume.run_ids, self._attempt)
         chosen, faults = None, {}
         for path, record in self._job.resume.records(self._site):
             if isinstance(record, Damaged):
@@ -67,7 +68,7 @@ class Keeper:
             if path.name.startswith("step") or not self._origin:  # Of two rescues, the later is often not whole.
                 self._pass_over(path, fault)
 
-        self._engine.load(self._attempt, initial=chosen is None)
+        self._engine.load(chosen.step if chosen else 0, initial=chosen is None)
         for path in self._folders.own.glob("step-*"):
             with contextlib.suppress(Damaged):
                 kept = Record.read(path)
@@ -92,7 +93,10 @@ class Keeper:
             complain(failure, "Warning")
 
     def note(self, state: Mapping[str, Any]) -> None:
-        """Writes the leader's part of a rescue now, since the leader may be the one that dies."""
+        """Writes the leader's part of a rescue now, since the leader may be the one that dies.
+
+        The callbacks have yet to see this step, so that it counts even if they never get through it.
+        """
         self._rescues.append(name := files.rescue_name(self._attempt, state["step"]))
         files.write(self._folders.part(name, self._site) / files.TRAINER, self._record(state, {}))
         if len(self._rescues) > 2:
@@ -172,7 +176,8 @@ class Keeper:
     def _fault(self, record: Record) -> Damaged | None:
         """If only the cloud's part is wanting and the edge has a copy, the cloud gets that back."""
         faults, copy = self._engine.check(record.name, record.content["stamp"]), record.folder.parent / "cloud"
-        apart = record.folder.parent not in self._job.resume.folders["cloud"].searched(record.name)
+        shared = record.folder.parent in self._job.resume.folders["cloud"].searched(record.name)
+        apart = self._job.ranks.is_apart or not shared
         if {site for site, _ in faults} == {"cloud"} and apart and copy.is_dir():
             self._engine.restore_cloud_part(record.name, copy)
             faults = self._engine.check(record.name, record.content["stamp"])
@@ -198,7 +203,8 @@ class Keeper:
 
     def _site_folders(self) -> dict[str, str]:
         """Those outside the run folder. The others move with it."""
-        folders = {site: self._job.resume.folders[site].own for site in self._job.ranks.placement.grid.sites}
+        sites = [self._site] if self._job.ranks.is_apart else self._job.ranks.placement.grid.sites
+        folders = {site: self._job.resume.folders[site].own for site in sites}
         return {site: str(own) for site, own in folders.items() if own != self._job.folder.path / "checkpoints"}
 
 

@@ -10,6 +10,7 @@ import torch
 
 from framework.components import build
 from framework.data.batches import Batches
+from framework.errors import Outage
 from framework.model.architecture import EMBEDDING, HEAD
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
 from framework.optim.loss_scale import LossScaler
@@ -62,14 +63,16 @@ class Trainer:
                 for callback in self._callbacks:
                     closing.callback(callback.close, self, self._summary)
                     callback.before_training(self)
+                for callback in self._callbacks if self.start.unseen else ():
+                    callback.after_step(self)
                 while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
                     self._publish()
                     self._train_step()
+                    if self.job.ranks.rescues:
+                        self.keeper.note(self._state())
                     self.keeper.look()
                     for callback in self._callbacks:
                         callback.after_step(self)
-                    if self.job.ranks.rescues:
-                        self.keeper.note(self._state())
                 if interrupted:
                     self.save()
                     self.stop_reason = interrupted
@@ -179,6 +182,8 @@ class Trainer:
         except BaseException as error:
             with contextlib.suppress(Exception):
                 self._publish()
-            self._summary |= folder.write_summary("failed", str(error), data)
+            self._summary |= folder.write_summary(
+                "stopped" if isinstance(error, Outage) else "failed", str(error), data
+            )
             raise
         self._summary |= folder.write_summary("stopped" if self.stop_reason else "finished", self.stop_reason, data)

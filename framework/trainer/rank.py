@@ -1,25 +1,35 @@
 """Joins a rank to its site and to the link, and keeps it serving the leader's commands."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 import torch.distributed as dist
 
+from framework.checkpoints.folders import CHUNK_BYTES
+from framework.components import build
+from framework.link.codecs import Codec
 from framework.link.frames import Frame
 from framework.link.gateway import Gateway
-from framework.link.handshake import answer_ping, greet
+from framework.link.handshake import answer_ping
+from framework.link.noise import Noise
 from framework.link.wire import Wire
 from framework.optim.precision import Precision
+from framework.pipeline.channels import Packaging
 from framework.pipeline.groups import Groups
 from framework.pipeline.site import Site
 from framework.pipeline.wiring import Wiring, incoming_lanes
-from framework.trainer.job import RankJob
+from framework.trainer.job import CLOUD_STOPPING, REGROWING, RankJob
+from framework.trainer.meeting import connect_apart, shake_hands
 from framework.trainer.worker import Worker
+
+Interruption = Callable[[], str | None]
+"""Gives the reason, once the launcher has asked for a stop."""
 
 
 class Rendezvous(Protocol):
-    """How ranks find each other."""
+    """How the ranks of one launch find each other."""
 
     def store(self, site: str) -> dist.Store: ...
 
@@ -36,18 +46,32 @@ class Rank:
 
     @classmethod
     def join(cls, job: RankJob, rank: int, rendezvous: Rendezvous) -> "Rank":
-        placement, timeout_s = job.placement, job.settings.trainer.timeout_s
+        """Joins its site. The root has yet to `meet` the other."""
+        placement, link, timeout_s = job.placement, job.settings.link, job.settings.trainer.timeout_s
         name, device = placement.grid.site(rank), torch.device(job.seats[rank].device)
-        site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, timeout_s)
+        # A rank may have to wait for a peer that waits for the link, first to come back and then to answer.
+        patience_s = timeout_s * (3 if job.is_apart else 1)
+        site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, patience_s)
         gateway = None
         if placement.topology.has_link and rank == site.root:
-            rendezvous.connect(wire := Wire(job.settings.link), name)
-            peer = "cloud" if name == "edge" else "edge"
-            gateway = Gateway(wire, incoming_lanes(placement, site.ranks), peer, timeout_s)
-            greet(gateway, {**asdict(placement.architecture), "layers": list(placement.layers)})
+            wire = Wire(link, timeout_s, _frame_bytes(job, name))
+            gateway = Gateway(wire, incoming_lanes(placement, site.ranks), "cloud" if name == "edge" else "edge")
         groups, precision = Groups.create(placement, site), Precision(job.settings.precision)
-        wiring = Wiring(placement, site, groups.tp, gateway, precision.param_dtype)
+        noise = Noise(link.noise, job.noise_key) if name == "edge" else Noise()
+        packaging = Packaging(device, precision.param_dtype, build(Codec, link.codec, "link.codec"), noise)
+        wiring = Wiring(placement, site, groups.tp, gateway, packaging)
         return cls(site, gateway, wiring, Worker(job, site, groups, wiring, precision))
+
+    def meet(
+        self, job: RankJob, rendezvous: Rendezvous, interruption: Interruption, on_hello: Callable[[bool], None]
+    ) -> None:
+        if self.gateway is None:
+            return
+        if job.is_apart:
+            connect_apart(self.gateway, job, interruption)
+        else:
+            rendezvous.connect(self.gateway.wire, job.placement.grid.site(self.site.rank))
+        shake_hands(self.gateway, job, on_hello)
 
     def serve(self, command: Frame) -> Frame | None:
         """Has this rank's whole site serve `command`."""
@@ -59,12 +83,20 @@ class Rank:
         self.site.close()
         return None
 
-    def follow(self) -> None:
-        """The life of every rank but the leader."""
+    def follow(self, interruption: Interruption) -> None:
+        """The life of every rank but the leader. The cloud cannot stop by itself, so it asks with a step's report."""
         while True:
             command = self.gateway.receive(patient=True) if self.gateway else self.site.listen()
             reply = answer_ping() if command.kind == "ping" else self.serve(command)
             if command.kind == "stop":
                 return
             if self.gateway and reply:
+                if command.kind == "step" and (reason := interruption()):
+                    reply.fields["stop"] = REGROWING if reason == REGROWING else CLOUD_STOPPING
                 self.gateway.send(reply)
+
+
+def _frame_bytes(job: RankJob, site: str) -> int:
+    """Beside hidden states, the edge must let in a layer's weights, and both sites a chunk of a checkpoint."""
+    weights = 4 * job.source.architecture.layer_parameters * (site == "edge")
+    return max(int(job.settings.link.max_frame_mb * 1e6), weights, CHUNK_BYTES) + (1 << 16)

@@ -12,6 +12,8 @@ from framework.trainer.job import Job
 class Start:
     state: dict[str, Any] | None
     """The trainer's, from the checkpoint."""
+    unseen: bool
+    """Whether the callbacks have yet to see that step."""
     forks: bool
     """Whether this is a new run to a tracker, although it has another's past."""
     published: int
@@ -33,9 +35,10 @@ def start_from(record: Record | None, job: Job) -> Start:
 
     past, forks = (inherited and job.resume.origin) or job.folder, inherited and job.resume.forks
     step, reached = record.step if record else 0, job.folder.furthest_step()
-    if reached > step and not (record and record.name.startswith("rescue")):
+    is_rescue = record is not None and record.name.startswith("rescue")
+    if reached > step and not is_rescue:
         back = f"the checkpoint of step {step}" if record else "the start, for want of a checkpoint"
         complain(f"No whole state of step {reached} has survived, so the run falls back to {back}.", "Warning")
     published = max(job.folder.furthest_step(ever=True), -1 if forks else past.furthest_step(ever=True))
     job.folder.rewind(step, past)
-    return Start(state, forks, published)
+    return Start(state, is_rescue, forks, published)

@@ -1,12 +1,15 @@
 """One rank's share of the commands that save and load."""
 
 import contextlib
+import functools
 import shutil
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from framework.checkpoints import files
@@ -16,11 +19,16 @@ from framework.checkpoints.parts import WEIGHT, Parts, State, on_host, write_par
 from framework.checkpoints.snapshots import Snapshots
 from framework.link.frames import Frame, as_bytes, as_tensor
 from framework.link.relay import receive_frame, send_frame
+from framework.model.randomness import seed_default
 from framework.model.weights import initializer
 from framework.optim.holdings import Holdings
 from framework.optim.optimizer import Updater
 from framework.pipeline.site import Site
+from framework.settings import CountOrZero
 from framework.trainer.job import RankJob
+
+_Attempt = Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
+"""Tells apart the files of each set of ranks that a run has had."""
 
 
 class Storage:
@@ -43,21 +51,28 @@ class Storage:
 
     def handlers(self, data: Mapping[str, Tensor]) -> dict[str, Callable[..., Frame | None]]:
         return {
+            "open": self._open,
             "probe": self._probe,
             "check": self._check,
             "load": self._load,
             "save": self._save,
             "saved": self._saved,
-            "tidy": self._at_root(self._folders.tidy),
-            "list": self._at_root(lambda name: part_files(self._folders.part(name, "cloud"))),
+            "tidy": self._tidy,
+            "list": self._list,
             "fetch": self._fetch,
-            "put": self._at_root(lambda **fields: self._put(data, **fields)),
+            "put": functools.partial(self._put, data),
         }
 
-    def snapshot(self, step: int) -> None:
-        """Call after each step's verdict."""
-        if self._job.rescues:
+    @contextlib.contextmanager
+    def updating(self, step: int) -> Iterator[None]:
+        """Around each step's verdict."""
+        if self._job.snapshots:
+            yield
             self._snapshots.take(step, self._states())
+        else:
+            self._snapshots.forget()
+            yield
+            self._snapshots.lend(step, self._states)
 
     def rescue(self) -> None:
         """Call from any thread, whatever the others are doing."""
@@ -71,6 +86,19 @@ class Storage:
             file_of, lambda file, step, states: write_part(file, f"{self._attempt}-{step}", self._pieces, states)
         )
 
+    def _open(self, run_ids: Annotated[list[str], Field(min_length=1)], attempt: _Attempt) -> None:
+        self._attempt = attempt
+        if self._job.settings.link.site == "cloud":
+            self._folders = self._job.checkpoints["cloud"].of_run(run_ids)
+
+    def _tidy(self, remove: list[str], rescues: list[str] | None) -> Frame:
+        if self._site.rank == self._site.root:
+            self._folders.tidy(remove, rescues)
+        return Frame("report", {"rows": []})
+
+    def _list(self, name: str) -> Frame:
+        return Frame("report", {"rows": part_files(self._folders.part(name, "cloud"))})
+
     def _probe(self) -> Frame:
         """Reports what would keep this rank from saving."""
         file, faults = self._folders.probe(f"{self._attempt}-{self._site_name}"), []
@@ -80,7 +108,7 @@ class Storage:
         except OSError as error:
             faults.append(f"rank {self._site.rank} cannot write to {self._folders.own}: {error.strerror}")
         self._site.wait_for_all()
-        if not faults and not file.exists() and (self._twin == self._site.rank or self._job.rescues):
+        if not faults and not file.exists() and (self._twin == self._site.rank or self._job.snapshots):
             faults.append(
                 f"rank {self._site.rank} does not see the {self._folders.own} that rank {self._site.root} does"
             )
@@ -97,9 +125,9 @@ class Storage:
         return self._site.collect(faults)
 
     @torch.no_grad()
-    def _load(self, attempt: str, initial: bool) -> Frame:
+    def _load(self, step: int, initial: bool) -> Frame:
         """The initial weights, or the checkpoint that was checked last."""
-        self._attempt = attempt
+        seed_default(self._site.device, self._job.settings.seed, step)
         if initial:
             self._holdings.initialise(initializer(self._job.source, self._job.weight_files, self._job.settings.seed))
         else:
@@ -159,22 +187,20 @@ class Storage:
             return str(error)
         return None
 
-    def _fetch(self, name: str, file: str, number: int) -> Frame | None:
+    def _fetch(self, name: str, file: str, number: CountOrZero) -> Frame | None:
         """A chunk of the cloud's part, for the edge's copy."""
         if self._site.rank != self._site.root:
             return None
         return Frame("chunk", {}, {"bytes": as_tensor(read_chunk(self._folders.part(name, "cloud"), file, number))})
 
-    def _put(self, data: Mapping[str, Tensor], name: str, file: str | None, number: int) -> None:
+    def _put(self, data: Mapping[str, Tensor], name: str, file: str | None, number: CountOrZero) -> Frame:
         """A chunk from the edge's copy or, without a `file`, the end of it."""
-        if file is None:
+        if self._site.rank == self._site.root and file is None:
             self._folders.commit(name, "cloud")
-        else:
+        elif self._site.rank == self._site.root and file:
             self._folders.write_chunk(name, "cloud", file, number, as_bytes(data["bytes"]))
+        return Frame("report", {"rows": []})
 
     def _states(self) -> dict[str, State]:
         masters = {name: self._holdings[name].master for name in self._pieces}
         return {name: {WEIGHT: master.detach(), **self._updater.state(master)} for name, master in masters.items()}
-
-    def _at_root(self, work: Callable[..., list[str] | None]) -> Callable[..., Frame]:
-        return lambda **fields: Frame("report", {"rows": (self._site.rank == self._site.root and work(**fields)) or []})

@@ -2,16 +2,19 @@
 
 import functools
 import hashlib
+import inspect
 import os
 import socket
 from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from framework.data.batches import IGNORED
 from framework.errors import LinkError
-from framework.link.frames import Frame
+from framework.link.frames import Frame, understood
 from framework.model.chunk import ChunkOptions
 from framework.model.pieces import Piece
 from framework.model.randomness import seed_default
@@ -30,9 +33,12 @@ from framework.schedules.actions import forward_only, parse_order
 from framework.schedules.checker import check
 from framework.schedules.programs import Program
 from framework.schedules.spans import NORM, UPDATE
+from framework.settings import Count
 from framework.trainer.job import RankJob
 from framework.trainer.reports import timings
 from framework.trainer.storage import Storage
+
+_Lengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(min_length=1)]
 
 
 class Worker:
@@ -41,6 +47,7 @@ class Worker:
     def __init__(self, job: RankJob, site: Site, groups: Groups, wiring: Wiring, precision: Precision) -> None:
         placement, parallelism, architecture = job.placement, job.settings.parallelism, job.source.architecture
         self._site, self._placement, self._wiring, self._precision = site, placement, wiring, precision
+        self._names = set(job.source.family.parameter_names(architecture))
         self._position = placement.grid.position(site.rank)
 
         sequence_parallel = parallelism.sequence_parallel and groups.tp.size() > 1
@@ -71,7 +78,7 @@ class Worker:
         if command.kind not in handlers:
             raise LinkError(f"There is no command {command.kind!r:.40}.")
         with torch.autocast(self._site.device.type, enabled=False):  # whatever a callback has turned on
-            return handlers[command.kind](**command.fields)
+            return handlers[command.kind](**_arguments(handlers[command.kind], command))
 
     def _introduce(self) -> Frame:
         site, rank = self._placement.grid.site(self._site.rank), self._site.rank
@@ -84,7 +91,7 @@ class Worker:
         self,
         data: Mapping[str, Tensor],
         step: int,
-        lengths: list[list[int]],
+        lengths: _Lengths,
         order: list[str],
         norm_type: float,
         loss_scale: float,
@@ -105,16 +112,15 @@ class Worker:
 
     def _apply(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
         """Has no reply, so the leader can start the next step while the verdict is still on its way."""
-        with self._stopwatch.span(UPDATE):
+        with self._stopwatch.span(UPDATE), self.storage.updating(step):
             seed_default(self._site.device, self._seed, step)  # for an optimizer or a callback that draws
             if dropped:
                 self.updater.discard()
             else:
                 self.updater.apply(lr, divisor)
                 self.holdings.follow_masters()
-            self.storage.snapshot(step)
 
-    def _evaluate(self, data: Mapping[str, Tensor], step: int, lengths: list[list[int]]) -> Frame:
+    def _evaluate(self, data: Mapping[str, Tensor], step: int, lengths: _Lengths) -> Frame:
         unread = Stopwatch(self._site.rank, self._site.device)
         loss = self._play(Round(step, lengths, data, None), None, unread)
         self.holdings.sharding.end_round()
@@ -122,6 +128,8 @@ class Worker:
 
     def _export(self, name: str) -> Frame:
         """The root puts the parameter together from its pieces."""
+        if name not in self._names or self._placement.owners(name)[0] not in self._site.ranks:
+            raise LinkError(f"This site does not hold {name!r:.80}.")
         own = {name: self.holdings[name].value.cpu()} if name in self.holdings else {}
         frames = {rank: self._site.fetch(Frame("weights", {}, own), rank) for rank in self._placement.owners(name)}
         if self._site.rank != self._site.root:
@@ -161,8 +169,22 @@ class Worker:
     def _checked_program(self, microbatches: int, lines: tuple[str, ...] | None) -> Program:
         """Without an order, the program of an evaluation."""
         topology = self._placement.topology
-        order = forward_only(topology, microbatches) if lines is None else parse_order(lines)
+        try:
+            order = forward_only(topology, microbatches) if lines is None else parse_order(lines)
+        except ValueError as error:
+            raise LinkError(f"The order of a step is malformed: {error!s:.200}.") from None
         return check(order, topology, microbatches, training=lines is not None)[self._position.pp_rank]
 
     def _report(self, numbers: list[float]) -> Frame:
         return Frame("report", {"rows": self._site.gather(torch.tensor(numbers, dtype=torch.float64))})
+
+
+def _arguments(handler: Callable[..., Any], command: Frame) -> dict[str, Any]:
+    """A command's fields, held against its handler's signature."""
+    parameters = inspect.signature(handler).parameters
+    if command.fields.keys() != parameters.keys():
+        raise LinkError(f"The command {command.kind} has {list(command.fields)!s:.200} in place of {list(parameters)}.")
+    return {
+        name: understood(parameters[name].annotation, value, f"The {name} of the command {command.kind}")
+        for name, value in command.fields.items()
+    }

@@ -1,101 +1,171 @@
 """Both ends of a real gRPC link, in one process."""
 
+import random
+import socket
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 
-from framework.errors import LinkError
-from framework.link.frames import Frame, decode
+from framework.config import compose, read_settings, resolve
+from framework.errors import LinkError, Outage, PeerGone, Refused
+from framework.link import certificates
+from framework.link.codecs import Plain
+from framework.link.frames import Frame
 from framework.link.gateway import Gateway
 from framework.link.handshake import greet
+from framework.link.noise import Noise
+from framework.link.transport import Access, Dialer, Listener
 from framework.link.wire import Wire
-from framework.pipeline.channels import LinkChannel
+from framework.pipeline.channels import LinkChannel, Packaging
 from framework.schedules import Transfer
-from framework.settings import LinkSettings
+from tests.helpers import wait_until
+from tests.link.forward import Forward
 
-FAST = LinkSettings(0, None)
+FAST = read_settings(resolve(compose())).link
+LIMIT = 4 << 20
 
 
 @pytest.fixture
-def connect():
+def wire():
     wires = []
 
-    def make(settings=FAST, before_dialling=lambda address: None):
-        edge, cloud = Wire(settings), Wire(settings)
-        address = cloud.listen("secret")
-        before_dialling(address)
-        edge.dial(address, "secret", timeout_s=20)
-        wires.extend([edge, cloud])
-        return edge, cloud
+    def make(settings=FAST, timeout_s=20):
+        wires.append(Wire(settings, timeout_s, LIMIT))
+        return wires[-1]
 
     yield make
-    closers = [threading.Thread(target=wire.close) for wire in wires]
-    for closer in closers:
-        closer.start()
-    for closer in closers:
-        closer.join()
+    for made in wires:
+        made.fail(LinkError("The test is over."))
+        threading.Thread(target=made.release).start()
 
 
-def test_a_frame_comes_back_as_it_was_sent():
-    tensors = {"a": torch.randn(3, 2).T, "empty": torch.zeros(0, dtype=torch.uint8)}
-    frame, envelope = decode(Frame("kind", {"lengths": [[1, 2]]}, tensors).encode(sequence=7))
-    assert (frame.kind, frame.fields, envelope) == ("kind", {"lengths": [[1, 2]]}, {"sequence": 7})
-    torch.testing.assert_close(frame.tensors, tensors, rtol=0, atol=0)
+@pytest.fixture
+def connect(wire):
+    def make(settings=FAST, timeout_s=20):
+        edge, cloud = wire(settings, timeout_s), wire(settings, timeout_s)
+        make.forward = Forward(int(Listener(cloud, Access("127.0.0.1:0")).address.rpartition(":")[2]))
+        Dialer(edge, Access(f"127.0.0.1:{make.forward.port}"), "session")
+        assert edge.wait_until_up(20) and cloud.wait_until_up(20)
+        return edge, cloud
+
+    return make
 
 
-@pytest.mark.parametrize(
-    "data", [b"", b"\x80\x04K\x01.", b"\xff" * 64, Frame("x", {}, {"a": torch.ones(4)}).encode()[:-1]]
-)
-def test_a_malformed_frame_is_an_error(data):
-    with pytest.raises(LinkError, match="malformed"):
-        decode(data)
-
-
-def test_messages_queue_for_the_rate_and_overlap_in_the_delay():
-    wire = Wire(LinkSettings(delay_ms=60_000, mbit_per_s=8))
-    before = time.monotonic()
+def test_frames_queue_for_the_rate_and_overlap_in_the_delay(wire):
+    slow, before = wire(replace(FAST, delay_ms=60_000, mbit_per_s=0.8)), time.monotonic()
     for _ in range(3):
-        wire.send(bytes(10_000_000))  # ten seconds on the wire
-    after, due = time.monotonic(), [wire._outgoing.get()[0] for _ in range(3)]
+        slow.send(bytes(1_000_000))  # ten seconds on the wire
+    after, due = time.monotonic(), [piece[0] for piece in slow._kept]
     assert before + 70 <= due[0] <= after + 70
     assert [due[1] - due[0], due[2] - due[1]] == pytest.approx([10, 10])
 
 
 def test_nothing_arrives_before_it_is_due(connect):
-    edge, cloud = connect(LinkSettings(delay_ms=150, mbit_per_s=8))
+    edge, cloud = connect(replace(FAST, delay_ms=150, mbit_per_s=8))
     sent = time.monotonic()
     edge.send(bytes(100_000))
     assert len(next(iter(cloud))) == 100_000
     assert time.monotonic() - sent >= 0.25
 
 
-def test_a_caller_without_the_secret_is_turned_away(connect):
-    def stranger(address):
-        wire = Wire(FAST)
-        wire.dial(address, "guess", timeout_s=20)
-        wire.send(b"stranger")
-        assert list(wire) == []
-        wire.close()
+def test_every_frame_arrives_once_and_in_order_however_often_the_connection_breaks(connect):
+    (edge, cloud), draw = connect(), random.Random(0)
+    connect.forward.cut_every = 5 << 20
+    frames = [draw.randbytes(draw.choice([1, 999, 1 << 20, 2_500_000])) for _ in range(30)]
+    for frame in frames:
+        edge.send(frame)
+        cloud.send(frame[::-1])
+    for frame, up, down in zip(frames, cloud, edge, strict=False):
+        assert up == frame == down[::-1]
+    assert connect.forward.connections > 4
 
-    edge, cloud = connect(before_dialling=stranger)
-    edge.send(b"edge")
-    assert next(iter(cloud)) == b"edge"
+
+def test_a_connection_that_dies_in_silence_is_replaced_and_a_long_outage_ends_both_sides(connect):
+    edge, cloud = connect(timeout_s=4)
+    connect.forward.swallowing = True
+    edge.send(b"lost at first")
+    wait_until(lambda: not edge.is_up)
+    connect.forward.swallowing = False
+    assert next(iter(cloud)) == b"lost at first"
+    connect.forward.swallowing = True
+    for side in edge, cloud:
+        with pytest.raises(Outage, match="down for 4 s"):
+            list(side)
+
+
+def test_whoever_is_turned_away_does_not_disturb_the_edge(wire):
+    (ours, clouds), (foreign, _) = certificates.issue(days=1), certificates.issue(days=1)
+    cloud, edge = wire(), wire()
+    address = Listener(cloud, Access("127.0.0.1:0", clouds, "secret")).address
+
+    def turned_away(credentials, secret="secret", session="stranger", abandon=False):
+        dialer = Dialer(stranger := wire(), Access(address, credentials, secret), session, abandon)
+        wait_until(lambda: dialer.obstacle or stranger.has_been_up)
+        time.sleep(0.05)
+        assert not stranger.has_been_up
+        stranger.fail(LinkError("no reason given"))
+        return stranger.failure
+
+    def try_everything():
+        with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as raw:
+            raw.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        turned_away(None)
+        turned_away(clouds)
+        turned_away(replace(foreign, authority=ours.authority))
+        assert "no certificate that goes with" in str(turned_away(foreign))
+        assert "not the one that was invited" in str(turned_away(ours, secret="guess"))
+        assert isinstance(turned_away(ours, abandon=True), PeerGone)
+
+    try_everything()
+    Dialer(edge, Access(address, ours, "secret"), "session")
+    assert edge.wait_until_up(20) and cloud.wait_until_up(20)
+    try_everything()
+    assert "serves another edge" in str(turned_away(ours))
+    edge.send(b"still here")
+    assert next(iter(cloud)) == b"still here"
+
+
+def test_an_expired_certificate_is_refused_by_tls_itself(wire):
+    edges, clouds = certificates.issue(days=-0.01)
+    Dialer(edge := wire(), Access(Listener(cloud := wire(), Access("127.0.0.1:0", clouds)).address, edges), "session")
+    with pytest.raises(Refused, match="no certificate that goes with"):
+        edge.wait_until_up(20)
+    assert not cloud.has_been_up
 
 
 def test_a_frame_out_of_sequence_is_an_error(connect):
     edge, cloud = connect()
     edge.send(Frame("step").encode(sequence=1, sender=-1, receiver=-1))
     with pytest.raises(LinkError, match="Frame 1 came in place of frame 0"):
-        Gateway(cloud, [], "edge", timeout_s=20).receive()
+        Gateway(cloud, [], "edge").receive()
 
 
-def test_the_handshake_names_a_difference(connect):
-    edge, cloud = (Gateway(wire, [], "peer", timeout_s=20) for wire in connect())
-    cloud.send(Frame("hello", {"protocol": 1, "layers": [2, 4, 2]}))
-    with pytest.raises(LinkError, match=r"layers is \[1, 6, 1\] here and \[2, 4, 2\] there"):
-        greet(edge, {"layers": [1, 6, 1]})
+def test_an_oversized_frame_is_refused_at_its_first_piece(connect):
+    edge, cloud = connect()
+    edge.send(bytes(LIMIT + 1))
+    with pytest.raises(LinkError, match="4,194,305 bytes is over the limit"):
+        Gateway(cloud, [], "edge").receive()
+    assert not cloud._partial
+
+
+def test_a_flood_of_sound_frames_is_cut_off(connect):
+    edge, cloud = (Gateway(wire, [(0, 1)], "peer") for wire in connect())
+    for _ in range(20):
+        edge.send(Frame("hidden", {}, {"values": torch.zeros(1_000_000)}), (0, 1))
+    with pytest.raises(LinkError, match="that nobody has asked for"):
+        cloud.receive()
+    assert cloud.bytes < 11 * LIMIT
+
+
+def test_another_protocol_is_named(connect):
+    edge, cloud = (Gateway(wire, [], "peer") for wire in connect())
+    cloud.send(Frame("hello", {"protocol": 2}))
+    threading.Thread(target=cloud.close).start()
+    with pytest.raises(Refused, match="protocol is 1 here and 2 there"):
+        greet(edge, {})
 
 
 @pytest.mark.parametrize(
@@ -103,10 +173,8 @@ def test_the_handshake_names_a_difference(connect):
     [(1, 0, torch.ones(3, 5)), (1, 0, torch.ones(3, 4).double()), (2, 0, torch.ones(3, 4)), (1, 1, torch.ones(3, 4))],
 )
 def test_a_tensor_that_is_not_the_one_due_is_refused(connect, step, microbatch, tensor):
-    edge, cloud = (
-        LinkChannel(Gateway(wire, [(0, 1)], "peer", 20), (0, 1), 0, torch.device("cpu"), torch.float32)
-        for wire in connect()
-    )
+    packaging = Packaging(torch.device("cpu"), torch.float32, Plain(), Noise())
+    edge, cloud = (LinkChannel(Gateway(wire, [(0, 1)], "peer"), (0, 1), 0, packaging) for wire in connect())
     edge.send(step, Transfer(0, 1, microbatch), tensor)
     with pytest.raises(LinkError, match="in place of"):
         cloud.receive(1, Transfer(0, 1, 0), (3, 4))()

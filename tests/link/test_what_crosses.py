@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import struct
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ FIELDS = {
         "ping": set(),
         "step": {"step", "lengths", "order", "norm_type", "loss_scale"},
         "evaluate": {"step", "lengths"},
-        "load": {"attempt", "initial"},
+        "open": {"run_ids", "attempt"},
+        "load": {"step", "initial"},
         "save": {"step", "in_background"},
         "saved": set(),
         "probe": set(),
@@ -29,6 +31,7 @@ FIELDS = {
     },
     "down": {"report": {"rows"}, "pong": {"time"}, "weights": set()},
 }
+HELLO = {"protocol", "model", "seed", "parallelism", "optimizer", "precision", "link", "replicas", "more"}
 TENSOR_FIELDS = {"step", "replica", "microbatch", "stage"}
 
 
@@ -51,12 +54,18 @@ def grpc_messages(stream):
 
 
 def frames(stream):
-    for message in grpc_messages(stream):
+    message = b""
+    for piece in grpc_messages(stream):
+        kind, _, _, size = struct.unpack_from("<BQQQ", piece)
+        assert kind == 1 or len(piece) == 25  # Receipts and the end carry nothing.
+        if kind != 1 or len(message := message + piece[25:]) < size:
+            continue
         metadata = json.loads(message[8 : 8 + int.from_bytes(message[:8], "little")])["__metadata__"]
         assert list(metadata) == ["frame"]
         header = json.loads(metadata["frame"])
         assert header.keys() == {"kind", "fields", "sequence", "sender", "receiver"}
         yield header["kind"], header["fields"], safetensors.numpy.load(message), len(message)
+        message = b""
 
 
 def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
@@ -84,7 +93,7 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
                 assert (values.dtype, values.shape[1:]) == (np.float32, (36,))
                 tensor_bytes[fields["step"]] += size
             elif kind == "hello":
-                assert all(isinstance(value, int | float | None) for key, value in fields.items() if key != "layers")
+                assert {key.split(".")[0] for key in fields} == HELLO
                 assert not tensors
             else:
                 assert fields.keys() == FIELDS[direction][kind]
@@ -102,7 +111,7 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
     # A step is one command, one report and one verdict.
     assert counts["step"] == counts["apply"] == oracle.STEPS
     assert counts["report"] == sum(
-        counts[kind] for kind in FIELDS["up"].keys() - {"ping", "apply", "save", "export", "stop"}
+        counts[kind] for kind in FIELDS["up"].keys() - {"open", "ping", "apply", "save", "export", "stop"}
     )
 
     samples = oracle.read_samples(uneven / "train.jsonl", models["tied"])

@@ -1,0 +1,92 @@
+"""The tensors that would cross the link in a run's first step. The model is loaded a stage or a layer at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from framework.data.batches import IGNORED, Packed
+from framework.link.codecs import Codec
+from framework.link.noise import Noise
+from framework.model.architecture import EMBEDDING, HEAD, Architecture, StageLayers
+from framework.model.chunk import ChunkOptions
+from framework.model.rank_model import RankModel
+from framework.model.weights import Initializer
+
+
+@dataclass(frozen=True)
+class LastCut:
+    """With a row for each position of all the microbatches."""
+
+    guesses: Tensor
+    """The next token, by the public last layers from the cloud's output."""
+    expectations: Tensor
+    """The mean row of the head under that prediction."""
+    gradients: Tensor
+    """As the cloud gets them."""
+
+
+@dataclass(frozen=True)
+class Crossings:
+    architecture: Architecture
+    initial: Initializer
+    codec: Codec
+    noise: Noise
+    device: torch.device
+
+    def table(self, name: str) -> Tensor:
+        name = EMBEDDING if name == HEAD and self.architecture.share_embeddings_and_output_weights else name
+        return self.initial(name, torch.Size(self.architecture.shape(name))).to(self.device, torch.float32)
+
+    @torch.no_grad()
+    def first_cut(self, microbatches: Sequence[Packed], layers: int) -> list[Tensor]:
+        """What the cloud gets from an edge that holds so many first layers."""
+        edge = self._load(StageLayers(range(layers), has_embedding=True, has_head=False)).chunks[0]
+        outputs = (edge(torch.from_numpy(packed.tokens).to(self.device), packed.lengths[0]) for packed in microbatches)
+        return [self._packed(self.noise.add_to(hidden)) for hidden in outputs]
+
+    def last_cut(self, microbatches: Sequence[Packed], received: Sequence[Tensor], first: int, last: int) -> LastCut:
+        """`received` is the first cut. The edge holds so many `first` and `last` layers."""
+        total, hidden = self.architecture.num_layers, list(received)
+        for layer in range(first, total - last):
+            cloud = self._load(StageLayers(range(layer, layer + 1), False, False)).chunks[0]
+            with torch.no_grad():
+                hidden = [cloud(inputs, packed.lengths[0]) for inputs, packed in zip(hidden, microbatches, strict=True)]
+
+        edge, rows = self._load(StageLayers(range(total - last, total), has_embedding=False, has_head=True)), []
+        head = edge.chunks[0].output_layer.weight
+        for output, packed in zip(hidden, microbatches, strict=True):
+            inputs = self._packed(output).detach().requires_grad_()
+            logits = edge.chunks[0](inputs, packed.lengths[0]) @ head.T
+            targets = torch.from_numpy(packed.targets).to(self.device)
+            with edge.queue.deferring([]):  # and so never computing the weights' gradients
+                (gradient,) = torch.autograd.grad(F.cross_entropy(logits, targets, ignore_index=IGNORED), inputs)
+            logits = logits.detach()
+            rows.append((logits.argmax(dim=1), logits.softmax(dim=1) @ head, self._packed(self.noise.add_to(gradient))))
+        return LastCut(*map(torch.cat, zip(*rows, strict=True)))
+
+    def _packed(self, tensor: Tensor) -> Tensor:
+        return self.codec.decode(self.codec.encode(tensor), torch.empty_like(tensor, device="meta")).float()
+
+    def _load(self, part: StageLayers) -> RankModel:
+        group = dist.group.WORLD
+        assert group is not None
+        model = RankModel(self.architecture, {0: part}, ChunkOptions(self.device, group, group))
+        model.to_empty(device=self.device).requires_grad_(False).eval()
+        for name, module, attribute in model.owners():
+            (weight := module.get_parameter(attribute)).copy_(self.initial(name, weight.shape))
+        return model
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Megatron wants a process group, even of one."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

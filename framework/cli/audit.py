@@ -1,0 +1,145 @@
+"""Measures how much of a run's text a cloud could read. It runs here alone, and sends nothing anywhere."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from framework.audit.texts import Truth, microbatches, unrelated_samples
+from framework.cli.overrides import parser_with_overrides, settings_from
+from framework.components import build
+from framework.data.batches import IGNORED, epoch_order
+from framework.data.dataset import load_dataset
+from framework.errors import UserError
+from framework.launch.checks import check_settings, checked_weight_files
+from framework.model.tokenizer import Tokenizer, load_tokenizer
+from framework.placement import place
+from framework.reports.tables import table
+from framework.terminal import console, printable
+
+COLUMNS = {
+    "probe": "text, by a learned probe",
+    "lookup": "text, by the nearest embedding",
+    "prediction": "answers, from the cloud's output",
+    "gradient": "answers, from the gradient",
+}
+_EXAMPLE_TOKENS = 60
+
+
+def main(arguments: Sequence[str]) -> int:
+    options, say = _parse(arguments), console().print
+    settings = settings_from(options)
+    checked = check_settings(settings)
+    model, topology, total = checked.model, checked.schedule.topology, checked.model.architecture.num_layers
+    if not topology.has_link:
+        raise UserError("This run has no link, so nothing leaves the machine. Choose parallelism=ldt or +exp=ldt_sft.")
+    if too_deep := [depth for depth in options.depths or () if not 0 <= depth < total]:
+        raise UserError(f"--depths {too_deep[0]} must be from 0 to {total - 1}, for a model of {total} layers.")
+    tokenizer = load_tokenizer(model)
+    dataset = load_dataset(settings.data, checked.data, tokenizer, model.architecture.max_sequence_length)
+    samples, layers = (
+        dataset.parts["train"],
+        place(model.architecture, topology, settings.parallelism, dataset.workload).layers,
+    )
+    data = microbatches([samples[number] for number in epoch_order(len(samples), settings.seed, 0)[: options.samples]])
+    unrelated = microbatches(unrelated_samples(tokenizer, options.practice_tokens, _read(options.practice_text)))
+    own, truth = (layers[0], layers[-1]), Truth.of(data)
+    depths = [0, total // 8, total // 4] if options.depths is None else options.depths
+    cuts = sorted({own, *((depth, min(depth, total - 1 - depth)) for depth in depths)})
+
+    import torch
+
+    from framework.audit.attacks import attack
+    from framework.audit.crossings import Crossings, alone
+    from framework.link.codecs import Codec
+    from framework.link.noise import Noise
+    from framework.model.weights import initializer
+    from framework.reports.leakage import draw_leakage
+
+    on_gpu = settings.trainer.device != "cpu" and torch.cuda.is_available()
+    crossings = Crossings(
+        model.architecture,
+        initializer(model, checked_weight_files(model), settings.seed),
+        build(Codec, settings.link.codec, "link.codec"),
+        Noise(settings.link.noise, samples.fingerprint()),
+        torch.device("cuda" if on_gpu else "cpu"),
+    )
+    say(printable(f"Model  {model.name}"))
+    say(f"Text   {truth.counted.sum():,} tokens, without the opening that all samples share")
+    guesses = {}
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with alone():
+        for cut in cuts:
+            say(f"Attacking an edge with {cut[0]} first and {cut[1]} last layers", style="dim")
+            guesses[cut] = vars(attack(crossings, data, unrelated, *cut))
+
+    scorers = dict(zip(COLUMNS, [truth.of_text] * 2 + [truth.of_answers] * 2, strict=True))
+    shares = {cut: {name: score(found[name]) for name, score in scorers.items()} for cut, found in guesses.items()}
+    control = {name: score(None) for name, score in scorers.items()}
+    rows = {f"{cut[0]} + {cut[1]}{' (this run)' * (cut == own)}": shares[cut] for cut in cuts}
+    rows["control: the most frequent token"] = control
+    say("\nShare of tokens recovered")
+    say(
+        table(
+            ["edge's layers", *COLUMNS.values()],
+            [[row, *(f"{s:.1%}" for s in of.values())] for row, of in rows.items()],
+        )
+    )
+    _show_example(tokenizer, truth, guesses[own])
+    say("\nThis is a lower bound. These attacks are simple, and see each sample once; a better one recovers more.")
+
+    results = [{"first_layers": cut[0], "last_layers": cut[1], **shares[cut]} for cut in cuts]
+    try:
+        draw_leakage(shares, control, COLUMNS, options.to)
+        options.to.with_suffix(".json").write_text(json.dumps({"cuts": results, "control": control}, indent=2) + "\n")
+    except OSError as error:
+        raise UserError(f"--to {options.to} cannot be written: {error.strerror}.") from None
+    say(printable(f"Plot   {options.to}, with its figures in {options.to.with_suffix('.json')}"))
+    return 0
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = parser_with_overrides("audit", __doc__)
+    parser.add_argument(
+        "--to", type=Path, default=Path("audit.png"), metavar="FILE", help="the plot: .png, .svg or .pdf"
+    )
+    parser.add_argument(
+        "--depths",
+        type=lambda text: [int(depth) for depth in text.split(",") if depth],
+        metavar="N,N",
+        help="layers at either end of the edge, to try beside the run's own; default: 0, an eighth and a quarter",
+    )
+    parser.add_argument("--samples", type=int, default=24, metavar="N", help="of the training data; default: 24")
+    parser.add_argument("--practice-text", type=Path, metavar="FILE", help="public text for the attacker to learn from")
+    parser.add_argument("--practice-tokens", type=int, default=24576, metavar="N", help="default: 24576")
+    options = parser.parse_intermixed_args(arguments)
+    if options.to.suffix not in (".png", ".svg", ".pdf") or not options.to.parent.is_dir():
+        parser.error("--to must end in .png, .svg or .pdf, and be in a folder that exists")
+    if options.samples < 1 or options.practice_tokens < 1:
+        parser.error("--samples and --practice-tokens must be at least 1")
+    return options
+
+
+def _read(file: Path | None) -> str | None:
+    try:
+        return file.read_text("utf-8-sig") if file else None
+    except (OSError, ValueError) as error:
+        raise UserError(f"--practice-text {file} cannot be read as UTF-8 text: {error}") from None
+
+
+def _show_example(tokenizer: Tokenizer, truth: Truth, guesses: dict[str, np.ndarray]) -> None:
+    answered = truth.targets[truth.example] != IGNORED
+    lines = {
+        "The text": truth.tokens[truth.example],
+        "by the probe": guesses["probe"][truth.example],
+        "Its answer": truth.targets[truth.example][answered],
+        "from the output": guesses["prediction"][truth.example][answered],
+        "from the gradient": guesses["gradient"][truth.example][answered],
+    }
+    console().print("\nAn example, at this run's cuts")
+    for heading, tokens in lines.items():
+        text = " ".join(tokenizer.decode(tokens[:_EXAMPLE_TOKENS].tolist()).split())
+        console().print(printable(f"{heading:>17}  {text}"))

@@ -1,0 +1,114 @@
+"""Starts one set of ranks after another, for as long as there is a reason to."""
+
+import socket
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.errors import RunFailed, Stopped, UserError
+from framework.launch.crew import Crew
+from framework.launch.elastic import Capacity
+from framework.launch.lifeline import Cause, Failure
+from framework.launch.preparation import Preparation
+from framework.launch.signals import StopRequest
+from framework.launch.supervisor import Supervisor
+from framework.terminal import complain
+from framework.trainer.job import CLOUD_STOPPING, REGROWING, RankJob
+
+
+@dataclass
+class Attempts:
+    preparation: Preparation
+    crew: Crew
+    request: StopRequest
+    capacity: Capacity = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.capacity = Capacity(self.preparation.settings.parallelism)
+
+    def lead(self) -> dict[str, Any]:
+        """For the leader's site. Only an elastic run takes more than one attempt."""
+        folder, crew, elastic = self.preparation.folder, self.crew, self.capacity.full.elastic
+        while True:
+            ranks, failure = self._attempt()
+            if failure is None:
+                summary, stops = crew.share([folder.summary() if crew.leads else None, crew.notices("stop")])[0]
+                for reason in {*stops, summary["reason"]} & {CLOUD_STOPPING, *stops} - {REGROWING}:
+                    raise Stopped(reason, summary)
+                if summary["reason"] != REGROWING:
+                    return summary
+                self.capacity.regrow()
+            elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
+                raise Stopped(failure.description, self._summarise("stopped", failure.description))
+            elif failure.cause == Cause.RESHAPED and self.capacity.follow(failure.description):
+                continue
+            elif self.request.signal or (folder.summary() or {}).get("status") == "finished":
+                raise _error(failure, ranks)
+            elif failure.cause == Cause.PEER_GONE and elastic:
+                complain(f"{failure.description} Being elastic, it may come back with fewer replicas.", "Warning")
+            elif not self._shrink(failure, ranks):
+                raise _error(failure, ranks)
+
+    def serve(self) -> dict[str, Any]:
+        """For a cloud of its own. It stays for as long as the edge has more jobs, or for good with `link.stay`."""
+        stays = self.preparation.settings.link.stay
+        while True:
+            ranks, failure = self._attempt()
+            greetings, stops = self.crew.share([self.crew.notices("hello"), self.crew.notices("stop")])[0]
+            cause, signals = failure and failure.cause, [reason for reason in stops if reason != REGROWING]
+            if signals or (cause == Cause.OUTAGE and not stays):
+                reason = signals[0] if signals or not failure else failure.description
+                raise Stopped(reason, self._summarise("stopped", reason))
+            if failure and self._shrink(failure, ranks):
+                continue
+            if stops and cause in (None, Cause.INTERRUPTED):
+                self.capacity.regrow()
+            elif failure and cause != Cause.DISMISSED:
+                if not (greetings and (stays or any(greetings))):
+                    raise _error(failure, ranks)
+                if cause != Cause.RESHAPED:
+                    complain(_error(failure, ranks), "Warning")
+            elif not (stays or any(greetings)):
+                return self._summarise("finished", None)
+
+    def _attempt(self) -> tuple[RankJob, Failure | None]:
+        preparation, crew = self.preparation, self.crew
+        ranks, job = preparation.jobs(self.capacity.settings, crew, self.capacity.lost_devices)
+        if crew.leads:
+            preparation.folder.forget_summary()
+
+        def started(pids: dict[int, int]) -> None:
+            if ranks.settings.link.site == "cloud":  # Elsewhere, the leader writes it.
+                own = [{"site": "cloud", "rank": r, "host": socket.gethostname(), "pid": p} for r, p in pids.items()]
+                everyone = [rank for theirs in crew.share(own) for rank in theirs]
+                if crew.leads:
+                    preparation.folder.write_ranks(everyone)
+
+        failure = Supervisor(ranks, job, crew, self._stop_reason).run(started)
+        is_ours = failure and failure.cause in (Cause.FAULT, Cause.BAD_STATE, Cause.MISTAKE)
+        if is_ours and crew.leads and ranks.settings.link.site != "both":
+            from framework.launch.farewells import abandon
+
+            abandon(ranks.settings.link, ranks.session)
+        return ranks, failure
+
+    def _stop_reason(self) -> str | None:
+        return f"{self.request.signal} has come." if self.request.signal else self.capacity.stop_reason()
+
+    def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
+        """Under torchrun, that is the agent's job."""
+        if shrunk := not self.crew.world_size and self.capacity.shrink(failure, ranks):
+            complain(f"{_error(failure, ranks)} The run goes on with dp={self.capacity.settings.dp}.", "Warning")
+        return shrunk
+
+    def _summarise(self, status: str, reason: str | None) -> dict[str, Any]:
+        return self.crew.share(self.preparation.summarise(status, reason) if self.crew.leads else None)[0]
+
+
+def _error(failure: Failure, ranks: RankJob) -> Exception:
+    if failure.cause == Cause.MISTAKE:
+        return UserError(failure.description)
+    if failure.cause not in (Cause.FAULT, Cause.BAD_STATE):
+        return RunFailed(failure.description)
+    grid = ranks.placement.grid
+    label = grid.label(failure.rank) if failure.rank in grid.ranks else f"rank {failure.rank}"
+    return RunFailed(f"{label.capitalize()} {failure.description}", failure.traceback)

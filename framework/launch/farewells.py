@@ -1,0 +1,36 @@
+"""What a launcher tells the other site when its ranks cannot. Silence would look like a link that is down."""
+
+import contextlib
+import secrets
+
+from framework.errors import HorseshoeError, PeerGone
+from framework.link.addresses import address_and_credentials
+from framework.link.gateway import Gateway
+from framework.link.handshake import greet
+from framework.link.transport import Access, Dialer, Listener
+from framework.link.wire import Wire
+from framework.settings import LinkSettings
+
+_BRIEF_S, _RESTART_S, _HELLO_BYTES = 2.0, 30.0, 1 << 20
+
+
+def abandon(settings: LinkSettings, session: str) -> None:
+    """Says that this site's ranks have failed."""
+    wire = Wire(settings, _RESTART_S, _HELLO_BYTES)
+    with contextlib.suppress(HorseshoeError), contextlib.closing(wire):
+        access = Access(*address_and_credentials(settings))
+        if settings.site == "edge":
+            Dialer(wire, access, session, abandon=True)
+            wire.wait_until_up(_BRIEF_S)
+        else:
+            wire.fail(PeerGone("This job is over."))
+            Listener(wire, access).has_told.wait(_BRIEF_S)
+
+
+def dismiss(settings: LinkSettings) -> None:
+    """Lets a cloud go that has stayed for the next job of a sweep."""
+    wire = Wire(settings, _RESTART_S, _HELLO_BYTES)
+    with contextlib.suppress(HorseshoeError), contextlib.closing(wire):
+        Dialer(wire, Access(*address_and_credentials(settings)), secrets.token_hex())
+        if wire.wait_until_up(_RESTART_S):
+            greet(Gateway(wire, [], "cloud"), {"goodbye": True})

@@ -1,0 +1,96 @@
+"""How hidden states and their gradients are packed for the link."""
+
+import abc
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from framework.components import build
+from framework.settings import RankSettings
+
+_BLOCK = 64
+
+
+class Codec(abc.ABC):
+    """Both sites build their own. What is not finite must stay so, or a bad step would not be dropped."""
+
+    @abc.abstractmethod
+    def encode(self, tensor: Tensor) -> dict[str, Tensor]:
+        """`tensor` is tokens x width."""
+
+    @abc.abstractmethod
+    def decode(self, parts: Mapping[str, Tensor], like: Tensor) -> Tensor:
+        """`like` is on the meta device, and has the shape and the dtype that are due. To raise is to refuse a frame."""
+
+
+class Plain(Codec):
+    def encode(self, tensor: Tensor) -> dict[str, Tensor]:
+        return {"values": tensor}
+
+    def decode(self, parts: Mapping[str, Tensor], like: Tensor) -> Tensor:
+        return _part(parts, "values", like.shape, like.dtype)
+
+
+class Bfloat16(Codec):
+    def encode(self, tensor: Tensor) -> dict[str, Tensor]:
+        return {"values": tensor.bfloat16()}
+
+    def decode(self, parts: Mapping[str, Tensor], like: Tensor) -> Tensor:
+        return _part(parts, "values", like.shape, torch.bfloat16).to(like.dtype)
+
+
+@dataclass
+class Rotated(Codec):
+    """Rounds to evenly spaced levels, with one bfloat16 scale for each group of values.
+
+    A few channels of a trained model are thousands of times larger than the rest, and would leave those no levels.
+    So each block of 64 values is first rotated by a Hadamard matrix, which spreads an outlier over all of it.
+    A NaN or an infinity travels in its group's scale.
+    """
+
+    bits: Literal[4, 8]
+    group: Literal[16, 32, 64]
+
+    def encode(self, tensor: Tensor) -> dict[str, Tensor]:
+        blocks = F.pad(tensor.float().flatten(), (0, -tensor.numel() % _BLOCK)).view(-1, _BLOCK)
+        groups, middle = (blocks @ _hadamard(tensor.device)).view(-1, self.group), (2**self.bits - 1) / 2
+        scales = (groups.abs().amax(dim=1, keepdim=True) / (middle + 0.5)).bfloat16()
+        codes = (groups / scales + middle).nan_to_num_().round_().clamp_(0, 2 * middle).to(torch.uint8)
+        return {"codes": codes if self.bits == 8 else codes[:, 0::2] << 4 | codes[:, 1::2], "scales": scales}
+
+    def decode(self, parts: Mapping[str, Tensor], like: Tensor) -> Tensor:
+        groups = math.ceil(like.numel() / _BLOCK) * _BLOCK // self.group
+        codes = _part(parts, "codes", (groups, self.group * self.bits // 8), torch.uint8)
+        if self.bits == 4:
+            codes = torch.stack([codes >> 4, codes & 15], dim=2).flatten(1)
+        values = (codes - (2**self.bits - 1) / 2) * _part(parts, "scales", (groups, 1), torch.bfloat16)
+        blocks = values.view(-1, _BLOCK) @ _hadamard(codes.device)
+        return blocks.flatten()[: like.numel()].view(like.shape).to(like.dtype)
+
+
+def token_bytes(settings: RankSettings, width: int) -> float:
+    """What one token's hidden state takes on the link."""
+    sample = torch.linspace(-1, 1, 64 * width).view(64, width).to(getattr(torch, settings.precision.param_dtype))
+    parts = build(Codec, settings.link.codec, "link.codec").encode(sample)
+    sizes: list[int] = [part.nbytes for part in parts.values()]
+    return sum(sizes) / 64
+
+
+@functools.cache
+def _hadamard(device: torch.device) -> Tensor:
+    """It is its own inverse."""
+    two = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=device)
+    return functools.reduce(torch.kron, [two] * (_BLOCK.bit_length() - 1)) / math.sqrt(_BLOCK)
+
+
+def _part(parts: Mapping[str, Tensor], name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    found = {key: (list(part.shape), part.dtype) for key, part in parts.items()}
+    if found.get(name) != (list(shape), dtype):
+        raise ValueError(f"it has {found!s:.200} in place of {name} of {list(shape)} in {dtype}")
+    return parts[name]

@@ -1,0 +1,26 @@
+"""Gaussian noise on what the edge sends. It gives no formal guarantee; `horseshoe audit` measures what it does."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Noise:
+    level: float = 0.0
+    """The standard deviation, as a multiple of each token's root mean square."""
+    key: str = ""
+    """Which the cloud must not know, or it could draw the same noise and take it away."""
+
+    def add_to(self, tensor: Tensor) -> Tensor:
+        """The same tensor always gets the same noise, so a run can be repeated."""
+        if not self.level:
+            return tensor
+        values = tensor.float()
+        seed = hashlib.sha256(self.key.encode() + values.cpu().numpy().tobytes()).digest()
+        drawn = np.random.default_rng(int.from_bytes(seed)).standard_normal(values.shape, dtype=np.float32)
+        sizes = values.square().mean(dim=1, keepdim=True).sqrt()
+        return (values + self.level * sizes * torch.from_numpy(drawn).to(tensor.device)).to(tensor.dtype)

@@ -1,0 +1,160 @@
+"""Connects a wire over gRPC. The edge dials, again and again if need be, and the cloud listens."""
+
+import hmac
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+
+from framework.errors import LinkError, PeerGone, Refused
+from framework.link.certificates import CLOUD_NAME, EDGE_NAME, Credentials
+from framework.link.wire import HEADER, PIECE_BYTES, Wire
+
+_SERVICE, _METHOD = "horseshoe.Link", "Exchange"
+_REDIAL_S = 0.25
+_TLS_FAULTS = {
+    "CERTIFICATE_VERIFY_FAILED|not in peer certificate": "has no certificate that goes with those in link.certs",
+    "WRONG_VERSION_NUMBER": "does not speak TLS. Give it link.certs too",
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    address: str
+    """HOST:PORT. A cloud's port may be 0, for any free one."""
+    credentials: Credentials | None = None
+    secret: str = ""
+    """That the edge must know too."""
+
+
+class Dialer:
+    """`session` tells the cloud that a new connection is the old edge's. With `abandon`, it says that that has died."""
+
+    def __init__(self, wire: Wire, access: Access, session: str, abandon: bool = False) -> None:
+        self._wire, self._access, self._session, self._abandon = wire, access, session, abandon
+        self.obstacle = ""
+        """Why the latest attempt came to nothing."""
+        threading.Thread(target=self._keep_dialling, name="link-dialer", daemon=True).start()
+
+    def _keep_dialling(self) -> None:
+        wire = self._wire
+        while not wire.is_over:
+            purpose = "abandon" if self._abandon else "return" if wire.has_been_up else "join"
+            metadata = [("secret", self._access.secret), ("session", self._session), ("purpose", purpose)]
+            connection = wire.connect()
+            with self._channel() as channel:
+                try:
+                    call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
+                    for message in call(wire.departures(connection), metadata=metadata):
+                        wire.arrive(connection, message)
+                except grpc.RpcError as error:
+                    self._judge(error.code(), error.details() or "")
+            wire.disconnect(connection)
+            time.sleep(_REDIAL_S)
+
+    def _judge(self, code: grpc.StatusCode, details: str) -> None:
+        cloud, self.obstacle = f"The cloud at {self._access.address}", details[-200:]
+        if code == grpc.StatusCode.PERMISSION_DENIED:
+            self._wire.fail(Refused(f"{cloud} has turned this edge away: {details:.200}"))
+        elif code == grpc.StatusCode.ABORTED:
+            self._wire.fail(PeerGone(f"{cloud} has ended this job. Its output says why."))
+        elif code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+            self._wire.fail(LinkError(f"A message is oversized: {details:.200}"))
+        for pattern, fault in _TLS_FAULTS.items():
+            if re.search(pattern, details) and not self._wire.has_been_up:
+                self._wire.fail(Refused(f"{cloud} {fault}."))
+
+    def _channel(self) -> grpc.Channel:
+        options, credentials = _options(self._wire.timeout_s), self._access.credentials
+        if credentials is None:
+            return grpc.insecure_channel(self._access.address, options=options)
+        pems = (pem.encode() for pem in (credentials.authority, credentials.key, credentials.certificate))
+        options.append(("grpc.ssl_target_name_override", CLOUD_NAME))
+        return grpc.secure_channel(self._access.address, grpc.ssl_channel_credentials(*pems), options)
+
+
+class Listener:
+    """Serves the first edge that joins, and from then on no other. Whoever is turned away leaves the wire alone."""
+
+    def __init__(self, wire: Wire, access: Access) -> None:
+        self._wire, self._access, self._session, self._admitting = wire, access, "", threading.Lock()
+        self.has_told = threading.Event()
+        """That its job is over, to an edge that came back."""
+        methods = {_METHOD: grpc.stream_stream_rpc_method_handler(self._exchange)}
+        handlers = [grpc.method_handlers_generic_handler(_SERVICE, methods)]
+        server = grpc.server(
+            ThreadPoolExecutor(8), handlers, options=_options(wire.timeout_s), maximum_concurrent_rpcs=8
+        )
+        try:
+            if credentials := access.credentials:
+                identity = credentials.key.encode(), credentials.certificate.encode()
+                tls = grpc.ssl_server_credentials([identity], credentials.authority.encode(), require_client_auth=True)
+                port = server.add_secure_port(access.address, tls)
+            else:
+                port = server.add_insecure_port(access.address)
+        except RuntimeError:
+            raise Refused(f"Nothing can listen on link.address={access.address}: it is taken, or not ours.") from None
+        server.start()
+        wire.release = lambda: server.stop(grace=2).wait()
+        self.address = f"{access.address.rpartition(':')[0]}:{port}"
+
+    def _exchange(self, messages: Iterable[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        with self._admitting:
+            self._admit(context)
+            connection = self._wire.connect()
+
+        def collect() -> None:
+            try:
+                for message in messages:
+                    self._wire.arrive(connection, message)
+            except grpc.RpcError:
+                pass  # The edge dials again, or the wire gives up.
+            self._wire.disconnect(connection)
+
+        threading.Thread(target=collect, name="link-listener", daemon=True).start()
+        yield from self._wire.departures(connection)
+
+    def _admit(self, context: grpc.ServicerContext) -> None:
+        wire, offered = self._wire, dict(context.invocation_metadata())
+        session, purpose = offered.get("session", ""), offered.get("purpose")
+        is_edge = self._access.credentials is None or EDGE_NAME.encode() in (context.peer_identities() or ())
+        if not (is_edge and session and _same(offered.get("secret", ""), self._access.secret)):
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "it is not the one that was invited.")
+        if purpose == "join" and not self._session and not wire.is_over:
+            self._session = session
+        is_ours = _same(session, self._session)
+        if purpose == "abandon" and is_ours:
+            wire.fail(PeerGone("The edge has ended this job. Its output says why."))
+        if purpose != "join" and (wire.is_over or not is_ours):
+            self.has_told.set()
+            context.abort(grpc.StatusCode.ABORTED, "That job is over.")
+        if wire.is_over or (not is_ours and (wire.is_closing or not wire.is_up)):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "It is still winding up the job before.")
+        if not is_ours:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "it serves another edge.")
+
+
+def _same(offered: str, expected: str) -> bool:
+    return hmac.compare_digest(offered.encode(), expected.encode())
+
+
+def _options(timeout_s: float) -> list[tuple[str, int | str]]:
+    """Keep-alives find a connection that has died in silence, and hold a NAT's door open."""
+    patience_ms = int(1e3 * min(20.0, timeout_s / 3))
+    return [
+        ("grpc.max_receive_message_length", HEADER.size + PIECE_BYTES),
+        ("grpc.keepalive_time_ms", patience_ms // 2),
+        ("grpc.keepalive_timeout_ms", patience_ms),
+        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.min_reconnect_backoff_ms", patience_ms),  # which is how long one attempt may take
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        ("grpc.so_reuseport", 0),
+    ]

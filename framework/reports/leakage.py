@@ -1,0 +1,32 @@
+"""The picture of an audit."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.ticker import PercentFormatter
+
+from framework.reports.drawing import figure, render
+
+_PANELS = {"Text, at the first cut": ("probe", "lookup"), "Answers, at the last cut": ("gradient", "prediction")}
+
+
+def draw_leakage(
+    shares: Mapping[tuple[int, int], Mapping[str, float]],
+    control: Mapping[str, float],
+    names: Mapping[str, str],
+    file: Path,
+) -> None:
+    """`shares` are by the edge's first and last layers."""
+    cuts = [f"{first} + {last}" for first, last in shares]
+    with figure(9, 3.6) as drawn:
+        for axes, (title, attacks) in zip(drawn.subplots(1, 2, sharey=True), _PANELS.items(), strict=True):
+            for attack in attacks:
+                axes.plot(
+                    cuts, [found[attack] for found in shares.values()], "o-", label=names[attack].partition(", ")[2]
+                )
+            axes.axhline(control[attacks[0]], color="grey", linestyle=":", label="the most frequent token")
+            axes.set(title=title, xlabel="the edge's first + last layers", ylim=(-0.03, 1.03))
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.legend(loc="best")
+        drawn.supylabel("tokens recovered, at least", size="medium")
+        file.write_bytes(render(drawn, file.suffix.removeprefix(".")))

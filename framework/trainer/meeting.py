@@ -1,0 +1,69 @@
+"""How the roots of the two sites come together: the connection, and the terms that they must agree on."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from framework.errors import Dismissed, Interrupted, Refused, Reshaped
+from framework.link.addresses import address_and_credentials
+from framework.link.gateway import Gateway
+from framework.link.handshake import compare, greet
+from framework.link.transport import Access, Dialer, Listener
+from framework.run_folder import flatten
+from framework.terminal import console, printable
+from framework.trainer.job import RankJob
+
+
+def connect_apart(gateway: Gateway, job: RankJob, interruption: Callable[[], str | None]) -> None:
+    """The cloud waits for as long as it takes, and the edge for `trainer.timeout_s`."""
+    wire, access, say = gateway.wire, Access(*address_and_credentials(job.settings.link)), console().print
+    if job.settings.link.site == "cloud":
+        Listener(wire, access)
+        dialer, waiting = None, f"Waiting for an edge on {access.address}"
+    else:
+        dialer, waiting = Dialer(wire, access, job.session), f"Waiting for the cloud at {access.address}"
+    say(printable(f"{waiting}, {'with mutual TLS' if access.credentials else 'in plain text'}."))
+    deadline = time.monotonic() + wire.timeout_s
+    while not wire.wait_until_up(0.2):
+        if reason := interruption():
+            raise Interrupted(reason)
+        if dialer and time.monotonic() > deadline:
+            raise Refused(
+                f"The cloud at {access.address} did not answer within trainer.timeout_s={wire.timeout_s:g} "
+                f"({dialer.obstacle}). Check link.address, and that both sites or neither have link.certs."
+            )
+    say(f"The {gateway.peer} is here.")
+
+
+def shake_hands(gateway: Gateway, job: RankJob, on_hello: Callable[[bool], None]) -> None:
+    """`on_hello` learns whether the other site means to come back after this job."""
+    ours, dp = _terms(job), job.placement.grid.replicas
+    theirs = greet(gateway, {**ours, "replicas": dp, "more": job.more_jobs})
+    if theirs.get("goodbye") is True:
+        gateway.close()
+        raise Dismissed("The edge has no more jobs.")
+    reshaped = job.settings.parallelism.elastic and theirs.get("replicas") != dp
+    on_hello(theirs.get("more") is True or reshaped)
+    compare(gateway, ours, theirs)
+    if reshaped:
+        gateway.close()
+        raise Reshaped(str(theirs.get("replicas")))
+
+
+def _terms(job: RankJob) -> dict[str, Any]:
+    """The learning rate, the clipping and the order of actions are not among them: the edge sends those each step."""
+    settings, architecture = job.settings, job.source.architecture
+    sizes = "pp", "tp", "edge_tp", "elastic", *(() if settings.parallelism.elastic else ("dp", "edge_dp"))
+    draws = job.weight_files is None or architecture.hidden_dropout or architecture.attention_dropout
+    return flatten(
+        {
+            "model": {**asdict(architecture), "weights": job.weights_fingerprint},
+            "seed": settings.seed if draws else None,
+            "parallelism": {key: getattr(settings.parallelism, key) for key in sizes}
+            | {"layers": job.placement.layers},
+            "optimizer": {key: value for key, value in settings.optimizer.algorithm.items() if key != "lr"},
+            "precision": {"dtype": settings.precision.dtype, "param_dtype": settings.precision.param_dtype},
+            "link": {"codec": settings.link.codec},
+        }
+    )

@@ -1,0 +1,45 @@
+"""A plain TCP forward on loopback, as an SSH tunnel is, that a test can cut."""
+
+import contextlib
+import socket
+import threading
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Forward:
+    def __init__(self, port):
+        self._target, self._listener = ("127.0.0.1", port), socket.create_server(("127.0.0.1", 0))
+        self.port, self.connections, self.carried = self._listener.getsockname()[1], 0, 0
+        self.swallowing = False
+        """As a dead route does: nothing gets through, and nobody is told."""
+        self.cut_every = None
+        """So many bytes, a connection is broken off."""
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while True:
+            near, _ = self._listener.accept()
+            try:
+                far = socket.create_connection(self._target)
+            except OSError:
+                near.close()
+                continue
+            self.connections += 1
+            for source, sink in (near, far), (far, near):
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=self._carry, args=(source, sink), daemon=True).start()
+
+    def _carry(self, source, sink):
+        carried, is_dead = 0, False
+        with contextlib.suppress(OSError):
+            while (data := source.recv(1 << 16)) and not (self.cut_every and carried > self.cut_every):
+                if not (is_dead := is_dead or self.swallowing):
+                    sink.sendall(data)
+                    carried, self.carried = carried + len(data), self.carried + len(data)
+        for end in (source,) if is_dead or self.swallowing else (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

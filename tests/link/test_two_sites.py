@@ -1,0 +1,236 @@
+"""An edge and a cloud with a command each."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import time
+from concurrent.futures import Future
+from threading import Thread
+
+import pytest
+import torch
+
+import framework
+from experiments.faults.injection import injecting
+from framework import RunFailed, UserError
+from framework.cli.certs import main as make_certs
+from framework.errors import Stopped
+from framework.link import certificates
+from framework.run_folder import RunFolder
+from tests import oracle
+from tests.helpers import Command, Torchrun, wait_until
+from tests.link.forward import Forward, free_port
+from tests.plugins import callback
+
+TINY = "model=tiny", "model.architecture.num_layers=4", "parallelism=ldt", "trainer.threads=1", "trainer.device=cpu"
+
+
+@pytest.fixture(scope="module")
+def certs(tmp_path_factory):
+    make_certs(["--to", str(folder := tmp_path_factory.mktemp("certs"))])
+    return folder
+
+
+class Sites:
+    """Starts either in the background. They meet through a forward, as through an SSH tunnel."""
+
+    def __init__(self, certs, folder):
+        self.certs, self.folder, self.port = certs, folder, free_port()
+        self.forward, self.run = Forward(self.port), RunFolder(folder / "edge")
+
+    def overrides(self, site):
+        port = self.port if site == "cloud" else self.forward.port
+        return [f"link.site={site}", f"link.address=127.0.0.1:{port}", f"link.certs={self.certs / site}"]
+
+    def start(self, site, *overrides, folder=None):
+        config, outcome = framework.compose([*self.overrides(site), "callbacks=[]", *overrides]), Future()
+
+        def work():
+            try:
+                outcome.set_result(framework.train(config, self.folder / (folder or site)))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        Thread(target=work, daemon=True).start()
+        return outcome
+
+    def wait_for_step(self, step):
+        wait_until(lambda: self.run.furthest_step() >= step)
+
+
+@pytest.fixture
+def sites(certs, tmp_path):
+    return Sites(certs, tmp_path)
+
+
+def weights(run):
+    return oracle.flat(oracle.load(run.path / "hf").parameters())
+
+
+def test_keys_are_for_their_owner_only_and_never_overwritten(certs):
+    assert {stat.S_IMODE(file.stat().st_mode) for file in certs.glob("*/key.pem")} == {0o600}
+    assert sorted(file.name for file in certs.iterdir()) == ["cloud", "edge"]
+    with pytest.raises(UserError, match="holds certificates already"):
+        make_certs(["--to", str(certs)])
+
+
+def test_mistakes_are_named_before_anything_listens_or_dials(train, certs, tmp_path):
+    certificates.write_credentials(tmp_path / "old", certificates.issue(days=-0.01)[0])
+    edge = "parallelism=ldt link.site=edge link.address=127.0.0.1"
+    mistakes = {
+        "parallelism=ldt link.site=cloud link.address=0.0.0.0:7443": "may not be in plain text",
+        "parallelism=ldt link.site=edge link.address=cloud.example.org": "set link.certs=certs/edge",
+        "parallelism=ldt link.site=edge": "link.address=null must be HOST or HOST:PORT",
+        "parallelism=ldt link.address=127.0.0.1": "Set link.site=edge or link.site=cloud",
+        "link.site=cloud": "Choose parallelism=ldt",
+        f"{edge} link.certs={certs}/cloud": "is for another role",
+        f"{edge} link.certs={certs}": "must be the edge's folder",
+        f"{edge} link.certs={tmp_path}/old": "has expired",
+    }
+    for overrides, message in mistakes.items():
+        with pytest.raises(UserError, match=message):
+            train(*overrides.split())
+
+
+def test_the_edge_may_start_first_and_a_link_that_keeps_breaking_changes_nothing(
+    sites, models, uneven, tmp_path, capfd
+):
+    common = [*oracle.overrides(models["tied"], uneven)[:-1], "parallelism=ldt", "parallelism.pp=3"]
+    sites.forward.cut_every = 400_000
+    edge = sites.start("edge", *common, "callbacks=[evaluate,checkpoint,export]", *callback("Slow", seconds=0.6))
+    wait_until(lambda: "Waiting for the cloud at 127.0.0.1" in capfd.readouterr().out)
+    bare = shutil.copytree(models["tied"], tmp_path / "bare", ignore=shutil.ignore_patterns("token*", "chat*"))
+    cloud = sites.start(
+        "cloud", *common, f"model.path={bare}", "data.path=/nowhere", "optimizer.lr=7", "callbacks=[wandb]"
+    )
+    assert edge.result()["status"] == cloud.result()["status"] == "finished"
+    oracle.assert_invariant(sites.run, oracle.fine_tune(models["tied"], uneven))
+    assert sites.forward.connections > 3
+    left = {file.name for file in (tmp_path / "cloud").rglob("*") if file.is_file()}
+    parts = {f"rank-{rank}.{suffix}" for rank in (1, 2) for suffix in ("json", "safetensors")}
+    assert left == {"run.json", "config.yaml", "ranks.json", "summary.json", *parts}
+    assert "data" not in RunFolder(tmp_path / "cloud").config()
+
+
+def test_a_long_outage_stops_both_at_a_step_that_they_share(sites, train, capfd):
+    common = [*TINY, "parallelism.pp=3", "trainer.steps=8", "trainer.timeout_s=6", "trainer.resume=auto"]
+    cloud = sites.start("cloud", *common)
+    wait_until(lambda: "Waiting for an edge" in capfd.readouterr().out)
+    edge = sites.start("edge", *common, *callback("Slow"))
+    sites.wait_for_step(2)
+    sites.forward.swallowing = True
+    for site in edge, cloud:
+        with pytest.raises(Stopped, match="The link has been down for 6 s"):
+            site.result()
+    reached = sites.run.summary()["steps"]
+    assert sites.run.summary()["status"] == RunFolder(sites.folder / "cloud").summary()["status"] == "stopped"
+
+    sites.forward.swallowing = False
+    cloud = sites.start("cloud", *common, folder="a new folder")
+    wait_until(lambda: "Waiting for an edge" in capfd.readouterr().out)
+    sites.start("edge", *common, "callbacks=[export]").result()
+    assert cloud.result()["status"] == "finished"
+    assert any(
+        f"Resume after step {step}," in out for out in [capfd.readouterr().out] for step in (reached - 1, reached)
+    )
+    assert torch.equal(weights(sites.run), weights(train(*common, "callbacks=[export]")))
+
+
+def test_both_sites_name_what_they_disagree_on(sites, models):
+    cloud = sites.start("cloud", *TINY, "link/codec=int8", "optimizer.weight_decay=0.5")
+    edge = sites.start("edge", *TINY, "parallelism.layers=[2,1,1]")
+    for site, layers in (edge, r"\[2, 1, 1\] here and \[1, 2, 1\]"), (cloud, r"\[1, 2, 1\] here and \[2, 1, 1\]"):
+        with pytest.raises(
+            UserError, match=f"parallelism.layers is {layers} there; optimizer.weight_decay.*link.codec"
+        ):
+            site.result()
+
+
+@pytest.mark.parametrize(
+    ("fault", "other"), [(callback("Raise"), "cloud"), (callback("Signal", rank=1, name="SIGKILL"), "edge")]
+)
+def test_a_site_that_fails_tells_the_other_at_once(sites, fault, other):
+    started = {"cloud": sites.start("cloud", *TINY), "edge": sites.start("edge", *TINY, *fault)}
+    assert all(isinstance(site.exception(), RunFailed) for site in started.values())
+    assert "has ended this job" in str(started[other].exception())
+
+
+def test_a_signal_to_the_cloud_stops_both_with_a_checkpoint(sites):
+    cloud = sites.start("cloud", *TINY)
+    edge = sites.start("edge", *TINY, *callback("Signal", rank=1, name="SIGTERM"), *callback("Slow"))
+    assert [str(site.exception()) for site in (edge, cloud)] == [
+        "The cloud has been asked to stop.",
+        "SIGTERM has come.",
+    ]
+    assert list(sites.folder.glob(f"cloud/checkpoints/*/{sites.run.checkpoints()['newest']}/cloud/*.safetensors"))
+
+
+def test_the_edge_follows_an_elastic_cloud_down_and_up_again(sites, train):
+    common = [*TINY, "parallelism.dp=2", "parallelism.elastic=true", "trainer.steps=16", "trainer.batch_size=4"]
+    faulty = injecting([("SIGKILL", "backward", 2, 3)], sites.folder)
+    cloud = sites.start("cloud", *common, *faulty, "parallelism.regrow_s=4")
+    sites.start("edge", *common, *faulty, *callback("Slow", seconds=0.4)).result()
+    assert cloud.result()["status"] == "finished"
+    replicas = [row["train/replicas"] for row in sites.run.metrics()]
+    assert (replicas[:3], replicas[-1]) == ([2, 2, 1], 2)
+    expected = [row["train/loss"] for row in train(*TINY, *common[-2:]).metrics()]
+    assert [row["train/loss"] for row in sites.run.metrics()] == pytest.approx(expected, rel=1e-4)
+
+
+def test_one_cloud_command_serves_a_whole_sweep(sites, train, tmp_path):
+    cloud = sites.start("cloud", *TINY)
+    sweep = "-m", "optimizer.lr=0.01,0.001", "trainer.steps=2", "callbacks=[]", f"hydra.sweep.dir={tmp_path}/sweep"
+    assert Command("train", *TINY, *sites.overrides("edge"), *sweep).wait().code == 0
+    assert cloud.result(timeout=60)["status"] == "finished"
+    alone = train(*TINY, "optimizer.lr=0.001").metrics()[-1]
+    assert RunFolder(tmp_path / "sweep/1").metrics()[-1]["train/loss"] == alone["train/loss"]
+
+
+def test_on_two_machines_with_a_cable_that_is_pulled_in_mid_step(machines, certs, models, uneven, tmp_path):
+    """The cloud runs under torchrun, and an empty file system hides the data from it."""
+    (_, at_edge), (address, at_cloud) = machines
+    for site in "edge", "cloud":
+        (tmp_path / site).mkdir()
+    common = [
+        *oracle.overrides(models["tied"], uneven)[:-1],
+        "parallelism=ldt",
+        "parallelism.tp=2",
+        "trainer.timeout_s=15",
+    ]
+    hidden = [*at_cloud, "unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(uneven)]
+    assert subprocess.run([*hidden, "cat", uneven / "train.jsonl"], capture_output=True).returncode != 0
+    listening = "link.site=cloud", "link.address=0.0.0.0:7443", f"link.certs={certs}/cloud"
+    options = ["--master-addr=127.0.0.1", "--nproc-per-node=2"]
+    cloud = Torchrun(options, *common, *listening, cwd=tmp_path / "cloud", prefix=hidden)
+    wait_until(lambda: b":7443" in subprocess.check_output([*at_cloud, "ss", "-ltn"]))
+    dialling = "link.site=edge", f"link.address={address}", f"link.certs={certs}/edge", "link.delay_ms=150"
+    edge = Command(
+        *("train", *common, *dialling, "hydra.run.dir=run", "callbacks=[evaluate,checkpoint,export]"),
+        cwd=tmp_path / "edge",
+        program=[*at_edge, sys.executable, "-m", "framework"],
+    )
+    run = RunFolder(tmp_path / "edge/run")
+    wait_until(lambda: run.furthest_step() >= 2)
+    subprocess.run([*at_edge, "ip", "link", "set", "cable", "down"], check=True)
+    ports = [line.split()[3] for line in subprocess.check_output([*at_edge, "ss", "-Hltn"], text=True).splitlines()]
+    time.sleep(9)  # longer than the keep-alives take to give the connection up
+    assert run.furthest_step() < oracle.STEPS
+    subprocess.run([*at_edge, "ip", "link", "set", "cable", "up"], check=True)
+
+    assert (edge.wait().code, cloud.wait().code) == (0, 0), (edge.err, cloud.err)
+    assert all(port.startswith("127.0.0.1:") for port in ports)  # Nobody could have called the edge.
+    oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
+    assert [rank["site"] for rank in json.loads((run.path / "ranks.json").read_text())] == ["edge", "cloud", "cloud"]
+    assert edge.survivors() == cloud.survivors() == []
+
+
+def test_ctrl_c_ends_a_cloud_that_is_waiting(sites, tmp_path):
+    cloud = Command("train", *TINY, *sites.overrides("cloud"), cwd=tmp_path)
+    assert cloud.process.stdout.readline().startswith("Waiting for an edge on 127.0.0.1")
+    os.killpg(cloud.process.pid, signal.SIGINT)
+    assert cloud.wait().code == 3
+    assert cloud.survivors() == []
