@@ -60,10 +60,20 @@ class RunFolder:
             except FileExistsError:
                 raise self.taken() from None
             except BlockingIOError:
-                raise UserError(f"The run in {self.path} is still going. Stop it first.") from None
+                raise self._busy() from None
             except OSError as error:
                 raise UserError(f"The run folder {self.path} cannot be written: {error}. Set hydra.run.dir.") from None
             yield
+
+    def check_idle(self) -> None:
+        try:
+            with (self.path / "run.json").open() as file:
+                _lock(file)
+        except BlockingIOError:
+            raise self._busy() from None
+
+    def _busy(self) -> UserError:
+        return UserError(f"The run in {self.path} is still going. Stop it first.")
 
     def taken(self) -> UserError:
         return UserError(

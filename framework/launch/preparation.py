@@ -132,6 +132,7 @@ def _find_past(all_settings: Settings, folder: RunFolder, identity: Identity) ->
     if not folder.holds_a_run:
         identity = replace(identity, resumes=str(asked) if asked else None)
         return identity, find_resume(settings, folder, identity)
+    folder.check_idle()
     stored = folder.identity()
     resume = find_resume(settings, folder, stored)
     if settings.resume is None or (asked and str(asked) != stored.resumes and resume.run_ids[1] != stored.id):

@@ -17,7 +17,7 @@ from framework.link.wire import HEADER, PIECE_BYTES, Wire
 _SERVICE, _METHOD = "horseshoe.Link", "Exchange"
 _REDIAL_S = 0.25
 _TLS_FAULTS = {
-    "CERTIFICATE_VERIFY_FAILED|not in peer certificate": "has no certificate that goes with those in link.certs",
+    "CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE|not in peer certificate": "has no certificate that goes with those in link.certs",
     "WRONG_VERSION_NUMBER": "does not speak TLS. Give it link.certs too",
 }
 

@@ -37,7 +37,18 @@ def test_it_learns_and_leaves_a_whole_run_folder(job):
     assert (summary["status"], summary["steps"]) == ("finished", 30)
     assert (summary["data"]["records"], summary["data"]["used"], summary["data"]["dropped"]) == (240, 240, {})
     assert summary["final"]["val/loss"] < 0.6 * summary["initial"]["val/loss"]
-    files = {"config.yaml", "hf", "metrics.jsonl", "ranks.json", "report.html", "run.json", "summary.json", "wandb"}
+    files = {
+        "checkpoints",
+        "checkpoints.json",
+        "config.yaml",
+        "hf",
+        "metrics.jsonl",
+        "ranks.json",
+        "report.html",
+        "run.json",
+        "summary.json",
+        "wandb",
+    }
     assert {file.name for file in job.run.path.iterdir()} == files
     assert not set("=,") & set(job.run.path.name)
     assert job.survivors() == []

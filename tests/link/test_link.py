@@ -1,9 +1,11 @@
 """Both ends of a real gRPC link, in one process."""
 
+import itertools
 import random
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -78,8 +80,9 @@ def test_every_frame_arrives_once_and_in_order_however_often_the_connection_brea
     for frame in frames:
         edge.send(frame)
         cloud.send(frame[::-1])
-    for frame, up, down in zip(frames, cloud, edge, strict=False):
-        assert up == frame == down[::-1]
+    with ThreadPoolExecutor() as readers:
+        up, down = readers.map(lambda side: list(itertools.islice(side, len(frames))), (cloud, edge))
+    assert up == frames == [frame[::-1] for frame in down]
     assert connect.forward.connections > 4
 
 

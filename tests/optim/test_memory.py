@@ -14,9 +14,14 @@ def test_each_zero_stage_holds_less_also_with_deferred_weight_gradients(train, t
         train(*SHORT, *layout, *weighing)
         return json.loads((tmp_path / "bytes").read_text())[0]
 
-    whole = held(0)
-    # Of the weights, the gradients and two moments. Stages 1 and 2 have a shard of the weights beside the whole.
-    assert [held(stage) / whole for stage in (1, 2, 3)] == pytest.approx([3.5 / 4, 3 / 4, 2 / 4], abs=0.02)
+    whole, *sharded = map(held, range(4))
+    table, matrix = 4 * 264 * 64, 4 * 256 * 64
+    weights = table + 4 * (8 * (64 * (128 + 64 + 256 + 128) + 128) + 64)
+    # Stages 1 and 2 have a shard of the weights beside the whole. The table's gradient stays whole, and one matrix
+    # may have been fetched ahead.
+    savings = [weights / 2, weights - table / 2, 2 * weights - table / 2]
+    assert [whole - size for size in sharded] == pytest.approx(savings, abs=matrix)
+    assert sharded[-1] < 0.6 * whole
 
 
 def test_recompute_and_sequence_parallelism_keep_fewer_activations(train, tmp_path):
