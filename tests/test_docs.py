@@ -30,7 +30,7 @@ RUNS = [
     command
     for page in PAGES
     for command in commands(page.read_text())
-    if command[:2] in (["python", "run.py"], ["horseshoe", "plan"], ["horseshoe", "data"])
+    if command[:2] in (["python", "run.py"], ["horseshoe", "plan"], ["horseshoe", "data"], ["horseshoe", "audit"])
     and "--config-dir" not in command
 ]
 
@@ -59,6 +59,7 @@ def test_links(page):
     [
         ("A schedule", lambda run: run.identity().choices["parallelism"] == "GPipe"),
         ("A clipping policy", lambda run: run.identity().choices["optimizer/clip"] == "AutoClip"),
+        ("A codec", lambda run: run.metrics()[1]["link/bytes"] < 2 * 4 * 64 * run.metrics()[1]["train/tokens"]),
         ("A callback", lambda run: all("val/loss" in row for row in run.metrics())),
         ("From Python", lambda run: run.path.name == "from_python"),
     ],

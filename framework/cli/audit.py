@@ -80,7 +80,7 @@ def main(arguments: Sequence[str]) -> int:
     shares = {cut: {name: score(found[name]) for name, score in scorers.items()} for cut, found in guesses.items()}
     control = {name: score(None) for name, score in scorers.items()}
     rows = {f"{cut[0]} + {cut[1]}{' (this run)' * (cut == own)}": shares[cut] for cut in cuts}
-    rows["control: the most frequent token"] = control
+    rows["control: most frequent"] = control
     say("\nShare of tokens recovered")
     say(
         table(
