@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from framework import AdaptiveGradClipInfo, Callback, ClipPolicy
+from framework import AdaptiveGradClipInfo, Callback, ClipPolicy, Codec
 
 
 def callback(name, /, **arguments):
@@ -211,3 +211,30 @@ class CountsSavedBytes(torch.optim.AdamW):
     def step(self):
         if dist.get_rank() == 0:
             self.to.write_text(str(sum(self.saved.values())))
+
+
+@dataclass
+class PauseBeforeVerdict(Callback):
+    """Until the test removes the file `paused`."""
+
+    step: int
+
+    def before_training(self, trainer):
+        apply, paused = trainer.engine.apply, trainer.folder / "paused"
+
+        def apply_late(step, *arguments, **named):
+            if step == self.step:
+                paused.touch()
+            while paused.exists():
+                time.sleep(0.02)
+            apply(step, *arguments, **named)
+
+        trainer.engine.apply = apply_late
+
+
+class FirstChannels(Codec):
+    def encode(self, tensor):
+        return {"values": tensor[:, :2]}
+
+    def decode(self, parts, like):
+        return torch.nn.functional.pad(parts["values"], (0, like.shape[1] - 2))

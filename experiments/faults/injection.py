@@ -69,7 +69,8 @@ class Clock(Callback):
     """Logs when each step ended, and which start of the ranks took it."""
 
     def after_step(self, trainer: Trainer) -> None:
-        trainer.metrics |= {"clock/time": time.time(), "clock/leader": os.getpid()}
+        rescued = trainer.start.state and trainer.start.state["step"] == trainer.step
+        trainer.metrics |= {"clock/time": time.time(), "clock/leader": 0 if rescued else os.getpid()}
 
 
 def injecting(faults: list[tuple[str, str, int, int]], marks: Path) -> list[str]:

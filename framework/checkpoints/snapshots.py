@@ -1,7 +1,8 @@
 """Host copies of a rank's last two steps, which another thread can write out when a peer has died."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -22,13 +23,13 @@ class Snapshots:
             oldest = self._steps.pop(min(self._steps)) if len(self._steps) == 2 else {}
             self._steps[step] = on_host(states, reuse=oldest)
 
-    def lend(self, step: int, states: Callable[[], dict[str, State]]) -> None:
-        """In place of a copy: the state itself, until `forget` says that it is about to change."""
-        self._live = {step: states}
-
-    def forget(self) -> None:
+    @contextmanager
+    def changing(self, step: int, states: Callable[[], dict[str, State]]) -> Iterator[None]:
+        """In place of a copy: once it has changed, the state itself stands for `step`. A rescue waits meanwhile."""
         with self._lock:
             self._live = {}
+            yield
+            self._live = {step: states}
 
     def rescue(self, file_of: Callable[[int], Path], write: Callable[[Path, int, dict[str, State]], None]) -> None:
         """Uses no collective. Ranks that hold the same pieces have the same file, and the first to come writes it."""

@@ -18,7 +18,7 @@ from framework.launch.checks import check_settings, checked_weight_files
 from framework.model.tokenizer import Tokenizer, load_tokenizer
 from framework.placement import place
 from framework.reports.tables import table
-from framework.terminal import console, printable
+from framework.terminal import complain, console, printable
 
 COLUMNS = {
     "probe": "text, by a learned probe",
@@ -69,6 +69,8 @@ def main(arguments: Sequence[str]) -> int:
     )
     say(printable(f"Model  {model.name}"))
     say(f"Text   {truth.counted.sum():,} tokens, without the opening that all samples share")
+    if options.practice_tokens < (enough := 16 * model.architecture.hidden_size):
+        complain(f"With so little practice the probes understate. Give --practice-tokens {enough} or more.", "Warning")
     guesses = {}
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with alone():
@@ -88,10 +90,15 @@ def main(arguments: Sequence[str]) -> int:
             [[row, *(f"{s:.1%}" for s in of.values())] for row, of in rows.items()],
         )
     )
+    as_inputs = {cut: truth.of_answers(np.roll(found["probe"], -1)) for cut, found in guesses.items()}
+    say(f"\nThe answers are part of the text: at this run's cuts, the probe reads {as_inputs[own]:.1%} of them.")
     _show_example(tokenizer, truth, guesses[own])
     say("\nThis is a lower bound. These attacks are simple, and see each sample once; a better one recovers more.")
 
-    results = [{"first_layers": cut[0], "last_layers": cut[1], **shares[cut]} for cut in cuts]
+    results = [
+        {"first_layers": cut[0], "last_layers": cut[1], **shares[cut], "probe_of_answers": as_inputs[cut]}
+        for cut in cuts
+    ]
     try:
         draw_leakage(shares, control, COLUMNS, options.to)
         options.to.with_suffix(".json").write_text(json.dumps({"cuts": results, "control": control}, indent=2) + "\n")

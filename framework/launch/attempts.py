@@ -1,6 +1,7 @@
 """Starts one set of ranks after another, for as long as there is a reason to."""
 
 import socket
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,23 +28,31 @@ class Attempts:
 
     def lead(self) -> dict[str, Any]:
         """For the leader's site. Only an elastic run takes more than one attempt."""
-        folder, crew, elastic = self.preparation.folder, self.crew, self.capacity.full.elastic
+        folder, crew = self.preparation.folder, self.crew
+        setbacks: Counter[int] = Counter()
         while True:
             ranks, failure = self._attempt()
+            has_finished = (folder.summary() or {}).get("status") == "finished"
             if failure is None:
                 summary, stops = crew.share([folder.summary() if crew.leads else None, crew.notices("stop")])[0]
-                for reason in {*stops, summary["reason"]} & {CLOUD_STOPPING, *stops} - {REGROWING}:
-                    raise Stopped(reason, summary)
+                signals = [reason for reason in stops if reason != REGROWING]
+                if signals or summary["reason"] == CLOUD_STOPPING:
+                    raise Stopped([*signals, CLOUD_STOPPING][0], summary)
                 if summary["reason"] != REGROWING:
                     return summary
                 self.capacity.regrow()
             elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
+                if summary := crew.share(folder.summary() if has_finished else None)[0]:
+                    return summary  # Only the goodbyes were lost.
                 raise Stopped(failure.description, self._summarise("stopped", failure.description))
-            elif failure.cause == Cause.RESHAPED and self.capacity.follow(failure.description):
-                continue
-            elif self.request.signal or (folder.summary() or {}).get("status") == "finished":
+            elif failure.cause == Cause.RESHAPED:
+                self.capacity.follow(failure.description)
+            elif self.request.signal or has_finished:
                 raise _error(failure, ranks)
-            elif failure.cause == Cause.PEER_GONE and elastic:
+            elif failure.cause == Cause.PEER_GONE and self.capacity.full.elastic:
+                setbacks[step := crew.share(folder.furthest_step())[0]] += 1
+                if setbacks[step] >= self.capacity.full.dp:  # It has run out of replicas, and gets no further.
+                    raise _error(failure, ranks)
                 complain(f"{failure.description} Being elastic, it may come back with fewer replicas.", "Warning")
             elif not self._shrink(failure, ranks):
                 raise _error(failure, ranks)
@@ -62,7 +71,9 @@ class Attempts:
                 continue
             if stops and cause in (None, Cause.INTERRUPTED):
                 self.capacity.regrow()
-            elif failure and cause != Cause.DISMISSED:
+            if cause == Cause.INTERRUPTED:
+                continue
+            if failure and cause != Cause.DISMISSED:
                 if not (greetings and (stays or any(greetings))):
                     raise _error(failure, ranks)
                 if cause != Cause.RESHAPED:

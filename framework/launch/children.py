@@ -50,7 +50,7 @@ class Child:
         for connection in handed:
             connection.close()
         self.failure: Failure | None = None
-        self.hello: Hello | None = None
+        self.hellos: set[bool] = set()
         self.beat = Beat(None, None)
         self.silent_s = 0.0
         self._looked = self._moved = time.monotonic()
@@ -71,7 +71,7 @@ class Child:
                 if isinstance(message, Failure):
                     self.failure = self.failure or message
                 elif isinstance(message, Hello):
-                    self.hello = message
+                    self.hellos.add(message.comes_back)
                 elif message != self.beat:
                     self.beat, self._moved = message, self._looked
         if code and not self.failure:

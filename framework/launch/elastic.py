@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass, field, replace
 
+from framework.errors import UserError
 from framework.grid import Grid
 from framework.launch.lifeline import Cause, Failure
 from framework.schedules import Topology
@@ -48,12 +49,11 @@ class Capacity:
         self.lost_devices.add(ranks.seats[failure.rank].device)
         return True
 
-    def follow(self, replicas: str) -> bool:
+    def follow(self, replicas: str) -> None:
         """An edge takes the count from its cloud, which decides when to grow."""
         if not (replicas.isdecimal() and 0 < int(replicas) <= self.full.dp):
-            return False
+            raise UserError(f"The cloud has {replicas:.20} replicas, more than parallelism.dp={self.full.dp} here.")
         self.lost_replicas, self._since = self.full.dp - int(replicas), math.inf
-        return True
 
     def stop_reason(self) -> str | None:
         due = self.lost_replicas and self.full.regrow_s and time.monotonic() - self._since >= self.full.regrow_s

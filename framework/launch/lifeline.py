@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from framework.errors import Terminated
+from framework.terminal import complain
 
 GRACE_S = 6.0
 """How long the leader gets to close its callbacks, after a failure."""
@@ -76,6 +77,7 @@ class Lifeline:
     def __init__(self, pipe: Connection) -> None:
         self.stop_reason: str | None = None
         self.rescue: Callable[[], None] = lambda: None
+        self.on_stop: Callable[[], None] = lambda: None
         self._pipe, self._sending, self._aborted = pipe, threading.Lock(), threading.Event()
         self._signal: str | None = None
         self._unwinds = False
@@ -119,6 +121,7 @@ class Lifeline:
                 match self._pipe.recv() if self._pipe.poll(_BEAT_S) else None:
                     case Stop(reason):
                         self.stop_reason = reason
+                        self.on_stop()
                     case Abort(rescue):
                         threading.Thread(target=self._abort, args=(rescue,), name="abort", daemon=True).start()
         os._exit(1)
@@ -127,6 +130,8 @@ class Lifeline:
         try:
             if rescue:
                 self.rescue()
+        except Exception as error:
+            complain(f"The latest state could not be written out, so the run will fall back: {error}", "Warning")
         finally:
             self._aborted.set()
             if self._unwinds:

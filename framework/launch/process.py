@@ -50,13 +50,15 @@ def _work(assignment: Assignment, lifeline: Lifeline) -> None:
     callbacks = build_callbacks(leader_job.settings.callbacks) if leader_job else {}
     rank = Rank.join(job, assignment.rank, assignment.rendezvous)
     lifeline.rescue = rank.worker.storage.rescue
+    if rank.gateway and job.is_apart:
+        lifeline.on_stop = rank.gateway.wire.give_up_if_down
 
     def interruption() -> str | None:
         return lifeline.stop_reason
 
     rank.meet(job, assignment.rendezvous, interruption, lifeline.hello)
     if leader_job is None:
-        rank.follow(interruption)
+        rank.follow(interruption, lifeline.hello)
         return
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)

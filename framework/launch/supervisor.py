@@ -80,8 +80,8 @@ class Supervisor:
                     0.0, child.rank, f"is frozen: it gave no sign of life for {child.silent_s:.0f} s."
                 )
                 child.process.kill()
-            if child.hello:
-                self._post_once("hello", child.hello.comes_back)
+            for comes_back in child.hellos:
+                self._post_once("hello", comes_back)
             if child.failure:
                 self._post_failure(child.failure)
             elif child not in running:
@@ -116,7 +116,7 @@ class Supervisor:
             if not (running := [child for child in self._children if child.listen()]):
                 return
             for child in running:
-                if child.silent_s > GRACE_S:
+                if child.silent_s > max(GRACE_S, rescue * _FROZEN_SHARE * self._timeout_s):
                     child.process.kill()
             wait([child.process.sentinel for child in running], timeout=0.1)
 

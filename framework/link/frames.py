@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,5 +61,7 @@ def as_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(bytearray(data), np.uint8))
 
 
-def as_bytes(tensor: Tensor) -> bytes:
-    return tensor.numpy().tobytes()
+def as_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    if "bytes" not in tensors or tensors["bytes"].dtype != torch.uint8:
+        raise LinkError("A chunk of a checkpoint is malformed: it holds no bytes.")
+    return tensors["bytes"].numpy().tobytes()

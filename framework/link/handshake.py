@@ -29,15 +29,17 @@ def greet(gateway: Gateway, terms: Mapping[str, Any]) -> dict[str, Any]:
     """Both sites call it, each with its own `terms`, which are plain JSON. Returns the other's."""
     gateway.send(Frame("hello", {"protocol": PROTOCOL, **terms}))
     theirs = gateway.receive().fields
-    compare(gateway, {"protocol": PROTOCOL}, {"protocol": theirs.get("protocol")})
+    compare(gateway, {"protocol": PROTOCOL}, {"protocol": theirs.pop("protocol", None)})
     return theirs
 
 
 def compare(gateway: Gateway, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
     ours = json.loads(json.dumps(ours))
-    if different := [key for key in ours if theirs.get(key) != ours[key]]:
+    if different := [key for key in {**ours, **theirs} if theirs.get(key) != ours.get(key)]:
         gateway.close()  # so that the other site gets our terms, and can say the same
-        details = "; ".join(f"{key} is {ours[key]} here and {theirs.get(key)!s:.80} there" for key in different[:6])
+        details = "; ".join(
+            f"{key:.80} is {ours.get(key)} here and {theirs.get(key)!s:.80} there" for key in different[:6]
+        )
         raise Refused(f"The edge and the cloud disagree: {details}.")
 
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import grpc
 
-from framework.errors import LinkError, PeerGone, Refused
+from framework.errors import LinkError, Outage, PeerGone, Refused
 from framework.link.certificates import CLOUD_NAME, EDGE_NAME, Credentials
 from framework.link.wire import HEADER, PIECE_BYTES, Wire
 
 _SERVICE, _METHOD = "horseshoe.Link", "Exchange"
 _REDIAL_S = 0.25
 _TLS_FAULTS = {
-    "CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE|not in peer certificate": "has no certificate that goes with those in link.certs",
+    "CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE|not in peer certificate": "has no certificate that goes with link.certs",
     "WRONG_VERSION_NUMBER": "does not speak TLS. Give it link.certs too",
 }
 
@@ -60,6 +60,8 @@ class Dialer:
         cloud, self.obstacle = f"The cloud at {self._access.address}", details[-200:]
         if code == grpc.StatusCode.PERMISSION_DENIED:
             self._wire.fail(Refused(f"{cloud} has turned this edge away: {details:.200}"))
+        elif code == grpc.StatusCode.ABORTED and self._wire.down_s > self._wire.timeout_s / 2:
+            self._wire.fail(Outage(f"{cloud} has given this job up while the link was down."))
         elif code == grpc.StatusCode.ABORTED:
             self._wire.fail(PeerGone(f"{cloud} has ended this job. Its output says why."))
         elif code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
@@ -124,7 +126,7 @@ class Listener:
         is_edge = self._access.credentials is None or EDGE_NAME.encode() in (context.peer_identities() or ())
         if not (is_edge and session and _same(offered.get("secret", ""), self._access.secret)):
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "it is not the one that was invited.")
-        if purpose == "join" and not self._session and not wire.is_over:
+        if purpose == "join" and not wire.has_been_up and not wire.is_over:
             self._session = session
         is_ours = _same(session, self._session)
         if purpose == "abandon" and is_ours:

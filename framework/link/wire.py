@@ -19,7 +19,7 @@ PIECE_BYTES = 1 << 20
 HEADER = struct.Struct("<BQQQ")
 """The kind of message, the piece's number, how many pieces its sender has received, and the size of its frame."""
 _PIECES_A_RECEIPT, _FRAMES_AHEAD = 8, 2
-_FAREWELL_S = 10.0
+_UNRECEIPTED_FRAMES = 10
 
 
 class _Kind(enum.IntEnum):
@@ -41,7 +41,7 @@ class Wire:
 
         self._changed = threading.Condition()
         self._kept: deque[tuple[float, _Kind, int, memoryview]] = deque()
-        self._first_kept = self._received = self._receipted = 0
+        self._first_kept = self._received = self._receipted = self._sent = self._unreceipted = 0
         self._partial, self._partial_size = bytearray(), 0
         self._frames: queue.Queue[bytes | LinkError | None] = queue.Queue()
         self._connection, self._down_since, self._down_s = 0, 0.0, 0.0
@@ -69,6 +69,15 @@ class Wire:
         with self._changed:
             return (time.monotonic() if self.is_up or not self.has_been_up else self._down_since) - self._down_s
 
+    @property
+    def down_s(self) -> float:
+        """For how long it has been down now."""
+        return time.monotonic() - self._down_since if self.has_been_up and not self.is_up else 0.0
+
+    def give_up_if_down(self) -> None:
+        if self.down_s:
+            self.fail(Outage("The link is down, and this site was asked to stop."))
+
     def wait_until_up(self, seconds: float) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self.has_been_up or self.is_over, seconds)
@@ -77,7 +86,7 @@ class Wire:
         return self.has_been_up
 
     def close(self) -> None:
-        """Sends what is queued, and gives the other site a moment to hang up too."""
+        """Sends what is queued, and waits for the other site to hang up too."""
         with self._changed:
             self.is_closing = True
             self._kept.append((0.0, _Kind.END, 0, memoryview(b"")))
@@ -87,7 +96,7 @@ class Wire:
                 delivered = not self._kept and self._receipted == self._received
                 return self.is_over or not self.has_been_up or (self._peer_has_ended and (delivered or not self.is_up))
 
-            self._changed.wait_for(done, max(0.0, self._free_at - time.monotonic()) + 2 * self._delay + _FAREWELL_S)
+            self._changed.wait_for(done, max(0.0, self._free_at - time.monotonic()) + 2 * self._delay + self.timeout_s)
         self.fail(LinkError("The link has closed."))
         self.release()
 
@@ -127,6 +136,10 @@ class Wire:
                 waiting = self._kept[number - self._first_kept] if number < self._first_kept + len(self._kept) else None
                 if waiting and waiting[0] <= time.monotonic():
                     _, kind, size, piece = waiting
+                    if number == self._sent:
+                        self._sent, self._unreceipted = number + 1, self._unreceipted + len(piece)
+                    if self._unreceipted > _UNRECEIPTED_FRAMES * self.frame_bytes:
+                        self.fail(LinkError("The other site takes frames and does not count them."))
                     message, number = HEADER.pack(kind, number, self._received, size) + piece, number + 1
                 elif self._received - self._receipted >= (1 if self._peer_has_ended else _PIECES_A_RECEIPT):
                     message = HEADER.pack(_Kind.RECEIPT, 0, self._received, 0)
@@ -156,12 +169,12 @@ class Wire:
         if len(message) < HEADER.size or message[0] not in set(_Kind):
             raise LinkError(f"A message of {len(message)} bytes is malformed.")
         kind, number, receipt, size = HEADER.unpack_from(message)
-        if receipt > self._first_kept + len(self._kept) or (kind != _Kind.RECEIPT and number > self._received):
+        if receipt > self._sent or (kind != _Kind.RECEIPT and number > self._received):
             raise LinkError(
                 f"Piece {number} is out of order: {self._received} is due, and it counts {receipt} of ours."
             )
         while self._first_kept < receipt:
-            self._kept.popleft()
+            self._unreceipted -= len(self._kept.popleft()[3])
             self._first_kept += 1
         if kind == _Kind.RECEIPT or number < self._received:
             return

@@ -1,6 +1,8 @@
 """The whole model as the leader sees it. Each method is a command to all ranks of both sites."""
 
 import itertools
+import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,11 @@ from framework.trainer.rank import Rank
 from framework.trainer.reports import StepReport
 
 _EXPORTS_UNDER_WAY = 8
+_MOST_BYTES_A_PARAMETER = 64
 _ROWS = {
     "introduce": list[dict[str, str | int]],
     **dict.fromkeys(["step", "evaluate"], list[list[float]]),
-    **dict.fromkeys(["describe", "check", "probe", "load", "tidy"], list[tuple[str, str]]),
+    **dict.fromkeys(["describe", "open", "check", "probe", "load", "tidy"], list[tuple[str, str]]),
     "hash": list[tuple[str, int, str]],
     "trace": list[tuple[int, str, float, float]],
     "saved": list[tuple[bool, str | None]],
@@ -45,6 +48,10 @@ class Engine:
     @property
     def link_bytes(self) -> int:
         return self._gateway.bytes if self._gateway else 0
+
+    def uptime(self) -> float:
+        """A clock that stands still while the link is down."""
+        return self._gateway.wire.uptime() if self._gateway else time.monotonic()
 
     def step(self, step: int, packed: Packed, order: Order, norm_type: float, loss_scale: float) -> StepReport:
         """Computes the gradients. `apply` must follow."""
@@ -79,6 +86,7 @@ class Engine:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every parameter by its global name, in model order. Give no other command until it is exhausted."""
         names = self._job.source.family.parameter_names(self._job.source.architecture)
+        dtype = getattr(torch, self._job.settings.precision.param_dtype)
         remote = [name for name in names if self._job.placement.owners(name)[0] not in self._leader.site.ranks]
         requests = (Frame("export", {"name": name}) for name in remote)
         for request in itertools.islice(requests, _EXPORTS_UNDER_WAY):  # to hide the link's delay
@@ -90,8 +98,8 @@ class Engine:
                     self._send(request)
             else:
                 reply = self._leader.serve(Frame("export", {"name": name}))
-            shapes = {key: tensor.shape for key, tensor in reply.tensors.items()} if reply else {}
-            if reply is None or shapes != {name: self._job.source.architecture.shape(name)}:
+            shapes = {key: (tensor.shape, tensor.dtype) for key, tensor in reply.tensors.items()} if reply else {}
+            if reply is None or shapes != {name: (self._job.source.architecture.shape(name), dtype)}:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
             yield name, reply.tensors[name]
 
@@ -99,8 +107,9 @@ class Engine:
         """A site and a reason for each rank that cannot load this checkpoint."""
         return self._ask("check", name=name, stamp=stamp)
 
-    def open(self, run_ids: Sequence[str], attempt: str) -> None:
-        self._tell("open", run_ids=list(run_ids), attempt=attempt)
+    def open(self, run_ids: Sequence[str], attempt: str) -> list[tuple[str, str]]:
+        """A site and a reason, if the cloud does not know this run."""
+        return self._ask("open", run_ids=list(run_ids), attempt=attempt)
 
     def load(self, step: int, initial: bool) -> None:
         self._ask("load", step=step, initial=initial)
@@ -123,11 +132,16 @@ class Engine:
 
     def cloud_part(self, name: str) -> Iterator[tuple[str, int, bytes]]:
         """The files of the cloud's part of a checkpoint, chunk by chunk."""
+        room = _MOST_BYTES_A_PARAMETER * sum(
+            map(self._job.placement.parameters, range(self._job.placement.topology.ranks))
+        )
         listing = self._ask_cloud(Frame("list", {"name": name})).fields.get("rows")
         for file in understood(list[str], listing, "The reply to list"):
             for number in itertools.count():
                 reply = self._ask_cloud(Frame("fetch", {"name": name, "file": file, "number": number}))
-                yield file, number, (chunk := as_bytes(reply.tensors["bytes"]))
+                yield file, number, (chunk := as_bytes(reply.tensors))
+                if (room := room - len(chunk)) < -CHUNK_BYTES:
+                    raise LinkError("The cloud's part of a checkpoint is larger than any could be.")
                 if len(chunk) < CHUNK_BYTES:
                     break
 
@@ -151,6 +165,9 @@ class Engine:
             widths = [len(row) for site in rows for row in site]
             if widths != widths[:1] * len(self._job.seats):
                 raise LinkError(f"The reply to {kind} is malformed: it has not one whole row a rank.")
+            # The cloud has no head, and so no loss. Its norms may be anything; its counts and times may not.
+            if any(row[0] or not all(0 <= n < math.inf for n in row[3:]) for site in rows[1:] for row in site):
+                raise LinkError(f"The reply to {kind} is malformed: it has numbers that the cloud cannot have.")
         return [row for site in rows for row in site]
 
     def _ask_cloud(self, command: Frame) -> Frame:

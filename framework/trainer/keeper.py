@@ -14,7 +14,8 @@ from typing import Any
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.resume import Record
-from framework.errors import HorseshoeError, UserError
+from framework.errors import HorseshoeError, LinkError, UserError
+from framework.link.frames import understood
 from framework.terminal import complain, short_path
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
@@ -50,7 +51,7 @@ class Keeper:
 
     def restore(self) -> Record | None:
         """Has all ranks load the newest checkpoint that is whole on both sites, or else the initial weights."""
-        self._engine.open(self._job.resume.run_ids, self._attempt)
+        strangers = self._engine.open(self._job.resume.run_ids, self._attempt)
         chosen, faults = None, {}
         for path, record in self._job.resume.records(self._site):
             if isinstance(record, Damaged):
@@ -60,6 +61,11 @@ class Keeper:
             else:
                 chosen = record
                 break
+        if chosen is None and faults and strangers:
+            raise UserError(
+                f"The cloud does not know this run: {strangers[0][1]}. Start it where it ran before, or give it "
+                "trainer.cloud_checkpoint_dir. If its disk is gone, choose another hydra.run.dir here."
+            )
         if chosen is None and (self._job.resume.required or self._job.folder.checkpoints()):
             reasons = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())
             raise UserError(f"There is no whole checkpoint to go on from.{reasons}")
@@ -125,9 +131,9 @@ class Keeper:
         """Waits for the save that is under way. Earlier checkpoints go only once it is whole on both sites."""
         assert self._pending is not None
         (step, loss), self._pending, timeout_s = self._pending, None, self._job.settings.trainer.timeout_s
-        deadline = time.monotonic() + timeout_s
+        deadline = self._engine.uptime() + timeout_s
         while (outcome := self._engine.saved())[0]:
-            if time.monotonic() > deadline:
+            if self._engine.uptime() > deadline:
                 raise HorseshoeError(
                     f"The checkpoint of step {step} is still not written after {timeout_s:g} s. If the disk is merely "
                     "slow, raise trainer.timeout_s."
@@ -146,11 +152,17 @@ class Keeper:
         return self._folders.part(files.step_name(step), "cloud").exists()
 
     def _copy_cloud(self, name: str) -> None:
+        source, placement = self._job.ranks.source, self._job.ranks.placement
+        names = source.family.parameter_names(source.architecture)
+        theirs = {parameter for parameter in names if placement.grid.site(placement.owners(parameter)[0]) == "cloud"}
         try:
             for file, number, chunk in self._engine.cloud_part(name):
                 self._folders.write_chunk(name, "cloud", file, number, chunk)
             for part in self._folders.staging(name, "cloud").glob("*.json"):
-                files.check_digest(part.with_suffix(".safetensors"), files.read_sealed(part)["sha256"])
+                content = files.read_sealed(part)
+                files.check_digest(part.with_suffix(".safetensors"), str(content.get("sha256")))
+                if not understood(dict[str, Any], content.get("pieces"), part.name).keys() <= theirs:
+                    raise LinkError(f"The cloud's {part.name} claims parameters that are the edge's.")
             self._folders.commit(name, "cloud")
         except (OSError, Damaged) as error:
             complain(f"The edge could not keep a copy of the cloud's part of {name}: {error}", "Warning")

@@ -14,6 +14,8 @@ from framework.run_folder import flatten
 from framework.terminal import console, printable
 from framework.trainer.job import RankJob
 
+_HINT_S, _HINT = 30.0, "If the cloud is up, check link.address, and that both sites or neither have link.certs."
+
 
 def connect_apart(gateway: Gateway, job: RankJob, interruption: Callable[[], str | None]) -> None:
     """The cloud waits for as long as it takes, and the edge for `trainer.timeout_s`."""
@@ -24,37 +26,46 @@ def connect_apart(gateway: Gateway, job: RankJob, interruption: Callable[[], str
     else:
         dialer, waiting = Dialer(wire, access, job.session), f"Waiting for the cloud at {access.address}"
     say(printable(f"{waiting}, {'with mutual TLS' if access.credentials else 'in plain text'}."))
-    deadline = time.monotonic() + wire.timeout_s
+    deadline, hint_at = time.monotonic() + wire.timeout_s, time.monotonic() + _HINT_S
     while not wire.wait_until_up(0.2):
         if reason := interruption():
             raise Interrupted(reason)
+        if dialer and time.monotonic() > hint_at:
+            say(printable(f"No answer yet ({dialer.obstacle}). {_HINT}"))
+            hint_at = deadline + 1
         if dialer and time.monotonic() > deadline:
             raise Refused(
                 f"The cloud at {access.address} did not answer within trainer.timeout_s={wire.timeout_s:g} "
-                f"({dialer.obstacle}). Check link.address, and that both sites or neither have link.certs."
+                f"({dialer.obstacle}). {_HINT}"
             )
     say(f"The {gateway.peer} is here.")
 
 
 def shake_hands(gateway: Gateway, job: RankJob, on_hello: Callable[[bool], None]) -> None:
     """`on_hello` learns whether the other site means to come back after this job."""
-    ours, dp = _terms(job), job.placement.grid.replicas
-    theirs = greet(gateway, {**ours, "replicas": dp, "more": job.more_jobs})
+    on_hello(False)
+    ours, grid, noise = _terms(job), job.placement.grid, job.settings.link.noise
+    theirs = greet(gateway, {**ours, "replicas": grid.replicas, "more": job.more_jobs, "noise": noise})
     if theirs.get("goodbye") is True:
         gateway.close()
         raise Dismissed("The edge has no more jobs.")
-    reshaped = job.settings.parallelism.elastic and theirs.get("replicas") != dp
-    on_hello(theirs.get("more") is True or reshaped)
+    replicas, more, their_noise = (theirs.pop(key, None) for key in ("replicas", "more", "noise"))
+    reshaped = job.settings.parallelism.elastic and replicas != grid.replicas
+    on_hello(more is True or reshaped)
+    if reshaped:  # The edge will come back with the cloud's sizes.
+        theirs |= {key: ours[key] for key in ("parallelism.dp", "parallelism.edge_dp")}
+    if noise if gateway.peer == "edge" else their_noise:  # Only the edge adds any, whatever the cloud was told.
+        ours["link.noise"], theirs["link.noise"] = noise, their_noise
     compare(gateway, ours, theirs)
     if reshaped:
         gateway.close()
-        raise Reshaped(str(theirs.get("replicas")))
+        raise Reshaped(str(replicas))
 
 
 def _terms(job: RankJob) -> dict[str, Any]:
     """The learning rate, the clipping and the order of actions are not among them: the edge sends those each step."""
     settings, architecture = job.settings, job.source.architecture
-    sizes = "pp", "tp", "edge_tp", "elastic", *(() if settings.parallelism.elastic else ("dp", "edge_dp"))
+    sizes = "pp", "tp", "edge_tp", "elastic", "dp", "edge_dp"
     draws = job.weight_files is None or architecture.hidden_dropout or architecture.attention_dropout
     return flatten(
         {

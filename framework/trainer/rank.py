@@ -83,7 +83,7 @@ class Rank:
         self.site.close()
         return None
 
-    def follow(self, interruption: Interruption) -> None:
+    def follow(self, interruption: Interruption, on_hello: Callable[[bool], None]) -> None:
         """The life of every rank but the leader. The cloud cannot stop by itself, so it asks with a step's report."""
         while True:
             command = self.gateway.receive(patient=True) if self.gateway else self.site.listen()
@@ -93,6 +93,7 @@ class Rank:
             if self.gateway and reply:
                 if command.kind == "step" and (reason := interruption()):
                     reply.fields["stop"] = REGROWING if reason == REGROWING else CLOUD_STOPPING
+                    on_hello(reason == REGROWING)
                 self.gateway.send(reply)
 
 

@@ -70,9 +70,8 @@ class Storage:
             yield
             self._snapshots.take(step, self._states())
         else:
-            self._snapshots.forget()
-            yield
-            self._snapshots.lend(step, self._states)
+            with self._snapshots.changing(step, self._states):
+                yield
 
     def rescue(self) -> None:
         """Call from any thread, whatever the others are doing."""
@@ -86,10 +85,13 @@ class Storage:
             file_of, lambda file, step, states: write_part(file, f"{self._attempt}-{step}", self._pieces, states)
         )
 
-    def _open(self, run_ids: Annotated[list[str], Field(min_length=1)], attempt: _Attempt) -> None:
-        self._attempt = attempt
+    def _open(self, run_ids: Annotated[list[str], Field(min_length=1)], attempt: _Attempt) -> Frame:
+        """A cloud of its own reports it if it has never heard of this run."""
+        self._attempt, faults = attempt, []
         if self._job.settings.link.site == "cloud":
             self._folders = self._job.checkpoints["cloud"].of_run(run_ids)
+            faults = [] if self._folders.others else [["cloud", f"it has no folder {self._folders.own}"]]
+        return self._site.collect(faults)
 
     def _tidy(self, remove: list[str], rescues: list[str] | None) -> Frame:
         if self._site.rank == self._site.root:
@@ -128,6 +130,8 @@ class Storage:
     def _load(self, step: int, initial: bool) -> Frame:
         """The initial weights, or the checkpoint that was checked last."""
         seed_default(self._site.device, self._job.settings.seed, step)
+        if self._job.settings.link.site == "cloud":
+            self._folders.own.mkdir(parents=True, exist_ok=True)
         if initial:
             self._holdings.initialise(initializer(self._job.source, self._job.weight_files, self._job.settings.seed))
         else:
@@ -198,7 +202,7 @@ class Storage:
         if self._site.rank == self._site.root and file is None:
             self._folders.commit(name, "cloud")
         elif self._site.rank == self._site.root and file:
-            self._folders.write_chunk(name, "cloud", file, number, as_bytes(data["bytes"]))
+            self._folders.write_chunk(name, "cloud", file, number, as_bytes(data))
         return Frame("report", {"rows": []})
 
     def _states(self) -> dict[str, State]:

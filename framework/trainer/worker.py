@@ -47,6 +47,7 @@ class Worker:
     def __init__(self, job: RankJob, site: Site, groups: Groups, wiring: Wiring, precision: Precision) -> None:
         placement, parallelism, architecture = job.placement, job.settings.parallelism, job.source.architecture
         self._site, self._placement, self._wiring, self._precision = site, placement, wiring, precision
+        self._frame_bytes = job.settings.link.max_frame_mb * 1e6
         self._names = set(job.source.family.parameter_names(architecture))
         self._position = placement.grid.position(site.rank)
 
@@ -156,6 +157,10 @@ class Worker:
     def _play(self, round: Round, order: tuple[str, ...] | None, stopwatch: Stopwatch) -> Tensor:
         """Returns this rank's share of the loss."""
         microbatches, device = len(round.lengths) // self._placement.grid.replicas, self._site.device
+        # No codec takes less than a bit for a value.
+        largest = max(map(sum, round.lengths)) * self._placement.architecture.hidden_size / 8
+        if len(round.lengths) % self._placement.grid.replicas or (not round.data and largest > self._frame_bytes):
+            raise LinkError("The lengths of a round do not fit the replicas, or link.max_frame_mb.")
         replicas = []
         for replica, channels in self._wiring.channels.items():
             part = round.part(replica * microbatches, (replica + 1) * microbatches)

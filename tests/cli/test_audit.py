@@ -18,6 +18,7 @@ def test_smollm2_gives_its_text_away_after_one_layer_where_a_lookup_would_reassu
     assert cut["probe"] > 0.9
     assert cut["lookup"] < 0.05
     assert cut["gradient"] > 0.5 > 2 * control["gradient"]
+    assert 2 * control["prediction"] < cut["prediction"] < cut["probe_of_answers"]
     assert "lower bound" in capsys.readouterr().out
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
 
@@ -28,6 +29,12 @@ def test_it_attacks_the_tensors_after_noise(tmp_path):
     assert bare["lookup"] == 1  # With no layer on the edge, the embeddings themselves cross.
     assert min(bare["probe"], bare["gradient"]) > 0.9
     assert max(noisy["lookup"], noisy["probe"], noisy["gradient"]) < 0.15
+
+
+def test_it_attacks_the_tensors_after_the_codec(tmp_path):
+    tiny = "model=tiny", "parallelism.layers=[0,8,0]", "--samples=4", "--practice-tokens=4096"
+    (found,) = audit(tmp_path, *tiny, "link.codec._target_=tests.plugins.FirstChannels")["cuts"]
+    assert max(found["lookup"], found["probe"], found["gradient"]) < 0.5
 
 
 def test_a_run_without_a_link_has_nothing_to_audit():

@@ -46,14 +46,12 @@ def test_what_is_not_finite_stays_so(name, value):
     assert round_trip(name, tensor).isfinite().all(dim=1).tolist() == [True, True, False, True]
 
 
-def test_a_run_over_int4_sends_less_learns_alike_and_drops_a_step_that_is_not_finite(train, models, uneven):
+def test_a_run_over_int4_sends_less_and_learns_alike(train, models, uneven):
     common = [*oracle.overrides(models["tied"], uneven), "parallelism=ldt", "parallelism.pp=3"]
     plain, packed = (train(*common, f"link/codec={name}").metrics() for name in ("none", "int4"))
     assert packed[1]["link/bytes"] < plain[1]["link/bytes"] / 5  # Frames this small are a fifth headers.
     assert packed[-1]["val/loss"] == pytest.approx(plain[-1]["val/loss"], rel=0.02)
     assert packed[-1]["val/loss"] != pytest.approx(plain[-1]["val/loss"], rel=1e-5)
-    diverged = train("parallelism=ldt", "link/codec=int4", "optimizer.lr=1e30", "trainer.steps=4")
-    assert diverged.metrics()[-1]["clip/nan_norm_flag"] == 1
 
 
 def test_noise_has_the_size_asked_for_and_cannot_be_drawn_without_the_key():

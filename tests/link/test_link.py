@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
@@ -136,6 +137,16 @@ def test_an_expired_certificate_is_refused_by_tls_itself(wire):
     Dialer(edge := wire(), Access(Listener(cloud := wire(), Access("127.0.0.1:0", clouds)).address, edges), "session")
     with pytest.raises(Refused, match="no certificate that goes with"):
         edge.wait_until_up(20)
+    assert not cloud.has_been_up
+
+
+def test_the_cloud_turns_away_an_edge_whose_certificate_has_expired(wire, monkeypatch):
+    lives = iter([1, -0.01, 1])  # of the authority, the edge and the cloud
+    monkeypatch.setattr(certificates, "timedelta", lambda days: timedelta(next(lives)))
+    edges, clouds = certificates.issue(days=1)
+    address = Listener(cloud := wire(), Access("127.0.0.1:0", clouds)).address
+    dialer = Dialer(wire(), Access(address, edges), "session")
+    wait_until(lambda: dialer.obstacle or cloud.has_been_up)
     assert not cloud.has_been_up
 
 

@@ -120,23 +120,28 @@ def test_a_long_outage_stops_both_at_a_step_that_they_share(sites, train, capfd)
     common = [*TINY, "parallelism.pp=3", "trainer.steps=8", "trainer.timeout_s=6", "trainer.resume=auto"]
     cloud = sites.start("cloud", *common)
     wait_until(lambda: "Waiting for an edge" in capfd.readouterr().out)
-    edge = sites.start("edge", *common, *callback("Slow"))
-    sites.wait_for_step(2)
-    sites.forward.swallowing = True
+    edge = sites.start("edge", *common, *callback("PauseBeforeVerdict", step=3))
+    wait_until((sites.run.path / "paused").exists)
+    sites.forward.swallowing = True  # So the edge takes step 3, and the cloud never hears of it.
+    (sites.run.path / "paused").unlink()
     for site in edge, cloud:
         with pytest.raises(Stopped, match="The link has been down for 6 s"):
             site.result()
-    reached = sites.run.summary()["steps"]
-    assert sites.run.summary()["status"] == RunFolder(sites.folder / "cloud").summary()["status"] == "stopped"
-
+    assert (sites.run.summary()["status"], sites.run.summary()["steps"]) == ("stopped", 3)
+    assert RunFolder(sites.folder / "cloud").summary()["status"] == "stopped"
     sites.forward.swallowing = False
-    cloud = sites.start("cloud", *common, folder="a new folder")
-    wait_until(lambda: "Waiting for an edge" in capfd.readouterr().out)
-    sites.start("edge", *common, "callbacks=[export]").result()
-    assert cloud.result()["status"] == "finished"
-    assert any(
-        f"Resume after step {step}," in out for out in [capfd.readouterr().out] for step in (reached - 1, reached)
-    )
+
+    def again(cloud_folder):
+        cloud = sites.start("cloud", *common, folder=cloud_folder)
+        wait_until(lambda: "Waiting for an edge" in capfd.readouterr().out)
+        return cloud.exception, sites.start("edge", *common, "callbacks=[export]").exception()
+
+    cloud_error, error = again("in the wrong place/cloud")
+    assert "The cloud does not know this run" in str(error)
+    assert isinstance(cloud_error(), RunFailed)
+    cloud_error, error = again("beside the old one")
+    assert (error, cloud_error()) == (None, None)
+    assert "Resume after step 2," in capfd.readouterr().out
     assert torch.equal(weights(sites.run), weights(train(*common, "callbacks=[export]")))
 
 

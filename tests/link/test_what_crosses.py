@@ -31,7 +31,7 @@ FIELDS = {
     },
     "down": {"report": {"rows"}, "pong": {"time"}, "weights": set()},
 }
-HELLO = {"protocol", "model", "seed", "parallelism", "optimizer", "precision", "link", "replicas", "more"}
+HELLO = {"protocol", "model", "seed", "parallelism", "optimizer", "precision", "link", "replicas", "more", "noise"}
 TENSOR_FIELDS = {"step", "replica", "microbatch", "stage"}
 
 
@@ -111,7 +111,7 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
     # A step is one command, one report and one verdict.
     assert counts["step"] == counts["apply"] == oracle.STEPS
     assert counts["report"] == sum(
-        counts[kind] for kind in FIELDS["up"].keys() - {"open", "ping", "apply", "save", "export", "stop"}
+        counts[kind] for kind in FIELDS["up"].keys() - {"ping", "apply", "save", "export", "stop"}
     )
 
     samples = oracle.read_samples(uneven / "train.jsonl", models["tied"])
