@@ -8,7 +8,7 @@ from pathlib import Path
 
 from experiments.harness import HORSESHOE, markdown, measure, read_lines
 
-COMMON = ["parallelism.dp=2", "trainer.steps=8", "+callbacks.clock._target_=experiments.faults.injection.Clock"]
+COMMON = ["parallelism.dp=2", "trainer.steps=7", "+callbacks.clock._target_=experiments.faults.injection.Clock"]
 CASES = {
     "neither": ["callbacks=[]"],
     "`elastic=true`": ["callbacks=[]", "parallelism.elastic=true"],
@@ -26,7 +26,7 @@ def run(overrides: list[str]) -> tuple[float, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     rounds = [{case: run(overrides) for case, overrides in CASES.items()} for _ in range(parser.parse_args().rounds)]
     rows = []
     for case in CASES:

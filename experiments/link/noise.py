@@ -10,7 +10,8 @@ from experiments.harness import markdown
 from experiments.link.workload import Workload
 from framework.cli import audit
 
-LEVELS = 0, 0.5, 1, 2, 4
+LEVELS = 0, 0.5, 1, 3
+SHORT = "trainer.batch_size=4", "trainer.steps=10"
 
 
 def main(workload: Workload) -> None:
@@ -19,8 +20,8 @@ def main(workload: Workload) -> None:
         with contextlib.redirect_stdout(io.StringIO()):
             audit.main([*workload.overrides, f"link.noise={level}", "--depths=", "--to", str(picture)])
         (shares,) = json.loads(picture.with_suffix(".json").read_text())["cuts"]
-        trained = workload.run(f"link.noise={level}", "callbacks=[evaluate,checkpoint]")
-        at_home = workload.run(f"trainer.resume={trained.path}", "trainer.skip_train=true") if level else trained
+        trained = workload.run(*SHORT, f"link.noise={level}", "callbacks=[evaluate,checkpoint]")
+        at_home = workload.run(*SHORT, f"trainer.resume={trained.path}", "trainer.skip_train=true") if level else trained
         losses = (run.summary()["final"]["val/loss"] for run in (trained, at_home))
         rows.append([level, *(f"{shares[name]:.1%}" for name in ("probe", "prediction", "gradient"))])
         rows[-1] += [f"{loss:.3f}" for loss in losses]
