@@ -6,19 +6,20 @@ import math
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from framework.model.tokenizer import byte_tokenizer
 
 LR, WEIGHT_DECAY, MAX_NORM, STEPS, BATCH_SIZE = 3e-3, 0.1, 1.0, 5, 8
 
 
-def save_llama(folder, tied, max_shard_size="1GB", **config):
+def save_llama(folder, tied, max_shard_size="1GB", family="llama", **config):
     torch.manual_seed(1)
     shape = {"vocab_size": 260, "hidden_size": 36, "intermediate_size": 48, "num_hidden_layers": 8}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8}
     config["pad_token_id"] = byte_tokenizer().eos_token_id if tied else None  # as in SmolLM2
-    model = LlamaForCausalLM(LlamaConfig(**shape | heads | config, initializer_range=0.1, tie_word_embeddings=tied))
+    config = AutoConfig.for_model(family, **shape | heads | config, initializer_range=0.1, tie_word_embeddings=tied)
+    model = AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.ndim == 1:
             torch.nn.init.uniform_(parameter, 0.5, 1.5)

@@ -16,3 +16,5 @@ architecture:  # used while path is null
   rope_scaling: null
   hidden_dropout: 0.0
   attention_dropout: 0.0
+  add_qkv_bias: false  # as in Qwen2
+  qk_layernorm: false  # as in Qwen3

@@ -21,7 +21,9 @@ def main(workload: Workload) -> None:
             audit.main([*workload.overrides, f"link.noise={level}", "--depths=", "--to", str(picture)])
         (shares,) = json.loads(picture.with_suffix(".json").read_text())["cuts"]
         trained = workload.run(*SHORT, f"link.noise={level}", "callbacks=[evaluate,checkpoint]")
-        at_home = workload.run(*SHORT, f"trainer.resume={trained.path}", "trainer.skip_train=true") if level else trained
+        at_home = (
+            workload.run(*SHORT, f"trainer.resume={trained.path}", "trainer.skip_train=true") if level else trained
+        )
         losses = (run.summary()["final"]["val/loss"] for run in (trained, at_home))
         rows.append([level, *(f"{shares[name]:.1%}" for name in ("probe", "prediction", "gradient"))])
         rows[-1] += [f"{loss:.3f}" for loss in losses]

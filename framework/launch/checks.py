@@ -40,6 +40,7 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
 
     data = find_sources(settings.data) if with_data else {}
     model = find_model(settings.model)
+    model.check_length(settings.data.max_length if with_data else 0)
     check_layers(settings.parallelism.layers, topology, model.architecture.num_layers)
     check_tensor_split(settings.parallelism, model.architecture)
     return Checked(schedule, model, data)

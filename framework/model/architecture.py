@@ -12,17 +12,31 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
 FINAL_NORM = "decoder.final_layernorm.weight"
+HEAD_NORMS = "q_layernorm", "k_layernorm"
+"""Modules whose one weight serves all attention heads."""
 
 
 @dataclass(frozen=True)
 class RopeScaling:
     """Stretches the rotary wavelengths. The fields are named as in a Hugging Face config."""
 
-    rope_type: Literal["linear", "llama3"]
+    rope_type: Literal["linear", "llama3", "yarn"]
     factor: Positive
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     original_max_position_embeddings: Count = 8192
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: Positive | None = None
+
+    def in_use(self) -> dict[str, Any]:
+        own = {
+            "linear": (),
+            "llama3": ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+            "yarn": ("original_max_position_embeddings", "beta_fast", "beta_slow", "truncate", "attention_factor"),
+        }
+        return {name: getattr(self, name) for name in ("rope_type", "factor", *own[self.rope_type])}
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -47,6 +61,8 @@ class Architecture:
     """As in `transformers`, looking this token up gives its row of the embedding no gradient."""
     hidden_dropout: Dropout = 0.0
     attention_dropout: Dropout = 0.0
+    add_qkv_bias: bool = False
+    qk_layernorm: bool = False
 
     def contradiction(self) -> str | None:
         if self.num_attention_heads % self.num_query_groups:
@@ -68,7 +84,11 @@ class Architecture:
         """Of the parameter with this global name."""
         if parameter in (EMBEDDING, HEAD):
             return self.vocab_size, self.hidden_size
-        return self._matrices.get(parameter.split(".")[-2], (self.hidden_size,))
+        *_, module, attribute = parameter.split(".")
+        if module in HEAD_NORMS:
+            return (self.kv_channels,)
+        shape = self._matrices.get(module, (self.hidden_size,))
+        return shape[:1] if attribute == "bias" else shape
 
     @property
     def _matrices(self) -> dict[str, tuple[int, int]]:
@@ -81,7 +101,8 @@ class Architecture:
 
     @property
     def layer_parameters(self) -> int:
-        return sum(rows * columns for rows, columns in self._matrices.values()) + 2 * self.hidden_size
+        vectors = 2 * self.hidden_size + self.add_qkv_bias * self.qkv_size + self.qk_layernorm * 2 * self.kv_channels
+        return sum(rows * columns for rows, columns in self._matrices.values()) + vectors
 
     @property
     def embedding_parameters(self) -> int:

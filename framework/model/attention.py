@@ -1,6 +1,5 @@
 """Causal attention over packed samples, with rotary positions that restart at each sample."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from framework.model.architecture import Architecture
 from framework.model.randomness import seed_default
+from framework.model.rotary import Rotary
 
 
 @dataclass(frozen=True)
@@ -28,27 +27,15 @@ class Packing:
     qkv_format = "thd"
 
     @classmethod
-    def of(cls, lengths: Sequence[int], frequencies: Tensor, seed: tuple[int, ...]) -> "Packing":
-        positions = torch.cat([torch.arange(n, dtype=torch.float32, device=frequencies.device) for n in lengths])
-        angles = torch.outer(positions, frequencies)[:, None, :]
-        cos, sin = angles.cos(), angles.sin()
+    def of(cls, lengths: Sequence[int], rotary: Rotary, seed: tuple[int, ...]) -> "Packing":
+        device = rotary.frequencies.device
+        positions = torch.cat([torch.arange(n, dtype=torch.float32, device=device) for n in lengths])
+        angles = torch.outer(positions, rotary.frequencies)[:, None, :]
+        cos, sin = angles.cos() * rotary.gain, angles.sin() * rotary.gain
         return cls(list(lengths), torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), seed)
 
     def rotate(self, heads: Tensor) -> Tensor:
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.sin).to(heads.dtype)
-
-
-def rotary_frequencies(architecture: Architecture) -> Tensor:
-    size, scaling = architecture.kv_channels, architecture.rope_scaling
-    frequencies = 1.0 / architecture.rotary_base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-    if scaling is None:
-        return frequencies
-    if scaling.rope_type == "linear":
-        return frequencies / scaling.factor
-    # Llama 3 stretches long waves, leaves short ones alone, and blends those between.
-    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-    return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
 
 
 class PackedAttention(nn.Module):

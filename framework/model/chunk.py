@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from framework.model.architecture import Architecture, StageLayers
-from framework.model.attention import Packing, rotary_frequencies
+from framework.model.attention import Packing
 from framework.model.gradients import GradientQueue
 from framework.model.layers import QueuedLinear, RMSNorm, layer_spec
 from framework.model.redirects import redirect
+from framework.model.rotary import Rotary
 from framework.model.vocabulary import Table
 
 
@@ -57,7 +58,7 @@ class Chunk(GPTModel):
         )
         self.part, self._options = part, options
         with options.device:
-            self._frequencies = rotary_frequencies(architecture)
+            self._rotary = Rotary.of(architecture)
         if part.has_embedding:
             self.embedding.word_embeddings = Table(architecture, options.tp, options.dtype, queue.submit)
         if part.has_head:
@@ -92,7 +93,7 @@ class Chunk(GPTModel):
             position_ids=None,
             attention_mask=None,
             decoder_input=hidden,
-            packed_seq_params=Packing.of(lengths, self._frequencies, seed),
+            packed_seq_params=Packing.of(lengths, self._rotary, seed),
         )
         self.set_input_tensor(None)
         if self.config.sequence_parallel:
@@ -116,6 +117,8 @@ def _transformer_config(architecture: Architecture, options: ChunkOptions) -> Tr
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
+        add_qkv_bias=architecture.add_qkv_bias,
+        qk_layernorm=architecture.qk_layernorm,
         hidden_dropout=architecture.hidden_dropout,
         attention_dropout=architecture.attention_dropout,
         tensor_model_parallel_size=options.tp.size(),

@@ -1,8 +1,8 @@
 """How each Hugging Face model family maps to ours. One table serves both directions."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framework.components import checked
@@ -10,6 +10,21 @@ from framework.errors import UserError
 from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+
+
+def _no_window(config: Mapping[str, Any]) -> int | None:
+    return None
+
+
+def _mistral_window(config: Mapping[str, Any]) -> int | None:
+    return config.get("sliding_window", 4096)
+
+
+def _qwen_window(config: Mapping[str, Any]) -> int | None:
+    slides = config["num_hidden_layers"] > config.get("max_window_layers", 28)
+    if kinds := config.get("layer_types"):
+        slides = "sliding_attention" in kinds
+    return config.get("sliding_window", 4096) if slides and config.get("use_sliding_window") else None
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,10 @@ class Family:
     """Keys of which we implement just this one value."""
     layer_weights: Mapping[str, tuple[str, ...]]
     """From a parameter of one of our layers to the Hugging Face tensors that it is made of."""
+    traits: Mapping[str, bool] = field(default_factory=dict)
+    """Fields of `Architecture` that the family's config has no key for."""
+    window: Callable[[Mapping[str, Any]], int | None] = _no_window
+    """From its config: the most tokens that some layer looks back over."""
 
     def tensor_names(self, parameter: str) -> tuple[str, ...]:
         """The Hugging Face tensors of the parameter with this global name."""
@@ -47,23 +66,20 @@ class Family:
         try:
             given.setdefault("num_key_value_heads", given["num_attention_heads"])
             given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
-            fields = {field: given[key] for field, key in self.fields.items()}
+            fields = {name: given[key] for name, key in self.fields.items()} | dict(self.traits)
         except KeyError as error:
             raise UserError(f"its config.json lacks {error.args[0]}.") from None
         fields["padding_idx"] = given.get("pad_token_id")
         return checked(Architecture, fields | _read_rope(given), "config.json")
 
     def write_config(self, architecture: Architecture) -> dict[str, Any]:
-        scaling = asdict(architecture.rope_scaling) if architecture.rope_scaling else None
-        if scaling and scaling["rope_type"] == "linear":
-            scaling = {key: scaling[key] for key in ("rope_type", "factor")}
         return {
             "model_type": self.model_type,
             "architectures": [self.class_name],
-            **{key: getattr(architecture, field) for field, key in self.fields.items()},
+            **{key: getattr(architecture, name) for name, key in self.fields.items()},
             "pad_token_id": architecture.padding_idx,
             "rope_theta": architecture.rotary_base,
-            "rope_scaling": scaling,
+            "rope_scaling": architecture.rope_scaling and architecture.rope_scaling.in_use(),
         }
 
 
@@ -72,11 +88,14 @@ def _read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
     base = rope.pop("rope_theta", config["rope_theta"])
     kind = rope.setdefault("rope_type", rope.pop("type", "default"))
-    if kind not in ("default", "linear", "llama3"):
-        raise UserError(f"it has rope_type={kind}, and Horseshoe implements default, linear and llama3.")
+    if kind not in ("default", "dynamic", "linear", "llama3", "yarn"):
+        raise UserError(f"it has rope_type={kind}, and Horseshoe implements default, dynamic, linear, llama3 and yarn.")
+    rope = {key: value for key, value in rope.items() if value is not None}
+    rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     if (share := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
         raise UserError(f"it has partial_rotary_factor={share}, and Horseshoe rotates whole heads only.")
-    return {"rotary_base": base, "rope_scaling": None if kind == "default" else rope}
+    # Dynamic scaling sets in beyond max_position_embeddings, and no sample is longer than that.
+    return {"rotary_base": base, "rope_scaling": None if kind in ("default", "dynamic") else rope}
 
 
 LLAMA = Family(
@@ -120,4 +139,37 @@ LLAMA = Family(
     },
 )
 
-FAMILIES = {family.model_type: family for family in (LLAMA,)}
+MISTRAL = replace(
+    LLAMA,
+    model_type="mistral",
+    class_name="MistralForCausalLM",
+    defaults={**LLAMA.defaults, "max_position_embeddings": 131072, "num_key_value_heads": 8},
+    window=_mistral_window,
+)
+QWEN2 = replace(
+    LLAMA,
+    model_type="qwen2",
+    class_name="Qwen2ForCausalLM",
+    defaults={**LLAMA.defaults, "max_position_embeddings": 32768},
+    required={"hidden_act": "silu", "quantization_config": None},
+    layer_weights={
+        **LLAMA.layer_weights,
+        "self_attention.linear_qkv.bias": tuple(f"self_attn.{x}_proj.bias" for x in "qkv"),
+    },
+    traits={"add_qkv_bias": True},
+    window=_qwen_window,
+)
+QWEN3 = replace(
+    QWEN2,
+    model_type="qwen3",
+    class_name="Qwen3ForCausalLM",
+    defaults={**QWEN2.defaults, "head_dim": 128},
+    required={**QWEN2.required, "attention_bias": False},
+    layer_weights={
+        **LLAMA.layer_weights,
+        **{f"self_attention.{x}_layernorm.weight": (f"self_attn.{x}_norm.weight",) for x in "qk"},
+    },
+    traits={"qk_layernorm": True},
+)
+
+FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3)}

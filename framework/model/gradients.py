@@ -84,16 +84,17 @@ class Linear(torch.autograd.Function):
         ctx: Any,
         inputs: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         submit: Callable[[Work], None],
         sequence_group: dist.ProcessGroup | None,
     ) -> Tensor:
-        ctx.weight, ctx.submit, ctx.group = weight, submit, (group := sequence_group)
+        ctx.weight, ctx.bias, ctx.submit, ctx.group = weight, bias, submit, (group := sequence_group)
         ctx.save_for_backward(inputs.chunk(group.size())[group.rank()].clone() if group else inputs)
-        return F.linear(inputs, weight.to(inputs.dtype))
+        return F.linear(inputs, weight.to(inputs.dtype), None if bias is None else bias.to(inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        weight, group = ctx.weight, ctx.group
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        weight, bias, group = ctx.weight, ctx.bias, ctx.group
         rows, kept = gradient.flatten(0, -2), ctx.saved_tensors[0].detach().flatten(0, -2)
 
         def add() -> None:
@@ -101,9 +102,11 @@ class Linear(torch.autograd.Function):
             if group:
                 dist.all_gather_single(inputs := kept.new_empty(len(rows), kept.shape[1]), kept, group)
             add_weight_gradient(weight, rows, inputs)
+            if bias is not None:
+                gradient_of(bias).add_(rows.sum(dim=0, dtype=bias.dtype))
 
         ctx.submit(add)
-        return gradient @ weight.to(gradient.dtype), None, None, None
+        return gradient @ weight.to(gradient.dtype), None, None, None, None
 
 
 class Lookup(torch.autograd.Function):

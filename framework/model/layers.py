@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
-from framework.model.architecture import Architecture
+from framework.model.architecture import HEAD_NORMS, Architecture
 from framework.model.attention import PackedAttention
 from framework.model.gradients import GradientQueue, Linear, product_dtype
 from framework.model.randomness import generator
@@ -35,13 +35,12 @@ class QueuedLinear(nn.Module):
         tp_group: ProcessGroup | None,
         **_: Any,
     ) -> Tensor:
-        assert bias is None
         inputs, submit = input.to(product_dtype(weight)), functools.partial(self.queue.submit, self)
         if sequence_parallel:
             inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
         elif allreduce_dgrad:
             inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
-        return Linear.apply(inputs, weight, submit, tp_group if sequence_parallel else None)
+        return Linear.apply(inputs, weight, bias, submit, tp_group if sequence_parallel else None)
 
 
 class _ColumnLinear(QueuedLinear, ColumnParallelLinear):
@@ -55,6 +54,10 @@ class _RowLinear(QueuedLinear, RowParallelLinear):
 class RMSNorm(nn.RMSNorm):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Under autocast, queries and keys come in another dtype than the weight's."""
+        return super().forward(inputs.to(self.weight.dtype)).to(inputs.dtype)
 
 
 class _Layer(TransformerLayer):
@@ -90,8 +93,9 @@ class _Layer(TransformerLayer):
 
 
 def layer_spec(architecture: Architecture, offset: int, recompute: bool) -> ModuleSpec:
+    head_norms = dict.fromkeys(HEAD_NORMS, RMSNorm if architecture.qk_layernorm else None)
     attention = SelfAttentionSubmodules(
-        linear_qkv=_ColumnLinear, core_attention=PackedAttention, linear_proj=_RowLinear
+        linear_qkv=_ColumnLinear, core_attention=PackedAttention, linear_proj=_RowLinear, **head_norms
     )
     mlp = MLPSubmodules(linear_fc1=_ColumnLinear, linear_fc2=_RowLinear)
     return ModuleSpec(

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.architecture import Architecture
-from framework.model.families import FAMILIES, LLAMA, Family
+from framework.model.families import FAMILIES, LLAMA, QWEN2, QWEN3, Family
 from framework.settings import ModelSettings
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json")
@@ -33,6 +33,15 @@ class ModelSource:
     @property
     def name(self) -> str:
         return self.path or "a random model"
+
+    def check_length(self, max_length: int) -> None:
+        """A sliding window is not implemented, so none may take effect."""
+        window = self.family.window(self.config)
+        if window and window < min(max_length, self.architecture.max_sequence_length):
+            raise UserError(
+                f"model.path={self.path} has sliding_window={window}, which Horseshoe does not implement and which "
+                f"longer samples would feel. Set data.max_length={window} or less."
+            )
 
     def fetch_tokenizer(self) -> None:
         self._fetch(_TOKENIZER_FILES)
@@ -100,7 +109,10 @@ def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:
     architecture = checked(Architecture, fields, "model.architecture")
     if contradiction := architecture.contradiction():
         raise UserError(f"model.architecture: {contradiction}.")
-    return ModelSource(architecture, LLAMA, LLAMA.write_config(architecture), None)
+    if architecture.add_qkv_bias and architecture.qk_layernorm:
+        raise UserError("model.architecture: no family has both add_qkv_bias and qk_layernorm. Turn one off.")
+    family = QWEN2 if architecture.add_qkv_bias else QWEN3 if architecture.qk_layernorm else LLAMA
+    return ModelSource(architecture, family, family.write_config(architecture), None)
 
 
 def _locate(path: str) -> Path:

@@ -21,7 +21,7 @@ def initializer(source: ModelSource, files: Mapping[str, Path] | None, seed: int
 
     def draw(name: str, shape: torch.Size) -> Tensor:
         if len(shape) == 1:
-            return torch.ones(shape)
+            return torch.zeros(shape) if name.endswith(".bias") else torch.ones(shape)
         return (
             torch.randn(shape, generator=generator(torch.device("cpu"), seed, name))
             * source.architecture.init_method_std

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from framework.model.architecture import EMBEDDING
+from framework.model.architecture import EMBEDDING, HEAD_NORMS
 from framework.model.gradients import gradient_of
 from framework.model.pieces import Piece
 from framework.model.rank_model import RankModel
@@ -83,8 +83,8 @@ class Holdings(Mapping[str, Holding]):
         for name, holding in self.items():
             gradient, holding.parameter.grad = _local(gradient_of(holding.parameter)), None
             duplicated = groups.tp.size() > 1 and not self._placement.is_split(name)
-            if duplicated and self._model.sequence_parallel:
-                _sum(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens only.
+            if duplicated and (self._model.sequence_parallel or name.split(".")[-2] in HEAD_NORMS):
+                _sum(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens or heads only.
             _sum(gradient, groups.copies, holding.wire_dtype)
             if duplicated:  # Two groups of replicas need not round a sum alike, and duplicates must not drift.
                 dist.broadcast(gradient, group=groups.tp, group_src=0)

@@ -79,7 +79,9 @@ def test_mistake(train, overrides, message):
     [
         ({"model_type": "gpt2"}, "is of the family gpt2, which Horseshoe cannot run. It runs: llama"),
         ({"mlp_bias": True}, "mlp_bias=True"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "rope_type=yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}, "rope_type=longrope"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale"),
+        ({"model_type": "mistral", "sliding_window": 512}, "sliding_window=512, .* Set data.max_length=512"),
         ({"intermediate_size": 64}, r"has the shape \[48, 36\], but config.json calls for \[64, 36\]"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs from the embedding"),
         ({"num_hidden_layers": 9}, "lacks 9 tensors, such as model.layers.8"),

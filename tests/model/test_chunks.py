@@ -61,6 +61,15 @@ def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
     [
         {"rope_type": "default"},
         {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512},
+        {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+            "truncate": False,
+            "attention_factor": 1.5,
+        },
         {
             "rope_type": "llama3",
             "factor": 8.0,
