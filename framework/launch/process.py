@@ -63,7 +63,7 @@ def _work(assignment: Assignment, lifeline: Lifeline) -> None:
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)
     with lifeline.unwinding():
-        Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.interruption)
+        Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.commands.interruption)
 
 
 def _failure(rank: int, error: BaseException, is_apart: bool) -> Failure:

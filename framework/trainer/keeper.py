@@ -1,6 +1,7 @@
 """The leader's side of checkpoints: it starts saves, learns how they went, and picks the one to go on from."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -14,16 +15,16 @@ from typing import Any
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.resume import Record
-from framework.errors import HorseshoeError, LinkError, UserError
-from framework.link.frames import understood
+from framework.errors import HorseshoeError, UserError
 from framework.terminal import complain, short_path
-from framework.trainer.engine import Engine
+from framework.trainer.cloud_copy import fetch_copy, return_copy
+from framework.trainer.commands import Commands
 from framework.trainer.job import Job
 
 
 class Keeper:
-    def __init__(self, job: Job, engine: Engine) -> None:
-        self._job, self._engine, self._site = job, engine, job.ranks.placement.grid.site(0)
+    def __init__(self, job: Job, commands: Commands) -> None:
+        self._job, self._commands, self._site = job, commands, job.ranks.placement.grid.site(0)
         self._folders, self._attempt = job.resume.folders[self._site], secrets.token_hex(4)
         self.retain(newest=None, best=True, copy_cloud=False)
         self.losses: dict[int, float | None] = {}
@@ -40,8 +41,8 @@ class Keeper:
 
     def check_folders(self) -> None:
         """So that a run learns at its start, and not at its end, that it cannot save."""
-        faults = self._engine.probe()
-        self._engine.tidy([], None)
+        faults = self._commands.ask("probe")
+        self._tidy([], None)
         for site, fault in faults:
             key = "cloud_checkpoint_dir" if site == "cloud" else "checkpoint_dir"
             raise UserError(
@@ -51,7 +52,7 @@ class Keeper:
 
     def restore(self) -> Record | None:
         """Has all ranks load the newest checkpoint that is whole on both sites, or else the initial weights."""
-        strangers = self._engine.open(self._job.resume.run_ids, self._attempt)
+        strangers = self._commands.ask("open", run_ids=list(self._job.resume.run_ids), attempt=self._attempt)
         chosen, faults = None, {}
         for path, record in self._job.resume.records(self._site):
             if isinstance(record, Damaged):
@@ -74,12 +75,12 @@ class Keeper:
             if path.name.startswith("step") or not self._origin:  # Of two rescues, the later is often not whole.
                 self._pass_over(path, fault)
 
-        self._engine.load(chosen.step if chosen else 0, initial=chosen is None)
+        self._commands.ask("load", step=chosen.step if chosen else 0, initial=chosen is None)
         for path in self._folders.own.glob("step-*"):
             with contextlib.suppress(Damaged):
                 kept = Record.read(path)
                 self.losses[kept.step] = _loss(kept.content["state"]["metrics"])
-        self._engine.tidy([], self._origin or None)
+        self._tidy([], self._origin or None)
         return chosen
 
     def save(self, state: Mapping[str, Any], in_background: bool) -> None:
@@ -88,14 +89,15 @@ class Keeper:
         if (step := state["step"]) in self.losses:
             return
         enclosures = {f"model/{name}": content for name, content in self._job.model_files.items()}
-        self._engine.save(step, enclosures | {files.TRAINER: self._record(state, enclosures)}, in_background)
+        self._commands.leader.worker.storage.enclosures = enclosures | {files.TRAINER: self._record(state, enclosures)}
+        self._commands.tell("save", step=step, in_background=in_background)
         self._pending = step, _loss(state["metrics"])
         if not in_background:
             self._failure = self._settle()
 
     def look(self, wait: bool = False) -> None:
         """At a save that is under way."""
-        if self._pending and (wait or not self._engine.saved()[0]) and (failure := self._settle()):
+        if self._pending and (wait or not self._saved()[0]) and (failure := self._settle()):
             complain(failure, "Warning")
 
     def note(self, state: Mapping[str, Any]) -> None:
@@ -115,7 +117,7 @@ class Keeper:
 
     def close(self) -> None:
         """Call when the run has ended well, and will not be started again."""
-        self._engine.tidy([], rescues=[])
+        self._tidy([], rescues=[])
 
     def would_be_best(self, metrics: Mapping[str, float]) -> bool:
         rivals = [*self.losses.values(), self._pending[1] if self._pending else None]
@@ -131,16 +133,16 @@ class Keeper:
         """Waits for the save that is under way. Earlier checkpoints go only once it is whole on both sites."""
         assert self._pending is not None
         (step, loss), self._pending, timeout_s = self._pending, None, self._job.settings.trainer.timeout_s
-        deadline = self._engine.uptime() + timeout_s
-        while (outcome := self._engine.saved())[0]:
-            if self._engine.uptime() > deadline:
+        deadline = self._commands.uptime() + timeout_s
+        while (outcome := self._saved())[0]:
+            if self._commands.uptime() > deadline:
                 raise HorseshoeError(
                     f"The checkpoint of step {step} is still not written after {timeout_s:g} s. If the disk is merely "
                     "slow, raise trainer.timeout_s."
                 )
             time.sleep(0.02)
         if outcome[1]:
-            self._engine.tidy([files.step_name(step)], None)  # One site may have its half.
+            self._tidy([files.step_name(step)], None)  # One site may have its half.
             return f"The checkpoint of step {step} was not saved: {outcome[1]}. Earlier ones are unharmed."
         self.losses[step], self._origin = loss, []
         if self._copies_cloud and not self._has_cloud_part(step):
@@ -148,22 +150,20 @@ class Keeper:
         self._prune()
         return None
 
+    def _saved(self) -> tuple[bool, str | None]:
+        """Whether a site is still saving, and what has gone wrong."""
+        busy, failures = zip(*self._commands.ask("saved"), strict=True)
+        return any(busy), next(filter(None, failures), None)
+
+    def _tidy(self, remove: list[str], rescues: list[str] | None) -> None:
+        self._commands.ask("tidy", remove=remove, rescues=rescues)
+
     def _has_cloud_part(self, step: int) -> bool:
         return self._folders.part(files.step_name(step), "cloud").exists()
 
     def _copy_cloud(self, name: str) -> None:
-        source, placement = self._job.ranks.source, self._job.ranks.placement
-        names = source.family.parameter_names(source.architecture)
-        theirs = {parameter for parameter in names if placement.grid.site(placement.owners(parameter)[0]) == "cloud"}
         try:
-            for file, number, chunk in self._engine.cloud_part(name):
-                self._folders.write_chunk(name, "cloud", file, number, chunk)
-            for part in self._folders.staging(name, "cloud").glob("*.json"):
-                content = files.read_sealed(part)
-                files.check_digest(part.with_suffix(".safetensors"), str(content.get("sha256")))
-                if not understood(dict[str, Any], content.get("pieces"), part.name).keys() <= theirs:
-                    raise LinkError(f"The cloud's {part.name} claims parameters that are the edge's.")
-            self._folders.commit(name, "cloud")
+            fetch_copy(self._commands, self._job.ranks, self._folders, name)
         except (OSError, Damaged) as error:
             complain(f"The edge could not keep a copy of the cloud's part of {name}: {error}", "Warning")
 
@@ -177,7 +177,7 @@ class Keeper:
             names["best"] = files.step_name(best)
         with contextlib.suppress(OSError):  # The next save will report a full disk.
             self._job.folder.write_checkpoints({**names, "folders": self._site_folders()})
-        self._engine.tidy([files.step_name(step) for step in steps if step not in kept], self._rescues)
+        self._tidy([files.step_name(step) for step in steps if step not in kept], self._rescues)
 
     def _pass_over(self, path: Path, fault: Damaged) -> None:
         """It is renamed, so that it cannot come back to life once the run has taken another course."""
@@ -187,12 +187,13 @@ class Keeper:
 
     def _fault(self, record: Record) -> Damaged | None:
         """If only the cloud's part is wanting and the edge has a copy, the cloud gets that back."""
-        faults, copy = self._engine.check(record.name, record.content["stamp"]), record.folder.parent / "cloud"
+        check = functools.partial(self._commands.ask, "check", name=record.name, stamp=record.content["stamp"])
+        faults, copy = check(), record.folder.parent / "cloud"
         shared = record.folder.parent in self._job.resume.folders["cloud"].searched(record.name)
         apart = self._job.ranks.is_apart or not shared
         if {site for site, _ in faults} == {"cloud"} and apart and copy.is_dir():
-            self._engine.restore_cloud_part(record.name, copy)
-            faults = self._engine.check(record.name, record.content["stamp"])
+            return_copy(self._commands, record.name, copy)
+            faults = check()
         return Damaged(faults[0][1]) if faults else None
 
     def _record(self, state: Mapping[str, Any], enclosures: Mapping[str, bytes]) -> bytes:

@@ -28,7 +28,7 @@ class Trainer:
     def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
         self.job, self.engine, self.dispatcher = job, engine, Dispatcher(job, engine.link)
         self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
-        self.keeper = Keeper(job, engine)
+        self.keeper = Keeper(job, engine.commands)
         self.step = 0
         """The number of steps taken."""
         self.metrics: dict[str, float] = {"step": 0}
@@ -63,24 +63,7 @@ class Trainer:
                 for callback in self._callbacks:
                     closing.callback(callback.close, self, self._summary)
                     callback.before_training(self)
-                for callback in self._callbacks if self.start.unseen else ():
-                    callback.after_step(self)
-                while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
-                    self._publish()
-                    self._train_step()
-                    if self.job.ranks.rescues:
-                        self.keeper.note(self._state())
-                    self.keeper.look()
-                    for callback in self._callbacks:
-                        callback.after_step(self)
-                if interrupted:
-                    self.save()
-                    self.stop_reason = interrupted
-                else:
-                    for callback in self._callbacks:
-                        callback.after_training(self)
-                self.keeper.finish()
-                self._publish()
+                self._train(interruption)
             if newest := self.keeper.newest():
                 self.results["Checkpoint"] = short_path(newest)
             self.keeper.close()
@@ -116,6 +99,27 @@ class Trainer:
                 return dtype
         raise KeyError(f"The model has no parameter {parameter}.")
 
+    def _train(self, interruption: Callable[[], str | None]) -> None:
+        if self.start.unseen:
+            self._after_step()
+        while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
+            self._publish()
+            self._train_step()
+            self._after_step()
+        if interrupted:
+            self.save()
+            self.stop_reason = interrupted
+        else:
+            for callback in self._callbacks:
+                callback.after_training(self)
+        self.keeper.finish()
+        self._publish()
+
+    def _after_step(self) -> None:
+        self.keeper.look()
+        for callback in self._callbacks:
+            callback.after_step(self)
+
     def _train_step(self) -> None:
         step, started, link_bytes = self.step + 1, time.perf_counter(), self.engine.link_bytes
         packed, order = self.dispatcher.plan(self._batches[step])
@@ -145,6 +149,8 @@ class Trainer:
             self.metrics["train/replicas"] = self.job.ranks.placement.grid.replicas
         if reason := self._policy.stop_reason():
             self.stop(reason)
+        if self.job.ranks.rescues:
+            self.keeper.note(self._state())
 
     def _state(self) -> dict[str, Any]:
         """The data position, the learning rate and all random numbers follow from the step and the seed."""
