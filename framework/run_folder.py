@@ -18,6 +18,7 @@ from framework.errors import UserError
 
 FORMAT = 1
 EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 3}
+SAMPLES = "samples.json"
 _SUPERSEDED = "metrics.superseded.jsonl"
 
 
@@ -127,6 +128,10 @@ class RunFolder:
         """Empty until a checkpoint has been whole on all sites."""
         file = self.path / "checkpoints.json"
         return json.loads(file.read_bytes()) if file.exists() else {}
+
+    def samples(self) -> list[dict[str, str | None]]:
+        file = self.path / SAMPLES
+        return json.loads(file.read_bytes()) if file.exists() else []
 
     def forget_summary(self) -> None:
         (self.path / "summary.json").unlink(missing_ok=True)

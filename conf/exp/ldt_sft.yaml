@@ -5,3 +5,4 @@ defaults:
   - override /data: tickets
   - override /parallelism: ldt
   - override /optimizer/clip: adaptive
+  - override /callbacks: [console, wandb, evaluate, samples, checkpoint, export, report]

@@ -22,7 +22,7 @@ _SUMMARIES = {
 
 @dataclass
 class Wandb(Tracking, Callback):
-    """Sends W&B the settings and the lines of metrics.jsonl. It sends no sample text and no console output."""
+    """Sends W&B the settings and the lines of metrics.jsonl. It sends no console output, and samples only if asked."""
 
     _run = None
     _id = None
@@ -53,5 +53,7 @@ class Wandb(Tracking, Callback):
             self._run.summary.update(
                 {key: summary[key] for key in ("status", "steps", "clipped_steps", "dropped_steps")}
             )
+            if self.samples and (rows := trainer.job.folder.samples()):
+                self._run.summary["samples"] = rows
             if where := end_run(self._run, EXIT_CODES[summary["status"]]):
                 trainer.results["W&B"] = where

@@ -87,6 +87,20 @@ def checkpoints_in(root: Path) -> list[Path]:
     return sorted(path for path in root.glob("*") if files.NAME.fullmatch(path.name) and path.is_dir())
 
 
+def checkpoints_at(path: Path) -> list[Path]:
+    """`path` is a run folder, a folder of checkpoints, one of those, or a site's part of it."""
+    if (run := RunFolder(path)).holds_a_run:
+        roots = [path / "checkpoints", *map(Path, run.checkpoints().get("folders", {}).values())]
+        found = [checkpoint for root in roots for checkpoint in checkpoints_in(root)]
+    elif any(path.glob("rank-*.json")):
+        found = [path.resolve().parent]
+    else:
+        found = checkpoints_in(path) or [path] * any(path.glob("*/rank-*.json"))
+    if not (found := [checkpoint.resolve() for checkpoint in found if not checkpoint.name.startswith("rescue")]):
+        raise UserError(f"{path} is no checkpoint, and holds none.")
+    return found
+
+
 def asked_for(settings: TrainerSettings) -> Path | None:
     return None if settings.resume in (None, "auto") else Path(settings.resume).expanduser().resolve()
 
@@ -150,26 +164,29 @@ def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> Folders:
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Both have a `config`, an `architecture` and the marks of `data` and `order`. Refuses what cannot be applied."""
     old, new = flatten(saved["config"]), flatten(now["config"])
+    trains = not new["trainer.skip_train"]
     refusals = [
         f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
         for key, effect in _FIXED.items()
-        if old[key] != new[key]
+        if trains and old[key] != new[key]
     ]
     refusals += [
         f"the model's {key} was {value} and is now {now['architecture'][key]}"
         for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
         if value != now["architecture"][key]
     ]
-    if saved["data"] != now["data"]:
+    if trains and saved["data"] != now["data"]:
         keys = [key for key in new if key.startswith(("data.", "model.")) and old.get(key) != new[key]]
         refusals.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")
-    elif saved["order"] != now["order"] and not refusals:
+    elif trains and saved["order"] != now["order"] and not refusals:
         refusals.append("this version of NumPy shuffles the samples in another order")
     if refusals:
         raise UserError(
             f"This run cannot go on from its checkpoint: {'; '.join(refusals[:4])}. Set that back or, to start a new "
             "run from these weights, give the result of `horseshoe export` as model.path."
         )
+    if not trains:
+        return []
     different = [key for key in new if key in old and old[key] != new[key] and key != "trainer.resume"]
     notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
     sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}

@@ -15,6 +15,7 @@ COMMANDS = {
     "plan": "Predict a run's layout, memory and step time, without starting it.",
     "data": "Show what a run's model would learn from.",
     "export": "Write a Hugging Face folder from a checkpoint.",
+    "generate": "Answer a prompt from a checkpoint.",
     "certs": "Make certificates for an edge and a cloud.",
     "audit": "Measure how much of a run's text the cloud could read.",
 }
@@ -24,7 +25,7 @@ USER_ERROR = 2
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
-        listing = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+        listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
         print(f"usage: horseshoe COMMAND [ARGS]\n\n{listing}\n\nStart with: horseshoe train +exp=ldt_sft")
         sys.exit(0)
     sys.path.append(os.getcwd())  # noqa: PTH109 (A `_target_` may name a module in the working folder.)

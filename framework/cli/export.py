@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework.checkpoints.files import TRAINER, Damaged
-from framework.checkpoints.resume import Record, checkpoints_in
+from framework.checkpoints.resume import Record, checkpoints_at
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.pieces import Piece
 from framework.model.source import ModelSource, find_model
-from framework.run_folder import RunFolder
 from framework.settings import DType, ModelSettings, Positive
 from framework.terminal import complain, console, printable
 
@@ -36,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     shard_bytes = max(1, int(1e9 * checked(Positive, options.shard_gb, "--shard-gb")))
     if options.to.exists() and (not options.to.is_dir() or any(options.to.iterdir())):
         raise UserError(f"--to {options.to} exists already. Name a new or empty folder.")
-    record, source, parts = _newest_whole([found for path in options.checkpoints for found in _checkpoints(path)])
+    record, source, parts = _newest_whole([found for path in options.checkpoints for found in checkpoints_at(path)])
 
     from framework.checkpoints.parts import WEIGHT
     from framework.model.export import export
@@ -49,20 +48,6 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(f"--to {options.to} cannot be written: {error}") from None
     console().print(printable(f"Step {record.step} is in {options.to}, in {dtype}."))
     return 0
-
-
-def _checkpoints(path: Path) -> list[Path]:
-    """`path` is a run folder, a folder of checkpoints, one of those, or a site's part of it."""
-    if (run := RunFolder(path)).holds_a_run:
-        roots = [path / "checkpoints", *map(Path, run.checkpoints().get("folders", {}).values())]
-        found = [checkpoint for root in roots for checkpoint in checkpoints_in(root)]
-    elif any(path.glob("rank-*.json")):
-        found = [path.resolve().parent]
-    else:
-        found = checkpoints_in(path) or [path] * any(path.glob("*/rank-*.json"))
-    if not (found := [checkpoint.resolve() for checkpoint in found if not checkpoint.name.startswith("rescue")]):
-        raise UserError(f"{path} is no checkpoint, and holds none.")
-    return found
 
 
 def _newest_whole(folders: Sequence[Path]) -> tuple[Record, ModelSource, "Parts"]:

@@ -82,3 +82,10 @@ def pack(samples: Sequence[Sample], microbatches: int, replicas: int = 1) -> Pac
         tokens=np.concatenate([sample.tokens for sample in ordered], dtype=np.int64),
         targets=np.concatenate(targets, dtype=np.int64),
     )
+
+
+def pack_prompts(prompts: Sequence[Sequence[int]], replicas: int) -> Packed:
+    """In their order, as the one microbatch of every replica. A target marks each one's last position."""
+    targets = [target for prompt in prompts for target in [IGNORED] * (len(prompt) - 1) + [0]]
+    tokens, lengths = [token for prompt in prompts for token in prompt], list(map(len, prompts))
+    return Packed([lengths] * replicas, np.array(tokens * replicas, np.int64), np.array(targets * replicas, np.int64))

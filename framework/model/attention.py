@@ -1,7 +1,8 @@
 """Causal attention over packed samples, with rotary positions that restart at each sample."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +11,24 @@ from torch import Tensor, nn
 
 from framework.model.randomness import seed_default
 from framework.model.rotary import Rotary
+
+
+@dataclass
+class Past:
+    """What generation remembers of one microbatch from round to round."""
+
+    lengths: list[int]
+    """Of each sample, before this round."""
+    keys_and_values: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By layer and sample."""
+
+    def extend(self, layer: int, sample: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if sample >= len(self.lengths):  # the filler of sequence parallelism
+            return key, value
+        if earlier := self.keys_and_values.get((layer, sample)):
+            key, value = torch.cat([earlier[0], key], dim=2), torch.cat([earlier[1], value], dim=2)
+        self.keys_and_values[layer, sample] = key, value
+        return key, value
 
 
 @dataclass(frozen=True)
@@ -22,17 +41,21 @@ class Packing:
     sin: Tensor
     seed: tuple[int, ...]
     """Of this microbatch's dropout."""
+    past: Past | None
 
     # What Megatron's attention reads of it.
     qkv_format = "thd"
 
     @classmethod
-    def of(cls, lengths: Sequence[int], rotary: Rotary, seed: tuple[int, ...]) -> "Packing":
+    def of(cls, lengths: Sequence[int], rotary: Rotary, seed: tuple[int, ...], past: Past | None) -> "Packing":
         device = rotary.frequencies.device
-        positions = torch.cat([torch.arange(n, dtype=torch.float32, device=device) for n in lengths])
+        spans = itertools.zip_longest(past.lengths if past else [], lengths, fillvalue=0)
+        positions = torch.cat(
+            [torch.arange(start, start + n, dtype=torch.float32, device=device) for start, n in spans]
+        )
         angles = torch.outer(positions, rotary.frequencies)[:, None, :]
         cos, sin = angles.cos() * rotary.gain, angles.sin() * rotary.gain
-        return cls(list(lengths), torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), seed)
+        return cls(list(lengths), torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1), seed, past)
 
     def rotate(self, heads: Tensor) -> Tensor:
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, dims=-1), self.sin).to(heads.dtype)
@@ -46,6 +69,7 @@ class PackedAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.scale, self._dropout = softmax_scale, config.attention_dropout
+        self._layer = layer_number
         self._purpose = "attention", layer_number, pg_collection.tp.rank()  # Each rank has other heads.
 
     def forward(
@@ -61,10 +85,11 @@ class PackedAttention(nn.Module):
         if dropout:
             seed_default(query.device, *packing.seed, *self._purpose)
         samples = zip(*(part.transpose(0, 1)[None].split(packing.lengths, dim=2) for part in parts), strict=True)
-        outputs = (
-            F.scaled_dot_product_attention(
-                q, k, v, dropout_p=dropout, is_causal=True, scale=self.scale, enable_gqa=True
-            )
-            for q, k, v in samples
-        )
-        return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
+        outputs = []
+        for sample, (q, k, v) in enumerate(samples):
+            if packing.past:
+                k, v = packing.past.extend(self._layer, sample, k, v)
+            causal = q.shape[2] == k.shape[2]  # Otherwise there is one new token, which sees all the others.
+            output = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=self.scale, enable_gqa=True)
+            outputs.append(output.squeeze(0).transpose(0, 1))
+        return torch.cat(outputs)

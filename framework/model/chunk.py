@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from framework.model.architecture import Architecture, StageLayers
-from framework.model.attention import Packing
+from framework.model.attention import Packing, Past
 from framework.model.gradients import GradientQueue
 from framework.model.layers import QueuedLinear, RMSNorm, layer_spec
 from framework.model.redirects import redirect
@@ -74,7 +74,9 @@ class Chunk(GPTModel):
             words[2] = str(self.part.layers[int(words[2])])
         return ".".join(words)
 
-    def forward(self, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...] = ()) -> Tensor:
+    def forward(
+        self, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...] = (), past: Past | None = None
+    ) -> Tensor:
         """From packed token ids or hidden states to hidden states, which are tokens x width.
 
         Both are whole on every tensor-parallel rank, so the next stage is free to have another `tp`. A chunk
@@ -93,7 +95,7 @@ class Chunk(GPTModel):
             position_ids=None,
             attention_mask=None,
             decoder_input=hidden,
-            packed_seq_params=Packing.of(lengths, self._rotary, seed),
+            packed_seq_params=Packing.of(lengths, self._rotary, seed, past),
         )
         self.set_input_tensor(None)
         if self.config.sequence_parallel:

@@ -7,6 +7,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmb
 from torch import Tensor, nn
 
 from framework.model.architecture import EMBEDDING, HEAD, Architecture, StageLayers
+from framework.model.attention import Past
 from framework.model.chunk import Chunk, ChunkOptions
 from framework.model.gradients import Deferred, GradientQueue
 from framework.model.layers import QueuedLinear
@@ -33,8 +34,10 @@ class RankModel(nn.Module):
             # difference, not even in rounding, how a schedule interleaves the two stages.
             table.submit = lambda module, work: self._embedding_rows.append((module, work))
 
-    def forward(self, stage: int, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...]) -> Tensor:
-        return self.chunks[stage](inputs, lengths, seed)
+    def forward(
+        self, stage: int, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...], past: Past | None
+    ) -> Tensor:
+        return self.chunks[stage](inputs, lengths, seed, past)
 
     def owners(self) -> Iterator[tuple[str, nn.Module, str]]:
         """Each parameter's global name, its module, and its name there. A tied head goes by the embedding's name."""

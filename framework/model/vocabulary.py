@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.model.architecture import Architecture
@@ -36,8 +37,16 @@ class Table(nn.Module):
         self.submit = submit
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None, scale: float | None = None) -> Any:
-        """Without `targets` it is the embedding, and with them the head."""
-        return self._look_up(inputs) if targets is None else self._loss(inputs, targets, scale)
+        """For token ids it is the embedding. For hidden states it is the head, which without `targets` chooses."""
+        if not inputs.is_floating_point():
+            return self._look_up(inputs)
+        return self._choose(inputs) if targets is None else self._loss(inputs, targets, scale)
+
+    def _choose(self, hidden: Tensor) -> Tensor:
+        """The likeliest token for each row, and of several the first."""
+        logits, rows = F.linear(hidden, self.weight).float().nan_to_num().max(dim=1)
+        is_best = logits == self._reduce(logits.clone(), dist.ReduceOp.MAX)
+        return self._reduce(torch.where(is_best, self._start + rows, torch.iinfo(rows.dtype).max), dist.ReduceOp.MIN)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         """Tokens of other ranks get zeros, so the sum over the group is the embedding."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from framework.data.batches import IGNORED
+from framework.model.attention import Past
 from framework.model.gradients import Deferred
 from framework.model.rank_model import RankModel
 from framework.optim.precision import Precision
@@ -26,6 +27,8 @@ class Round:
     seed: int = 0
     first: int = 0
     """The number of its first microbatch, among those of all replicas."""
+    past: Past | None = None
+    """Only in generation, where the head chooses a token at each target's position."""
 
     @property
     def training(self) -> bool:
@@ -57,6 +60,7 @@ class Stage:
         self._deferred: dict[int, Deferred] = {}
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
         """Summed over the supervised tokens so far. It stays 0 without the head."""
+        self.chosen: list[int] = []
 
     def play(self, action: Action, received: Tensor | None) -> Tensor | None:
         """Returns what the neighbouring stage is waiting for."""
@@ -78,10 +82,13 @@ class Stage:
         round = self._round.part(microbatch, microbatch + 1)
         inputs = round.data["tokens"].to(self._device) if hidden is None else hidden.requires_grad_(round.training)
         seed = round.seed, round.step, round.first
-        outputs, gradient = self._model(self._number, inputs, round.lengths[0], seed), None
+        outputs, gradient = self._model(self._number, inputs, round.lengths[0], seed, round.past), None
         if self._chunk.part.has_head:
             supervised = (round.data["targets"] != IGNORED).nonzero().flatten()
             outputs = outputs.index_select(0, supervised.to(self._device))
+            if round.past:
+                self.chosen += self._chunk.output_layer(outputs).tolist()
+                return outputs
             targets = round.data["targets"][supervised].to(self._device)
             loss, gradient = self._chunk.output_layer(outputs.detach(), targets, round.scale)
             self.loss += loss

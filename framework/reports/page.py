@@ -7,6 +7,7 @@ import jinja2
 
 from framework.reports.charts import clipping_chart, loss_chart
 from framework.reports.comparison import Comparison
+from framework.run_folder import RunFolder
 
 
 def write_page(comparison: Comparison, file: Path) -> None:
@@ -19,6 +20,7 @@ def write_page(comparison: Comparison, file: Path) -> None:
         title=comparison.runs[0].name if len(runs) == 1 else f"{len(runs)} runs compared",
         comparison=comparison,
         runs=runs,
+        samples=[(label, rows) for label, run in runs if (rows := RunFolder(run.folder).samples())],
         losses=embedded(loss_chart(comparison, "svg")),
         clipping=[(label, embedded(clipping_chart(run, label, "svg"))) for label, run in runs if run.summary["steps"]],
     )

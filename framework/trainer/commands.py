@@ -16,6 +16,7 @@ _ROWS = {
     "introduce": list[dict[str, str | int]],
     **dict.fromkeys(["step", "evaluate"], list[list[float]]),
     **dict.fromkeys(["describe", "open", "check", "probe", "load", "tidy"], list[tuple[str, str]]),
+    "generate": list[int],
     "hash": list[tuple[str, int, str]],
     "trace": list[tuple[int, str, float, float]],
     "saved": list[tuple[bool, str | None]],

@@ -1,13 +1,13 @@
 """The whole model as the leader sees it. Each method is a command to all ranks of both sites."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from framework.data.batches import Packed
+from framework.data.batches import Packed, pack_prompts
 from framework.errors import LinkError
 from framework.link.frames import Frame
 from framework.link.handshake import LinkQuality, measure
@@ -56,6 +56,22 @@ class Engine:
     def evaluate(self, step: int, packed: Packed) -> float:
         """The loss, summed over the supervised tokens."""
         return sum(loss for (loss,) in self.commands.ask("evaluate", packed, step=step))
+
+    def generate(
+        self, step: int, prompts: Sequence[Sequence[int]], max_tokens: int, stops: Collection[int]
+    ) -> list[list[int]]:
+        """One round a token. Replicas must keep in step, so all get the same prompts."""
+        answers: list[list[int]] = [[] for _ in prompts]
+        fresh, unfinished = prompts, set(range(len(prompts)))
+        for number in range(max_tokens):
+            packed = pack_prompts(fresh, self._job.placement.grid.replicas)
+            chosen = self.commands.ask("generate", packed, step=step, goes_on=number > 0)[: len(prompts)]
+            for index in unfinished:
+                answers[index].append(chosen[index])
+            if not (unfinished := {index for index in unfinished if chosen[index] not in stops}):
+                break
+            fresh = [[token] for token in chosen]
+        return answers
 
     def trace(self) -> list[Span]:
         """What each rank did in the latest step, by the leader's clock."""

@@ -1,5 +1,6 @@
 """What the launcher works out before any rank starts, and hands to the ranks."""
 
+import json
 import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from framework.data.batches import epoch_order
 from framework.data.dataset import Dataset
 from framework.data.masks import Renderer
 from framework.model.source import ModelSource
-from framework.model.tokenizer import load_tokenizer
+from framework.model.tokenizer import Tokenizer, load_tokenizer
 from framework.placement import Placement
 from framework.run_folder import Identity, RunFolder
 from framework.settings import RankSettings, Settings
@@ -101,11 +102,20 @@ class Job:
         """All of a Hugging Face folder but the weights, with the chat template that the run trains with."""
         from framework.model.export import describe
 
+        end_of_turn = Renderer(self.tokenizer, self.settings.data.template_args).end_of_turn()
+        return describe(self.ranks.source, self.tokenizer, end_of_turn)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.ranks.source, fetch=False)
         tokenizer.chat_template = self.dataset.template_text
-        return describe(
-            self.ranks.source, tokenizer, Renderer(tokenizer, self.settings.data.template_args).end_of_turn()
-        )
+        return tokenizer
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """Those at which the export stops generating."""
+        stops = json.loads(self.model_files["generation_config.json"]).get("eos_token_id")
+        return set(stops) if isinstance(stops, list) else {stops} - {None}
 
     @property
     def total_steps(self) -> int:

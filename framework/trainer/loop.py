@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -90,6 +90,11 @@ class Trainer:
             loss += self.engine.evaluate(self.step, packed)
             done += count
         return loss / samples.supervised_tokens
+
+    def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
+        """The greedy answers to these token ids, each up to and with its stop token."""
+        room = self.job.ranks.source.architecture.max_sequence_length - max(map(len, prompts))
+        return self.engine.generate(self.step, prompts, min(max_tokens, room), self.job.stop_tokens)
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
         """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""

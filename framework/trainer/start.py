@@ -28,7 +28,7 @@ def start_from(record: Record | None, job: Job) -> Start:
         lines = "".join(f"\n       applied: {note}" for note in notes)
         console().print(printable(f"Resume after step {record.step}, from {short_path(record.folder.parent)}{lines}"))
         state = dict(record.content["state"])
-        if notes:  # What has stopped the run may have been mended.
+        if notes or not job.total_steps:  # What has stopped the run may have been mended.
             state["stop_reason"] = None
         if not same_policy(record.content["config"], job.config):
             state["clip"] = {}

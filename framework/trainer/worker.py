@@ -5,7 +5,8 @@ import hashlib
 import inspect
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from framework.data.batches import IGNORED
 from framework.errors import LinkError
 from framework.link.frames import Frame, understood
+from framework.model.attention import Past
 from framework.model.chunk import ChunkOptions
 from framework.model.pieces import Piece
 from framework.model.randomness import seed_default
@@ -61,6 +63,7 @@ class Worker:
         self.storage, self._seed = Storage(job, site, self.holdings, self.updater), job.settings.seed
 
         self._stopwatch = Stopwatch(site.rank, site.device)  # of the latest step
+        self._pasts: dict[int, Past] = {}  # by replica, during generation
         self._executor = Executor(placement.topology, architecture.hidden_size)
         self._program = functools.lru_cache(maxsize=16)(self._checked_program)
 
@@ -71,6 +74,7 @@ class Worker:
             "step": functools.partial(self._step, command.tensors),
             "apply": self._apply,
             "evaluate": functools.partial(self._evaluate, command.tensors),
+            "generate": functools.partial(self._generate, command.tensors),
             "export": self._export,
             "hash": self._hash,
             "trace": self._trace,
@@ -78,6 +82,8 @@ class Worker:
         }
         if command.kind not in handlers:
             raise LinkError(f"There is no command {command.kind!r:.40}.")
+        if command.kind != "generate":
+            self._pasts = {}
         with torch.autocast(self._site.device.type, enabled=False):  # whatever a callback has turned on
             return handlers[command.kind](**_arguments(handlers[command.kind], command))
 
@@ -101,9 +107,8 @@ class Worker:
         last_update = [span for span in self._stopwatch.spans() if span.name == UPDATE]
         self._stopwatch = Stopwatch(self._site.rank, self._site.device)
         supervised_tokens = int((data["targets"] != IGNORED).sum()) if data else 1
-        loss = self._play(
-            Round(step, lengths, data, loss_scale / supervised_tokens, self._seed), tuple(order), self._stopwatch
-        )
+        round = Round(step, lengths, data, loss_scale / supervised_tokens, self._seed)
+        loss = self._loss(self._play(round, tuple(order), self._stopwatch))
         with self._stopwatch.span(NORM):
             self.holdings.sum_gradients()
             counted = [holding.master for holding in self.holdings.values() if holding.counted]
@@ -123,9 +128,21 @@ class Worker:
 
     def _evaluate(self, data: Mapping[str, Tensor], step: int, lengths: _Lengths) -> Frame:
         unread = Stopwatch(self._site.rank, self._site.device)
-        loss = self._play(Round(step, lengths, data, None), None, unread)
+        loss = self._loss(self._play(Round(step, lengths, data, None), None, unread))
         self.holdings.sharding.end_round()
         return self._report([float(loss)])
+
+    def _generate(self, data: Mapping[str, Tensor], step: int, lengths: _Lengths, goes_on: bool) -> Frame:
+        """The next token of each sample. Unless it `goes_on` from the round before, these are new prompts."""
+        if not goes_on:
+            self._pasts = {replica: Past([0] * len(lengths[0])) for replica in self._wiring.channels}
+        if not self._pasts or any(len(past.lengths) != len(lengths[0]) for past in self._pasts.values()):
+            raise LinkError("A round of generation goes on from none.")
+        stages = self._play(Round(step, lengths, data, None), None, Stopwatch(self._site.rank, self._site.device))
+        self.holdings.sharding.end_round()
+        for past in self._pasts.values():
+            past.lengths = [old + new for old, new in zip(past.lengths, lengths[0], strict=True)]
+        return self._site.collect([token for stage in stages for token in stage.chosen])
 
     def _export(self, name: str) -> Frame:
         """The root puts the parameter together from its pieces."""
@@ -154,8 +171,7 @@ class Worker:
     def _trace(self) -> Frame:
         return self._site.collect(self._stopwatch.spans())
 
-    def _play(self, round: Round, order: tuple[str, ...] | None, stopwatch: Stopwatch) -> Tensor:
-        """Returns this rank's share of the loss."""
+    def _play(self, round: Round, order: tuple[str, ...] | None, stopwatch: Stopwatch) -> list[Stage]:
         microbatches, device = len(round.lengths) // self._placement.grid.replicas, self._site.device
         # No codec takes less than a bit for a value.
         largest = max(map(sum, round.lengths)) * self._placement.architecture.hidden_size / 8
@@ -164,11 +180,16 @@ class Worker:
         replicas = []
         for replica, channels in self._wiring.channels.items():
             part = round.part(replica * microbatches, (replica + 1) * microbatches)
+            part = replace(part, past=self._pasts.get(replica))
             stages = {stage: Stage(self.model, stage, part, self._precision, device) for stage in self.model.chunks}
             replicas.append(Replica(part, stages, channels))
         self.holdings.sharding.begin_round()
         self._executor.play(self._program(microbatches, order), replicas, stopwatch)
-        loss = torch.stack([stage.loss for replica in replicas for stage in replica.stages.values()]).sum()
+        return [stage for replica in replicas for stage in replica.stages.values()]
+
+    def _loss(self, stages: Sequence[Stage]) -> Tensor:
+        """This rank's share of it."""
+        loss = torch.stack([stage.loss for stage in stages]).sum()
         return loss if self._position.tp_rank == 0 else torch.zeros_like(loss)
 
     def _checked_program(self, microbatches: int, lines: tuple[str, ...] | None) -> Program:

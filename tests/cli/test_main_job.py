@@ -46,6 +46,7 @@ def test_it_learns_and_leaves_a_whole_run_folder(job):
         "ranks.json",
         "report.html",
         "run.json",
+        "samples.json",
         "summary.json",
         "wandb",
     }

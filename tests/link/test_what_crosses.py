@@ -24,6 +24,7 @@ FIELDS = {
         "probe": set(),
         "tidy": {"remove", "rescues"},
         "hash": set(),
+        "generate": {"step", "lengths", "goes_on"},
         "apply": {"step", "lr", "divisor", "dropped"},
         "export": {"name"},
         "trace": set(),
@@ -75,7 +76,8 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
             "parallelism=ldt",
             "parallelism.pp=3",
             "parallelism.layers=[1,2,3,2]",
-            "callbacks=[evaluate,checkpoint,export,timeline,parity]",
+            "callbacks=[evaluate,checkpoint,export,timeline,parity,samples]",
+            "callbacks.samples.max_tokens=2",
         ),
         "+callbacks.tap._target_=tests.link.tap.Tap",
     )

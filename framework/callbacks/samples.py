@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from framework.data.samples import Sample
+from framework.run_folder import SAMPLES
+from framework.settings import Count
+from framework.terminal import console, printable
+from framework.trainer.callback import Callback
+
+if TYPE_CHECKING:
+    from framework.trainer.loop import Trainer
+
+
+@dataclass
+class Samples(Callback):
+    """Shows the greedy answers to the first validation prompts, before and after training."""
+
+    count: Count
+    max_tokens: Count
+
+    def __post_init__(self) -> None:
+        self._before: dict[str, str] = {}
+        self._rows: list[dict[str, str | None]] = []
+
+    def before_training(self, trainer: Trainer) -> None:
+        if trainer.step == 0:
+            self._before = {prompt: answer for prompt, _, answer in self._ask(trainer)}
+
+    def after_training(self, trainer: Trainer) -> None:
+        self._rows = [
+            {"prompt": prompt, "expected": expected, "before": self._before.get(prompt), "after": answer}
+            for prompt, expected, answer in self._ask(trainer)
+        ]
+        (trainer.folder / SAMPLES).write_text(json.dumps(self._rows, indent=2) + "\n")
+        for row in self._rows:
+            console().print()
+            for heading, text in row.items():
+                if text is not None:
+                    console().print(printable(f"{heading:<9} {text}").replace("\n", "\n" + " " * 10))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"before": self._before}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._before = state["before"]
+
+    def _ask(self, trainer: Trainer) -> list[tuple[str, str, str]]:
+        """Each prompt, what the data has next, and what the model says. Without validation data, of training data."""
+        parts, tokenizer = trainer.job.dataset.parts, trainer.job.tokenizer
+        samples = parts.get("val") or parts["train"]
+        prompts, expected = zip(*(_cut(samples[n]) for n in range(min(self.count, len(samples)))), strict=True)
+        triples = zip(prompts, expected, trainer.generate(prompts, self.max_tokens), strict=True)
+        texts = (
+            [tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in triple] for triple in triples
+        )
+        return [(prompt, wanted, answer) for prompt, wanted, answer in texts]
+
+
+def _cut(sample: Sample) -> tuple[list[int], list[int]]:
+    """Before its first answer. Plain text is all supervised, and is cut in the middle."""
+    start = len(sample.tokens) // 2 if sample.mask[1:].all() else int(sample.mask[1:].argmax()) + 1
+    end = start + [*sample.mask[start:], False].index(False)
+    return sample.tokens[:start].tolist(), sample.tokens[start:end].tolist()

@@ -1,0 +1,100 @@
+"""Answers a prompt greedily from a checkpoint. It runs through the pipeline that the overrides describe."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from framework.checkpoints.files import Damaged
+from framework.checkpoints.resume import Record, checkpoints_at
+from framework.config import compose, resolve
+from framework.errors import UserError
+from framework.launch.run import launch
+from framework.run_folder import Identity, RunFolder
+from framework.terminal import printable
+from framework.trainer.callback import Callback
+
+if TYPE_CHECKING:
+    from framework.trainer.loop import Trainer
+
+
+@dataclass
+class Answer(Callback):
+    messages: list[dict[str, str]]
+    max_tokens: int
+
+    def after_training(self, trainer: Trainer) -> None:
+        tokenizer, arguments = trainer.job.tokenizer, trainer.job.settings.data.template_args
+        prompt = tokenizer.apply_chat_template(self.messages, add_generation_prompt=True, **arguments)["input_ids"]
+        if len(prompt) >= (longest := trainer.job.ranks.source.architecture.max_sequence_length):
+            raise UserError(f"The prompt has {len(prompt):,} tokens, and the model takes {longest:,} with the answer.")
+        (tokens,) = trainer.generate([prompt], self.max_tokens)
+        (trainer.folder / "answer").write_text(tokenizer.decode(tokens, skip_special_tokens=True), "utf-8")
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("horseshoe generate", description=__doc__)
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a run folder for its newest"
+    )
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="as for `horseshoe train`, such as parallelism=pp"
+    )
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="of the answer; default: 256")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of configs of your own")
+    options = parser.parse_intermixed_args(arguments)
+    if options.max_tokens < 1:
+        parser.error("--max-tokens must be at least 1")
+
+    turns = {"system": options.system, "user": options.prompt}
+    messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
+    config = _config(options.checkpoint, options.overrides, options.config_dir)
+    config["callbacks"] = {
+        "answer": {"_target_": f"{__name__}.Answer", "messages": messages, "max_tokens": options.max_tokens}
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        with _printing_to_stderr():
+            launch(config, RunFolder(Path(scratch)), Identity("generate"))
+        print(printable(Path(scratch, "answer").read_text("utf-8")))
+    return 0
+
+
+def _config(checkpoint: Path, overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:
+    """The model is the checkpoint's, and the layout the command line's. The run's own data is not needed."""
+    record, config = _newest_record(checkpoint), resolve(compose(overrides, config_dir))
+    saved = record.content["config"]
+    moved = {"path": config["model"]["path"]} if any(word.startswith("model.path=") for word in overrides) else {}
+    config |= {"model": saved["model"] | moved, "optimizer": saved["optimizer"], "seed": saved["seed"]}
+    config["trainer"] |= {"skip_train": True, "resume": str(checkpoint)}
+    template = str(record.folder / "model/chat_template.jinja")
+    config["data"] |= {"template": template, "template_args": saved["data"]["template_args"]}
+    return config
+
+
+def _newest_record(checkpoint: Path) -> Record:
+    for folder in sorted(checkpoints_at(checkpoint), key=lambda folder: folder.name, reverse=True):
+        with contextlib.suppress(Damaged):
+            return Record.read(folder)
+    raise UserError(f"{checkpoint} is damaged, or is the cloud's part of a checkpoint.")
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """For the ranks too, so that the answer alone can be piped."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from framework import UserError
+from framework.cli.generate import main
+from framework.terminal import printable
+from tests import oracle
+from tests.helpers import read_wandb
+
+
+def greedy(folder, messages, max_tokens):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = torch.tensor([tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]])
+    tokens = oracle.load(folder).generate(prompt, max_new_tokens=max_tokens, do_sample=False)[0, prompt.shape[1] :]
+    return tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallelism=pp",
+        "parallelism=ldt parallelism.edge_tp=2 parallelism.sequence_parallel=true parallelism.dp=2",
+    ],
+)
+def test_samples_are_the_greedy_answers_of_transformers(train, models, uneven, layout):
+    settings = "callbacks=[export,samples]", "callbacks.samples.max_tokens=10", "optimizer.lr=2e-4"
+    run = train(*oracle.overrides(models["untied"], uneven)[:-1], *settings, *layout.split())
+    records = map(json.loads, (uneven / "val.jsonl").read_text().splitlines()[:3])
+    rows = json.loads((run.path / "samples.json").read_text())
+    for row, record in zip(rows, records, strict=True):
+        asked = [{"role": "user", "content": record["question"]}]
+        assert (record["question"] in row["prompt"], row["expected"]) == (True, record["answer"])
+        assert row["before"] == greedy(models["untied"], asked, 10).strip()
+        assert row["after"] == greedy(run.path / "hf", asked, 10).strip()
+    assert len({row[when] for row in rows for when in ("before", "after")}) > 3
+
+
+def test_samples_stay_text_in_the_report_and_go_to_wandb_only_on_request(train, tmp_path):
+    (tmp_path / "data.jsonl").write_text(json.dumps({"question": "<script>zebra</script>", "answer": "no"}) + "\n")
+    common = f"data.path={tmp_path}/data.jsonl", "callbacks=[wandb,samples,report]", "callbacks.samples.max_tokens=2"
+
+    def in_wandb(run):
+        return any(b"zebra" in file.read_bytes() for file in (run.path / "wandb").rglob("*") if file.is_file())
+
+    quiet, asked = train(*common), train(*common, "callbacks.wandb.samples=true")
+    assert "&lt;script&gt;zebra" in (quiet.path / "report.html").read_text()
+    assert (in_wandb(quiet), in_wandb(asked)) == (False, True)
+    assert read_wandb(asked.path)["exit_code"] == 0
+
+
+def test_generate_answers_from_a_checkpoint_under_another_layout(train, models, uneven, capfd, tmp_path):
+    settings = "callbacks=[checkpoint,export]", "parallelism=ldt", "optimizer.lr=2e-4"
+    run = train(*oracle.overrides(models["untied"], uneven)[:-1], *settings)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is ${this}, a=b?"}]
+    capfd.readouterr()
+    assert (
+        main([str(run.path), messages[1]["content"], "parallelism=vpp", "--system", "Be brief.", "--max-tokens=12"])
+        == 0
+    )
+    assert capfd.readouterr().out == printable(greedy(run.path / "hf", messages, 12)) + "\n"
+    with pytest.raises(UserError, match="is no checkpoint"):
+        main([str(tmp_path), "Hello"])
