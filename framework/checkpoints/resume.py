@@ -1,52 +1,16 @@
-"""Which checkpoints a run may go on from, and which of its settings may have changed since."""
+"""Which checkpoints a run may go on from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.folders import Folders
-from framework.components import checked
+from framework.checkpoints.record import Record, checkpoints_in
 from framework.errors import UserError
-from framework.model.architecture import Architecture
-from framework.run_folder import Identity, RunFolder, flatten
+from framework.run_folder import Identity, RunFolder
 from framework.settings import TrainerSettings
-
-_FIXED = {
-    "seed": "the data order",
-    "trainer.batch_size": "which samples a step takes",
-    "data.shuffle": "the data order",
-    "optimizer._target_": "what the optimizer's state means",
-}
-
-
-@dataclass(frozen=True)
-class Record:
-    """The leader's part of a checkpoint."""
-
-    folder: Path
-    content: dict[str, Any]
-
-    @classmethod
-    def read(cls, folder: Path) -> "Record":
-        """`folder` is the checkpoint's."""
-        file = next(folder.glob(f"*/{files.TRAINER}"), None)
-        if file is None:
-            raise Damaged(f"{folder} has no {files.TRAINER}")
-        record = cls(file.parent, files.read_sealed(file))
-        for name, digest in record.content["files"].items():
-            files.check_digest(file.parent / name, digest)
-        return record
-
-    @property
-    def name(self) -> str:
-        return self.folder.parent.name
-
-    @property
-    def step(self) -> int:
-        return self.content["state"]["step"]
 
 
 @dataclass(frozen=True)
@@ -81,24 +45,6 @@ class Resume:
                 continue
             if record.content["run_id"] in self.run_ids:
                 yield path, record
-
-
-def checkpoints_in(root: Path) -> list[Path]:
-    return sorted(path for path in root.glob("*") if files.NAME.fullmatch(path.name) and path.is_dir())
-
-
-def checkpoints_at(path: Path) -> list[Path]:
-    """`path` is a run folder, a folder of checkpoints, one of those, or a site's part of it."""
-    if (run := RunFolder(path)).holds_a_run:
-        roots = [path / "checkpoints", *map(Path, run.checkpoints().get("folders", {}).values())]
-        found = [checkpoint for root in roots for checkpoint in checkpoints_in(root)]
-    elif any(path.glob("rank-*.json")):
-        found = [path.resolve().parent]
-    else:
-        found = checkpoints_in(path) or [path] * any(path.glob("*/rank-*.json"))
-    if not (found := [checkpoint.resolve() for checkpoint in found if not checkpoint.name.startswith("rescue")]):
-        raise UserError(f"{path} is no checkpoint, and holds none.")
-    return found
 
 
 def asked_for(settings: TrainerSettings) -> Path | None:
@@ -159,48 +105,6 @@ def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> Folders:
     asked = [path / "checkpoints" for path in filter(None, [asked_for(settings)])]
     bases = [*chosen, folder.path / "checkpoints", *asked, *folder.path.parent.glob("*/checkpoints")]
     return Folders(bases[0], tuple(bases[1:]))
-
-
-def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Both have a `config`, an `architecture` and the marks of `data` and `order`. Refuses what cannot be applied."""
-    old, new = flatten(saved["config"]), flatten(now["config"])
-    trains = not new["trainer.skip_train"]
-    refusals = [
-        f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
-        for key, effect in _FIXED.items()
-        if trains and old[key] != new[key]
-    ]
-    refusals += [
-        f"the model's {key} was {value} and is now {now['architecture'][key]}"
-        for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
-        if value != now["architecture"][key]
-    ]
-    if trains and saved["data"] != now["data"]:
-        keys = [key for key in new if key.startswith(("data.", "model.")) and old.get(key) != new[key]]
-        refusals.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")
-    elif trains and saved["order"] != now["order"] and not refusals:
-        refusals.append("this version of NumPy shuffles the samples in another order")
-    if refusals:
-        raise UserError(
-            f"This run cannot go on from its checkpoint: {'; '.join(refusals[:4])}. Set that back or, to start a new "
-            "run from these weights, give the result of `horseshoe export` as model.path."
-        )
-    if not trains:
-        return []
-    different = [key for key in new if key in old and old[key] != new[key] and key != "trainer.resume"]
-    notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
-    sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
-    notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
-    return notes + ["the clipping statistics start afresh"] * (not same_policy(saved["config"], now["config"]))
-
-
-def same_policy(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    return _policy(saved) == _policy(now)
-
-
-def _policy(config: Mapping[str, Any]) -> tuple[str, Any]:
-    clip = config["optimizer"]["clip"]
-    return clip["_target_"].rpartition(".")[2], clip.get("norm_type")
 
 
 def _given_record(folder: Path, given: Path) -> Record:

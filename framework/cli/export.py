@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework.checkpoints.files import TRAINER, Damaged
-from framework.checkpoints.resume import Record, checkpoints_at
+from framework.checkpoints.record import Record, checkpoints_at
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.pieces import Piece

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framework.checkpoints.files import Damaged
-from framework.checkpoints.resume import Record, checkpoints_at
+from framework.checkpoints.record import Record, checkpoints_at
 from framework.config import compose, resolve
 from framework.errors import UserError
 from framework.launch.run import launch

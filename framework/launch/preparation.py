@@ -7,8 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoints.changes import changes
 from framework.checkpoints.folders import Folders
-from framework.checkpoints.resume import Record, Resume, asked_for, changes, cloud_folders, find_resume
+from framework.checkpoints.record import Record
+from framework.checkpoints.resume import Resume, asked_for, cloud_folders, find_resume
 from framework.config import read_settings
 from framework.data.dataset import Dataset, load_dataset
 from framework.errors import UserError

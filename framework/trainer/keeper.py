@@ -14,7 +14,7 @@ from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
-from framework.checkpoints.resume import Record
+from framework.checkpoints.record import Record
 from framework.errors import HorseshoeError, UserError
 from framework.terminal import complain, short_path
 from framework.trainer.cloud_copy import fetch_copy, return_copy
@@ -116,8 +116,8 @@ class Keeper:
             raise HorseshoeError(self._failure)
 
     def close(self) -> None:
-        """Call when the run has ended well, and will not be started again."""
-        self._tidy([], rescues=[])
+        """Call when the run has ended well, and will not be started again. One that only evaluates spends no rescue."""
+        self._tidy([], rescues=[] if self._job.total_steps else None)
 
     def would_be_best(self, metrics: Mapping[str, float]) -> bool:
         rivals = [*self.losses.values(), self._pending[1] if self._pending else None]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from framework.checkpoints.resume import Record, changes, same_policy
+from framework.checkpoints.changes import changes, same_policy
+from framework.checkpoints.record import Record
 from framework.terminal import complain, console, printable, short_path
 from framework.trainer.job import Job
 

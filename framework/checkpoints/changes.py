@@ -1,0 +1,59 @@
+"""Which settings of a run may have changed since its checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from framework.components import checked
+from framework.errors import UserError
+from framework.model.architecture import Architecture
+from framework.run_folder import flatten
+
+_FIXED = {
+    "seed": "the data order",
+    "trainer.batch_size": "which samples a step takes",
+    "data.shuffle": "the data order",
+    "optimizer._target_": "what the optimizer's state means",
+}
+
+
+def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Both have a `config`, an `architecture` and the marks of `data` and `order`. Refuses what cannot be applied."""
+    old, new = flatten(saved["config"]), flatten(now["config"])
+    trains = not new["trainer.skip_train"]
+    refusals = [
+        f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
+        for key, effect in _FIXED.items()
+        if trains and old[key] != new[key]
+    ]
+    refusals += [
+        f"the model's {key} was {value} and is now {now['architecture'][key]}"
+        for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
+        if value != now["architecture"][key]
+    ]
+    if trains and saved["data"] != now["data"]:
+        keys = [key for key in new if key.startswith(("data.", "model.")) and old.get(key) != new[key]]
+        refusals.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")
+    elif trains and saved["order"] != now["order"] and not refusals:
+        refusals.append("this version of NumPy shuffles the samples in another order")
+    if refusals:
+        raise UserError(
+            f"This run cannot go on from its checkpoint: {'; '.join(refusals[:4])}. Set that back or, to start a new "
+            "run from these weights, give the result of `horseshoe export` as model.path."
+        )
+    if not trains:
+        return []
+    different = [key for key in new if key in old and old[key] != new[key] and key != "trainer.resume"]
+    notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
+    sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
+    notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
+    return notes + ["the clipping statistics start afresh"] * (not same_policy(saved["config"], now["config"]))
+
+
+def same_policy(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    return _policy(saved) == _policy(now)
+
+
+def _policy(config: Mapping[str, Any]) -> tuple[str, Any]:
+    clip = config["optimizer"]["clip"]
+    return clip["_target_"].rpartition(".")[2], clip.get("norm_type")

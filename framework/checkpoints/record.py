@@ -1,0 +1,55 @@
+"""Finds checkpoints on disk, and reads what the leader has written in them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoints import files
+from framework.checkpoints.files import Damaged
+from framework.errors import UserError
+from framework.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Record:
+    """The leader's part of a checkpoint."""
+
+    folder: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        """`folder` is the checkpoint's."""
+        file = next(folder.glob(f"*/{files.TRAINER}"), None)
+        if file is None:
+            raise Damaged(f"{folder} has no {files.TRAINER}")
+        record = cls(file.parent, files.read_sealed(file))
+        for name, digest in record.content["files"].items():
+            files.check_digest(file.parent / name, digest)
+        return record
+
+    @property
+    def name(self) -> str:
+        return self.folder.parent.name
+
+    @property
+    def step(self) -> int:
+        return self.content["state"]["step"]
+
+
+def checkpoints_in(root: Path) -> list[Path]:
+    return sorted(path for path in root.glob("*") if files.NAME.fullmatch(path.name) and path.is_dir())
+
+
+def checkpoints_at(path: Path) -> list[Path]:
+    """`path` is a run folder, a folder of checkpoints, one of those, or a site's part of it."""
+    if (run := RunFolder(path)).holds_a_run:
+        roots = [path / "checkpoints", *map(Path, run.checkpoints().get("folders", {}).values())]
+        found = [checkpoint for root in roots for checkpoint in checkpoints_in(root)]
+    elif any(path.glob("rank-*.json")):
+        found = [path.resolve().parent]
+    else:
+        found = checkpoints_in(path) or [path] * any(path.glob("*/rank-*.json"))
+    if not (found := [checkpoint.resolve() for checkpoint in found if not checkpoint.name.startswith("rescue")]):
+        raise UserError(f"{path} is no checkpoint, and holds none.")
+    return found
