@@ -108,7 +108,7 @@ class Attempts:
     def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
         """Under torchrun, that is the agent's job."""
         if shrunk := not self.crew.world_size and self.capacity.shrink(failure, ranks):
-            complain(f"{_error(failure, ranks)} The run goes on with dp={self.capacity.settings.dp}.", "Warning")
+            complain(f"{_error(failure, ranks)}\nThe run goes on with dp={self.capacity.settings.dp}.", "Warning")
         return shrunk
 
     def _summarise(self, status: str, reason: str | None) -> dict[str, Any]:
