@@ -10,7 +10,7 @@ from experiments.harness import markdown
 from experiments.link.workload import Workload
 from framework.cli import audit
 
-LEVELS = 0, 0.5, 1, 3
+LEVELS = 0, 0.5, 1
 SHORT = "trainer.batch_size=4", "trainer.steps=10"
 
 

@@ -1,5 +1,6 @@
 """The tensors that would cross the link in a run's first step. The model is loaded a stage or a layer at a time."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -84,8 +85,12 @@ class Crossings:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Megatron wants a process group, even of one."""
+    """Megatron wants a process group, even of one. Its gloo listens on loopback only."""
+    before = os.environ.copy()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    os.environ.clear()
+    os.environ.update(before)
     try:
         yield
     finally:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -72,7 +71,6 @@ def main(arguments: Sequence[str]) -> int:
     if options.practice_tokens < (enough := 16 * model.architecture.hidden_size):
         complain(f"With so little practice the probes understate. Give --practice-tokens {enough} or more.", "Warning")
     guesses = {}
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with alone():
         for cut in cuts:
             say(f"Attacking an edge with {cut[0]} first and {cut[1]} last layers", style="dim")

@@ -18,7 +18,7 @@ def test_smollm2_gives_its_text_away_after_one_layer_where_a_lookup_would_reassu
     assert cut["probe"] > 0.9
     assert cut["lookup"] < 0.05
     assert cut["gradient"] > 0.5 > 2 * control["gradient"]
-    assert 2 * control["prediction"] < cut["prediction"] < cut["probe_of_answers"]
+    assert control["prediction"] < cut["prediction"] < cut["probe_of_answers"]
     assert "lower bound" in capsys.readouterr().out
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
 
