@@ -95,10 +95,10 @@ class Grid:
         count, dp_rank = self.replicas // self.block(rank).dp, self.position(rank).dp_rank
         return range(dp_rank * count, (dp_rank + 1) * count)
 
-    def server(self, pp_rank: int, replica: int, tp_rank: int = 0) -> int:
-        """The inverse of `served`."""
+    def server(self, pp_rank: int, replica: int) -> int:
+        """The inverse of `served`: the first of the tensor-parallel ranks that play this replica."""
         block = self.blocks[pp_rank]
-        return block.rank(replica * block.dp // self.replicas, tp_rank)
+        return block.rank(replica * block.dp // self.replicas)
 
     def site(self, rank: int) -> str:
         return ("edge" if rank in self.blocks[0].ranks else "cloud") if self.has_link else "local"

@@ -30,6 +30,11 @@ def rescue_name(attempt: str, step: int) -> str:
     return f"rescue-{attempt}-{step:06}"
 
 
+def stamp(attempt: str, step: int) -> str:
+    """What all the files of one checkpoint have in common, on both sites."""
+    return f"{attempt}-{step}"
+
+
 def seal(content: Mapping[str, Any]) -> bytes:
     """The checksum is the SHA-256 of the file, with zeros in its own place."""
     plain = _tag_floats(json.loads(json.dumps(content, default=float)))

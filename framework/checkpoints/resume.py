@@ -53,10 +53,8 @@ def asked_for(settings: TrainerSettings) -> Path | None:
 
 def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity) -> Resume:
     """For the run that is about to start. What it once went on from counts until it has a checkpoint of its own."""
-    run_id, given = (
-        identity.id,
-        Path(identity.resumes) if identity.resumes and not folder.checkpoints() else folder.path,
-    )
+    run_id = identity.id
+    given = Path(identity.resumes) if identity.resumes and not folder.checkpoints() else folder.path
     if (asked := asked_for(settings)) and str(asked) != identity.resumes:
         given = asked
     required = asked is not None or given != folder.path

@@ -204,7 +204,7 @@ class Keeper:
                 raise UserError(f"{name}'s state_dict must be plain JSON: {error}") from None
         return files.seal(
             {
-                "stamp": f"{self._attempt}-{state['step']}",
+                "stamp": files.stamp(self._attempt, state["step"]),
                 "run_id": self._job.identity.id,
                 "run_folder": str(self._job.folder.path),
                 "folders": self._site_folders(),

@@ -82,7 +82,7 @@ class Storage:
             )
 
         self._snapshots.rescue(
-            file_of, lambda file, step, states: write_part(file, f"{self._attempt}-{step}", self._pieces, states)
+            file_of, lambda file, step, states: write_part(file, files.stamp(self._attempt, step), self._pieces, states)
         )
 
     def _open(self, run_ids: Annotated[list[str], Field(min_length=1)], attempt: _Attempt) -> Frame:
@@ -164,7 +164,7 @@ class Storage:
         staging, written, failure = self._folders.staging(name, self._site_name), [], None
         try:
             if states:
-                write_part(staging / f"rank-{rank}.json", f"{self._attempt}-{step}", self._pieces, states)
+                write_part(staging / f"rank-{rank}.json", files.stamp(self._attempt, step), self._pieces, states)
                 written.append(f"rank-{rank}.json")
             for file, content in enclosures.items():
                 files.write(staging / file, content)
