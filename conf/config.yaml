@@ -1,6 +1,7 @@
 defaults:
   - _self_
   - model: smollm2
+  - peft: none
   - data: tickets
   - parallelism: single
   - optimizer: adamw

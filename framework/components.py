@@ -43,13 +43,13 @@ def build(base: type[T], component: Component, key: str, **extra: Any) -> T:
     return built
 
 
-def unknown_key(key: str, known: Iterable[str] = ()) -> str:
+def unknown_key(key: str, known: Iterable[str] = (), listed: bool = True) -> str:
     section, _, name = key.rpartition(".")
     names = sorted(known)
     message = f"There is no setting {key}."
     if close := difflib.get_close_matches(name, names, n=1):
         return f"{message} Did you mean {_join(section, close[0])}?"
-    return f"{message} {section or 'The top level'} has: {', '.join(names)}." if names else message
+    return f"{message} {section or 'The top level'} has: {', '.join(names)}." if names and listed else message
 
 
 def _target(component: Component, key: str) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from framework.link.codecs import token_bytes
+from framework.model.architecture import StageLayers
 from framework.placement import Placement, Workload, count_microbatches
 from framework.schedules import Schedule
 from framework.schedules.checker import check
@@ -41,19 +42,30 @@ class Forecast:
         block, stage = self.placement.grid.blocks[rank], self.settings.parallelism.zero_stage
         number, whole = self.settings.precision.param_bytes, block.shards > 1
         masters_and_moments = _FP32_BYTES * (2 + (number < _FP32_BYTES))
-        sharded = 2 * number + masters_and_moments
-        unsharded = number * whole * ((stage < 3) + (stage < 2))
-        return self.placement.parameters(rank) / block.tp * (sharded / block.shards + unsharded)
+        weights = number * (1 / block.shards + whole * (stage < 3))
+        training = (number + masters_and_moments) / block.shards + number * whole * (stage < 2)
+        held, trained = self.placement.parameters(rank), self.placement.parameters(rank, trained=True)
+        return (held * weights + trained * training) / block.tp
 
     def activation_bytes(self, rank: int) -> float:
-        model, grid, parallelism = self.placement.architecture, self.placement.grid, self.settings.parallelism
-        block, precision = grid.blocks[rank], self.settings.precision
-        residual = model.hidden_size * precision.param_bytes / (block.tp if parallelism.sequence_parallel else 1)
-        inner = (model.layer_activations - _STREAMS * model.hidden_size) * (4 if precision.dtype == "float32" else 2)
-        layer = _STREAMS * residual + inner / block.tp
-        kept = [layers * (residual if parallelism.recompute else layer) + residual for layers in self.placement.layers]
-        held = self.simulation.peak_activations(rank, kept) * grid.replicas / block.dp
-        return (held + layer * parallelism.recompute) * self.microbatch_tokens
+        inventory, grid, parallelism = self.placement.inventory, self.placement.grid, self.settings.parallelism
+        block, precision, width = grid.blocks[rank], self.settings.precision, inventory.architecture.hidden_size
+        residual = width * precision.param_bytes / (block.tp if parallelism.sequence_parallel else 1)
+
+        def in_layer(layer: int | None) -> float:
+            inner = inventory.inner_activations(layer) * (4 if precision.dtype == "float32" else 2)
+            return _STREAMS * residual + inner / block.tp
+
+        def in_stage(part: StageLayers) -> float:
+            layers: list[int | None] = [layer for layer in part.layers if layer >= inventory.forward_only_layers]
+            layers += [None] * (part.has_head and inventory.architecture.mtp_num_layers > 0)
+            kept = len(layers) * residual if parallelism.recompute else sum(map(in_layer, layers))
+            return (kept + residual) * inventory.has_backward(part)
+
+        held = self.simulation.peak_activations(rank, list(map(in_stage, self.placement.stages)))
+        passing = parallelism.recompute or inventory.forward_only_layers > 0  # One layer's are there for a moment.
+        at_work = max(map(in_layer, range(inventory.architecture.num_layers))) * passing
+        return (held * grid.replicas / block.dp + at_work) * self.microbatch_tokens
 
     @property
     def step_tokens(self) -> float:
@@ -93,7 +105,7 @@ def forecast(
     costs = placement.shared_flops(workload).times([tokens / rates[rank].flops for rank in topology.stage_ranks])
     tensor_bits = 8 * tokens * grid.replicas * token_bytes(settings, placement.architecture.hidden_size)
     updates = (
-        placement.parameters(rank) / (block.tp * block.shards) / rates[rank].memory_bytes_per_second
+        placement.parameters(rank, trained=True) / (block.tp * block.shards) / rates[rank].memory_bytes_per_second
         for rank, block in enumerate(grid.blocks)
     )
     costs = replace(
@@ -103,6 +115,6 @@ def forecast(
         link_transfer=tensor_bits / (link.mbit_per_s * 1e6) if link.mbit_per_s else 0.0,
         update=_UPDATE_PASSES * _FP32_BYTES * max(updates),
     )
-    order = schedule.order(microbatches, costs)
+    order = topology.pruned(schedule.order(microbatches, costs))
     check(order, topology, microbatches)
     return Forecast(settings, placement, microbatches, tokens, simulate(order, topology, costs))

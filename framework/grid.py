@@ -144,13 +144,21 @@ def check_world(settings: ParallelismSettings, topology: Topology, site: str, wo
 
 
 def check_tensor_split(settings: ParallelismSettings, model: Architecture) -> None:
-    common = math.gcd(model.num_query_groups, model.ffn_hidden_size)
+    layers = [model.of_layer(number) for number in range(model.num_layers)]
+    key = "num_attention_heads" if model.multi_latent_attention else "num_query_groups"
+    heads = {getattr(layer, key) for layer in layers if layer.num_attention_heads}
+    widths = {layer.moe_ffn_hidden_size or layer.ffn_hidden_size for layer in layers}
+    widths = (widths | {model.moe_shared_expert_intermediate_size or 0}) - {0}
     for key in "tp", "edge_tp":
-        if common % (size := getattr(settings, key)):
+        if (common := math.gcd(*heads, *widths)) % (size := getattr(settings, key)):
             raise UserError(
-                f"parallelism.{key}={size} must divide the model's {model.num_query_groups} key-value heads and "
-                f"its MLP's width of {model.ffn_hidden_size}. Try {_divisors(common)}."
+                f"parallelism.{key}={size} must divide the model's {_all(heads)} key-value heads and "
+                f"its MLP's width of {_all(widths)}. Try {_divisors(common)}."
             )
+
+
+def _all(sizes: set[int]) -> str:
+    return " and ".join(map(str, sorted(sizes)))
 
 
 def _divisors(number: int) -> str:

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from framework.components import build
 from framework.errors import UserError
 from framework.grid import Block, Grid
 from framework.model.architecture import EMBEDDING, Architecture, StageLayers
+from framework.model.inventory import Inventory
 from framework.model.pieces import Piece
 from framework.schedules import Costs, Schedule, Topology
 from framework.settings import ParallelismSettings
@@ -25,17 +26,19 @@ class Workload:
 
 @dataclass(frozen=True)
 class Placement:
-    architecture: Architecture
+    inventory: Inventory
     topology: Topology
     layers: tuple[int, ...]
     """How many each stage holds."""
     grid: Grid
 
+    @property
+    def architecture(self) -> Architecture:
+        return self.inventory.architecture
+
     @cached_property
     def stages(self) -> list[StageLayers]:
-        bounds = itertools.pairwise(itertools.accumulate(self.layers, initial=0))
-        last = len(self.layers) - 1
-        return [StageLayers(range(*bound), stage == 0, stage == last) for stage, bound in enumerate(bounds)]
+        return _stages(self.layers)
 
     def parts(self, pp_rank: int) -> dict[int, StageLayers]:
         return {stage: self.stages[stage] for stage in self.topology.stages_of(pp_rank)}
@@ -43,13 +46,8 @@ class Placement:
     def piece(self, parameter: str, rank: int) -> Piece:
         """What `rank`, which is one of its `holders`, has of the parameter with this global name."""
         block, position = self.grid.block(rank), self.grid.position(rank)
-        piece = Piece.of(parameter, self.architecture.shape(parameter), position.tp_rank, block.tp)
+        piece = Piece.of(self.inventory[parameter], position.tp_rank, block.tp)
         return piece.shard(position.dp_rank % block.shards, block.shards)
-
-    def is_split(self, parameter: str) -> bool:
-        """Whether tensor-parallel ranks have different pieces of it. Otherwise each has a duplicate."""
-        shape = self.architecture.shape(parameter)
-        return Piece.of(parameter, shape, 0, 2) != Piece.whole(shape)
 
     def holders(self, parameter: str) -> list[int]:
         """All the ranks that have a piece of it."""
@@ -59,33 +57,35 @@ class Placement:
     def owners(self, parameter: str) -> list[int]:
         """Ranks whose pieces have each of its elements just once."""
         block = self._home(parameter)
-        tp_ranks = range(block.tp if self.is_split(parameter) else 1)
+        tp_ranks = range(1 if self.inventory[parameter].split is None else block.tp)
         return [block.rank(dp_rank, tp_rank) for dp_rank in range(block.shards) for tp_rank in tp_ranks]
 
     def tied_pairs(self) -> list[tuple[int, int]]:
-        """Each rank with a piece of the embedding, and the rank that has a copy of that piece for its head."""
+        """Each rank with a piece of the embedding, and the rank that has a copy of that piece at the model's end."""
         first, last = self.grid.blocks[0], self.grid.blocks[self.topology.stage_ranks[-1]]
-        apart = self.architecture.share_embeddings_and_output_weights and first != last
-        return list(zip(first.ranks, last.ranks, strict=True)) if apart else []
+        needed = self.architecture.share_embeddings_and_output_weights or self.architecture.mtp_num_layers
+        return list(zip(first.ranks, last.ranks, strict=True)) if needed and first != last else []
 
     def _home(self, parameter: str) -> Block:
         stage = next(stage for stage, part in enumerate(self.stages) if part.holds(parameter))
         return self.grid.blocks[self.topology.stage_ranks[stage]]
 
-    def parameters(self, pp_rank: int) -> int:
+    def parameters(self, pp_rank: int, *, trained: bool = False) -> int:
         """Before they are split or sharded."""
-        parts, model = self.parts(pp_rank).values(), self.architecture
-        tables = sum(part.has_embedding + part.has_head for part in parts)
-        return (
-            sum(len(part.layers) * model.layer_parameters + part.has_head * model.hidden_size for part in parts)
-            + (min(tables, 1) if model.share_embeddings_and_output_weights else tables) * model.embedding_parameters
-        )
+        names, rank = self.inventory.trained if trained else self.inventory, self.grid.blocks[pp_rank].first
+        return sum(self.inventory[name].size for name in names if rank in self.holders(name))
 
     def flops(self, workload: Workload) -> Costs:
-        """For one token. The head does its forward pass and both its gradients in the forward action."""
-        layers = [count * self.architecture.layer_flops(workload.sample_tokens) for count in self.layers]
-        head = 3 * self.architecture.head_flops * workload.supervised_share
-        return Costs([*layers[:-1], layers[-1] + head], layers, layers)
+        """For one token. The head does its forward pass and its gradients in the forward action."""
+        stages = []
+        for part in self.stages:
+            layers = [self.inventory.layer_flops(layer, workload.sample_tokens) for layer in part.layers]
+            if part.has_head:
+                layers.append(self.inventory.layer_flops(None, workload.sample_tokens))
+            head = self.inventory.head_flops * workload.supervised_share * part.has_head
+            stages.append([sum(passes) for passes in zip((head, 0, 0), *layers, strict=True)])
+        forward, input_gradient, weight_gradient = map(list, zip(*stages, strict=True))
+        return Costs(forward, input_gradient, weight_gradient)
 
     def rank_flops(self, workload: Workload) -> list[float]:
         """For each pipeline rank: what one of its ranks computes for a token of every replica."""
@@ -123,30 +123,59 @@ def check_layers(layers: Sequence[int] | str, topology: Topology, total: int) ->
         problem = "leaves a stage empty. Only the first and the last may have 0 layers"
     else:
         return
-    example = _balance(topology, total, head=0.0)
+    example = _deal(topology, total, head=0.0)
     raise UserError(f"parallelism.layers={_listed(layers)} {problem}. Try {_listed(example)}, or auto.")
 
 
-def place(
-    architecture: Architecture, topology: Topology, settings: ParallelismSettings, workload: Workload
-) -> Placement:
-    layers = settings.layers
-    if isinstance(layers, str):
-        head = architecture.head_flops * workload.supervised_share / architecture.layer_flops(workload.sample_tokens)
-        layers = _balance(topology, architecture.num_layers, head)
-    return Placement(architecture, topology, tuple(layers), Grid.of(topology, settings))
+def place(inventory: Inventory, topology: Topology, settings: ParallelismSettings, workload: Workload) -> Placement:
+    layers = _balance(inventory, topology, workload) if isinstance(settings.layers, str) else settings.layers
+    topology = replace(topology, forward_only=sum(not inventory.has_backward(part) for part in _stages(layers)))
+    return Placement(inventory, topology, tuple(layers), Grid.of(topology, settings))
 
 
-def _balance(topology: Topology, total: int, head: float) -> list[int]:
+def _stages(layers: Sequence[int]) -> list[StageLayers]:
+    bounds = itertools.pairwise(itertools.accumulate(layers, initial=0))
+    return [StageLayers(range(*bound), stage == 0, stage == len(layers) - 1) for stage, bound in enumerate(bounds)]
+
+
+def _balance(inventory: Inventory, topology: Topology, workload: Workload) -> list[int]:
+    """Deals the layers out as if they were alike. If they are not, it moves them while that evens the ranks out."""
+    total = inventory.architecture.num_layers
+    tokens = 0 if topology.has_link else workload.sample_tokens  # A cloud of its own knows no workload.
+    costs = [sum(inventory.layer_flops(layer, tokens)) for layer in range(total)]
+    head = inventory.head_flops * workload.supervised_share + sum(inventory.layer_flops(None, tokens))
+    layers, last = _deal(topology, total, head * total / sum(costs)), topology.stages - 1
+
+    def burdens(counts: Sequence[int]) -> list[float]:
+        stages = [sum(costs[layer] for layer in part.layers) + head * part.has_head for part in _stages(counts)]
+        ranks = range(topology.has_link, topology.ranks)
+        return sorted((sum(stages[stage] for stage in topology.stages_of(rank)) for rank in ranks), reverse=True)
+
+    while len(set(costs)) > 1:
+        moves = (
+            [count - (stage == giver) + (stage == taker) for stage, count in enumerate(layers)]
+            for giver, taker in itertools.permutations(_takers(topology), 2)
+            if layers[giver] > (0 < giver < last)
+        )
+        if (best := min([layers, *moves], key=burdens)) == layers:
+            break
+        layers = best
+    return layers
+
+
+def _takers(topology: Topology) -> range:
+    """The stages that take as many layers as they can bear. The edge's do not."""
+    return range(topology.has_link, topology.stages - topology.has_link)
+
+
+def _deal(topology: Topology, total: int, head: float) -> list[int]:
     """Gives each layer to the lightest stage of the lightest rank. The head weighs as much as `head` layers."""
     last = topology.stages - 1
     layers = [int(0 < stage < last) for stage in range(topology.stages)]
-    takers = range(topology.stages)
     if topology.has_link:
         # A thin edge: one layer at either end, if the model can spare them.
         layers[0] = int(sum(layers) < total)
         layers[last] = int(sum(layers) < total)
-        takers = range(1, last)
 
     def weight(stage: int) -> float:
         return layers[stage] + head * (stage == last)
@@ -155,7 +184,7 @@ def _balance(topology: Topology, total: int, head: float) -> list[int]:
         return sum(map(weight, topology.stages_of(topology.stage_ranks[stage]))), weight(stage)
 
     while sum(layers) < total:
-        layers[min(takers, key=burden)] += 1
+        layers[min(_takers(topology), key=burden)] += 1
     return layers
 
 

@@ -29,6 +29,31 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class NoPeft:
+    method: Literal["none"] = "none"
+
+
+@dataclass(frozen=True)
+class Lora:
+    method: Literal["lora"]
+    rank: Count
+    alpha: Positive
+    target_modules: Annotated[list[str], Field(min_length=1)] | Literal["all-linear"]
+    lr_ratio: Positive
+
+
+@dataclass(frozen=True)
+class LuLora(Lora):
+    method: Literal["lu_lora"]  # type: ignore[assignment]
+    final_layer_index: CountOrZero | None
+    local_lr: NonNegative
+    local_lr_ratio: Positive
+
+
+Peft = Annotated[NoPeft | Lora | LuLora, Field(discriminator="method")]
+
+
+@dataclass(frozen=True)
 class Columns:
     prompt: Text | None
     response: Text | None
@@ -132,6 +157,7 @@ class RankSettings:
 
     seed: CountOrZero
     model: ModelSettings
+    peft: Peft
     trainer: TrainerSettings
     parallelism: ParallelismSettings
     optimizer: OptimizerSettings

@@ -3,9 +3,11 @@
 import functools
 import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from framework.model.tokenizer import byte_tokenizer
@@ -71,6 +73,14 @@ def batch(samples, step):
     return [samples[(step * BATCH_SIZE + i) % len(samples)] for i in range(BATCH_SIZE)]
 
 
+def deal(samples, microbatches):
+    """As the manual says: the longest sample that is left goes to the shortest microbatch."""
+    dealt = [[] for _ in range(microbatches)]
+    for sample in sorted(samples, key=lambda sample: -len(sample[0])):
+        min(dealt, key=lambda microbatch: sum(len(tokens) for tokens, _ in microbatch)).append(sample)
+    return dealt
+
+
 @dataclass
 class Outcome:
     metrics: list
@@ -112,7 +122,7 @@ def overrides(model_folder, data_folder):
     """Horseshoe's settings for the same run."""
     return [
         *(
-            f"model.path={model_folder}",
+            f"model.path={model_folder or 'null'}",
             f"data.path={data_folder}/train.jsonl",
             f"data.val_path={data_folder}/val.jsonl",
         ),
@@ -122,12 +132,32 @@ def overrides(model_folder, data_folder):
     ]
 
 
-def assert_invariant(run, expected):
+def assert_invariant(run, expected, weights=None):
     """Loss and norm within 1e-4, and the weights within 1e-3 of the distance that they moved."""
     for row, wanted in zip(run.metrics(), expected.metrics, strict=True):
         for name, value in wanted.items():
             # A gradient element can cancel to exactly zero in one order of summation and not in another.
             slack = 2 if name == "clip/num_zero_grad" else 0
             assert math.isclose(row[name], value, rel_tol=1e-4, abs_tol=slack), (row["step"], name, row[name], value)
-    exported = flat(load(run.path / "hf").parameters())
-    assert (exported - expected.end).norm() < 1e-3 * (expected.end - expected.start).norm()
+    trained = flat(weights or load(run.path / "hf").parameters())
+    assert (trained - expected.end).norm() < 1e-3 * (expected.end - expected.start).norm()
+
+
+def stored_weights(run):
+    """By name, from the pieces in the newest checkpoint, put together as its format is documented."""
+    pieces = defaultdict(list)
+    for file in max((run.path / "checkpoints").glob("step*")).glob("*/rank-*.json"):
+        tensors = load_file(file.with_suffix(".safetensors"))
+        for name, axes in json.loads(file.read_text())["pieces"].items():
+            indices = [
+                torch.tensor([i for stretch in axis for i in range(*stretch)], dtype=torch.long) for axis in axes
+            ]
+            pieces[name] += [(indices, tensors[f"{name}/weight"])] * bool(len(indices[0]))
+    weights = {}
+    for name, parts in pieces.items():
+        weights[name] = torch.empty(
+            torch.tensor([[i.max() + 1 for i in indices] for indices, _ in parts]).amax(0).tolist()
+        )
+        for indices, tensor in parts:
+            weights[name][torch.meshgrid(indices, indexing="ij")] = tensor
+    return weights

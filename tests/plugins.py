@@ -238,3 +238,20 @@ class FirstChannels(Codec):
 
     def decode(self, parts, like):
         return torch.nn.functional.pad(parts["values"], (0, like.shape[1] - 2))
+
+
+class _Dampened(torch.nn.Module):
+    """A norm with a parameter more."""
+
+    def __init__(self, config, hidden_size, eps):
+        super().__init__()
+        self.norm, self.gain = torch.nn.RMSNorm(hidden_size, eps), torch.nn.Parameter(torch.empty(1))
+
+    def forward(self, inputs):
+        return self.norm(inputs) * self.gain.tanh()
+
+
+def dampen_odd_layers(spec, index):
+    if index % 2:
+        spec.submodules.pre_mlp_layernorm = _Dampened
+    return spec

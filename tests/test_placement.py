@@ -1,5 +1,4 @@
 import itertools
-from dataclasses import replace
 
 import pytest
 
@@ -12,31 +11,35 @@ WORKLOAD = Workload(sample_tokens=100, supervised_share=0.5)
 
 
 def setup(overrides):
-    settings = read_settings(resolve(compose(["model=tiny", *overrides.split()])))
     # A vocabulary that makes the head as heavy as four layers.
-    architecture = replace(find_model(settings.model).architecture, num_layers=14, vocab_size=5400)
-    return settings.parallelism, build_schedule(settings.parallelism), architecture
+    model = ["model=tiny", "model.architecture.num_layers=14", "model.architecture.vocab_size=5400"]
+    settings = read_settings(resolve(compose([*model, *overrides.split()])))
+    inventory = find_model(settings.model, settings.peft).inventory
+    return settings.parallelism, build_schedule(settings.parallelism), inventory
 
 
 @pytest.mark.parametrize(
-    "overrides", ["parallelism=pp", "parallelism=pp parallelism.pp=4", "parallelism=vpp", "parallelism=dualpipev"]
+    "overrides",
+    [
+        *("parallelism=pp", "parallelism=pp parallelism.pp=4", "parallelism=vpp", "parallelism=dualpipev"),
+        *("parallelism=pp parallelism.pp=3 peft=lu_lora", "parallelism=dualpipev model=tiny_heterogeneous"),
+    ],
 )
 def test_auto_layers_make_the_slowest_rank_as_fast_as_any_split_does(overrides):
-    settings, schedule, architecture = setup(overrides)
+    settings, schedule, inventory = setup(overrides)
     topology = schedule.topology
     splits = (s for s in itertools.product(range(15), repeat=topology.stages) if sum(s) == 14 and all(s[1:-1]))
-    best = min(
-        max(Placement(architecture, topology, split, Grid.of(topology)).rank_flops(WORKLOAD)) for split in splits
-    )
-    placement = place(architecture, topology, settings, WORKLOAD)
+    best = min(max(Placement(inventory, topology, split, Grid.of(topology)).rank_flops(WORKLOAD)) for split in splits)
+    placement = place(inventory, topology, settings, WORKLOAD)
     assert max(placement.rank_flops(WORKLOAD)) == pytest.approx(best)
     assert placement.layers[-1] < placement.layers[0]
 
 
 def test_auto_layers_keep_the_edge_thin():
-    settings, schedule, architecture = setup("parallelism=ldt parallelism.pp=4")
-    assert place(architecture, schedule.topology, settings, WORKLOAD).layers == (1, 4, 4, 4, 1)
-    assert place(replace(architecture, num_layers=3), schedule.topology, settings, WORKLOAD).layers == (0, 1, 1, 1, 0)
+    settings, schedule, inventory = setup("parallelism=ldt parallelism.pp=4")
+    assert place(inventory, schedule.topology, settings, WORKLOAD).layers == (1, 4, 4, 4, 1)
+    _, _, inventory = setup("model.architecture.num_layers=3")
+    assert place(inventory, schedule.topology, settings, WORKLOAD).layers == (0, 1, 1, 1, 0)
 
 
 @pytest.mark.parametrize(

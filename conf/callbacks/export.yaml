@@ -2,3 +2,4 @@ export:
   _target_: framework.callbacks.export.Export
   dtype: float32  # or bfloat16, float16
   in_sweeps: false  # whether the jobs of a sweep export too
+  merged: true  # with peft: also write the whole model, with its adapters merged in

@@ -1,6 +1,6 @@
 # A random Llama with a byte-level tokenizer. It needs no download.
 path: null
-architecture:  # used while path is null
+architecture:  # With a path, only the fields for training apply. Other fields of TransformerConfig take a +.
   num_layers: 8
   hidden_size: 64
   ffn_hidden_size: 128
@@ -10,11 +10,20 @@ architecture:  # used while path is null
   vocab_size: 264
   max_sequence_length: 8192
   share_embeddings_and_output_weights: true
+  normalization: RMSNorm  # or LayerNorm
   layernorm_epsilon: 1.0e-5
-  init_method_std: 0.05
-  rotary_base: 10000.0
-  rope_scaling: null
-  hidden_dropout: 0.0
-  attention_dropout: 0.0
-  add_qkv_bias: false  # as in Qwen2
   qk_layernorm: false  # as in Qwen3
+  activation_func: silu  # or gelu, relu, squared_relu
+  gated_linear_unit: true  # With silu, this is SwiGLU.
+  add_qkv_bias: false  # as in Qwen2
+  add_bias_linear: false
+  init_method: normal  # or scaled_normal, xavier_uniform
+  init_method_std: 0.05
+  position_embedding_type: rope  # or learned_absolute, none
+  rotary_base: 10000.0
+  rotary_percent: 1.0  # the share of a head that is rotated
+  seq_len_interpolation_factor: null
+  rope_scaling: null  # as in a Hugging Face config
+  layer_spec: null  # a function of your own, from a layer's ModuleSpec and its index to the spec to use
+  hidden_dropout: null  # for training, as is the next; null: the model's own, or 0
+  attention_dropout: null

@@ -13,8 +13,10 @@ from torch import Tensor
 from framework.data.batches import IGNORED, Packed
 from framework.link.codecs import Codec
 from framework.link.noise import Noise
-from framework.model.architecture import EMBEDDING, HEAD, Architecture, StageLayers
+from framework.model.architecture import EMBEDDING, StageLayers
 from framework.model.chunk import ChunkOptions
+from framework.model.inventory import Inventory
+from framework.model.microbatch import Microbatch
 from framework.model.rank_model import RankModel
 from framework.model.weights import Initializer
 
@@ -33,39 +35,39 @@ class LastCut:
 
 @dataclass(frozen=True)
 class Crossings:
-    architecture: Architecture
+    inventory: Inventory
     initial: Initializer
     codec: Codec
     noise: Noise
     device: torch.device
 
     def table(self, name: str) -> Tensor:
-        name = EMBEDDING if name == HEAD and self.architecture.share_embeddings_and_output_weights else name
-        return self.initial(name, torch.Size(self.architecture.shape(name))).to(self.device, torch.float32)
+        return self.initial(name if name in self.inventory else EMBEDDING).to(self.device, torch.float32)
 
     @torch.no_grad()
     def first_cut(self, microbatches: Sequence[Packed], layers: int) -> list[Tensor]:
         """What the cloud gets from an edge that holds so many first layers."""
         edge = self._load(StageLayers(range(layers), has_embedding=True, has_head=False)).chunks[0]
-        outputs = (edge(torch.from_numpy(packed.tokens).to(self.device), packed.lengths[0]) for packed in microbatches)
+        outputs = (edge(torch.from_numpy(p.tokens).to(self.device), Microbatch(p.lengths[0])) for p in microbatches)
         return [self._packed(self.noise.add_to(hidden)) for hidden in outputs]
 
     def last_cut(self, microbatches: Sequence[Packed], received: Sequence[Tensor], first: int, last: int) -> LastCut:
         """`received` is the first cut. The edge holds so many `first` and `last` layers."""
-        total, hidden = self.architecture.num_layers, list(received)
+        total, hidden = self.inventory.architecture.num_layers, list(received)
         for layer in range(first, total - last):
             cloud = self._load(StageLayers(range(layer, layer + 1), False, False)).chunks[0]
             with torch.no_grad():
-                hidden = [cloud(inputs, packed.lengths[0]) for inputs, packed in zip(hidden, microbatches, strict=True)]
+                hidden = [
+                    cloud(inputs, Microbatch(p.lengths[0])) for inputs, p in zip(hidden, microbatches, strict=True)
+                ]
 
         edge, rows = self._load(StageLayers(range(total - last, total), has_embedding=False, has_head=True)), []
         head = edge.chunks[0].output_layer.weight
         for output, packed in zip(hidden, microbatches, strict=True):
             inputs = self._packed(output).detach().requires_grad_()
-            logits = edge.chunks[0](inputs, packed.lengths[0]) @ head.T
+            logits = edge.chunks[0](inputs, Microbatch(packed.lengths[0])) @ head.T
             targets = torch.from_numpy(packed.targets).to(self.device)
-            with edge.queue.deferring([]):  # and so never computing the weights' gradients
-                (gradient,) = torch.autograd.grad(F.cross_entropy(logits, targets, ignore_index=IGNORED), inputs)
+            (gradient,) = torch.autograd.grad(F.cross_entropy(logits, targets, ignore_index=IGNORED), inputs)
             logits = logits.detach()
             rows.append((logits.argmax(dim=1), logits.softmax(dim=1) @ head, self._packed(self.noise.add_to(gradient))))
         return LastCut(*map(torch.cat, zip(*rows, strict=True)))
@@ -76,10 +78,10 @@ class Crossings:
     def _load(self, part: StageLayers) -> RankModel:
         group = dist.group.WORLD
         assert group is not None
-        model = RankModel(self.architecture, {0: part}, ChunkOptions(self.device, group, group))
+        model = RankModel(self.inventory, {0: part}, ChunkOptions(self.device, group, group))
         model.to_empty(device=self.device).requires_grad_(False).eval()
         for name, module, attribute in model.owners():
-            (weight := module.get_parameter(attribute)).copy_(self.initial(name, weight.shape))
+            module.get_parameter(attribute).copy_(self.initial(name))
         return model
 
 

@@ -13,18 +13,30 @@ if TYPE_CHECKING:
 
 @dataclass
 class Export(Callback):
-    """Writes the trained model to hf/, with its tokenizer and the chat template that it was trained with."""
+    """Writes the trained model to hf/ and any adapters to adapter/, each with the run's tokenizer and chat template."""
 
     dtype: DType
     in_sweeps: bool
+    merged: bool = True
 
     priority = -2  # The checkpoint comes first.
 
     def after_training(self, trainer: Trainer) -> None:
-        from framework.model.export import export
+        from framework.model.export import NO_FAMILY, export, export_adapter, merged
+        from framework.model.weights import initializer
 
-        job = trainer.job
+        job, source = trainer.job, trainer.job.ranks.source
         if job.identity.sweep and not self.in_sweeps:
             return
-        export(trainer.folder / "hf", job.ranks.source, job.model_files, trainer.engine.weights(), self.dtype)
+        if source.family is None:
+            trainer.results["Model"] = f"not exported: {NO_FAMILY}"
+            return
+        weights = trainer.engine.weights()
+        if source.inventory.is_frozen:
+            export_adapter(trainer.folder / "adapter", source, job.model_files, adapters := dict(weights), self.dtype)
+            trainer.results["Adapter"] = short_path(trainer.folder / "adapter")
+            if not self.merged:
+                return
+            weights = merged(source.inventory, initializer(source, job.ranks.weight_files, job.settings.seed), adapters)
+        export(trainer.folder / "hf", source, job.model_files, weights, self.dtype)
         trainer.results["Model"] = short_path(trainer.folder / "hf")

@@ -63,8 +63,7 @@ class Parity(Callback):
             return
         self._steps.add(trainer.step)
         trainer.metrics["parity/parameters"] = compared = len({name for name, _ in copies})
-        source = trainer.job.ranks.source
-        total = len(source.family.parameter_names(source.architecture))
+        total = len(placement.inventory)
         trainer.results["Parity"] = (
             f"the copies of {compared} of {total} parameters agreed at {len(self._steps)} "
             f"step{'s' * (len(self._steps) > 1)}, the last being {trainer.step}"

@@ -15,6 +15,9 @@ _FIXED = {
     "data.shuffle": "the data order",
     "optimizer._target_": "what the optimizer's state means",
 }
+_ADAPTERS = {"peft.method": "none"} | {
+    f"peft.{key}": None for key in ("rank", "alpha", "target_modules", "final_layer_index")
+}
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -31,6 +34,13 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
         if value != now["architecture"][key]
     ]
+    refusals += [
+        f"{key} was {was} and is now {new.get(key)}"
+        for key, default in _ADAPTERS.items()
+        if (was := old.get(key, default)) != new.get(key, default)
+    ]
+    if saved.get("base") != now.get("base") and not refusals:
+        refusals.append(f"its adapters belong to the weights {saved['base']}, and these are {now['base']}")
     if trains and saved["data"] != now["data"]:
         keys = [key for key in new if key.startswith(("data.", "model.")) and old.get(key) != new[key]]
         refusals.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from framework.launch.checks import check_settings, checked_weight_files
 from framework.model.tokenizer import Tokenizer, load_tokenizer
 from framework.placement import place
 from framework.reports.tables import table
+from framework.settings import NoPeft
 from framework.terminal import complain, console, printable
 
 COLUMNS = {
@@ -30,7 +32,7 @@ _EXAMPLE_TOKENS = 60
 
 def main(arguments: Sequence[str]) -> int:
     options, say = _parse(arguments), console().print
-    settings = settings_from(options)
+    settings = replace(settings_from(options), peft=NoPeft())  # Adapters start by adding nothing.
     checked = check_settings(settings)
     model, topology, total = checked.model, checked.schedule.topology, checked.model.architecture.num_layers
     if not topology.has_link:
@@ -41,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
     dataset = load_dataset(settings.data, checked.data, tokenizer, model.architecture.max_sequence_length)
     samples, layers = (
         dataset.parts["train"],
-        place(model.architecture, topology, settings.parallelism, dataset.workload).layers,
+        place(model.inventory, topology, settings.parallelism, dataset.workload).layers,
     )
     data = microbatches([samples[number] for number in epoch_order(len(samples), settings.seed, 0)[: options.samples]])
     unrelated = microbatches(unrelated_samples(tokenizer, options.practice_tokens, _read(options.practice_text)))
@@ -60,7 +62,7 @@ def main(arguments: Sequence[str]) -> int:
 
     on_gpu = settings.trainer.device != "cpu" and torch.cuda.is_available()
     crossings = Crossings(
-        model.architecture,
+        model.inventory,
         initializer(model, checked_weight_files(model), settings.seed),
         build(Codec, settings.link.codec, "link.codec"),
         Noise(settings.link.noise, samples.fingerprint()),

@@ -1,7 +1,9 @@
 """Writes a Hugging Face folder from a checkpoint of any layout. It starts no ranks."""
 
 import argparse
+import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +12,13 @@ from framework.checkpoints.record import Record, checkpoints_at
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.pieces import Piece
-from framework.model.source import ModelSource, find_model
-from framework.settings import DType, ModelSettings, Positive
+from framework.model.source import ModelSource, find_model, fingerprint
+from framework.settings import DType, ModelSettings, Peft, Positive
 from framework.terminal import complain, console, printable
 
 if TYPE_CHECKING:
     from framework.checkpoints.parts import Parts
+    from framework.model.weights import Initializer
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -28,6 +31,8 @@ def main(arguments: Sequence[str]) -> int:
         help="a checkpoint, or a run folder for its newest; and the cloud's part, if that lies elsewhere",
     )
     parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--adapter", action="store_true", help="write the adapters alone, for the peft library")
+    parser.add_argument("--model", metavar="PATH", help="what the adapters are merged into, if that has moved")
     parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
     parser.add_argument("--shard-gb", type=float, default=2.0, metavar="X", help="the size of a file; default: 2")
     options = parser.parse_args(arguments)
@@ -38,12 +43,21 @@ def main(arguments: Sequence[str]) -> int:
     record, source, parts = _newest_whole([found for path in options.checkpoints for found in checkpoints_at(path)])
 
     from framework.checkpoints.parts import WEIGHT
-    from framework.model.export import export
+    from framework.model.export import export, export_adapter, merged
 
+    if (options.adapter or options.model) and not source.inventory.is_frozen:
+        raise UserError("This checkpoint has no adapters, so --adapter and --model are not for it.")
     weights = ((name, parts.read(name, piece, only=WEIGHT)[WEIGHT]) for name, piece in _wholes(source))
     model_files = {file.name: file.read_bytes() for file in (record.folder / "model").iterdir()}
     try:
-        export(options.to.resolve(), source, model_files, weights, dtype, shard_bytes)
+        if options.adapter:
+            base = replace(source, path=options.model or record.content["config"]["model"]["path"])
+            export_adapter(options.to, base, model_files, dict(weights), dtype)
+        elif source.inventory.is_frozen:
+            whole = merged(source.inventory, _frozen_weights(record, options.model), dict(weights))
+            export(options.to, source, model_files, whole, dtype, shard_bytes)
+        else:
+            export(options.to, source, model_files, weights, dtype, shard_bytes)
     except OSError as error:
         raise UserError(f"--to {options.to} cannot be written: {error}") from None
     console().print(printable(f"Step {record.step} is in {options.to}, in {dtype}."))
@@ -63,7 +77,7 @@ def _newest_whole(folders: Sequence[Path]) -> tuple[Record, ModelSource, "Parts"
     for folder in reversed(leading):
         try:
             record = Record.read(folder)
-            source = find_model(ModelSettings(str(record.folder / "model"), None))
+            source = _source(record)
             parts = Parts((f for f in folders if f.name == folder.name or f not in leading), record.content["stamp"])
             for name, piece in _wholes(source):
                 parts.check(name, piece)
@@ -74,6 +88,32 @@ def _newest_whole(folders: Sequence[Path]) -> tuple[Record, ModelSource, "Parts"
     raise UserError("There is no whole checkpoint. If the cloud's part lies elsewhere, name that too.")
 
 
+def _source(record: Record) -> ModelSource:
+    from framework.model.export import NO_FAMILY
+
+    if "model_type" not in json.loads((record.folder / "model/config.json").read_bytes()):
+        raise UserError(f"This checkpoint cannot be exported: {NO_FAMILY}.")
+    peft = checked(Peft, record.content["config"].get("peft", {"method": "none"}), "peft")
+    return find_model(ModelSettings(str(record.folder / "model"), None), peft)
+
+
+def _frozen_weights(record: Record, moved: str | None) -> "Initializer":
+    from framework.model.weights import initializer
+
+    config = record.content["config"]
+    path = moved or config["model"]["path"]
+    try:
+        base = find_model(ModelSettings(path, None if path else config["model"]["architecture"] | {"layer_spec": None}))
+        files = base.weight_files()
+    except UserError as error:
+        raise UserError(f"The model that the adapters belong to cannot be had; name it with --model. {error}") from None
+    if files and fingerprint(files) != record.content["base"]:
+        raise UserError(
+            f"{path} has other weights than those that the adapters were trained on. Name them with --model."
+        )
+    return initializer(base, files, config["seed"])
+
+
 def _wholes(source: ModelSource) -> Iterator[tuple[str, Piece]]:
-    for name in source.family.parameter_names(source.architecture):
-        yield name, Piece.whole(source.architecture.shape(name))
+    for name in source.inventory.trained:
+        yield name, Piece.whole(source.inventory[name].shape)

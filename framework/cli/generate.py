@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import os
 import sys
 import tempfile
@@ -72,8 +73,12 @@ def _config(checkpoint: Path, overrides: Sequence[str], config_dir: str | None) 
     """The model is the checkpoint's, and the layout the command line's. The run's own data is not needed."""
     record, config = _newest_record(checkpoint), resolve(compose(overrides, config_dir))
     saved = record.content["config"]
-    moved = {"path": config["model"]["path"]} if any(word.startswith("model.path=") for word in overrides) else {}
-    config |= {"model": saved["model"] | moved, "optimizer": saved["optimizer"], "seed": saved["seed"]}
+    model = copy.deepcopy(saved["model"])
+    if any(word.startswith("model.path=") for word in overrides):
+        model["path"] = config["model"]["path"]
+    if model["architecture"]:  # Code is run only if the command line names it, and never because a checkpoint does.
+        model["architecture"] |= {"layer_spec": (config["model"]["architecture"] or {}).get("layer_spec")}
+    config |= {"model": model, "peft": saved.get("peft", {"method": "none"}), "seed": saved["seed"]}
     config["trainer"] |= {"skip_train": True, "resume": str(checkpoint)}
     template = str(record.folder / "model/chat_template.jinja")
     config["data"] |= {"template": template, "template_args": saved["data"]["template_args"]}

@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     settings = settings_from(options)
     checked = check_settings(settings)
     workload = _workload(options, settings, checked)
-    placement = place(checked.model.architecture, checked.schedule.topology, settings.parallelism, workload)
+    placement = place(checked.model.inventory, checked.schedule.topology, settings.parallelism, workload)
     rates = _rates(options, settings, placement, workload)
     predicted = forecast(settings, checked.schedule, placement, workload, rates)
 

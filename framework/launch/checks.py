@@ -39,7 +39,7 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
     check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
 
     data = find_sources(settings.data) if with_data else {}
-    model = find_model(settings.model)
+    model = find_model(settings.model, settings.peft)
     model.check_length(settings.data.max_length if with_data else 0)
     check_layers(settings.parallelism.layers, topology, model.architecture.num_layers)
     check_tensor_split(settings.parallelism, model.architecture)

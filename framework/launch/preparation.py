@@ -29,7 +29,7 @@ from framework.settings import ParallelismSettings, Settings
 from framework.trainer.job import Job, RankJob
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
-"""For a cloud of its own. Its layers are all alike, so how they are split does not depend on the data."""
+"""For a cloud of its own. How its layers are split does not depend on the data."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Preparation:
         folders = {site: Folders(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()}
 
         settings, workload = replace(self.settings, parallelism=parallelism), Workload(**fields)
-        placement = place(self.model.architecture, self.topology, parallelism, workload)
+        placement = place(self.model.inventory, self.topology, parallelism, workload)
         machines = [
             replace(machine, gpus=[gpu for gpu in machine.gpus if f"cuda:{gpu}" not in lost_devices])
             for machine in find_machines(crew, placement.grid.started(settings.link.site))

@@ -1,26 +1,31 @@
-"""A model's shape, and the arithmetic that follows from it."""
+"""What a model is, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
-from framework.settings import Count, Positive
+from framework.settings import Count, CountOrZero, NonNegative, Positive
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+InitMethod = Literal["normal", "scaled_normal", "xavier_uniform"]
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
 FINAL_NORM = "decoder.final_layernorm.weight"
-HEAD_NORMS = "q_layernorm", "k_layernorm"
-"""Modules whose one weight serves all attention heads."""
+
+TRAINING_ONLY = (
+    *("hidden_dropout", "attention_dropout", "moe_router_load_balancing_type", "moe_aux_loss_coeff"),
+    *("moe_z_loss_coeff", "moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity", "moe_token_drop_policy"),
+)
+"""Fields that have no part in evaluation, generation or export."""
 
 
 @dataclass(frozen=True)
 class RopeScaling:
     """Stretches the rotary wavelengths. The fields are named as in a Hugging Face config."""
 
-    rope_type: Literal["linear", "llama3", "yarn"]
+    rope_type: Literal["linear", "llama3", "yarn", "longrope"]
     factor: Positive
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -29,20 +34,33 @@ class RopeScaling:
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: Positive | None = None
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
 
     def in_use(self) -> dict[str, Any]:
         own = {
             "linear": (),
             "llama3": ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
             "yarn": ("original_max_position_embeddings", "beta_fast", "beta_slow", "truncate", "attention_factor"),
+            "longrope": ("original_max_position_embeddings", "short_factor", "long_factor", "attention_factor"),
         }
         return {name: getattr(self, name) for name in ("rope_type", "factor", *own[self.rope_type])}
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How some layers differ from the rest. With 0 heads they have no attention, and with a width of 0 no MLP."""
+
+    layers: tuple[CountOrZero, ...]
+    num_attention_heads: CountOrZero | None = None
+    num_query_groups: Count | None = None
+    ffn_hidden_size: CountOrZero | None = None
 
 
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Architecture:
-    """A decoder with RMSNorm, rotary positions and SwiGLU. The fields are named as in megatron-core."""
+    """A decoder, by default Llama's. Where megatron-core has a name for a field, this is it."""
 
     num_layers: Count
     hidden_size: Count
@@ -56,71 +74,84 @@ class Architecture:
     layernorm_epsilon: Positive
     init_method_std: Positive
     rotary_base: Positive
-    rope_scaling: RopeScaling | None
+    rope_scaling: RopeScaling | None = None
     padding_idx: int | None = None
     """As in `transformers`, looking this token up gives its row of the embedding no gradient."""
+
+    normalization: Literal["RMSNorm", "LayerNorm"] = "RMSNorm"
+    layernorm_zero_centered_gamma: bool = False
+    qk_layernorm: bool = False
+    activation_func: Literal["silu", "gelu", "relu", "squared_relu"] = "silu"
+    gated_linear_unit: bool = True
+    add_qkv_bias: bool = False
+    add_bias_linear: bool = False
+    add_mlp_bias: bool = False
     hidden_dropout: Dropout = 0.0
     attention_dropout: Dropout = 0.0
-    add_qkv_bias: bool = False
-    qk_layernorm: bool = False
 
-    def contradiction(self) -> str | None:
-        if self.num_attention_heads % self.num_query_groups:
-            return (
-                f"num_attention_heads={self.num_attention_heads} is no multiple of "
-                f"num_query_groups={self.num_query_groups}"
-            )
-        return f"kv_channels={self.kv_channels} must be even" if self.kv_channels % 2 else None
+    position_embedding_type: Literal["rope", "learned_absolute", "none"] = "rope"
+    rotary_percent: Annotated[float, Field(gt=0, le=1)] = 1.0
+    rotary_interleaved: bool = False
 
-    @property
-    def query_size(self) -> int:
-        return self.num_attention_heads * self.kv_channels
+    init_method: InitMethod = "normal"
+    output_layer_init_method: InitMethod | None = None
+    embedding_init_method: InitMethod | None = None
+    embedding_init_method_std: Positive | None = None
 
-    @property
-    def qkv_size(self) -> int:
-        return self.query_size + 2 * self.num_query_groups * self.kv_channels
+    num_moe_experts: Count | None = None
+    moe_ffn_hidden_size: Count | None = None
+    moe_shared_expert_intermediate_size: Count | None = None
+    moe_layer_freq: Count | tuple[Literal[0, 1], ...] = 1
+    moe_router_topk: Count = 2
+    moe_router_score_function: Literal["softmax", "sigmoid"] = "softmax"
+    moe_router_pre_softmax: bool = False
+    moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "none"] = "aux_loss"
+    moe_aux_loss_coeff: NonNegative = 0.0
+    moe_z_loss_coeff: NonNegative = 0.0
+    moe_expert_capacity_factor: Positive | None = None
+    moe_pad_expert_input_to_capacity: bool = False
+    moe_token_drop_policy: Literal["probs", "position"] = "probs"
 
-    def shape(self, parameter: str) -> tuple[int, ...]:
-        """Of the parameter with this global name."""
-        if parameter in (EMBEDDING, HEAD):
-            return self.vocab_size, self.hidden_size
-        *_, module, attribute = parameter.split(".")
-        if module in HEAD_NORMS:
-            return (self.kv_channels,)
-        shape = self._matrices.get(module, (self.hidden_size,))
-        return shape[:1] if attribute == "bias" else shape
+    multi_latent_attention: bool = False
+    q_lora_rank: Count | None = None
+    kv_lora_rank: Count = 512
+    qk_head_dim: Count = 128
+    qk_pos_emb_head_dim: Count = 64
+    v_head_dim: Count = 128
 
-    @property
-    def _matrices(self) -> dict[str, tuple[int, int]]:
-        return {
-            "linear_qkv": (self.qkv_size, self.hidden_size),
-            "linear_proj": (self.hidden_size, self.query_size),
-            "linear_fc1": (2 * self.ffn_hidden_size, self.hidden_size),
-            "linear_fc2": (self.hidden_size, self.ffn_hidden_size),
-        }
+    mtp_num_layers: CountOrZero = 0
+    mtp_loss_scaling_factor: NonNegative = 0.1
 
-    @property
-    def layer_parameters(self) -> int:
-        vectors = 2 * self.hidden_size + self.add_qkv_bias * self.qkv_size + self.qk_layernorm * 2 * self.kv_channels
-        return sum(rows * columns for rows, columns in self._matrices.values()) + vectors
+    heterogeneous_layers: tuple[Variation, ...] = ()
+    layer_spec: str | None = None
+    """The qualified name of a function from a layer's `ModuleSpec` and its index to the spec to use."""
+    other_fields: dict[str, Any] = field(default_factory=dict)
+    """Of `TransformerConfig`."""
 
     @property
-    def embedding_parameters(self) -> int:
-        return self.vocab_size * self.hidden_size
+    def rotary_size(self) -> int:
+        """So many channels of a head are rotated."""
+        if self.position_embedding_type != "rope":
+            return 0
+        return self.qk_pos_emb_head_dim if self.multi_latent_attention else int(self.kv_channels * self.rotary_percent)
 
-    def layer_flops(self, sample_tokens: float) -> float:
-        """Of one layer's forward pass, for each token of a sample of this length."""
-        return 2 * self.layer_parameters + 2 * self.query_size * sample_tokens
+    def of_layer(self, layer: int) -> "Architecture":
+        """As this layer sees it. Those of multi-token prediction count on from the last, and are like it."""
+        layer, frequency = min(layer, self.num_layers - 1), self.moe_layer_freq
+        changes: dict[str, Any] = {}
+        for variation in self.heterogeneous_layers:
+            if layer in variation.layers:
+                changes |= {key: size for key, size in vars(variation).items() if key != "layers" and size is not None}
+        sparse = layer % frequency == 0 if isinstance(frequency, int) else frequency[layer]
+        if self.num_moe_experts and (not sparse or "ffn_hidden_size" in changes):
+            changes |= {"num_moe_experts": None, "moe_ffn_hidden_size": None}
+        return replace(self, **changes) if changes else self
 
-    @property
-    def head_flops(self) -> float:
-        """Of the head's forward pass, for each supervised token."""
-        return 2 * self.embedding_parameters
-
-    @property
-    def layer_activations(self) -> int:
-        """The numbers that one layer keeps for its backward pass, for each token."""
-        return 6 * self.hidden_size + self.qkv_size + 2 * self.query_size + 5 * self.ffn_hidden_size
+    def unusual(self) -> dict[str, Any]:
+        """The optional fields in which it differs from the default."""
+        usual: dict[str, Any] = {spec.name: spec.default for spec in fields(self) if spec.default is not MISSING}
+        usual["other_fields"] = {}
+        return {name: getattr(self, name) for name, default in usual.items() if getattr(self, name) != default}
 
 
 @dataclass(frozen=True)
@@ -133,9 +164,9 @@ class StageLayers:
 
     def holds(self, parameter: str) -> bool:
         """Whether the parameter with this global name belongs here."""
-        if parameter.startswith("decoder.layers."):
-            return int(parameter.split(".")[2]) in self.layers
-        return self.has_embedding if parameter == EMBEDDING else self.has_head
+        if (layer := layer_of(parameter)) is not None:
+            return layer in self.layers
+        return self.has_embedding if parameter.startswith("embedding.") else self.has_head
 
     def __str__(self) -> str:
         span = f"{self.layers.start}" + (f"-{self.layers[-1]}" if len(self.layers) > 1 else "")
@@ -145,3 +176,7 @@ class StageLayers:
             self.has_head and "head",
         ]
         return ", ".join(filter(None, parts))
+
+
+def layer_of(parameter: str) -> int | None:
+    return int(parameter.split(".")[2]) if parameter.startswith("decoder.layers.") else None

@@ -1,6 +1,5 @@
 """A megatron-core `GPTModel` over any range of layers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +8,21 @@ import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import mappings
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from framework.model.architecture import Architecture, StageLayers
-from framework.model.attention import Packing, Past
-from framework.model.gradients import GradientQueue
-from framework.model.layers import QueuedLinear, RMSNorm, layer_spec
+from framework.model.attention import Packing
+from framework.model.gradients import Deferred, GradientQueue, Work
+from framework.model.layers import layer_spec
+from framework.model.linears import QueuedLinear
+from framework.model.microbatch import Microbatch
+from framework.model.norms import NORMS
+from framework.model.prediction import Prediction
 from framework.model.redirects import redirect
 from framework.model.rotary import Rotary
+from framework.model.transformer_config import transformer_config
 from framework.model.vocabulary import Table
 
 
@@ -45,27 +48,38 @@ class Chunk(GPTModel):
         self, architecture: Architecture, part: StageLayers, options: ChunkOptions, queue: GradientQueue
     ) -> None:
         redirect(options.device)
-        layers = [layer_spec(architecture, part.layers.start, options.recompute) for _ in part.layers]
+        layers = [layer_spec(architecture, index) for index in part.layers]
         super().__init__(
-            config=_transformer_config(architecture, options),
-            transformer_layer_spec=TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm),
+            config=transformer_config(architecture, options.tp.size(), options.sequence_parallel, options.dtype),
+            transformer_layer_spec=TransformerBlockSubmodules(layers, NORMS[architecture.normalization]),
             vocab_size=options.tp.size(),  # Its tables must split evenly, and ours take their place.
             max_sequence_length=architecture.max_sequence_length,
             pre_process=part.has_embedding,
             post_process=part.has_head,
-            position_embedding_type="none",  # PackedAttention rotates; Megatron's RoPE needs CUDA.
+            position_embedding_type="none",  # Megatron's RoPE needs CUDA, and does not restart at each sample.
             pg_collection=ProcessGroupCollection(tp=options.tp, pp=options.alone, cp=options.alone, embd=None),
         )
-        self.part, self._options = part, options
-        with options.device:
-            self._rotary = Rotary.of(architecture)
-        if part.has_embedding:
-            self.embedding.word_embeddings = Table(architecture, options.tp, options.dtype, queue.submit)
-        if part.has_head:
-            self.output_layer = Table(architecture, options.tp, options.dtype, queue.submit)
+        self.part, self._architecture, self._options, self._queue = part, architecture, options, queue
+        self._rotary = Rotary(architecture, options.device) if architecture.rotary_size else None
+        self.late_rows: Deferred | None = None
+        """If it is a list, the gradients of the rows that were looked up wait in it for the end of the step."""
+        self._add_ends()
         for module in self.modules():
             if isinstance(module, QueuedLinear):
                 module.queue = queue
+
+    def _add_ends(self) -> None:
+        model, options, part = self._architecture, self._options, self.part
+        depths = range(model.num_layers, model.num_layers + model.mtp_num_layers * part.has_head)
+        if part.has_embedding or (depths and not model.share_embeddings_and_output_weights):
+            self.embedding = nn.ModuleDict({"word_embeddings": Table(model, options.tp, options.dtype)})
+        if part.has_embedding and model.position_embedding_type == "learned_absolute":
+            shape = model.max_sequence_length, model.hidden_size
+            self.embedding["position_embeddings"] = nn.Embedding(*shape, dtype=options.dtype)
+        if part.has_head:
+            self.output_layer: nn.Module = Table(model, options.tp, options.dtype)
+        specs = [layer_spec(model, index) for index in depths]
+        self.mtp = Prediction(self.config, specs, self.pg_collection) if specs else None
 
     def global_name(self, name: str) -> str:
         """Megatron counts a chunk's layers from 0; a global name counts from the start of the model."""
@@ -74,59 +88,54 @@ class Chunk(GPTModel):
             words[2] = str(self.part.layers[int(words[2])])
         return ".".join(words)
 
-    def forward(
-        self, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...] = (), past: Past | None = None
-    ) -> Tensor:
+    def forward(self, inputs: Tensor, microbatch: Microbatch) -> Tensor:
         """From packed token ids or hidden states to hidden states, which are tokens x width.
 
         Both are whole on every tensor-parallel rank, so the next stage is free to have another `tp`. A chunk
-        with the head stops after the final norm, and `output_layer` goes on from there.
+        with the head stops after the final norm, and `output_layer` goes on from there. In training, the states of
+        each depth of multi-token prediction follow, as further rows.
         """
-        group, tokens = self._options.tp, len(inputs)
-        if self.pre_process:
-            inputs = mappings.reduce_from_tensor_model_parallel_region(self.embedding.word_embeddings(inputs), group)
-        if self.config.sequence_parallel:
-            if spare := -tokens % group.size():  # One more sample, of zeros, evens out the shares.
-                inputs, lengths = F.pad(inputs, (0, 0, 0, spare)), [*lengths, spare]
-            inputs = mappings.scatter_to_sequence_parallel_region(inputs, group)
-        self.set_input_tensor(hidden := inputs[:, None])
-        outputs = super().forward(
-            input_ids=None,
-            position_ids=None,
-            attention_mask=None,
-            decoder_input=hidden,
-            packed_seq_params=Packing.of(lengths, self._rotary, seed, past),
-        )
+        # Under sequence parallelism one more sample, of zeros, evens out the ranks' shares.
+        spans = microbatch.spans(filler=-microbatch.tokens % self._options.tp.size() * self.config.sequence_parallel)
+        packing = Packing(microbatch, list(map(len, spans)), self._rotary.rotation(spans) if self._rotary else None)
+        hidden = self._own_share(self._embedded(inputs) if self.pre_process else inputs)
+        if self.pre_process and "position_embeddings" in self.embedding:
+            positions = torch.cat([torch.arange(span.start, span.stop, device=hidden.device) for span in spans])
+            own = positions.split(len(hidden))[self._options.tp.rank() * self.config.sequence_parallel]
+            hidden = hidden + self.embedding["position_embeddings"](own[:, None])
+        self.set_input_tensor(hidden)
+        hidden = super().forward(None, None, None, decoder_input=hidden, packed_seq_params=packing)
         self.set_input_tensor(None)
+        if self.mtp is None or not self.training:
+            return self._whole(hidden, microbatch)
+
+        assert microbatch.token_ids is not None
+        following = (microbatch.ahead(microbatch.token_ids, depth + 1, 0) for depth in range(len(self.mtp.layers)))
+        deeper = self.mtp(hidden, [self._own_share(self._embedded(tokens)) for tokens in following], packing)
+        return torch.cat([self._whole(states, microbatch) for states in (hidden, *deeper)])
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        table = self.embedding["word_embeddings"] if hasattr(self, "embedding") else self.output_layer
+
+        def submit(work: Work) -> None:
+            if self.late_rows is None:
+                self._queue.submit(table, work)
+            else:
+                self.late_rows.append((table, work))
+
+        return mappings.reduce_from_tensor_model_parallel_region(table(tokens, submit=submit), self._options.tp)
+
+    def _own_share(self, hidden: Tensor) -> Tensor:
+        """As the layers take it: tokens x 1 x width."""
         if self.config.sequence_parallel:
-            outputs = mappings.gather_from_sequence_parallel_region(outputs, False, group)[:tokens]
-        return outputs.squeeze(1)
+            filled = F.pad(hidden, (0, 0, 0, -len(hidden) % self._options.tp.size()))
+            hidden = mappings.scatter_to_sequence_parallel_region(filled, self._options.tp)
+        return hidden[:, None]
+
+    def _whole(self, hidden: Tensor, microbatch: Microbatch) -> Tensor:
+        if self.config.sequence_parallel:
+            hidden = mappings.gather_from_sequence_parallel_region(hidden, False, self._options.tp)[: microbatch.tokens]
+        return hidden.squeeze(1)
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
-
-
-def _transformer_config(architecture: Architecture, options: ChunkOptions) -> TransformerConfig:
-    return TransformerConfig(
-        num_layers=architecture.num_layers,
-        hidden_size=architecture.hidden_size,
-        ffn_hidden_size=architecture.ffn_hidden_size,
-        num_attention_heads=architecture.num_attention_heads,
-        num_query_groups=architecture.num_query_groups,
-        kv_channels=architecture.kv_channels,
-        layernorm_epsilon=architecture.layernorm_epsilon,
-        normalization="RMSNorm",
-        gated_linear_unit=True,
-        activation_func=F.silu,
-        add_bias_linear=False,
-        add_qkv_bias=architecture.add_qkv_bias,
-        qk_layernorm=architecture.qk_layernorm,
-        hidden_dropout=architecture.hidden_dropout,
-        attention_dropout=architecture.attention_dropout,
-        tensor_model_parallel_size=options.tp.size(),
-        sequence_parallel=options.sequence_parallel,
-        params_dtype=options.dtype,
-        use_cpu_initialization=True,
-        perform_initialization=False,
-        cuda_graph_scope=[],  # Its own default earns a deprecation warning.
-    )

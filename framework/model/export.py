@@ -1,9 +1,10 @@
-"""Writes a folder that `transformers` loads."""
+"""Writes folders that `transformers` and `peft` load."""
 
 import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from framework.model.families import tensor_names
+from framework.model.inventory import Inventory
+from framework.model.peft import adapted_parts, adapter_names
 from framework.model.source import ModelSource
 from framework.model.tokenizer import Tokenizer
-from framework.model.weights import split
+from framework.model.weights import Initializer, fuse, split
+from framework.settings import Lora
 
 SHARD_BYTES = 2 << 30
+NO_FAMILY = "none of the Hugging Face families that Horseshoe writes has this architecture"
 
 
 def describe(source: ModelSource, tokenizer: Tokenizer, end_of_turn: int | None = None) -> dict[str, bytes]:
@@ -36,15 +42,8 @@ def export(
     dtype: str,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Holds one shard of `weights` at a time. `folder` appears, or is replaced, only once the new one is whole."""
-    folder = folder.resolve()
-    # An empty folder may be a mount point or somebody's working folder, so it stays, and config.json comes last.
-    inside = folder.is_dir() and not any(folder.iterdir())
-    partial, old = folder / ".partial" if inside else _hidden(folder, "partial"), _hidden(folder, "old")
-    for leftover in partial, old:
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    """Holds one shard of `weights` at a time."""
+    with _filling(folder, last="config.json") as partial:
         _write_weights(partial, _shards(source, weights, getattr(torch, dtype), shard_bytes))
         for name, content in description.items():
             (partial / name).write_bytes(content)
@@ -52,11 +51,57 @@ def export(
         if "torch_dtype" in config:  # the same key, as transformers 4 spelled it
             config["torch_dtype"] = dtype
         _write_json(partial / "config.json", config)
+
+
+def merged(inventory: Inventory, base: Initializer, adapters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The frozen weights, with the products of their adapters added."""
+    for name, weight in inventory.items():
+        if weight.learns is None:
+            parts = dict(zip(weight.parts or [name], split(base(name).float(), weight), strict=True))
+            for part in adapted_parts(inventory, name):
+                a, b = (adapters[matrix].float() for matrix in adapter_names(name, part))
+                parts[part] = torch.addmm(parts[part], b, a, alpha=inventory.adapter_scale)
+            yield name, fuse(list(parts.values()), weight.groups)
+
+
+def export_adapter(
+    folder: Path, source: ModelSource, description: Mapping[str, bytes], adapters: Mapping[str, Tensor], dtype: str
+) -> None:
+    """For the `peft` library, with the tokenizer and the chat template beside it."""
+    assert isinstance(source.peft, Lora)
+    inventory, tensors, targets = source.inventory, {}, []
+    for name, weight in inventory.items():
+        modules = dict(zip(weight.parts, tensor_names(name, weight), strict=False))
+        for part in adapted_parts(inventory, name):
+            targets.append(module := modules[part].removesuffix(".weight"))
+            for letter, matrix in zip("AB", adapter_names(name, part), strict=True):
+                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = adapters[matrix].to(getattr(torch, dtype))
+    config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.path}
+    config |= {"r": source.peft.rank, "lora_alpha": source.peft.alpha, "target_modules": targets}
+    with _filling(folder, last="adapter_config.json") as partial:
+        save_file(tensors, partial / "adapter_model.safetensors", metadata={"format": "pt"})
+        for name in description.keys() - {"config.json"}:
+            (partial / name).write_bytes(description[name])
+        _write_json(partial / "adapter_config.json", config)
+
+
+@contextmanager
+def _filling(folder: Path, last: str) -> Iterator[Path]:
+    """Gives a folder to write in. `folder` appears, or is replaced, only once that one is whole."""
+    folder = folder.resolve()
+    # An empty folder may be a mount point or somebody's working folder, so it stays, and one file comes `last`.
+    inside = folder.is_dir() and not any(folder.iterdir())
+    partial, old = folder / ".partial" if inside else _hidden(folder, "partial"), _hidden(folder, "old")
+    for leftover in partial, old:
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
     if inside:
-        for file in sorted(partial.iterdir(), key=lambda file: file.name == "config.json"):
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == last):
             file.rename(folder / file.name)
         partial.rmdir()
         return
@@ -90,8 +135,8 @@ def _shards(
         if sum(tensor.nbytes for tensor in shard.values()) >= shard_bytes:
             yield shard
             shard.clear()
-        parts = split(name, value, source.architecture)
-        for tensor, part in zip(source.family.tensor_names(name), parts, strict=True):
+        parts = split(value, source.inventory[name])
+        for tensor, part in zip(tensor_names(name, source.inventory[name]), parts, strict=True):
             # safetensors refuses tensors that share their memory.
             shard[tensor] = part.to(dtype, copy=len(parts) > 1).contiguous()
     yield shard

@@ -7,9 +7,30 @@ from typing import Any
 
 from framework.components import checked
 from framework.errors import UserError
-from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, TRAINING_ONLY, Architecture
+from framework.model.inventory import EXPERTS, Weight
 
-_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+_ENDS = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
+_WORDS = {
+    "decoder.layers": "model.layers",
+    "self_attention": "self_attn",
+    "q_layernorm": "q_norm",
+    "k_layernorm": "k_norm",
+    "pre_mlp_layernorm": "post_attention_layernorm",
+    "router": "gate",
+    EXPERTS: "mlp.experts",
+}
+_OF_ANY_FAMILY = re.compile("|".join([*TRAINING_ONLY, "padding_idx", "rope_scaling", ".*init_method.*"]))
+
+
+def tensor_names(parameter: str, weight: Weight) -> list[str]:
+    """The Hugging Face tensors of the parameter with this global name. All our families name them alike."""
+    if parameter in _ENDS:
+        return [_ENDS[parameter]]
+    for ours, theirs in _WORDS.items():
+        parameter = parameter.replace(ours, theirs)
+    block, module, attribute = parameter.rsplit(".", 2)
+    return [f"{block}.{part}.{attribute}" for part in weight.parts or [module]]
 
 
 def _no_window(config: Mapping[str, Any]) -> int | None:
@@ -27,6 +48,10 @@ def _qwen_window(config: Mapping[str, Any]) -> int | None:
     return config.get("sliding_window", 4096) if slides and config.get("use_sliding_window") else None
 
 
+def _qwen_moe_window(config: Mapping[str, Any]) -> int | None:
+    return config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
@@ -37,26 +62,19 @@ class Family:
     """What `transformers` assumes for keys that config.json leaves out."""
     required: Mapping[str, Any]
     """Keys of which we implement just this one value."""
-    layer_weights: Mapping[str, tuple[str, ...]]
-    """From a parameter of one of our layers to the Hugging Face tensors that it is made of."""
     traits: Mapping[str, bool] = field(default_factory=dict)
     """Fields of `Architecture` that the family's config has no key for."""
     window: Callable[[Mapping[str, Any]], int | None] = _no_window
     """From its config: the most tokens that some layer looks back over."""
 
-    def tensor_names(self, parameter: str) -> tuple[str, ...]:
-        """The Hugging Face tensors of the parameter with this global name."""
-        if match := _LAYER.fullmatch(parameter):
-            return tuple(f"model.layers.{match[1]}.{name}" for name in self.layer_weights[match[2]])
-        ends = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
-        return (ends[parameter],)
+    def has(self, architecture: Architecture) -> bool:
+        """Whether its config can describe what this architecture computes."""
+        unusual = {name: value for name, value in architecture.unusual().items() if not _OF_ANY_FAMILY.fullmatch(name)}
+        return {name: unusual[name] for name in unusual.keys() - self._variable} == self.traits
 
-    def parameter_names(self, architecture: Architecture) -> list[str]:
-        """The global name of every logical parameter, in model order."""
-        layers = range(architecture.num_layers)
-        names = [f"decoder.layers.{layer}.{name}" for layer in layers for name in self.layer_weights]
-        head = [] if architecture.share_embeddings_and_output_weights else [HEAD]
-        return [EMBEDDING, *names, FINAL_NORM, *head]
+    @property
+    def _variable(self) -> set[str]:
+        return set(self.fields)
 
     def read_config(self, config: Mapping[str, Any]) -> Architecture:
         for key, value in self.required.items():
@@ -66,7 +84,7 @@ class Family:
         try:
             given.setdefault("num_key_value_heads", given["num_attention_heads"])
             given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
-            fields = {name: given[key] for name, key in self.fields.items()} | dict(self.traits)
+            fields = self._read_fields(given)
         except KeyError as error:
             raise UserError(f"its config.json lacks {error.args[0]}.") from None
         fields["padding_idx"] = given.get("pad_token_id")
@@ -82,25 +100,63 @@ class Family:
             "rope_scaling": architecture.rope_scaling and architecture.rope_scaling.in_use(),
         }
 
+    def _read_fields(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: config[key] for name, key in self.fields.items()} | dict(self.traits)
+
+
+class _MoeFamily(Family):
+    """For the keys of Qwen's MoE that do not map one to one."""
+
+    @property
+    def _variable(self) -> set[str]:
+        return {*self.fields, "moe_layer_freq", "moe_router_pre_softmax"}
+
+    def write_config(self, architecture: Architecture) -> dict[str, Any]:
+        dense = [n for n in range(architecture.num_layers) if not architecture.of_layer(n).num_moe_experts]
+        own = {"mlp_only_layers": dense, "norm_topk_prob": not architecture.moe_router_pre_softmax}
+        return super().write_config(architecture) | own
+
+    def _read_fields(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        config = {**config, "num_experts": config.get("num_local_experts", config["num_experts"])}
+        dense, every = config["mlp_only_layers"], config["decoder_sparse_step"]
+        sparse = [int(n not in dense and (n + 1) % every == 0) for n in range(config["num_hidden_layers"])]
+        # `transformers` weighs one loss for all layers, which is top-k at its least. Ours is 1 for each layer.
+        coefficient = config["router_aux_loss_coef"] * config["num_experts_per_tok"] / max(1, sum(sparse))
+        return super()._read_fields(config) | {
+            "moe_layer_freq": sparse,
+            "moe_router_pre_softmax": not config["norm_topk_prob"],
+            "moe_aux_loss_coeff": coefficient * config["output_router_logits"],
+        }
+
 
 def _read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 keeps all of it under `rope_parameters`; earlier versions spread it over two keys."""
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
     base = rope.pop("rope_theta", config["rope_theta"])
     kind = rope.setdefault("rope_type", rope.pop("type", "default"))
-    if kind not in ("default", "dynamic", "linear", "llama3", "yarn"):
-        raise UserError(f"it has rope_type={kind}, and Horseshoe implements default, dynamic, linear, llama3 and yarn.")
+    if kind not in (kinds := ("default", "dynamic", "linear", "llama3", "yarn", "longrope")):
+        raise UserError(f"it has rope_type={kind}, and Horseshoe implements {', '.join(kinds)}.")
     rope = {key: value for key, value in rope.items() if value is not None}
     rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    if kind == "longrope":
+        rope.setdefault("factor", config["max_position_embeddings"] / rope["original_max_position_embeddings"])
     if (share := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
-        raise UserError(f"it has partial_rotary_factor={share}, and Horseshoe rotates whole heads only.")
+        raise UserError(f"it has partial_rotary_factor={share}, which these families do not implement.")
     # Dynamic scaling sets in beyond max_position_embeddings, and no sample is longer than that.
     return {"rotary_base": base, "rope_scaling": None if kind in ("default", "dynamic") else rope}
 
 
-LLAMA = Family(
-    model_type="llama",
-    class_name="LlamaForCausalLM",
+_DEFAULTS = {
+    "tie_word_embeddings": False,
+    "rms_norm_eps": 1e-6,
+    "initializer_range": 0.02,
+    "attention_dropout": 0.0,
+    "rope_theta": 10000.0,
+}
+
+MISTRAL = Family(
+    model_type="mistral",
+    class_name="MistralForCausalLM",
     fields={
         "num_layers": "num_hidden_layers",
         "hidden_size": "hidden_size",
@@ -115,47 +171,23 @@ LLAMA = Family(
         "init_method_std": "initializer_range",
         "attention_dropout": "attention_dropout",
     },
-    defaults={
-        "max_position_embeddings": 2048,
-        "tie_word_embeddings": False,
-        "rms_norm_eps": 1e-6,
-        "initializer_range": 0.02,
-        "attention_dropout": 0.0,
-        "rope_theta": 10000.0,
-    },
-    required={
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "quantization_config": None,
-    },
-    layer_weights={
-        "input_layernorm.weight": ("input_layernorm.weight",),
-        "self_attention.linear_qkv.weight": tuple(f"self_attn.{x}_proj.weight" for x in "qkv"),
-        "self_attention.linear_proj.weight": ("self_attn.o_proj.weight",),
-        "pre_mlp_layernorm.weight": ("post_attention_layernorm.weight",),
-        "mlp.linear_fc1.weight": ("mlp.gate_proj.weight", "mlp.up_proj.weight"),
-        "mlp.linear_fc2.weight": ("mlp.down_proj.weight",),
-    },
-)
-
-MISTRAL = replace(
-    LLAMA,
-    model_type="mistral",
-    class_name="MistralForCausalLM",
-    defaults={**LLAMA.defaults, "max_position_embeddings": 131072, "num_key_value_heads": 8},
+    defaults={**_DEFAULTS, "max_position_embeddings": 131072, "num_key_value_heads": 8},
+    required={"hidden_act": "silu", "quantization_config": None},
     window=_mistral_window,
 )
+LLAMA = replace(
+    MISTRAL,
+    model_type="llama",
+    class_name="LlamaForCausalLM",
+    fields={**MISTRAL.fields, "add_bias_linear": "attention_bias", "add_mlp_bias": "mlp_bias"},
+    defaults={**_DEFAULTS, "max_position_embeddings": 2048, "attention_bias": False, "mlp_bias": False},
+    window=_no_window,
+)
 QWEN2 = replace(
-    LLAMA,
+    MISTRAL,
     model_type="qwen2",
     class_name="Qwen2ForCausalLM",
-    defaults={**LLAMA.defaults, "max_position_embeddings": 32768},
-    required={"hidden_act": "silu", "quantization_config": None},
-    layer_weights={
-        **LLAMA.layer_weights,
-        "self_attention.linear_qkv.bias": tuple(f"self_attn.{x}_proj.bias" for x in "qkv"),
-    },
+    defaults={**_DEFAULTS, "max_position_embeddings": 32768},
     traits={"add_qkv_bias": True},
     window=_qwen_window,
 )
@@ -163,13 +195,28 @@ QWEN3 = replace(
     QWEN2,
     model_type="qwen3",
     class_name="Qwen3ForCausalLM",
-    defaults={**QWEN2.defaults, "head_dim": 128},
-    required={**QWEN2.required, "attention_bias": False},
-    layer_weights={
-        **LLAMA.layer_weights,
-        **{f"self_attention.{x}_layernorm.weight": (f"self_attn.{x}_norm.weight",) for x in "qk"},
-    },
+    fields={**QWEN2.fields, "add_bias_linear": "attention_bias"},
+    defaults={**QWEN2.defaults, "head_dim": 128, "attention_bias": False},
     traits={"qk_layernorm": True},
 )
+QWEN3_MOE = _MoeFamily(
+    model_type="qwen3_moe",
+    class_name="Qwen3MoeForCausalLM",
+    fields={
+        **QWEN3.fields,
+        "num_moe_experts": "num_experts",
+        "moe_ffn_hidden_size": "moe_intermediate_size",
+        "moe_router_topk": "num_experts_per_tok",
+    },
+    defaults={
+        **QWEN2.defaults,
+        **{"attention_bias": False, "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
+        **{"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": False},
+        **{"output_router_logits": False, "router_aux_loss_coef": 0.001},
+    },
+    required=QWEN3.required,
+    traits=QWEN3.traits,
+    window=_qwen_moe_window,
+)
 
-FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3)}
+FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE)}

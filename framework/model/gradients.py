@@ -5,6 +5,7 @@ gradients for later without computing some products twice. So these functions re
 and hand the work for the weight to a `GradientQueue`.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -73,7 +74,7 @@ def add_weight_gradient(weight: Tensor, output_gradient: Tensor, inputs: Tensor)
 
 
 class Linear(torch.autograd.Function):
-    """Computes in the dtype of `inputs`.
+    """Computes in the dtype of `inputs`, which have one row a token. For a frozen weight it does not keep them.
 
     The ranks of a `sequence_group` all have the same inputs. Each keeps only its share of the tokens, and they
     are gathered again for the weight gradient.
@@ -89,23 +90,24 @@ class Linear(torch.autograd.Function):
         sequence_group: dist.ProcessGroup | None,
     ) -> Tensor:
         ctx.weight, ctx.bias, ctx.submit, ctx.group = weight, bias, submit, (group := sequence_group)
-        ctx.save_for_backward(inputs.chunk(group.size())[group.rank()].clone() if group else inputs)
+        if weight.requires_grad:
+            ctx.save_for_backward(inputs.chunk(group.size())[group.rank()].clone() if group else inputs)
         return F.linear(inputs, weight.to(inputs.dtype), None if bias is None else bias.to(inputs.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         weight, bias, group = ctx.weight, ctx.bias, ctx.group
-        rows, kept = gradient.flatten(0, -2), ctx.saved_tensors[0].detach().flatten(0, -2)
 
-        def add() -> None:
+        def add(kept: Tensor) -> None:
             inputs = kept
             if group:
-                dist.all_gather_single(inputs := kept.new_empty(len(rows), kept.shape[1]), kept, group)
-            add_weight_gradient(weight, rows, inputs)
+                dist.all_gather_single(inputs := kept.new_empty(len(gradient), kept.shape[1]), kept, group)
+            add_weight_gradient(weight, gradient, inputs)
             if bias is not None:
-                gradient_of(bias).add_(rows.sum(dim=0, dtype=bias.dtype))
+                gradient_of(bias).add_(gradient.sum(dim=0, dtype=bias.dtype))
 
-        ctx.submit(add)
+        for kept in ctx.saved_tensors:
+            ctx.submit(functools.partial(add, kept.detach()))
         return gradient @ weight.to(gradient.dtype), None, None, None, None
 
 

@@ -1,110 +1,113 @@
 """Megatron's transformer layer, with the parts that we plug into it."""
 
-import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from hydra.utils import get_object
+from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
-from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from framework.model.architecture import HEAD_NORMS, Architecture
+from framework.model.architecture import Architecture
 from framework.model.attention import PackedAttention
-from framework.model.gradients import GradientQueue, Linear, product_dtype
+from framework.model.experts import Experts
+from framework.model.latent_attention import LatentAttention
+from framework.model.linears import ColumnLinear, RowLinear
+from framework.model.norms import NORMS, L2Norm
 from framework.model.randomness import generator
+from framework.model.transformer_config import varied
 
 
-class QueuedLinear(nn.Module):
-    """Replaces the product in Megatron's linear layers, which can neither wait nor autocast on a CPU."""
+class Layer(TransformerLayer):
+    """Has its own sizes, and knows its index in the whole model."""
 
-    queue: GradientQueue
-
-    def _forward_impl(
+    def __init__(
         self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        allreduce_dgrad: bool,
-        sequence_parallel: bool,
-        tp_group: ProcessGroup | None,
-        **_: Any,
-    ) -> Tensor:
-        inputs, submit = input.to(product_dtype(weight)), functools.partial(self.queue.submit, self)
-        if sequence_parallel:
-            inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
-        elif allreduce_dgrad:
-            inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
-        return Linear.apply(inputs, weight, bias, submit, tp_group if sequence_parallel else None)
+        config: TransformerConfig,
+        submodules: TransformerLayerSubmodules,
+        layer: Architecture,
+        index: int,
+        **arguments: Any,
+    ) -> None:
+        config = varied(config, num_attention_heads=layer.num_attention_heads, num_query_groups=layer.num_query_groups)
+        if index >= layer.num_layers:
+            config.no_rope_freq = None
+        # Megatron hands its group to no MLP but its own, and gives all of them one width.
+        super().__init__(config, replace(submodules, mlp=IdentityOp), **arguments | {"layer_number": index + 1})
+        mlp_config = varied(config, ffn_hidden_size=layer.ffn_hidden_size, add_bias_linear=layer.add_mlp_bias)
+        self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=self.tp_group)
+        for block, name in (self.self_attention, "self_attn_bda"), (self.mlp, "mlp_bda"):
+            if not isinstance(block, IdentityOp):
+                delattr(self, name)
+                setattr(self, name, lambda training, fused: self._add_to_residual)
 
-
-class _ColumnLinear(QueuedLinear, ColumnParallelLinear):
-    pass
-
-
-class _RowLinear(QueuedLinear, RowParallelLinear):
-    pass
-
-
-class RMSNorm(nn.RMSNorm):
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Under autocast, queries and keys come in another dtype than the weight's."""
-        return super().forward(inputs.to(self.weight.dtype)).to(inputs.dtype)
-
-
-class _Layer(TransformerLayer):
-    """Knows its number in the whole model. To recompute it uses torch's checkpoint, as Megatron's needs CUDA."""
-
-    def __init__(self, *, offset: int, recompute: bool, layer_number: int, **arguments: Any) -> None:
-        super().__init__(layer_number=offset + layer_number, **arguments)
-        self._recompute = recompute
-        for name in "self_attn_bda", "mlp_bda":
-            delattr(self, name)
-            setattr(self, name, lambda training, fused: self._add_to_residual)
+        self.recomputes = self.forward_only = False
+        self.listeners: list[Any] = [self.mlp] * isinstance(self.mlp, Experts)
+        """Parts that need the microbatch, and that Megatron does not pass it to."""
 
     def forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
-        if self._recompute and self.training:
+        if self.forward_only:
+            with torch.no_grad():
+                return self._forward(hidden_states.detach(), **arguments)
+        if torch.is_grad_enabled() and not hidden_states.requires_grad:  # The backward pass ends here.
+            hidden_states = hidden_states.detach().requires_grad_()
+        if self.recomputes and self.training:  # by torch's checkpoint, as Megatron's needs CUDA
             return checkpoint(self._forward, hidden_states, use_reentrant=False, preserve_rng_state=False, **arguments)
         return self._forward(hidden_states, **arguments)
 
     def _forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
+        microbatch = arguments["packed_seq_params"].microbatch
+        for listener in self.listeners:
+            listener.microbatch = microbatch
         if self.hidden_dropout and self.training:
             tokens = self.pg_collection.tp.rank() if self.config.sequence_parallel else 0
-            seed = arguments["packed_seq_params"].seed
-            self._generator = generator(hidden_states.device, *seed, "hidden", self.layer_number, tokens)
+            self._generator = generator(hidden_states.device, *microbatch.seed, "hidden", self.layer_number, tokens)
         return super().forward(hidden_states, **arguments)
 
-    def _add_to_residual(self, output_and_bias: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
+    def _add_to_residual(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, rate: float) -> Tensor:
         """Megatron's own rounds the residual stream to the dtype of autocast."""
-        output = output_and_bias[0]
-        if dropout and self.training:
-            output = (
-                output * torch.empty_like(output).bernoulli_(1 - dropout, generator=self._generator) / (1 - dropout)
-            )
+        output, bias = output_and_bias
+        if bias is not None:
+            output = output + bias
+        if rate and self.training:
+            output = output * torch.empty_like(output).bernoulli_(1 - rate, generator=self._generator) / (1 - rate)
         return residual + output
 
 
-def layer_spec(architecture: Architecture, offset: int, recompute: bool) -> ModuleSpec:
-    head_norms = dict.fromkeys(HEAD_NORMS, RMSNorm if architecture.qk_layernorm else None)
-    attention = SelfAttentionSubmodules(
-        linear_qkv=_ColumnLinear, core_attention=PackedAttention, linear_proj=_RowLinear, **head_norms
+def layer_spec(architecture: Architecture, index: int) -> ModuleSpec:
+    layer, submodules = architecture.of_layer(index), TransformerLayerSubmodules()
+    if layer.num_attention_heads:
+        submodules.input_layernorm, submodules.self_attention = NORMS[layer.normalization], _attention_spec(layer)
+    if layer.ffn_hidden_size:
+        submodules.pre_mlp_layernorm, submodules.mlp = NORMS[layer.normalization], _mlp_spec(layer, index)
+    spec = ModuleSpec(Layer, {"layer": layer, "index": index}, submodules)
+    return get_object(architecture.layer_spec)(spec, index) if architecture.layer_spec else spec
+
+
+def _attention_spec(layer: Architecture) -> ModuleSpec:
+    if layer.multi_latent_attention:
+        return ModuleSpec(LatentAttention, {"layer": layer})
+    norm = (
+        NORMS[layer.normalization] if layer.qk_layernorm else L2Norm if layer.other_fields.get("qk_l2_norm") else None
     )
-    mlp = MLPSubmodules(linear_fc1=_ColumnLinear, linear_fc2=_RowLinear)
-    return ModuleSpec(
-        _Layer,
-        params={"offset": offset, "recompute": recompute},
-        submodules=TransformerLayerSubmodules(
-            input_layernorm=RMSNorm,
-            self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
-            pre_mlp_layernorm=RMSNorm,
-            mlp=ModuleSpec(MLP, {"ffn_hidden_size": architecture.ffn_hidden_size}, mlp),
-        ),
+    submodules = SelfAttentionSubmodules(
+        linear_qkv=ColumnLinear,
+        core_attention=PackedAttention,
+        linear_proj=RowLinear,
+        q_layernorm=norm,
+        k_layernorm=norm,
     )
+    return ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, submodules)
+
+
+def _mlp_spec(layer: Architecture, index: int) -> ModuleSpec:
+    submodules = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
+    if layer.num_moe_experts:
+        return ModuleSpec(Experts, {"layer": index}, submodules)
+    return ModuleSpec(MLP, {"ffn_hidden_size": layer.ffn_hidden_size}, submodules)

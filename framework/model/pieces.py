@@ -6,15 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from framework.model.architecture import EMBEDDING, HEAD
+from framework.model.inventory import COLUMNS, ROWS, Weight
 
 Stretch = tuple[int, int]
 """From a first index up to, but not including, another."""
 Index = tuple[slice, ...]
-
-_SPLIT_ROWS = {"linear_qkv": 1, "linear_fc1": 2}
-"""With the number of sections that are each split by themselves: the gate's rows come before the others."""
-_SPLIT_COLUMNS = {"linear_proj", "linear_fc2"}
 
 
 @dataclass(frozen=True)
@@ -27,15 +23,17 @@ class Piece:
         return cls(tuple(((0, size),) for size in shape))
 
     @classmethod
-    def of(cls, name: str, shape: Sequence[int], tp_rank: int, tp: int) -> "Piece":
+    def of(cls, weight: Weight, tp_rank: int, tp: int) -> "Piece":
         """Megatron's tensor-parallel split. The vocabulary alone may split unevenly, and so needs no padding."""
-        module, axes = name.split(".")[-2], list(cls.whole(shape).axes)
-        if sections := 1 if name in (EMBEDDING, HEAD) else _SPLIT_ROWS.get(module):
-            size = shape[0] // sections
+        shape = weight.shape
+        axes = list(cls.whole(shape).axes)
+        if weight.split == ROWS:
+            # Whole groups are dealt out. In a single one, such as the gate's rows and the others, each part is split.
+            size = shape[0] // (len(weight.parts) if weight.parts and weight.groups == 1 else 1)
             start, stop = share(size, tp_rank, tp)
-            axes[0] = tuple((offset + start, offset + stop) for offset in range(0, shape[0], size))
-        elif module in _SPLIT_COLUMNS:
-            axes[1] = (share(shape[1], tp_rank, tp),)
+            axes[ROWS] = tuple((offset + start, offset + stop) for offset in range(0, shape[0], size))
+        elif weight.split == COLUMNS:
+            axes[COLUMNS] = (share(shape[1], tp_rank, tp),)
         return cls(tuple(axes)) if tp > 1 else cls.whole(shape)
 
     @classmethod

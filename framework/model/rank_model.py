@@ -1,43 +1,58 @@
 """All the chunks that one rank holds, as one module."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
 from torch import Tensor, nn
 
-from framework.model.architecture import EMBEDDING, HEAD, Architecture, StageLayers
-from framework.model.attention import Past
+from framework.model.adapters import Adapters
+from framework.model.architecture import EMBEDDING, HEAD, StageLayers, layer_of
 from framework.model.chunk import Chunk, ChunkOptions
-from framework.model.gradients import Deferred, GradientQueue
-from framework.model.layers import QueuedLinear
+from framework.model.gradients import GradientQueue
+from framework.model.inventory import Inventory
+from framework.model.layers import Layer
+from framework.model.linears import QueuedLinear
+from framework.model.microbatch import Microbatch
+from framework.model.peft import adapted_parts
 from framework.model.vocabulary import Table
 
 
 class RankModel(nn.Module):
     """Its weights are on the meta device, so that they can be sharded before they take any memory."""
 
-    def __init__(self, architecture: Architecture, parts: Mapping[int, StageLayers], options: ChunkOptions) -> None:
+    def __init__(self, inventory: Inventory, parts: Mapping[int, StageLayers], options: ChunkOptions) -> None:
         """`parts` are this rank's stages, by their number."""
         super().__init__()
-        self.queue, self._tied = GradientQueue(), architecture.share_embeddings_and_output_weights
-        self.sequence_parallel = options.sequence_parallel
+        architecture, self.inventory, self.queue = inventory.architecture, inventory, GradientQueue()
+        self._tied, self.sequence_parallel = architecture.share_embeddings_and_output_weights, options.sequence_parallel
         with torch.device("meta"):
             self.chunks = {stage: Chunk(architecture, part, options, self.queue) for stage, part in parts.items()}
         self._modules.update({f"stage{stage}": chunk for stage, chunk in self.chunks.items()})
-        self._embedding_rows: Deferred = []
+        self._share_the_embedding(self.chunks[min(parts)], self.chunks[max(parts)])
 
-        first, last = self.chunks[min(parts)], self.chunks[max(parts)]
-        if self._tied and first.part.has_embedding and last.part.has_head:
-            last.output_layer = table = first.embedding.word_embeddings
-            # The head's gradients are summed first and the embedding's after them, so that it makes no
-            # difference, not even in rounding, how a schedule interleaves the two stages.
-            table.submit = lambda module, work: self._embedding_rows.append((module, work))
+        layers = {module.layer_number - 1: module for module in self.modules() if isinstance(module, Layer)}
+        for index, layer in layers.items():
+            layer.recomputes, layer.forward_only = options.recompute, index < inventory.forward_only_layers
+        for name, module, attribute in list(self.owners()):
+            module.get_parameter(attribute).requires_grad_(inventory[name].learns is not None)
+            if isinstance(module, QueuedLinear) and adapted_parts(inventory, name):
+                module.adapters = Adapters(module, name, inventory, options.tp)
+                layers[layer_of(name)].listeners.append(module.adapters)
 
-    def forward(
-        self, stage: int, inputs: Tensor, lengths: Sequence[int], seed: tuple[int, ...], past: Past | None
-    ) -> Tensor:
-        return self.chunks[stage](inputs, lengths, seed, past)
+    def _share_the_embedding(self, first: Chunk, last: Chunk) -> None:
+        if not (first.part.has_embedding and last.part.has_head and (self._tied or last.mtp)):
+            return
+        if self._tied:
+            last.output_layer = first.embedding["word_embeddings"]
+        else:
+            last.embedding["word_embeddings"] = first.embedding["word_embeddings"]
+        # The head's gradients are summed first and each stage's lookups after them, so that it makes no
+        # difference, not even in rounding, how a schedule interleaves the two stages.
+        first.late_rows, last.late_rows = [], []
+
+    def forward(self, stage: int, inputs: Tensor, microbatch: Microbatch) -> Tensor:
+        return self.chunks[stage](inputs, microbatch)
 
     def owners(self) -> Iterator[tuple[str, nn.Module, str]]:
         """Each parameter's global name, its module, and its name there. A tied head goes by the embedding's name."""
@@ -57,4 +72,5 @@ class RankModel(nn.Module):
 
     def finish_gradients(self) -> None:
         """Call once the step's last action has been played."""
-        self.queue.finish(self._embedding_rows)
+        for chunk in self.chunks.values():
+            self.queue.finish(chunk.late_rows or [])

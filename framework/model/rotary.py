@@ -1,40 +1,85 @@
-"""The wavelengths of rotary positions, and the ways of stretching them."""
+"""Rotary positions: their wavelengths, the ways of stretching those, and the rotation itself."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from framework.model.architecture import Architecture
+from framework.model.architecture import Architecture, RopeScaling
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """Of the first channels of each head, for the tokens of one microbatch."""
+
+    cos: Tensor
+    """Tokens x 1 x channels, as is `sin`, which is negated for the first channel of each pair."""
+    sin: Tensor
+    interleaved: bool
+    """Whether neighbouring channels make a pair. Otherwise the first half pairs with the second."""
+
+    def __call__(self, heads: Tensor) -> Tensor:
+        if (size := self.cos.shape[-1]) < heads.shape[-1]:
+            return torch.cat([self(heads[..., :size]), heads[..., size:]], dim=-1)
+        partners = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if self.interleaved else heads.roll(size // 2, -1)
+        return torch.addcmul(heads * self.cos, partners, self.sin).to(heads.dtype)
+
+
 class Rotary:
-    frequencies: Tensor
-    gain: float = 1.0
-    """On queries and keys alike."""
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        size, base, scaling = architecture.rotary_size, architecture.rotary_base, architecture.rope_scaling
+        self._interleaved, self._short_length = architecture.rotary_interleaved, architecture.max_sequence_length
+        with device:
+            frequencies = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+            self._short = self._long = _stretched(frequencies, base, scaling) if scaling else frequencies
+            if scaling and scaling.rope_type == "longrope":
+                self._short_length = scaling.original_max_position_embeddings
+                self._long = frequencies / torch.tensor(scaling.long_factor)
+        self._gain = _gain(scaling) if scaling else 1.0
 
-    @classmethod
-    def of(cls, architecture: Architecture) -> "Rotary":
-        """Llama 3 and YaRN both stretch long waves, leave short ones alone, and blend those between."""
-        size, base, scaling = architecture.kv_channels, architecture.rotary_base, architecture.rope_scaling
-        frequencies = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
-        if scaling is None:
-            return cls(frequencies)
-        stretched, length = frequencies / scaling.factor, scaling.original_max_position_embeddings
-        if scaling.rope_type == "linear":
-            return cls(stretched)
-        if scaling.rope_type == "llama3":
-            turns = length * frequencies / (2 * math.pi)
+    def rotation(self, spans: Sequence[range]) -> Rotation:
+        """For samples with these positions."""
+        angles = torch.cat([self._angles(span) for span in spans])[:, None, :]
+        cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
+        axis = -1 if self._interleaved else -2
+        cos, sin = (torch.stack(pair, axis).flatten(-2) for pair in ((cos, cos), (-sin, sin)))
+        return Rotation(cos, sin, self._interleaved)
+
+    def _angles(self, span: range) -> Tensor:
+        positions = torch.arange(span.start, span.stop, dtype=torch.float32, device=self._short.device)
+        return torch.outer(positions, self._short if span.stop <= self._short_length else self._long)
+
+
+def _stretched(frequencies: Tensor, base: float, scaling: RopeScaling) -> Tensor:
+    """Llama 3 and YaRN both stretch long waves, leave short ones alone, and blend those between."""
+    stretched, length, waves = frequencies / scaling.factor, scaling.original_max_position_embeddings, len(frequencies)
+    match scaling.rope_type:
+        case "linear":
+            return stretched
+        case "longrope":
+            return frequencies / torch.tensor(scaling.short_factor)
+        case "llama3":
+            turns = length * frequencies / math.tau
             kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-            return cls(torch.lerp(stretched, frequencies, kept.clamp(0, 1)))
+            return torch.lerp(stretched, frequencies, kept.clamp(0, 1))
+        case "yarn":  # It blends by a wave's number, from the one that turns beta_fast times within the old length.
+            first, last = (
+                waves * math.log(length / math.tau / n, base) for n in (scaling.beta_fast, scaling.beta_slow)
+            )
+            if scaling.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, 2 * waves - 1)
+            blend = (torch.arange(waves) - first) / ((last - first) or 1e-3)
+            return torch.lerp(frequencies, stretched, blend.clamp(0, 1))
 
-        # YaRN blends by a wave's number, from the one that turns beta_fast times within the old length.
-        first, last = (size / 2 * math.log(length / math.tau / n, base) for n in (scaling.beta_fast, scaling.beta_slow))
-        if scaling.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, size - 1)
-        blend = (torch.arange(size // 2) - first) / ((last - first) or 1e-3)
-        gain = scaling.attention_factor or 1 + 0.1 * math.log(max(scaling.factor, 1))
-        return cls(torch.lerp(frequencies, stretched, blend.clamp(0, 1)), gain)
+
+def _gain(scaling: RopeScaling) -> float:
+    """On queries and keys alike."""
+    stretch = math.log(max(scaling.factor, 1))
+    if scaling.rope_type == "yarn":
+        return scaling.attention_factor or 1 + 0.1 * stretch
+    if scaling.rope_type == "longrope":
+        return scaling.attention_factor or math.sqrt(1 + stretch / math.log(scaling.original_max_position_embeddings))
+    return 1.0

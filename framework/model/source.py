@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 from framework.components import checked
 from framework.errors import UserError
-from framework.model.architecture import Architecture
-from framework.model.families import FAMILIES, LLAMA, QWEN2, QWEN3, Family
-from framework.settings import ModelSettings
+from framework.model.architecture import TRAINING_ONLY, Architecture
+from framework.model.consistency import KEY, contradictions, read_architecture
+from framework.model.families import FAMILIES, Family, tensor_names
+from framework.model.inventory import Inventory, list_weights
+from framework.model.peft import with_adapters
+from framework.settings import ModelSettings, NoPeft, Peft
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json")
 _WEIGHT_FILES = "model*.safetensors", "model.safetensors.index.json"
@@ -21,14 +24,24 @@ _WEIGHT_FILES = "model*.safetensors", "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class ModelSource:
-    architecture: Architecture
-    family: Family
+    inventory: Inventory
+    family: Family | None
+    """A random model may be of none."""
     config: dict[str, Any]
     """What the export's config.json starts from."""
     path: str | None
     """A Hugging Face id or a folder. `None` stands for random weights."""
     folder: Path | None = None
     """Where its files are. Of a model on the Hub, only those that have been fetched."""
+    peft: Peft = NoPeft()  # noqa: RUF009
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.inventory.architecture
+
+    def base_tensors(self) -> dict[str, list[str]]:
+        """The Hugging Face tensors of each weight that is no adapter."""
+        return {name: tensor_names(name, weight) for name, weight in self.inventory.items() if ".lora_" not in name}
 
     @property
     def name(self) -> str:
@@ -36,7 +49,7 @@ class ModelSource:
 
     def check_length(self, max_length: int) -> None:
         """A sliding window is not implemented, so none may take effect."""
-        window = self.family.window(self.config)
+        window = self.family.window(self.config) if self.family else None
         if window and window < min(max_length, self.architecture.max_sequence_length):
             raise UserError(
                 f"model.path={self.path} has sliding_window={window}, which Horseshoe does not implement and which "
@@ -52,8 +65,7 @@ class ModelSource:
             return None
         self._fetch(_WEIGHT_FILES, with_bar=not any(self.folder.glob("*.safetensors")))
         files = _list_tensors(self.folder, self.path)
-        parameters = self.family.parameter_names(self.architecture)
-        needed = [tensor for parameter in parameters for tensor in self.family.tensor_names(parameter)]
+        needed = [tensor for tensors in self.base_tensors().values() for tensor in tensors]
         if missing := [name for name in needed if name not in files]:
             raise UserError(f"model.path={self.path} lacks {len(missing)} tensors, such as {missing[0]}.")
         # Some files hold a copy of a tied head, or the rotary frequencies, which follow from the config.
@@ -71,10 +83,14 @@ class ModelSource:
             _download(self.path, patterns, self.folder.name, with_bar)
 
 
-def find_model(settings: ModelSettings) -> ModelSource:
+def find_model(settings: ModelSettings, peft: Peft = NoPeft()) -> ModelSource:  # noqa: B008
     """Reads the model's config, and no weights."""
-    if settings.path is None:
-        return _from_architecture(settings.architecture)
+    source = _from_architecture(settings.architecture) if settings.path is None else _from_path(settings)
+    return replace(source, inventory=with_adapters(source.inventory, peft), peft=peft)
+
+
+def _from_path(settings: ModelSettings) -> ModelSource:
+    assert settings.path is not None
     folder = _locate(settings.path)
     try:
         config = json.loads((folder / "config.json").read_bytes())
@@ -87,9 +103,15 @@ def find_model(settings: ModelSettings) -> ModelSource:
             f"cannot run. It runs: {', '.join(FAMILIES)}."
         )
     try:
-        return ModelSource(family.read_config(config), family, config, settings.path, folder)
+        architecture = family.read_config(config)
     except UserError as error:
         raise UserError(f"model.path={settings.path} cannot be run: {error}") from None
+    given = {name: value for name, value in (settings.architecture or {}).items() if value is not None}
+    training = {name: given[name] for name in TRAINING_ONLY if name in given}
+    architecture = checked(Architecture, asdict(architecture) | training, KEY)
+    if contradiction := next(contradictions(architecture), None):
+        raise UserError(f"model.path={settings.path} cannot be run: {contradiction}.")
+    return ModelSource(list_weights(architecture), family, config, settings.path, folder)
 
 
 def fingerprint(files: Mapping[str, Path]) -> str:
@@ -106,13 +128,12 @@ def fingerprint(files: Mapping[str, Path]) -> str:
 def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:
     if fields is None:
         raise UserError("model.path is null. Name a Hugging Face id or folder, or choose model=tiny.")
-    architecture = checked(Architecture, fields, "model.architecture")
-    if contradiction := architecture.contradiction():
-        raise UserError(f"model.architecture: {contradiction}.")
-    if architecture.add_qkv_bias and architecture.qk_layernorm:
-        raise UserError("model.architecture: no family has both add_qkv_bias and qk_layernorm. Turn one off.")
-    family = QWEN2 if architecture.add_qkv_bias else QWEN3 if architecture.qk_layernorm else LLAMA
-    return ModelSource(architecture, family, family.write_config(architecture), None)
+    architecture = read_architecture(fields)
+    if family := next((family for family in FAMILIES.values() if family.has(architecture)), None):
+        return ModelSource(list_weights(architecture), family, family.write_config(architecture), None)
+    from framework.model.survey import survey
+
+    return ModelSource(survey(architecture), None, {}, None)
 
 
 def _locate(path: str) -> Path:

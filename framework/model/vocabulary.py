@@ -1,6 +1,5 @@
 """The embedding and the head: tables with a row a token, whose rows the tensor-parallel ranks share out."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +24,6 @@ class Table(nn.Module):
         architecture: Architecture,
         group: dist.ProcessGroup,
         dtype: torch.dtype,
-        submit: Callable[[nn.Module, Work], None],
         logits_at_once: int = LOGITS_AT_ONCE,
     ) -> None:
         super().__init__()
@@ -34,12 +32,17 @@ class Table(nn.Module):
         self._start, self._stop = share(size, group.rank(), group.size())
         self._positions_at_once = max(1, logits_at_once * group.size() // size)
         self.weight = nn.Parameter(torch.empty(self._stop - self._start, architecture.hidden_size, dtype=dtype))
-        self.submit = submit
 
-    def forward(self, inputs: Tensor, targets: Tensor | None = None, scale: float | None = None) -> Any:
-        """For token ids it is the embedding. For hidden states it is the head, which without `targets` chooses."""
-        if not inputs.is_floating_point():
-            return self._look_up(inputs)
+    def forward(
+        self,
+        inputs: Tensor,
+        targets: Tensor | None = None,
+        scale: float | None = None,
+        submit: Callable[[Work], None] | None = None,
+    ) -> Any:
+        """With a way to `submit` its gradient it is the embedding, and else the head, which chooses or has a loss."""
+        if submit:
+            return self._look_up(inputs, submit)
         return self._choose(inputs) if targets is None else self._loss(inputs, targets, scale)
 
     def _choose(self, hidden: Tensor) -> Tensor:
@@ -48,11 +51,11 @@ class Table(nn.Module):
         is_best = logits == self._reduce(logits.clone(), dist.ReduceOp.MAX)
         return self._reduce(torch.where(is_best, self._start + rows, torch.iinfo(rows.dtype).max), dist.ReduceOp.MIN)
 
-    def _look_up(self, tokens: Tensor) -> Tensor:
+    def _look_up(self, tokens: Tensor, submit: Callable[[Work], None]) -> Tensor:
         """Tokens of other ranks get zeros, so the sum over the group is the embedding."""
         rows, ours = self._rows(tokens)
         trained = ours & (tokens != self._padding_idx)
-        return Lookup.apply(rows, trained, self.weight, functools.partial(self.submit, self)) * ours[:, None]
+        return Lookup.apply(rows, trained, self.weight, submit) * ours[:, None]
 
     @torch.no_grad()
     def _loss(self, hidden: Tensor, targets: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
@@ -76,7 +79,8 @@ class Table(nn.Module):
                 logits *= scale / totals
                 slopes = logits.scatter_add_(1, wanted, ours * -scale).to(weight.dtype)
                 gradient[positions] = slopes @ weight
-                add_weight_gradient(self.weight, slopes, inputs)
+                if self.weight.requires_grad:
+                    add_weight_gradient(self.weight, slopes, inputs)
         return loss, None if gradient is None else self._reduce(gradient)
 
     def _rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:

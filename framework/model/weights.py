@@ -1,5 +1,6 @@
 """Where initial weights come from, and how our fused tensors relate to Hugging Face's."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -9,45 +10,68 @@ from torch import Tensor
 
 from framework.errors import UserError
 from framework.model.architecture import EMBEDDING, HEAD, Architecture
+from framework.model.families import tensor_names
+from framework.model.inventory import Weight
 from framework.model.randomness import generator
 from framework.model.source import ModelSource
 
-Initializer = Callable[[str, torch.Size], Tensor]
-"""Gives the whole value of the parameter with this global name and shape."""
+Initializer = Callable[[str], Tensor]
+"""Gives the whole value of the parameter with this global name."""
+
+_LOCAL_B_STD = 1e-4
 
 
 def initializer(source: ModelSource, files: Mapping[str, Path] | None, seed: int) -> Initializer:
-    """Reads only the tensors that it is asked for. Without `files`, it draws them at random."""
+    """Reads only the tensors that it is asked for. Adapters, and without `files` all weights, are drawn at random."""
+    tensors = source.base_tensors()
 
-    def draw(name: str, shape: torch.Size) -> Tensor:
-        if len(shape) == 1:
-            return torch.zeros(shape) if name.endswith(".bias") else torch.ones(shape)
-        return (
-            torch.randn(shape, generator=generator(torch.device("cpu"), seed, name))
-            * source.architecture.init_method_std
-        )
+    def initial(name: str) -> Tensor:
+        weight, random = source.inventory[name], generator(torch.device("cpu"), seed, name)
+        if name not in tensors:
+            return _draw_adapter(name, weight, random)
+        if files is None:
+            return _draw(name, weight.shape, source.architecture, random)
+        return fuse([_read(files, tensor) for tensor in tensors[name]], weight.groups)
 
-    def read(name: str, shape: torch.Size) -> Tensor:
-        assert files is not None
-        return fuse(name, [_read(files, tensor) for tensor in source.family.tensor_names(name)], source.architecture)
+    return initial
 
-    return draw if files is None else read
+
+def _draw(name: str, shape: tuple[int, ...], model: Architecture, random: torch.Generator) -> Tensor:
+    if len(shape) < 2:
+        zero = name.endswith("bias") or (model.layernorm_zero_centered_gamma and name.endswith("norm.weight"))
+        return torch.zeros(shape) if zero else torch.ones(shape)
+    method, std = model.init_method, model.init_method_std
+    if name.startswith("embedding."):
+        method, std = model.embedding_init_method or method, model.embedding_init_method_std or std
+    elif name.endswith(("linear_proj.weight", "linear_fc2.weight")):
+        method = model.output_layer_init_method or method
+    if method == "xavier_uniform":
+        return torch.nn.init.xavier_uniform_(torch.empty(shape), generator=random)
+    depth = math.sqrt(2 * model.num_layers) if method == "scaled_normal" else 1
+    return torch.randn(shape, generator=random) * (std / depth)
+
+
+def _draw_adapter(name: str, weight: Weight, random: torch.Generator) -> Tensor:
+    """A starts as in `peft`. Oja's rule could not move a B that is zero."""
+    if ".lora_A_" in name:
+        return torch.empty(weight.shape).uniform_(-1, 1, generator=random) / math.sqrt(weight.shape[1])
+    if weight.learns == "locally":
+        return torch.randn(weight.shape, generator=random) * _LOCAL_B_STD
+    return torch.zeros(weight.shape)
 
 
 def check_weights(source: ModelSource, files: Mapping[str, Path]) -> None:
     """Holds the files' headers against the config. It reads tensors only where a tied head has a copy."""
-    architecture = source.architecture
-    for name in source.family.parameter_names(architecture):
-        expected = split(name, torch.empty(architecture.shape(name), device="meta"), architecture)
-        for tensor, like in zip(source.family.tensor_names(name), expected, strict=True):
+    for name, tensors in source.base_tensors().items():
+        weight = source.inventory[name]
+        for tensor, rows in zip(tensors, weight.parts.values() or weight.shape[:1], strict=True):
             with safe_open(files[tensor], framework="pt") as file:
-                if (found := file.get_slice(tensor).get_shape()) != list(like.shape):
+                if (found := file.get_slice(tensor).get_shape()) != (expected := [rows, *weight.shape[1:]]):
                     raise UserError(
-                        f"{tensor} in {files[tensor]} has the shape {found}, but config.json calls for "
-                        f"{list(like.shape)}."
+                        f"{tensor} in {files[tensor]} has the shape {found}, but config.json calls for {expected}."
                     )
-    (embedding,), (head,) = map(source.family.tensor_names, (EMBEDDING, HEAD))
-    has_copy = architecture.share_embeddings_and_output_weights and head in files
+    (embedding,), (head,) = (tensor_names(name, source.inventory[EMBEDDING]) for name in (EMBEDDING, HEAD))
+    has_copy = source.architecture.share_embeddings_and_output_weights and head in files
     if has_copy and not torch.equal(_read(files, embedding), _read(files, head)):
         raise UserError(
             f"model.path={source.path} says tie_word_embeddings, but its {head} differs from the embedding. "
@@ -60,25 +84,14 @@ def _read(files: Mapping[str, Path], tensor: str) -> Tensor:
         return file.get_tensor(tensor)
 
 
-def fuse(name: str, parts: Sequence[Tensor], architecture: Architecture) -> Tensor:
-    """Joins Hugging Face's tensors into the parameter `name`."""
+def fuse(parts: Sequence[Tensor], groups: int) -> Tensor:
+    """Joins the parts of a weight that has so many groups."""
     if len(parts) == 1:
         return parts[0]
-    groups, _ = _rows(name, architecture)
     return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
 
 
-def split(name: str, value: Tensor, architecture: Architecture) -> list[Tensor]:
+def split(value: Tensor, weight: Weight) -> list[Tensor]:
     """The inverse of `fuse`."""
-    groups, sizes = _rows(name, architecture)
-    return [part.flatten(0, 1) for part in value.unflatten(0, (groups, -1)).split(sizes or len(value), dim=1)]
-
-
-def _rows(name: str, architecture: Architecture) -> tuple[int, list[int]]:
-    """A fused tensor is a number of groups, each of which has so many rows of each part in turn."""
-    if ".linear_qkv." in name:
-        groups, head = architecture.num_query_groups, architecture.kv_channels
-        return groups, [architecture.query_size // groups, head, head]
-    if ".linear_fc1." in name:
-        return 1, [architecture.ffn_hidden_size] * 2
-    return 1, []
+    sizes = [rows // weight.groups for rows in weight.parts.values()] or [len(value)]
+    return [part.flatten(0, 1) for part in value.unflatten(0, (weight.groups, -1)).split(sizes, dim=1)]

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from framework.model.architecture import EMBEDDING, HEAD_NORMS
+from framework.model.architecture import EMBEDDING
 from framework.model.gradients import gradient_of
+from framework.model.inventory import Weight
 from framework.model.pieces import Piece
 from framework.model.rank_model import RankModel
 from framework.model.weights import Initializer
@@ -22,11 +23,15 @@ from framework.placement import Placement
 
 @dataclass(frozen=True)
 class Holding:
+    weight: Weight
     piece: Piece
     parameter: nn.Parameter
     """The model's. Under ZeRO it is a `DTensor`."""
     master: nn.Parameter
-    """The optimizer's: this piece in fp32. It shares the parameter's memory, unless that is of lower precision."""
+    """The optimizer's: this piece in fp32. It shares the parameter's memory, unless that is of lower precision.
+
+    A frozen weight's master is the piece itself, in whatever dtype.
+    """
     wire_dtype: torch.dtype
     """In which its gradient travels between replicas."""
     counted: bool
@@ -44,7 +49,7 @@ class Holdings(Mapping[str, Holding]):
     def __init__(
         self, model: RankModel, placement: Placement, site: Site, groups: Groups, precision: Precision, zero_stage: int
     ) -> None:
-        self._model, self._groups, self._placement = model, groups, placement
+        self._model, self._groups = model, groups
         owners = list(model.owners())
         dtypes = {module: precision.wire_dtype(model.classes_of(name, module)) for name, module, _ in owners}
         self.sharding = Sharding(model, dtypes, zero_stage, groups.shards, site.device)
@@ -52,11 +57,13 @@ class Holdings(Mapping[str, Holding]):
         self._holdings: dict[str, Holding] = {}
         for name, module, attribute in owners:
             parameter, piece = module.get_parameter(attribute), placement.piece(name, site.rank)
-            master = nn.Parameter(_local(parameter.detach()).float())
+            weight, value = placement.inventory[name], _local(parameter.detach())
+            master = nn.Parameter(value.float() if weight.learns else value, requires_grad=bool(weight.learns))
             assert master.shape == piece.shape, name
             self._holdings[name] = Holding(
-                piece, parameter, master, dtypes[module], site.rank in placement.owners(name)
+                weight, piece, parameter, master, dtypes[module], site.rank in placement.owners(name)
             )
+        self.trained = {name: holding for name, holding in self.items() if holding.weight.learns}
 
     def __getitem__(self, name: str) -> Holding:
         return self._holdings[name]
@@ -68,10 +75,10 @@ class Holdings(Mapping[str, Holding]):
         return len(self._holdings)
 
     @torch.no_grad()
-    def initialise(self, initial: Initializer) -> None:
+    def initialise(self, initial: Initializer, frozen_only: bool) -> None:
         for name, holding in self.items():
-            shape = torch.Size(self._placement.architecture.shape(name))
-            holding.piece.fill(holding.master, {Piece.whole(shape): initial(name, shape)})
+            if not (frozen_only and name in self.trained):
+                holding.piece.fill(holding.master, {Piece.whole(holding.weight.shape): initial(name)})
         self.follow_masters()
 
     @torch.no_grad()
@@ -80,10 +87,11 @@ class Holdings(Mapping[str, Holding]):
         self._model.finish_gradients()
         self.sharding.end_round()
         groups = self._groups
-        for name, holding in self.items():
+        for name, holding in self.trained.items():
             gradient, holding.parameter.grad = _local(gradient_of(holding.parameter)), None
-            duplicated = groups.tp.size() > 1 and not self._placement.is_split(name)
-            if duplicated and (self._model.sequence_parallel or name.split(".")[-2] in HEAD_NORMS):
+            duplicated = groups.tp.size() > 1 and holding.weight.split is None
+            partial = self._model.sequence_parallel or holding.weight.partial
+            if duplicated and partial and holding.weight.learns == "backprop":
                 _sum(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens or heads only.
             _sum(gradient, groups.copies, holding.wire_dtype)
             if duplicated:  # Two groups of replicas need not round a sum alike, and duplicates must not drift.
@@ -95,7 +103,7 @@ class Holdings(Mapping[str, Holding]):
     @torch.no_grad()
     def follow_masters(self) -> None:
         """Call after the masters have changed."""
-        for holding in self.values():
+        for holding in self.trained.values():
             if holding.parameter.dtype != holding.master.dtype:
                 holding.value.copy_(holding.master)
 

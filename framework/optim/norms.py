@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
 @torch.no_grad()
-def statistics(weights: Sequence[Tensor], norm_type: float, device: torch.device) -> Tensor:
+def statistics(weights: Sequence[Tensor], gradients: Sequence[Any], norm_type: float, device: torch.device) -> Tensor:
     """The gradient norm, the weight norm and the count of zero gradients, in float64 on `device`."""
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
-    zeros = torch.full((), sum(weight.numel() for weight in weights), dtype=torch.int64, device=device)
+    zeros = torch.full((), sum(gradient.numel() for gradient in gradients), dtype=torch.int64, device=device)
     if gradients:
         zeros -= torch.stack([torch.count_nonzero(gradient) for gradient in gradients]).sum()
     return torch.stack([norm(gradients, norm_type, device), norm(weights, 2.0, device), zeros.double()])

@@ -8,17 +8,28 @@ from torch import nn
 
 from framework.components import build
 from framework.errors import UserError
+from framework.model.inventory import Weight
 from framework.settings import Component
 
 
 class Updater:
-    def __init__(self, weights: Iterable[nn.Parameter], algorithm: Component) -> None:
-        self._weights = list(weights)
-        groups = [
-            {"params": [weight for weight in self._weights if weight.ndim > 1]},
-            {"params": [weight for weight in self._weights if weight.ndim == 1], "weight_decay": 0.0},
+    def __init__(
+        self, weights: Iterable[tuple[nn.Parameter, Weight]], algorithm: Component, local_lr: float = 0
+    ) -> None:
+        """Those that learn locally have their direction in `grad`, and take plain steps of `local_lr` against it."""
+        groups: dict[tuple[float, bool], list[nn.Parameter]] = {(1.0, True): [], (1.0, False): []}
+        self._local: dict[nn.Parameter, float] = {}
+        for master, weight in weights:
+            if weight.learns == "locally":
+                self._local[master] = local_lr * weight.lr_ratio
+            else:
+                groups.setdefault((weight.lr_ratio, master.ndim > 1), []).append(master)
+        self._weights = [master for masters in groups.values() for master in masters]
+        self._lr_ratios = [ratio for ratio, _ in groups]
+        params = [
+            {"params": masters} | ({} if decays else {"weight_decay": 0.0}) for (_, decays), masters in groups.items()
         ]
-        self._optimizer = build(torch.optim.Optimizer, algorithm, "optimizer", params=groups)
+        self._optimizer = build(torch.optim.Optimizer, algorithm, "optimizer", params=params)
 
     @property
     def peak_lr(self) -> float:
@@ -26,11 +37,14 @@ class Updater:
 
     def apply(self, lr: float, divisor: float) -> None:
         """Divides the gradients by `divisor`, updates the weights, and forgets the gradients."""
-        if divisor != 1:
+        if divisor != 1 and self._weights:
             torch._foreach_div_([weight.grad for weight in self._weights if weight.grad is not None], divisor)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        for group, ratio in zip(self._optimizer.param_groups, self._lr_ratios, strict=True):
+            group["lr"] = lr * ratio
         self._optimizer.step()
+        for master, local_lr in self._local.items():
+            assert master.grad is not None
+            master.detach().sub_(master.grad, alpha=local_lr)
         self.discard()
 
     def state(self, weight: nn.Parameter) -> dict[str, Any]:
@@ -39,18 +53,19 @@ class Updater:
     def load_state(self, states: Mapping[nn.Parameter, dict[str, Any]]) -> None:
         """The settings stay as they are. The optimizer knows on which device each tensor belongs."""
         whole = self._optimizer.state_dict()
-        weights = (weight for group in self._optimizer.param_groups for weight in group["params"])
-        whole["state"] = {index: states[weight] for index, weight in enumerate(weights) if states[weight]}
+        whole["state"] = {index: states[weight] for index, weight in enumerate(self._weights) if states[weight]}
         self._optimizer.load_state_dict(whole)
 
     def discard(self) -> None:
         self._optimizer.zero_grad(set_to_none=True)
+        for master in self._local:
+            master.grad = None
 
 
 def check_optimizer(algorithm: Component, in_pieces: bool) -> None:
     """Builds it for toy weights. It takes no step, which would initialise CUDA."""
     try:
-        updater = Updater([nn.Parameter(torch.ones(shape)) for shape in ((2, 2), (2,))], algorithm)
+        updater = Updater([(nn.Parameter(torch.ones(shape)), Weight(shape)) for shape in ((2, 2), (2,))], algorithm)
     except RuntimeError as error:
         raise UserError(f"optimizer: {error}") from None
     if in_pieces and isinstance(updater._optimizer, torch.optim.Adafactor | torch.optim.Muon):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from framework.data.batches import IGNORED
-from framework.model.attention import Past
 from framework.model.gradients import Deferred
+from framework.model.microbatch import AUXILIARY_LOSSES, MTP, Microbatch, Past, Shares
 from framework.model.rank_model import RankModel
 from framework.optim.precision import Precision
 from framework.schedules import Action, Kind
@@ -25,6 +25,7 @@ class Round:
     scale: float | None
     """What the summed loss is multiplied by for its gradient. An evaluation has none."""
     seed: int = 0
+    shares: Shares | None = None
     first: int = 0
     """The number of its first microbatch, among those of all replicas."""
     past: Past | None = None
@@ -56,10 +57,13 @@ class Stage:
     def __init__(self, model: RankModel, number: int, round: Round, precision: Precision, device: torch.device) -> None:
         self._model, self._number, self._round, self._precision, self._device = model, number, round, precision, device
         self._chunk = model.chunks[number].train(round.training)
+        self._has_backward = round.training and model.inventory.has_backward(self._chunk.part)
         self._graphs: dict[int, _Graph] = {}
         self._deferred: dict[int, Deferred] = {}
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
         """Summed over the supervised tokens so far. It stays 0 without the head."""
+        self.auxiliary = {name: self.loss.clone() for name in AUXILIARY_LOSSES}
+        """Summed over the tokens and the layers so far."""
         self.chosen: list[int] = []
 
     def play(self, action: Action, received: Tensor | None) -> Tensor | None:
@@ -67,7 +71,7 @@ class Stage:
         microbatch, queue = action.microbatch, self._model.queue
         match action.kind:
             case Kind.FORWARD:
-                with torch.set_grad_enabled(self._round.training), self._precision.autocast(self._device):
+                with torch.set_grad_enabled(self._has_backward), self._precision.autocast(self._device):
                     return self._forward(microbatch, received)
             case Kind.BACKWARD:
                 return self._backward(microbatch, received)
@@ -78,23 +82,39 @@ class Stage:
                 queue.finish(self._deferred.pop(microbatch))
                 return None
 
-    def _forward(self, microbatch: int, hidden: Tensor | None) -> Tensor:
-        round = self._round.part(microbatch, microbatch + 1)
-        inputs = round.data["tokens"].to(self._device) if hidden is None else hidden.requires_grad_(round.training)
+    def _forward(self, number: int, hidden: Tensor | None) -> Tensor:
+        round = self._round.part(number, number + 1)
+        token_ids = round.data["tokens"].to(self._device) if hidden is None or self._chunk.mtp else None
+        inputs = token_ids if hidden is None else hidden.requires_grad_(self._has_backward)
+        assert inputs is not None
         seed = round.seed, round.step, round.first
-        outputs, gradient = self._model(self._number, inputs, round.lengths[0], seed, round.past), None
+        microbatch = Microbatch(round.lengths[0], seed, round.past, round.shares, token_ids)
+        outputs, gradient = self._model(self._number, inputs, microbatch), None
+        for (name, _), loss in microbatch.losses.items():
+            self.auxiliary[name] += loss
         if self._chunk.part.has_head:
-            supervised = (round.data["targets"] != IGNORED).nonzero().flatten()
-            outputs = outputs.index_select(0, supervised.to(self._device))
-            if round.past:
-                self.chosen += self._chunk.output_layer(outputs).tolist()
-                return outputs
-            targets = round.data["targets"][supervised].to(self._device)
-            loss, gradient = self._chunk.output_layer(outputs.detach(), targets, round.scale)
-            self.loss += loss
-        if round.training:
-            self._graphs[microbatch] = _Graph(inputs, outputs, gradient)
+            outputs, gradient = self._head(outputs, round.data["targets"], microbatch)
+        if self._has_backward:
+            self._graphs[number] = _Graph(inputs, outputs, gradient)
         return outputs.detach()
+
+    def _head(self, hidden: Tensor, targets: Tensor, microbatch: Microbatch) -> tuple[Tensor, Tensor | None]:
+        """Gives the rows of `hidden` that have a target, and the gradient of the losses for those."""
+        head, depths = self._chunk.output_layer, len(hidden) // microbatch.tokens - 1
+        ahead = torch.stack([microbatch.ahead(targets, depth, IGNORED) for depth in range(1 + depths)])
+        supervised = ahead != IGNORED
+        hidden = hidden.index_select(0, supervised.flatten().nonzero().flatten().to(self._device))
+        if microbatch.past:
+            self.chosen += head(hidden).tolist()
+            return hidden, None
+
+        gradients, factor = [], self._model.inventory.architecture.mtp_loss_scaling_factor
+        for depth, rows in enumerate(hidden.detach().split(supervised.sum(dim=1).tolist())):
+            scale = (self._round.scale or 0) * (factor / depths if depth else 1) if self._has_backward else None
+            loss, gradient = head(rows, ahead[depth, supervised[depth]].to(self._device), scale)
+            (self.auxiliary[MTP] if depth else self.loss).add_(loss)
+            gradients.append(gradient)
+        return hidden, torch.cat(gradients) if self._has_backward else None
 
     def _backward(self, microbatch: int, gradient: Tensor | None) -> Tensor | None:
         graph = self._graphs.pop(microbatch)

@@ -55,6 +55,8 @@ class Topology:
     stage_ranks: tuple[int, ...]
     has_link: bool = False
     """Whether rank 0 is the edge, and the link lies between it and all other ranks."""
+    forward_only: int = 0
+    """So many first stages have no backward pass, and get no gradient: nothing in them would learn from it."""
 
     @cached_property
     def stages(self) -> int:
@@ -77,7 +79,12 @@ class Topology:
         if action.kind is Kind.WEIGHT_GRADIENT:
             return None
         target = action.stage + (1 if action.kind is Kind.FORWARD else -1)
-        return Transfer(action.stage, target, action.microbatch) if 0 <= target < self.stages else None
+        first = 0 if action.kind is Kind.FORWARD else self.forward_only
+        return Transfer(action.stage, target, action.microbatch) if first <= target < self.stages else None
+
+    def pruned(self, order: Order) -> Order:
+        """A schedule orders backward passes for all stages. This leaves out those of the `forward_only` ones."""
+        return [[a for a in actions if a.kind is Kind.FORWARD or a.stage >= self.forward_only] for actions in order]
 
     def ends(self, transfer: Transfer) -> tuple[int, int]:
         """The sending and the receiving rank."""

@@ -8,7 +8,7 @@ from framework.schedules.actions import Action, Kind, Order, Topology, Transfer
 from framework.schedules.programs import Program, Receive, Send, place_transfers
 
 _TRAINING = ([Kind.FORWARD, Kind.BACKWARD], [Kind.FORWARD, Kind.INPUT_GRADIENT, Kind.WEIGHT_GRADIENT])
-_EVALUATION = ([Kind.FORWARD],)
+_FORWARD_ONLY = ([Kind.FORWARD],)
 
 
 class ScheduleError(UserError):
@@ -17,7 +17,7 @@ class ScheduleError(UserError):
 
 def check(order: Order, topology: Topology, microbatches: int, *, training: bool = True) -> list[Program]:
     """Returns the programs that play `order`, or raises a `ScheduleError` that names the faulty action."""
-    _check_complete(order, topology, microbatches, _TRAINING if training else _EVALUATION)
+    _check_complete(order, topology, microbatches, training)
     programs = place_transfers(order, topology)
     stuck = []
     for rank, (actions, program) in enumerate(zip(order, programs, strict=True)):
@@ -61,7 +61,7 @@ def check_programs(programs: Sequence[Program], topology: Topology) -> None:
             raise ScheduleError(f"The sends and receives deadlock when nothing is buffered: {stuck}.")
 
 
-def _check_complete(order: Order, topology: Topology, microbatches: int, allowed: Sequence[list[Kind]]) -> None:
+def _check_complete(order: Order, topology: Topology, microbatches: int, training: bool) -> None:
     if len(order) != topology.ranks:
         raise ScheduleError(f"The order has actions for {len(order)} ranks, but there are {topology.ranks}.")
     kinds: defaultdict[tuple[int, int], list[Kind]] = defaultdict(list)
@@ -74,6 +74,7 @@ def _check_complete(order: Order, topology: Topology, microbatches: int, allowed
                 raise ScheduleError(f"Rank {rank} is to play {action}, of only {microbatches} microbatches.")
             kinds[action.stage, action.microbatch].append(action.kind)
     for stage in range(topology.stages):
+        allowed = _TRAINING if training and stage >= topology.forward_only else _FORWARD_ONLY
         for microbatch in range(microbatches):
             if (found := kinds[stage, microbatch]) not in allowed:
                 needed = " or ".join(f"[{' '.join(sequence)}]" for sequence in allowed)

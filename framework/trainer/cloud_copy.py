@@ -28,7 +28,7 @@ def fetch_copy(commands: Commands, job: RankJob, folders: Folders, name: str) ->
             if len(chunk) < CHUNK_BYTES:
                 break
 
-    parameters = job.source.family.parameter_names(job.source.architecture)
+    parameters = job.source.inventory.trained
     theirs = {parameter for parameter in parameters if placement.grid.site(placement.owners(parameter)[0]) == "cloud"}
     for part in folders.staging(name, "cloud").glob("*.json"):
         content = files.read_sealed(part)

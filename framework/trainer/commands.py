@@ -11,6 +11,7 @@ from framework.errors import LinkError
 from framework.link.frames import Frame, understood
 from framework.trainer.job import CLOUD_STOPPING, REGROWING
 from framework.trainer.rank import Rank
+from framework.trainer.reports import FIRST_COUNT
 
 _ROWS = {
     "introduce": list[dict[str, str | int]],
@@ -65,6 +66,6 @@ class Commands:
             if list(map(len, edges + rows)) != [len(edges[0])] * self._ranks:
                 raise LinkError(f"The reply to {kind} is malformed: it has not one whole row a rank.")
             # The cloud has no head, and so no loss. Its norms may be anything; its counts and times may not.
-            if any(row[0] or not all(0 <= number < math.inf for number in row[3:]) for row in rows):
+            if any(row[0] or not all(0 <= number < math.inf for number in row[FIRST_COUNT:]) for row in rows):
                 raise LinkError(f"The reply to {kind} is malformed: it has numbers that the cloud cannot have.")
         return rows

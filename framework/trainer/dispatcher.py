@@ -26,7 +26,7 @@ class Dispatcher:
         self._settings, self._link = job.settings.parallelism, link
         self._schedule = build_schedule(self._settings)
         placement, seat = job.ranks.placement, job.ranks.seats[job.ranks.started[-1]]
-        self._replicas = placement.grid.replicas
+        self._replicas, self._topology = placement.grid.replicas, placement.topology
         self._token_bytes = token_bytes(job.settings, placement.architecture.hidden_size)
         rate = _GUESSED_FLOPS["cpu"] * seat.threads if seat.device == "cpu" else _GUESSED_FLOPS["cuda"]
         self._token_costs = placement.shared_flops(job.dataset.workload).times(1 / (rate * self._replicas))
@@ -37,7 +37,7 @@ class Dispatcher:
         microbatches = count_microbatches(self._settings, self._schedule, len(batch), tokens)
         costs = self.costs(tokens / microbatches)
         if microbatches not in self._orders or _drifted(self._orders[microbatches][0], costs):
-            self._orders[microbatches] = costs, self._schedule.order(microbatches, costs)
+            self._orders[microbatches] = costs, self._topology.pruned(self._schedule.order(microbatches, costs))
         return pack(batch, microbatches, self._replicas), self._orders[microbatches][1]
 
     def observe(self, seconds: Costs, tokens: int) -> None:

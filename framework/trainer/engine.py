@@ -82,9 +82,9 @@ class Engine:
         return spans
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Every parameter by its global name, in model order. Give no other command until it is exhausted."""
-        names = self._job.source.family.parameter_names(self._job.source.architecture)
-        dtype = getattr(torch, self._job.settings.precision.param_dtype)
+        """All that trains, by global name and in model order. Give no other command until it is exhausted."""
+        inventory, dtype = self._job.source.inventory, getattr(torch, self._job.settings.precision.param_dtype)
+        names = inventory.trained
         remote = [name for name in names if self._job.placement.owners(name)[0] not in self._leader.site.ranks]
         requests = (Frame("export", {"name": name}) for name in remote)
         for name in names:
@@ -96,7 +96,7 @@ class Engine:
             else:
                 reply = self._leader.serve(Frame("export", {"name": name}))
             shapes = {key: (tensor.shape, tensor.dtype) for key, tensor in reply.tensors.items()} if reply else {}
-            if reply is None or shapes != {name: (self._job.source.architecture.shape(name), dtype)}:
+            if reply is None or shapes != {name: (inventory[name].shape, dtype)}:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
             yield name, reply.tensors[name]
 

@@ -95,7 +95,10 @@ class Job:
         """What a checkpoint says of its run, so that a resumed one can tell what has changed."""
         architecture, samples = asdict(self.ranks.source.architecture), self.dataset.parts["train"]
         order = epoch_order(len(samples), self.settings.seed, epoch=0)[:8].tolist() * self.settings.data.shuffle
-        return {"config": self.config, "architecture": architecture, "data": samples.fingerprint(), "order": order}
+        terms = {"config": self.config, "architecture": architecture, "data": samples.fingerprint(), "order": order}
+        if self.ranks.source.inventory.is_frozen:  # The checkpoint lacks the frozen weights, and must name them.
+            terms["base"] = self.ranks.weights_fingerprint if self.ranks.weight_files else f"seed {self.settings.seed}"
+        return terms
 
     @cached_property
     def model_files(self) -> dict[str, bytes]:

@@ -12,6 +12,7 @@ from framework.components import build
 from framework.data.batches import Batches
 from framework.errors import Outage
 from framework.model.architecture import EMBEDDING, HEAD
+from framework.model.families import tensor_names
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
 from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
@@ -98,9 +99,9 @@ class Trainer:
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
         """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""
-        dtypes = self.engine.wire_dtypes()
+        dtypes, inventory = self.engine.wire_dtypes(), self.job.ranks.source.inventory
         for name, dtype in ({HEAD: dtypes[EMBEDDING]} | dtypes).items():  # A tied head is the embedding.
-            if parameter in (name, *self.job.ranks.source.family.tensor_names(name)):
+            if parameter in (name, *tensor_names(name, inventory.get(name, inventory[EMBEDDING]))):
                 return dtype
         raise KeyError(f"The model has no parameter {parameter}.")
 
@@ -139,7 +140,7 @@ class Trainer:
         self.step = step
         self.metrics = {
             "step": step,
-            "train/loss": report.loss_sum / packed.supervised_tokens,
+            **report.losses(self.job.ranks.source.architecture, tokens, packed.supervised_tokens),
             "train/lr": lr,
             "train/tokens": tokens,
             "train/supervised_tokens": packed.supervised_tokens,

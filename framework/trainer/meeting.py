@@ -66,10 +66,12 @@ def _terms(job: RankJob) -> dict[str, Any]:
     """The learning rate, the clipping and the order of actions are not among them: the edge sends those each step."""
     settings, architecture = job.settings, job.source.architecture
     sizes = "pp", "tp", "edge_tp", "elastic", "dp", "edge_dp"
-    draws = job.weight_files is None or architecture.hidden_dropout or architecture.attention_dropout
+    dropout = architecture.hidden_dropout or architecture.attention_dropout
+    draws = job.weight_files is None or dropout or job.source.inventory.is_frozen
     return flatten(
         {
             "model": {**asdict(architecture), "weights": job.weights_fingerprint},
+            "peft": asdict(settings.peft),
             "seed": settings.seed if draws else None,
             "parallelism": {key: getattr(settings.parallelism, key) for key in sizes}
             | {"layers": job.placement.layers},

@@ -15,6 +15,7 @@ from framework.link.gateway import Gateway
 from framework.link.handshake import answer_ping
 from framework.link.noise import Noise
 from framework.link.wire import Wire
+from framework.model.architecture import layer_of
 from framework.optim.precision import Precision
 from framework.pipeline.channels import Packaging
 from framework.pipeline.groups import Groups
@@ -98,6 +99,7 @@ class Rank:
 
 
 def _frame_bytes(job: RankJob, site: str) -> int:
-    """Beside hidden states, the edge must let in a layer's weights, and both sites a chunk of a checkpoint."""
-    weights = 4 * job.source.architecture.layer_parameters * (site == "edge")
+    """Beside hidden states, the edge must let in any weight of a layer, and both sites a chunk of a checkpoint."""
+    largest = max(weight.size for name, weight in job.source.inventory.items() if layer_of(name) is not None)
+    weights = 4 * largest * (site == "edge")
     return max(int(job.settings.link.max_frame_mb * 1e6), weights, CHUNK_BYTES) + (1 << 16)

@@ -4,8 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from framework.model.architecture import Architecture
+from framework.model.microbatch import AUXILIARY_LOSSES, LOAD_BALANCING, MTP, ROUTER_Z
 from framework.schedules import Costs, Kind
 from framework.schedules.spans import NORM, UPDATE, Span
+
+FIRST_COUNT = 3 + len(AUXILIARY_LOSSES)
+"""In a rank's report, the losses and the norms come before this place, and counts and times from it on."""
 
 _SHARES = {
     # Of an action's time, what goes to the forward pass, the input gradient and the weight gradient.
@@ -31,6 +36,7 @@ def timings(spans: Iterable[Span], stages: int) -> list[float]:
 @dataclass(frozen=True)
 class StepReport:
     loss_sum: float
+    auxiliary_sums: dict[str, float]
     grad_norm: float
     weight_norm: float
     zero_gradients: int
@@ -39,16 +45,30 @@ class StepReport:
 
     @classmethod
     def combine(cls, rows: Sequence[Sequence[float]], norm_type: float, loss_scale: float = 1.0) -> "StepReport":
-        """Each row is one rank's loss, `norms.statistics` and `timings`."""
-        losses, grad_norms, weight_norms, zeros, updates, *stages = zip(*rows, strict=True)
+        """Each row is one rank's loss, its auxiliary losses, `norms.statistics` and `timings`."""
+        losses, *columns = zip(*rows, strict=True)
+        auxiliary = {name: sum(columns.pop(0)) for name in AUXILIARY_LOSSES}
+        grad_norms, weight_norms, zeros, updates, *stages = columns
         slowest = [max(column) for column in stages]
         return cls(
             loss_sum=sum(losses),
+            auxiliary_sums=auxiliary,
             grad_norm=_norm(grad_norms, norm_type) / loss_scale,
             weight_norm=_norm(weight_norms, 2),
             zero_gradients=int(sum(zeros)),
             seconds=Costs(slowest[0::3], slowest[1::3], slowest[2::3], update=max(updates)),
         )
+
+    def losses(self, model: Architecture, tokens: int, supervised_tokens: int) -> dict[str, float]:
+        """As metrics. Each auxiliary loss is the mean over its layers, without its coefficient."""
+        routers = sum(bool(model.of_layer(n).num_moe_experts) for n in range(model.num_layers + model.mtp_num_layers))
+        counts = {
+            LOAD_BALANCING: tokens * routers * (model.moe_router_load_balancing_type != "none"),
+            ROUTER_Z: tokens * routers * bool(model.moe_z_loss_coeff),
+            MTP: supervised_tokens * model.mtp_num_layers,
+        }
+        auxiliary = {f"train/{name}": self.auxiliary_sums[name] / count for name, count in counts.items() if count}
+        return {"train/loss": self.loss_sum / supervised_tokens, **auxiliary}
 
 
 def _norm(norms: Sequence[float], norm_type: float) -> float:

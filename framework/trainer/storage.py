@@ -39,7 +39,8 @@ class Storage:
         self._folders = job.checkpoints[self._site_name]
         self._twin = block.rank(position.dp_rank % block.shards, position.tp_rank)
         """The rank of the first copy that holds what this one does. It writes for all."""
-        self._pieces = {name: held.piece for name, held in holdings.items() if self._twin in job.placement.owners(name)}
+        owned = [name for name in holdings.trained if self._twin in job.placement.owners(name)]
+        self._pieces = {name: holdings[name].piece for name in owned}
 
         self._savers = site.host_group(site.ranks, patient=True)
         self._saving: threading.Thread | None = None
@@ -120,7 +121,7 @@ class Storage:
         """Reports what keeps this rank from loading that checkpoint."""
         self._checked, faults = Parts(self._folders.searched(name), stamp), []
         try:
-            for parameter, holding in self._holdings.items():
+            for parameter, holding in self._holdings.trained.items():
                 self._checked.check(parameter, holding.piece)
         except Damaged as error:
             faults.append([self._site_name, str(error)])
@@ -132,12 +133,12 @@ class Storage:
         seed_default(self._site.device, self._job.settings.seed, step)
         if self._job.settings.link.site == "cloud":
             self._folders.own.mkdir(parents=True, exist_ok=True)
-        if initial:
-            self._holdings.initialise(initializer(self._job.source, self._job.weight_files, self._job.settings.seed))
-        else:
+        from_source = initializer(self._job.source, self._job.weight_files, self._job.settings.seed)
+        self._holdings.initialise(from_source, frozen_only=not initial)
+        if not initial:
             assert self._checked is not None
             states = {}
-            for name, holding in self._holdings.items():
+            for name, holding in self._holdings.trained.items():
                 states[holding.master] = state = self._checked.read(name, holding.piece)
                 holding.master.copy_(state.pop(WEIGHT))
             self._updater.load_state(states)
@@ -163,7 +164,7 @@ class Storage:
         name, rank = files.step_name(step), self._site.rank
         staging, written, failure = self._folders.staging(name, self._site_name), [], None
         try:
-            if states:
+            if self._twin == rank:
                 write_part(staging / f"rank-{rank}.json", files.stamp(self._attempt, step), self._pieces, states)
                 written.append(f"rank-{rank}.json")
             for file, content in enclosures.items():

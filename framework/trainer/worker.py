@@ -16,8 +16,8 @@ from torch import Tensor
 from framework.data.batches import IGNORED
 from framework.errors import LinkError
 from framework.link.frames import Frame, understood
-from framework.model.attention import Past
 from framework.model.chunk import ChunkOptions
+from framework.model.microbatch import Past, Shares
 from framework.model.pieces import Piece
 from framework.model.randomness import seed_default
 from framework.model.rank_model import RankModel
@@ -35,7 +35,7 @@ from framework.schedules.actions import forward_only, parse_order
 from framework.schedules.checker import check
 from framework.schedules.programs import Program
 from framework.schedules.spans import NORM, UPDATE
-from framework.settings import Count
+from framework.settings import Count, LuLora
 from framework.trainer.job import RankJob
 from framework.trainer.reports import timings
 from framework.trainer.storage import Storage
@@ -50,16 +50,17 @@ class Worker:
         placement, parallelism, architecture = job.placement, job.settings.parallelism, job.source.architecture
         self._site, self._placement, self._wiring, self._precision = site, placement, wiring, precision
         self._frame_bytes = job.settings.link.max_frame_mb * 1e6
-        self._names = set(job.source.family.parameter_names(architecture))
         self._position = placement.grid.position(site.rank)
 
         sequence_parallel = parallelism.sequence_parallel and groups.tp.size() > 1
         options = ChunkOptions(
             site.device, groups.tp, groups.alone, precision.param_dtype, sequence_parallel, parallelism.recompute
         )
-        self.model = RankModel(architecture, placement.parts(self._position.pp_rank), options)
+        self.model = RankModel(placement.inventory, placement.parts(self._position.pp_rank), options)
         self.holdings = Holdings(self.model, placement, site, groups, precision, parallelism.zero_stage)
-        self.updater = Updater((holding.master for holding in self.holdings.values()), job.settings.optimizer.algorithm)
+        trained = [(holding.master, holding.weight) for holding in self.holdings.trained.values()]
+        local_lr = job.settings.peft.local_lr if isinstance(job.settings.peft, LuLora) else 0.0
+        self.updater = Updater(trained, job.settings.optimizer.algorithm, local_lr)
         self.storage, self._seed = Storage(job, site, self.holdings, self.updater), job.settings.seed
 
         self._stopwatch = Stopwatch(site.rank, site.device)  # of the latest step
@@ -107,12 +108,15 @@ class Worker:
         last_update = [span for span in self._stopwatch.spans() if span.name == UPDATE]
         self._stopwatch = Stopwatch(self._site.rank, self._site.device)
         supervised_tokens = int((data["targets"] != IGNORED).sum()) if data else 1
-        round = Round(step, lengths, data, loss_scale / supervised_tokens, self._seed)
-        loss = self._loss(self._play(round, tuple(order), self._stopwatch))
+        shares = Shares(token=loss_scale / sum(map(sum, lengths)), microbatch=1 / len(lengths))
+        round = Round(step, lengths, data, loss_scale / supervised_tokens, self._seed, shares)
+        losses = self._losses(self._play(round, tuple(order), self._stopwatch))
         with self._stopwatch.span(NORM):
             self.holdings.sum_gradients()
-            counted = [holding.master for holding in self.holdings.values() if holding.counted]
-            numbers = torch.cat([loss[None], statistics(counted, norm_type, self._site.device)]).tolist()
+            counted = [holding for holding in self.holdings.trained.values() if holding.counted]
+            gradients = [holding.master.grad for holding in counted if holding.weight.learns == "backprop"]
+            norms = statistics([holding.master for holding in counted], gradients, norm_type, self._site.device)
+            numbers = torch.cat([losses, norms]).tolist()
         spans = [*last_update, *self._stopwatch.spans()]
         return self._report(numbers + timings(spans, self._placement.topology.stages))
 
@@ -128,7 +132,7 @@ class Worker:
 
     def _evaluate(self, data: Mapping[str, Tensor], step: int, lengths: _Lengths) -> Frame:
         unread = Stopwatch(self._site.rank, self._site.device)
-        loss = self._loss(self._play(Round(step, lengths, data, None), None, unread))
+        loss = self._losses(self._play(Round(step, lengths, data, None), None, unread))[0]
         self.holdings.sharding.end_round()
         return self._report([float(loss)])
 
@@ -146,13 +150,13 @@ class Worker:
 
     def _export(self, name: str) -> Frame:
         """The root puts the parameter together from its pieces."""
-        if name not in self._names or self._placement.owners(name)[0] not in self._site.ranks:
+        if name not in self._placement.inventory or self._placement.owners(name)[0] not in self._site.ranks:
             raise LinkError(f"This site does not hold {name!r:.80}.")
         own = {name: self.holdings[name].value.cpu()} if name in self.holdings else {}
         frames = {rank: self._site.fetch(Frame("weights", {}, own), rank) for rank in self._placement.owners(name)}
         if self._site.rank != self._site.root:
             return Frame("weights")
-        whole = torch.empty(self._placement.architecture.shape(name), dtype=self._precision.param_dtype)
+        whole = torch.empty(self._placement.inventory[name].shape, dtype=self._precision.param_dtype)
         pieces = {self._placement.piece(name, rank): frame.tensors[name] for rank, frame in frames.items()}
         Piece.whole(whole.shape).fill(whole, pieces)
         return Frame("weights", {}, {name: whole})
@@ -187,10 +191,10 @@ class Worker:
         self._executor.play(self._program(microbatches, order), replicas, stopwatch)
         return [stage for replica in replicas for stage in replica.stages.values()]
 
-    def _loss(self, stages: Sequence[Stage]) -> Tensor:
-        """This rank's share of it."""
-        loss = torch.stack([stage.loss for stage in stages]).sum()
-        return loss if self._position.tp_rank == 0 else torch.zeros_like(loss)
+    def _losses(self, stages: Sequence[Stage]) -> Tensor:
+        """This rank's share of the loss, and of each auxiliary loss."""
+        losses = torch.stack([torch.stack([stage.loss, *stage.auxiliary.values()]) for stage in stages]).sum(dim=0)
+        return losses if self._position.tp_rank == 0 else torch.zeros_like(losses)
 
     def _checked_program(self, microbatches: int, lines: tuple[str, ...] | None) -> Program:
         """Without an order, the program of an evaluation."""

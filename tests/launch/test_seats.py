@@ -12,7 +12,7 @@ from framework.placement import Workload, place
 def seats(overrides, gpus, cores=8, device="auto"):
     settings = read_settings(resolve(compose(["model=tiny", *overrides.split()])))
     checked, workload = check_settings(settings), Workload(10, 0.01)
-    placement = place(checked.model.architecture, checked.schedule.topology, settings.parallelism, workload)
+    placement = place(checked.model.inventory, checked.schedule.topology, settings.parallelism, workload)
     ranks, gpus = placement.grid.ranks, gpus if isinstance(gpus, list) else [gpus]
     each = len(ranks) // len(gpus)
     machines = [Machine(ranks[index * each :][:each], range(count), cores) for index, count in enumerate(gpus)]

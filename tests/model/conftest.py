@@ -5,7 +5,7 @@ import torch.distributed as dist
 from framework.grid import Grid
 from framework.model.chunk import ChunkOptions
 from framework.model.rank_model import RankModel
-from framework.model.source import find_model
+from framework.model.source import ModelSource, find_model
 from framework.model.weights import initializer
 from framework.placement import Placement
 from framework.schedules import Topology
@@ -18,16 +18,16 @@ def build():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
     def make(path, layers=None, stage_ranks=None, rank=0, files=None):
-        source = find_model(ModelSettings(str(path), None))
+        source = path if isinstance(path, ModelSource) else find_model(ModelSettings(str(path), None))
         layers = layers or (source.architecture.num_layers,)
         topology = Topology(stage_ranks or (0,) * len(layers))
-        placement = Placement(source.architecture, topology, layers, Grid.of(topology))
+        placement = Placement(source.inventory, topology, layers, Grid.of(topology))
         options = ChunkOptions(torch.device("cpu"), dist.group.WORLD, dist.group.WORLD)
-        model = RankModel(source.architecture, placement.parts(rank), options).to_empty(device="cpu")
+        model = RankModel(source.inventory, placement.parts(rank), options).to_empty(device="cpu")
         model.weights = {name: module.get_parameter(attribute) for name, module, attribute in model.owners()}
         initial = initializer(source, files or source.weight_files(), seed=0)
         for name, weight in model.weights.items():
-            weight.detach().copy_(initial(name, weight.shape))
+            weight.detach().copy_(initial(name))
         model.source, model.placement = source, placement
         return model
 

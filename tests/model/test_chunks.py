@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from framework.config import compose, read_settings, resolve
 from framework.model.export import describe, export
+from framework.model.microbatch import Microbatch
 from framework.model.tokenizer import load_tokenizer
 from framework.model.vocabulary import Table
 from framework.model.weights import fuse
@@ -23,8 +24,8 @@ FP32, CPU = Precision(read_settings(resolve(compose())).precision), torch.device
 @torch.no_grad()
 def assert_logits_match(model, samples, tolerance):
     hidden = torch.cat(samples)
-    for chunk in model.chunks.values():
-        hidden = chunk(hidden, [len(sample) for sample in samples])
+    for chunk in model.eval().chunks.values():
+        hidden = chunk(hidden, Microbatch([len(sample) for sample in samples]))
     theirs = oracle.load(model.source.path)
     expected = torch.cat([theirs(sample[None]).logits[0] for sample in samples])
     torch.testing.assert_close(hidden @ chunk.output_layer.weight.T, expected, rtol=0, atol=tolerance)
@@ -51,8 +52,8 @@ def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
         stage.play(Action(kind, 0, 0), None)
     ours.finish_gradients()
     for name, weight in ours.weights.items():
-        parts = [theirs.get_parameter(tensor).grad for tensor in smollm2.family.tensor_names(name)]
-        expected = fuse(name, parts, smollm2.architecture)
+        parts = [theirs.get_parameter(tensor).grad for tensor in smollm2.base_tensors()[name]]
+        expected = fuse(parts, smollm2.inventory[name].groups)
         assert (weight.grad - expected).norm() < 1e-4 * expected.norm(), name
 
 
@@ -76,6 +77,12 @@ def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
             "low_freq_factor": 1.0,
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 64,
+        },
+        {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": 64,
+            "short_factor": [1.0, 1.1, 1.2, 1.5],
+            "long_factor": [1.0, 2.0, 4.0, 9.0],
         },
     ],
     ids=lambda rope: rope["rope_type"],
@@ -129,7 +136,7 @@ def test_the_chunked_head_equals_cross_entropy(build, models, rows):
     expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     gradients = torch.autograd.grad(expected * 0.25, [hidden, weight])
     architecture = replace(build(models["tied"]).source.architecture, vocab_size=50, hidden_size=8)
-    head = Table(architecture, torch.distributed.group.WORLD, torch.float32, None, logits_at_once=50 * rows)
+    head = Table(architecture, torch.distributed.group.WORLD, torch.float32, logits_at_once=50 * rows)
     head.weight.detach().copy_(weight)
     loss, hidden_gradient = head(hidden, targets, 0.25)
     torch.testing.assert_close([loss.float(), hidden_gradient, head.weight.grad], [expected.detach(), *gradients])

@@ -7,8 +7,17 @@ from safetensors.torch import load_file
 from framework.config import compose, read_settings, resolve
 from framework.model.families import QWEN2
 from framework.model.source import find_model
+from framework.model.survey import survey
 from tests import oracle
 from tests.model.test_chunks import assert_logits_match
+
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+CONFIGS = {
+    ("llama", False): {"attention_bias": True, "mlp_bias": True},
+    ("qwen3", False): {"attention_bias": True},
+    ("qwen3_moe", False): EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [2]},
+    ("qwen3_moe", True): EXPERTS | {"decoder_sparse_step": 2},
+}
 
 
 @pytest.mark.parametrize(
@@ -18,15 +27,27 @@ from tests.model.test_chunks import assert_logits_match
         ("qwen2", True, "parallelism=ldt parallelism.tp=2 parallelism.dp=2 parallelism.zero_stage=3"),
         ("qwen3", False, "parallelism=ldt parallelism.edge_tp=2"),
         ("qwen3", True, "parallelism.tp=2 parallelism.sequence_parallel=true"),
+        ("llama", False, "parallelism=pp parallelism.tp=2 parallelism.sequence_parallel=true"),
+        ("qwen3_moe", False, "parallelism=ldt parallelism.tp=2"),
+        ("qwen3_moe", True, "parallelism=dualpipev parallelism.dp=2 parallelism.zero_stage=3"),
     ],
 )
 def test_a_family_computes_learns_and_exports_as_transformers_does(
     build, train, uneven, tmp_path, family, tied, layout
 ):
-    folder = oracle.save_llama(tmp_path / "model", tied, family=family, vocab_size=264)
-    assert_logits_match(build(folder, layers=(2, 6)), [torch.randint(260, (length,)) for length in (30, 7)], 2e-5)
+    folder = oracle.save_llama(
+        tmp_path / "model", tied, family=family, vocab_size=264, **CONFIGS.get((family, tied), {})
+    )
+    model = build(folder, layers=(2, 6))
+    assert dict(model.source.inventory) == dict(survey(model.source.architecture))
+    assert_logits_match(model, [torch.randint(260, (length,)) for length in (30, 7)], 2e-5)
     run = train(*oracle.overrides(folder, uneven), *layout.split())
-    oracle.assert_invariant(run, oracle.fine_tune(folder, uneven))
+    expected = oracle.fine_tune(folder, uneven)
+    if model.source.config.get("norm_topk_prob"):
+        # The router's gradient for an expert that no token chose is 0, where `transformers` has rounding errors.
+        for row in expected.metrics[1:]:
+            del row["clip/num_zero_grad"]
+    oracle.assert_invariant(run, expected)
     untrained = train(f"model.path={folder}", "trainer.skip_train=true", "callbacks=[export]")
     exported, original = (load_file(path / "model.safetensors") for path in (untrained.path / "hf", folder))
     torch.testing.assert_close(exported, original, rtol=0, atol=0)
@@ -50,5 +71,4 @@ def test_qwens_window_counts_only_where_a_layer_uses_it():
 )
 def test_a_presets_shape_has_the_published_number_of_parameters(preset, billions):
     source = find_model(read_settings(resolve(compose([f"model={preset}", "model.path=null"]))).model)
-    shapes = map(source.architecture.shape, source.family.parameter_names(source.architecture))
-    assert sum(torch.Size(shape).numel() for shape in shapes) == pytest.approx(billions * 1e9, rel=1e-3)
+    assert sum(weight.size for weight in source.inventory.values()) == pytest.approx(billions * 1e9, rel=1e-3)

@@ -20,5 +20,5 @@ def test_high_powers_of_small_gradients_do_not_vanish():
 
 @pytest.mark.parametrize("norm_type", [1, 2, 3.5, math.inf])
 def test_a_rank_without_gradients_or_weights_adds_nothing(norm_type):
-    assert statistics([torch.nn.Parameter(torch.ones(3, 3))], norm_type, CPU).tolist() == pytest.approx([0, 3, 9])
-    assert statistics([], norm_type, CPU).tolist() == [0, 0, 0]
+    assert statistics([torch.ones(3, 3)], [torch.zeros(3, 3)], norm_type, CPU).tolist() == pytest.approx([0, 3, 9])
+    assert statistics([], [], norm_type, CPU).tolist() == [0, 0, 0]

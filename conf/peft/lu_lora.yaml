@@ -1,0 +1,9 @@
+# Local-update LoRA: the first layers' adapters learn by Oja's rule, and have no backward pass.
+defaults:
+  - lora
+  - _self_
+
+method: lu_lora
+final_layer_index: null  # the last such layer, counting from 0; null: the first 37.5% of the layers
+local_lr: 1.25e-6  # of their A matrices; it follows no schedule
+local_lr_ratio: 24.0  # of their B matrices, as a multiple of that

@@ -1,0 +1,2 @@
+# All weights train.
+method: none

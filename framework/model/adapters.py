@@ -1,0 +1,75 @@
+"""LoRA's low-rank pairs at work, and Oja's rule for those that learn without a backward pass."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from framework.model.gradients import gradient_of
+from framework.model.inventory import COLUMNS, ROWS, Inventory
+from framework.model.microbatch import Microbatch
+from framework.model.peft import adapted_parts, adapter_names
+from framework.model.pieces import Piece
+from framework.model.weights import fuse
+
+
+class Adapters:
+    """The pairs of one linear layer: one for each of its weight's parts that is a target.
+
+    Their matrices are parameters of that layer, so that FSDP2 gathers them with its weight.
+    """
+
+    microbatch: Microbatch
+
+    def __init__(self, linear: nn.Module, name: str, inventory: Inventory, tp: dist.ProcessGroup) -> None:
+        base, self._scale, self._tp = inventory[name], inventory.adapter_scale, tp
+        ranks = tp.size() if base.split == ROWS else 1
+        self._split, self._groups = base.split, max(1, base.groups // ranks)
+        self._rows = {part: rows // ranks for part, rows in base.parts.items()}
+        self._attributes: dict[str, list[str]] = {}
+        for part in adapted_parts(inventory, name):
+            for matrix in adapter_names(name, part):
+                shape, attribute = Piece.of(inventory[matrix], tp.rank(), tp.size()).shape, matrix.rpartition(".")[2]
+                linear.register_parameter(attribute, nn.Parameter(linear.get_parameter("weight").new_empty(shape)))
+                self._attributes.setdefault(part, []).append(attribute)
+                self._is_local = inventory[matrix].learns == "locally"
+
+    def add_to(self, outputs: Tensor, inputs: Tensor, linear: nn.Module) -> None:
+        """Two products serve all the pairs: the A's are stacked, and the B's are the blocks of one matrix."""
+        pairs = {part: [getattr(linear, name) for name in names] for part, names in self._attributes.items()}
+        down = torch.cat([a for a, _ in pairs.values()])
+        blocks = torch.block_diag(*(b for _, b in pairs.values())).split([self._rows[part] for part in pairs])
+        adapted = dict(zip(pairs, blocks, strict=True))
+        up = fuse(
+            [adapted.get(part, down.new_zeros(rows, len(down))) for part, rows in self._rows.items()], self._groups
+        )
+        low = F.linear(inputs, down.to(inputs.dtype))
+        outputs.addmm_(low, up.T.to(low.dtype), alpha=self._scale)
+        if self._is_local and linear.training:
+            with torch.autocast(inputs.device.type, enabled=False):
+                self._learn(inputs, low, list(pairs.values()))
+
+    def _learn(self, inputs: Tensor, low: Tensor, pairs: list[list[Tensor]]) -> None:
+        """Adds this microbatch's share of the step's direction to the matrices' `grad`."""
+        lengths, tokens = self.microbatch.lengths, self.microbatch.tokens
+        low = self._summed(low[:tokens].float(), COLUMNS)
+        input_means = _sample_means(inputs[:tokens], lengths)
+        for (a, b), middle in zip(pairs, low.chunk(len(pairs), dim=1), strict=True):
+            means, moments, up = _sample_means(middle, lengths), middle.T @ middle / tokens, b.float()
+            # B's outputs are never formed: their means and mean squares follow from those of its inputs.
+            for_a = means.T @ input_means - a * moments.diagonal()[:, None]
+            for_b = up @ means.T @ means - up * (up @ moments * up).sum(dim=1, keepdim=True)
+            squares = for_a.square().sum(dim=0), self._summed(for_b.square().sum(dim=0), ROWS)
+            for matrix, direction, square in zip((a, b), (for_a, for_b), squares, strict=True):
+                unit = direction / square.sqrt().clamp(min=torch.finfo(square.dtype).tiny)
+                gradient_of(matrix).add_(unit, alpha=self.microbatch.shares.microbatch)
+
+    def _summed(self, part: Tensor, axis: int) -> Tensor:
+        """Over the tensor-parallel ranks, if they split the layer along this axis."""
+        if self._split == axis and self._tp.size() > 1:
+            dist.all_reduce(part, group=self._tp)
+        return part
+
+
+def _sample_means(rows: Tensor, lengths: list[int]) -> Tensor:
+    return torch.stack([sample.mean(dim=0, dtype=torch.float32) for sample in rows.split(lengths)])

@@ -1,0 +1,74 @@
+"""Megatron's linear layers, with a product that can wait, autocast on a CPU and take adapters."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from framework.model.adapters import Adapters
+from framework.model.gradients import GradientQueue, Linear, product_dtype
+
+
+class QueuedLinear(nn.Module):
+    queue: GradientQueue
+    adapters: Adapters | None = None
+
+    def _forward_impl(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        allreduce_dgrad: bool = False,
+        sequence_parallel: bool = False,
+        tp_group: ProcessGroup | None = None,
+        **_: Any,
+    ) -> Tensor:
+        inputs, submit = input.to(product_dtype(weight)), functools.partial(self.queue.submit, self)
+        if sequence_parallel:
+            inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
+        elif allreduce_dgrad:
+            inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
+        rows = inputs.flatten(0, -2)
+        outputs = Linear.apply(rows, weight, bias, submit, tp_group if sequence_parallel else None)
+        if self.adapters:
+            self.adapters.add_to(outputs, rows, self)
+        return outputs.unflatten(0, inputs.shape[:-1])
+
+
+class ColumnLinear(QueuedLinear, ColumnParallelLinear):
+    pass
+
+
+class RowLinear(QueuedLinear, RowParallelLinear):
+    pass
+
+
+class WholeLinear(QueuedLinear):
+    """Each tensor-parallel rank has a duplicate."""
+
+    def __init__(self, inputs: int, outputs: int, config: TransformerConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._forward_impl(inputs, self.weight)
+
+
+def enter_split(hidden: Tensor, config: TransformerConfig, group: ProcessGroup) -> Tensor:
+    """All tokens, for a block of which each tensor-parallel rank computes a part. Their gradients add up."""
+    if config.sequence_parallel:
+        return mappings.gather_from_sequence_parallel_region(hidden, group=group)
+    return mappings.copy_to_tensor_model_parallel_region(hidden, group=group)
+
+
+def leave_split(part: Tensor, rows: int, config: TransformerConfig, group: ProcessGroup) -> Tensor:
+    """The sum of the ranks' parts, filled up to so many `rows`."""
+    part = F.pad(part, (0, 0, 0, rows - len(part)))[:, None]
+    if config.sequence_parallel:
+        return mappings.reduce_scatter_to_sequence_parallel_region(part, group=group)
+    return mappings.reduce_from_tensor_model_parallel_region(part, group=group)

@@ -1,0 +1,67 @@
+"""What the layers know of the microbatch that is going through them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+LOAD_BALANCING, ROUTER_Z, MTP = "load_balancing_loss", "router_z_loss", "mtp_loss"
+AUXILIARY_LOSSES = LOAD_BALANCING, ROUTER_Z, MTP
+
+
+@dataclass
+class Past:
+    """What generation remembers of one microbatch from round to round."""
+
+    lengths: list[int]
+    """Of each sample, before this round."""
+    keys_and_values: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By layer and sample."""
+
+    def extend(self, layer: int, sample: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if sample >= len(self.lengths):  # the filler of sequence parallelism
+            return key, value
+        if earlier := self.keys_and_values.get((layer, sample)):
+            key, value = torch.cat([earlier[0], key], dim=2), torch.cat([earlier[1], value], dim=2)
+        self.keys_and_values[layer, sample] = key, value
+        return key, value
+
+
+@dataclass(frozen=True)
+class Shares:
+    """What a microbatch counts for in its step, among those of all replicas."""
+
+    token: float = 0.0
+    """What a loss that is summed over all tokens, supervised or not, is multiplied by for its gradient."""
+    microbatch: float = 0.0
+
+
+class Microbatch:
+    """Samples end to end. It is no dataclass, since FSDP2 would hand the model a copy of one."""
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        seed: tuple[int, ...] = (),
+        past: Past | None = None,
+        shares: Shares | None = None,
+        token_ids: Tensor | None = None,
+    ) -> None:
+        """`seed` is that of its dropout. Multi-token prediction alone needs `token_ids`."""
+        self.lengths, self.seed, self.past, self.shares = list(lengths), seed, past, shares or Shares()
+        self.tokens, self.token_ids = sum(lengths), token_ids
+        self.losses: dict[tuple[str, int], Tensor] = {}
+        """Auxiliary losses, summed over the tokens, by name and layer. To recompute a layer adds nothing."""
+
+    def spans(self, filler: int = 0) -> list[range]:
+        """The positions of each sample's tokens. A `filler` is one more sample, of that length."""
+        lengths = self.lengths + [filler] * bool(filler)
+        starts = itertools.chain(self.past.lengths if self.past else [], itertools.repeat(0))
+        return [range(start, start + length) for start, length in zip(starts, lengths, strict=False)]
+
+    def ahead(self, values: Tensor, distance: int, fill: int) -> Tensor:
+        """For each position, the value so much further on in its sample."""
+        padding = values.new_full((distance,), fill)
+        return torch.cat([torch.cat([sample, padding])[distance:] for sample in values.split(self.lengths)])

@@ -1,0 +1,41 @@
+"""The norms of a layer. Megatron's own need TransformerEngine, or refuse sequence parallelism."""
+
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+
+class _Norm(nn.Module):
+    weight: nn.Parameter
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self._zero_centered = config.layernorm_zero_centered_gamma
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Under autocast, queries and keys come in another dtype than the weight's."""
+        gain = self.weight + 1 if self._zero_centered else self.weight
+        return self._normalise(inputs.to(gain.dtype), gain).to(inputs.dtype)
+
+    def _normalise(self, inputs: Tensor, gain: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class RMSNorm(_Norm, nn.RMSNorm):
+    def _normalise(self, inputs: Tensor, gain: Tensor) -> Tensor:
+        return F.rms_norm(inputs, self.normalized_shape, gain, self.eps)
+
+
+class LayerNorm(_Norm, nn.LayerNorm):
+    def _normalise(self, inputs: Tensor, gain: Tensor) -> Tensor:
+        return F.layer_norm(inputs, self.normalized_shape, gain, self.bias, self.eps)
+
+
+class L2Norm(nn.RMSNorm):
+    """Megatron's name for an RMSNorm without a gain."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps=eps, elementwise_affine=False)
+
+
+NORMS: dict[str, type[_Norm]] = {"RMSNorm": RMSNorm, "LayerNorm": LayerNorm}

@@ -1,0 +1,213 @@
+"""Architectures from config: against `transformers` where it has the like, and else against a plain model."""
+
+import functools
+import math
+import re
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from framework import UserError
+from framework.cli import export, generate
+from framework.config import compose, read_settings, resolve
+from framework.model.microbatch import Microbatch
+from framework.model.source import find_model
+from framework.model.weights import initializer, split
+from tests import oracle
+from tests.model.plain import Plain
+from tests.trainer.test_invariant import layout
+
+
+def model(preset, fields=""):
+    return (f"model={preset}", *(f"++model.architecture.{field}" for field in fields.split()))
+
+
+def source_of(overrides):
+    return find_model(read_settings(resolve(compose(overrides))).model)
+
+
+MOE = model("tiny_moe", "num_layers=4 moe_aux_loss_coeff=0.1 moe_z_loss_coeff=0.01 moe_expert_capacity_factor=1.0")
+PADDED = (*MOE, *model("tiny_moe", "moe_token_drop_policy=position moe_pad_expert_input_to_capacity=true")[1:])
+MTP = model("tiny_mtp", "num_layers=4 mtp_loss_scaling_factor=0.5")
+UNTIED_MTP = (*MTP, "model.architecture.share_embeddings_and_output_weights=false")
+DEEPSEEK = model(
+    "tiny_mla",
+    "num_layers=4 num_moe_experts=3 moe_layer_freq=[0,1,0,1] moe_shared_expert_intermediate_size=16 mtp_num_layers=1 "
+    "moe_router_load_balancing_type=seq_aux_loss moe_aux_loss_coeff=0.1",
+)
+CASES = [
+    (MOE, "ldt", "tp=2 microbatches=4"),
+    (MOE, "vpp", "dp=2 zero_stage=3 microbatches=2 recompute=true"),
+    (PADDED, "dualpipev", "tp=2 sequence_parallel=true microbatches=4"),
+    (model("tiny_mla"), "ldt", "tp=2 microbatches=4"),
+    (model("tiny_heterogeneous"), "vpp", "tp=2 sequence_parallel=true microbatches=4"),
+    (model("tiny_heterogeneous"), "ldt", "pp=3 microbatches=4"),
+    (MTP, "dualpipev", "dp=2 zero_stage=3 microbatches=4"),
+    (MTP, "pp", "microbatches=4"),
+    (UNTIED_MTP, "pp", "tp=2 sequence_parallel=true microbatches=4"),
+    (UNTIED_MTP, "ldt", "edge_tp=2 microbatches=4"),
+    (DEEPSEEK, "ldt", "dp=2 zero_stage=2 microbatches=2"),
+    (DEEPSEEK, "single", "tp=2 sequence_parallel=true recompute=true microbatches=4"),
+]
+
+
+@functools.cache
+def plainly(overrides, data, tokenizer, microbatches):
+    plain = Plain(source_of(overrides))
+    outcome = plain.fine_tune(
+        *(oracle.read_samples(data / f"{p}.jsonl", tokenizer) for p in ("train", "val")), microbatches
+    )
+    assert bool(plain.dropped) == bool(plain.model.moe_expert_capacity_factor)
+    return outcome, list(plain.weights)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name", "sizes"), CASES, ids=lambda case: case[0] if type(case) is tuple else case
+)
+def test_a_preset_learns_as_one_process_does_on_the_same_microbatches(train, models, uneven, overrides, name, sizes):
+    microbatches = math.prod(map(int, re.findall(r"(?:dp|microbatches)=(\d)", sizes)))
+    expected, names = plainly(overrides, uneven, models["tied"], microbatches)
+    run = train(*overrides, *oracle.overrides(None, uneven), *layout(name, sizes), "callbacks=[evaluate,checkpoint]")
+    stored = oracle.stored_weights(run)
+    assert stored.keys() == set(names)
+    oracle.assert_invariant(run, expected, [stored[name] for name in names])
+
+
+def test_auxiliary_losses_follow_the_loss_scale_on_both_sites(train):
+    heavy = [*DEEPSEEK, "model.architecture.moe_aux_loss_coeff=10", "parallelism=ldt", "trainer.steps=1"]
+    (exact,), (scaled,) = (
+        train(*heavy, *more).metrics() for more in ([], ["precision=fp16", "precision.loss_scale.initial=64"])
+    )
+    (light,) = train(*heavy, "model.architecture.moe_aux_loss_coeff=0").metrics()
+    # fp16 has three digits, and sends a few tokens to other experts.
+    assert scaled["clip/max_grad_norm"] == pytest.approx(exact["clip/max_grad_norm"], rel=0.02)
+    assert exact["clip/max_grad_norm"] > 2 * light["clip/max_grad_norm"]
+    assert exact["train/loss"] == light["train/loss"]
+
+
+def test_a_model_of_no_family_resumes_under_another_layout_answers_and_is_not_exported(train, capfd, tmp_path):
+    common = [*DEEPSEEK, "trainer.steps=4", "optimizer.lr=3e-3", "trainer.batch_size=4"]
+    whole = train(*common, "parallelism=ldt", "callbacks=[console,checkpoint,export]", "callbacks.checkpoint.every=2")
+    assert "not exported: none of the Hugging Face families" in capfd.readouterr().out
+    assert not (whole.path / "hf").exists()
+    resumed = train(*common, "parallelism.tp=2", f"trainer.resume={min(whole.path.glob('checkpoints/step*'))}")
+    for name in "train/loss", "train/mtp_loss", "train/load_balancing_loss":
+        assert resumed.metrics()[-1][name] == pytest.approx(whole.metrics()[-1][name], rel=1e-4)
+
+    with pytest.raises(UserError, match="cannot be exported"):
+        export.main([str(whole.path), "--to", str(tmp_path / "hf")])
+    assert generate.main([str(whole.path), "Hello", "--max-tokens=4", "trainer.device=cpu"]) == 0
+
+
+def test_a_layer_spec_of_ones_own_trains_alike_under_any_layout_and_is_never_taken_from_a_checkpoint(train):
+    own = [*model("tiny", "layer_spec=tests.plugins.dampen_odd_layers"), "optimizer.lr=3e-3", "callbacks=[checkpoint]"]
+    single, split_up = train(*own), train(*own, *layout("ldt", "tp=2 sequence_parallel=true"))
+    gains = [oracle.stored_weights(run)["decoder.layers.3.pre_mlp_layernorm.gain"] for run in (single, split_up)]
+    assert gains[0] != 1
+    torch.testing.assert_close(*gains)
+    assert split_up.metrics()[-1]["train/loss"] == pytest.approx(single.metrics()[-1]["train/loss"], rel=1e-4)
+    asking = [str(single.path), "Hello", "--max-tokens=1", "trainer.device=cpu"]
+    with pytest.raises(UserError, match=r"layer_spec was tests\.plugins\.dampen_odd_layers"):
+        generate.main(asking)
+    assert generate.main([*asking, own[1]]) == 0
+
+
+def test_other_choices_train_alike_under_any_layout(train):
+    fields = (
+        "num_layers=4 normalization=LayerNorm activation_func=gelu gated_linear_unit=false add_bias_linear=true "
+        "position_embedding_type=learned_absolute attention_output_gate=true qk_l2_norm=true softmax_scale=0.5"
+    )
+    common = [*model("tiny", fields), "optimizer.lr=3e-3", "trainer.steps=3"]
+    single, split_up = (
+        train(*common),
+        train(*common, *layout("single", "dp=2 zero_stage=2 tp=2 sequence_parallel=true")),
+    )
+    for name in "train/loss", "clip/max_grad_norm":
+        assert split_up.metrics()[-1][name] == pytest.approx(single.metrics()[-1][name], rel=1e-4)
+
+
+SHAPE = {"vocab_size": 264, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": None}
+LLAMA_LIKE = SHAPE | {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": True}
+LLAMA_LIKE |= {"rms_norm_eps": 1e-5, "rope_theta": 1e4}
+PEERS = {
+    "nemotron": (
+        model(
+            "tiny",
+            "normalization=LayerNorm layernorm_zero_centered_gamma=true activation_func=squared_relu "
+            "gated_linear_unit=false rotary_percent=0.5",
+        ),
+        LLAMA_LIKE,
+        {},
+    ),
+    "opt": (
+        model(
+            "tiny",
+            "normalization=LayerNorm activation_func=gelu gated_linear_unit=false add_bias_linear=true "
+            "position_embedding_type=learned_absolute num_query_groups=4 max_sequence_length=64",
+        ),
+        SHAPE | {"ffn_dim": 128, "activation_function": "gelu", "max_position_embeddings": 62},
+        {
+            "model.": "model.decoder.",
+            "embedding.position_embeddings": "model.decoder.embed_positions",
+            "input_layernorm": "self_attn_layer_norm",
+            "post_attention_layernorm": "final_layer_norm",
+            "decoder.norm": "decoder.final_layer_norm",
+            "decoder.final_layernorm": "model.decoder.final_layer_norm",
+            **{"o_proj": "out_proj", "mlp.up_proj": "fc1", "mlp.down_proj": "fc2"},
+        },
+    ),
+    "deepseek_v3": (
+        model("tiny_mla", "rotary_interleaved=true layernorm_epsilon=1e-6"),
+        LLAMA_LIKE
+        | {"q_lora_rank": 32, "kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+        | {"num_key_value_heads": 4, "head_dim": 8, "rms_norm_eps": 1e-6},
+        {"q_norm": "q_a_layernorm", "kv_layernorm": "kv_a_layernorm"},
+    ),
+    "smollm3": (
+        model("tiny", "no_rope_freq=2 seq_len_interpolation_factor=4"),
+        LLAMA_LIKE | {"no_rope_layer_interval": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("peer", PEERS)
+@torch.no_grad()
+def test_an_architecture_gives_the_logits_of_its_like_in_transformers(build, peer):
+    overrides, config, renamed = PEERS[peer]
+    ours = build(source_of([*overrides, "model.architecture.num_layers=2"])).eval()
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(peer, **config)).eval()
+    unset = dict(theirs.named_parameters())
+    for name, tensors in ours.source.base_tensors().items():
+        if (weight := ours.weights[name]).ndim == 1:
+            weight.uniform_(0.5, 1.5)
+        for tensor, part in zip(tensors, split(weight, ours.source.inventory[name]), strict=True):
+            for old, new in renamed.items():
+                tensor = tensor.replace(old, new)
+            tensor = tensor.replace("decoder.final_layernorm", "model.norm")
+            unset.pop(tensor).copy_(part.roll(2, 0) if "positions" in tensor else part)  # OPT counts from 2.
+    assert not unset
+    samples = [torch.randint(264, (length,)) for length in (30, 7)]
+    logits = ours(0, torch.cat(samples), Microbatch([30, 7])) @ ours.chunks[0].output_layer.weight.T
+    torch.testing.assert_close(logits, torch.cat([theirs(s[None]).logits[0] for s in samples]), rtol=0, atol=2e-5)
+
+
+def test_each_kind_of_weight_is_drawn_as_its_method_says():
+    fields = "init_method=xavier_uniform output_layer_init_method=scaled_normal embedding_init_method=normal"
+    draw = initializer(source_of(model("tiny", f"{fields} embedding_init_method_std=1.0")), None, seed=0)
+    names = "embedding.word_embeddings", "decoder.layers.0.mlp.linear_fc1", "decoder.layers.0.mlp.linear_fc2"
+    expected = [1.0, math.sqrt(2 / (256 + 64)), 0.05 / math.sqrt(2 * 8)]
+    assert [draw(f"{name}.weight").std().item() for name in names] == pytest.approx(expected, rel=0.03)
+
+
+def test_what_is_switched_off_or_at_its_default_is_no_mistake():
+    fields = "context_parallel_size=1 fp8=null transformer_impl=local attention_softmax_in_fp32=true"
+    assert dict(source_of(model("tiny", fields)).inventory) == dict(source_of(model("tiny")).inventory)
+    with pytest.raises(UserError, match="attention_softmax_in_fp32=False is not implemented"):
+        source_of(model("tiny", "attention_softmax_in_fp32=false"))
+
+
+def test_fields_for_training_apply_to_a_pretrained_model_too(models):
+    overrides = [*model("smollm2", "hidden_dropout=0.25"), f"model.path={models['tied']}"]
+    assert source_of(overrides).architecture.hidden_dropout == 0.25
