@@ -19,7 +19,7 @@ _OURS = {"mtp_num_layers", "multi_latent_attention", "init_method", "output_laye
 """Fields of both that we act on ourselves."""
 _READ = {
     *("softmax_scale", "qk_l2_norm", "attention_output_gate", "no_rope_freq"),
-    *("glu_linear_offset", "activation_func_clamp_value", "bias_activation_fusion"),
+    *("glu_linear_offset", "activation_func_clamp_value"),
     *("moe_router_num_groups", "moe_router_group_topk", "moe_router_topk_scaling_factor"),
 }
 """The `other_fields` that our layers act on."""

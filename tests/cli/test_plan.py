@@ -46,3 +46,12 @@ def test_the_plan_agrees_with_the_run(train, models, tmp_path, capsys):
     assert figures(r"^Link +([\d.]+) (M)B", out) == pytest.approx(
         [train(*overrides).metrics()[0]["link/bytes"]], rel=1e-2
     )
+
+
+@pytest.mark.parametrize(("overlay", "cloud"), [("ldt_qwen3_8b", 8), ("ldt_qwen3_32b", 16)])
+def test_a_gpu_overlay_fits_its_gpus(tmp_path, capsys, overlay, cloud):
+    paper = ["--tflops=400", "--sample-tokens=1024", f"--to={tmp_path}/plan.png"]
+    assert main([f"+exp={overlay}", "model.path=null", "link.delay_ms=10", *paper]) == 0
+    ranks = re.findall(r"^(?:\d+-)?(\d+) \((\w+)\).* ([\d.]+) GB +([\d.]+) GB", capsys.readouterr().out, re.MULTILINE)
+    assert (ranks[0][:2], ranks[-1][:2]) == (("0", "edge"), (str(cloud), "cloud"))
+    assert max(float(state) + float(activations) for *_, state, activations in ranks) < 64  # of 80

@@ -1,0 +1,13 @@
+# @package _global_
+# All of Qwen3-8B, on 1 + 8 GPUs of 80 GB. Give it data.path.
+defaults:
+  - override /model: qwen3_8b
+  - override /parallelism: ldt_1_8
+  - override /precision: bf16
+  - override /link/codec: bf16
+
+trainer:
+  batch_size: 128
+
+optimizer:
+  lr: 1.0e-5
