@@ -27,6 +27,7 @@ trainer:
   timeout_s: 600  # the longest that one rank waits for another
   device: auto  # cpu, cuda, or auto: CUDA for a site whose ranks each get a GPU
   threads: auto  # of each rank; auto shares the cores by the ranks' work
+  peak_tflops: null  # of one rank's device, for perf/mfu; null: measured at the start
 
 link:  # between the edge and the cloud
   site: both  # both starts the two sites here; edge or cloud starts one

@@ -60,6 +60,9 @@ class Placement:
         tp_ranks = range(1 if self.inventory[parameter].split is None else block.tp)
         return [block.rank(dp_rank, tp_rank) for dp_rank in range(block.shards) for tp_rank in tp_ranks]
 
+    def has_copies(self, parameter: str) -> bool:
+        return len(self.holders(parameter)) > len(self.owners(parameter))
+
     def tied_pairs(self) -> list[tuple[int, int]]:
         """Each rank with a piece of the embedding, and the rank that has a copy of that piece at the model's end."""
         first, last = self.grid.blocks[0], self.grid.blocks[self.topology.stage_ranks[-1]]
@@ -86,6 +89,12 @@ class Placement:
             stages.append([sum(passes) for passes in zip((head, 0, 0), *layers, strict=True)])
         forward, input_gradient, weight_gradient = map(list, zip(*stages, strict=True))
         return Costs(forward, input_gradient, weight_gradient)
+
+    def model_flops(self, lengths: Sequence[int], supervised_tokens: int) -> float:
+        """What a step on samples of these lengths must compute. To recompute counts for nothing."""
+        tokens = sum(lengths)
+        workload = Workload(sum(length**2 for length in lengths) / tokens, supervised_tokens / tokens)
+        return tokens * sum(self.flops(workload).per_stage())
 
     def rank_flops(self, workload: Workload) -> list[float]:
         """For each pipeline rank: what one of its ranks computes for a token of every replica."""

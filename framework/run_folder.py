@@ -5,8 +5,9 @@ import json
 import math
 import os
 import secrets
+import socket
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -212,3 +213,13 @@ def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def rank_entry(site: str, rank: int, pid: int) -> dict[str, str | int]:
+    """Of a rank on this machine, for ranks.json."""
+    return {"site": site, "rank": rank, "host": socket.gethostname(), "pid": pid}
+
+
+def worst_code(codes: Iterable[int]) -> int:
+    """Of several jobs: a failure before a mistake, and that before a stop."""
+    return min(set(codes) - {0}, default=0)

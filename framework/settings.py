@@ -90,6 +90,7 @@ class TrainerSettings:
     timeout_s: Positive
     device: Literal["auto", "cpu", "cuda"]
     threads: Count | Literal["auto"]
+    peak_tflops: Positive | None
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class Parity(Callback):
         self._steps: set[int] = set()
 
     def before_training(self, trainer: Trainer) -> None:
-        if not trainer.engine.hashes():
+        placement = trainer.job.ranks.placement
+        if not any(map(placement.has_copies, placement.inventory)):
             trainer.results["Parity"] = _NOTHING
             complain(f"The parity callback has {_NOTHING}.", "Warning")
 

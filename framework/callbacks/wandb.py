@@ -16,6 +16,7 @@ _SUMMARIES = {
     "clip/max_grad_norm": "last,mean,max",
     "clip/clip_coef": "last,max",
     "perf/tokens_per_second": "mean",
+    "perf/mfu": "mean",
     "perf/step_seconds": "mean",
 }
 

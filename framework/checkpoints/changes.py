@@ -6,7 +6,7 @@ from typing import Any
 
 from framework.components import checked
 from framework.errors import UserError
-from framework.model.architecture import Architecture
+from framework.model.architecture import TRAINING_ONLY, Architecture
 from framework.run_folder import flatten
 
 _FIXED = {
@@ -32,7 +32,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     refusals += [
         f"the model's {key} was {value} and is now {now['architecture'][key]}"
         for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
-        if value != now["architecture"][key]
+        if value != now["architecture"][key] and (trains or key not in TRAINING_ONLY)
     ]
     refusals += [
         f"{key} was {was} and is now {new.get(key)}"

@@ -30,6 +30,10 @@ def rescue_name(attempt: str, step: int) -> str:
     return f"rescue-{attempt}-{step:06}"
 
 
+def is_rescue(name: str) -> bool:
+    return name.startswith("rescue")
+
+
 def stamp(attempt: str, step: int) -> str:
     """What all the files of one checkpoint have in common, on both sites."""
     return f"{attempt}-{step}"

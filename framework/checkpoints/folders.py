@@ -59,7 +59,7 @@ class Folders:
     def tidy(self, remove: Collection[str], rescues: Collection[str] | None) -> None:
         """Removes these checkpoints, whatever was never finished and, if `rescues` are given, all but those."""
         for folder in self.own.glob("*"):
-            spent = rescues is not None and folder.name.startswith("rescue") and folder.name not in rescues
+            spent = rescues is not None and files.is_rescue(folder.name) and folder.name not in rescues
             if folder.name.startswith(_STAGING) or (
                 files.NAME.fullmatch(folder.name) and (folder.name in remove or spent)
             ):

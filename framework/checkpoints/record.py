@@ -50,6 +50,6 @@ def checkpoints_at(path: Path) -> list[Path]:
         found = [path.resolve().parent]
     else:
         found = checkpoints_in(path) or [path] * any(path.glob("*/rank-*.json"))
-    if not (found := [checkpoint.resolve() for checkpoint in found if not checkpoint.name.startswith("rescue")]):
+    if not (found := [checkpoint.resolve() for checkpoint in found if not files.is_rescue(checkpoint.name)]):
         raise UserError(f"{path} is no checkpoint, and holds none.")
     return found

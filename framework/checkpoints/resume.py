@@ -1,7 +1,7 @@
 """Which checkpoints a run may go on from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from framework.checkpoints import files
@@ -34,7 +34,7 @@ class Resume:
         own, others = self.folders[site].own, self.folders[site].others
         found = [path for root in (own, *(() if self.only else others)) for path in checkpoints_in(root)]
         found = list(dict.fromkeys([*found, *filter(None, [self.only])]))
-        return sorted(found, key=lambda path: (-_step(path), path.name.startswith("rescue")))
+        return sorted(found, key=lambda path: (-_step(path), files.is_rescue(path.name)))
 
     def records(self, site: str) -> Iterator[tuple[Path, Record | Damaged]]:
         for path in self.candidates(site):
@@ -73,23 +73,32 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity
                 "hydra.run.dir."
             )
 
-    def root(base: str | None, run: RunFolder, of: str) -> Path:
-        return Path(base).expanduser().resolve() / of if base else run.path / "checkpoints"
-
-    near = [root(settings.checkpoint_dir, origin, origin_id), root(None, origin, origin_id)]
-    near = [*([only.parent] if only else []), *near, *(Path(path) for site, path in known.items() if site != "cloud")]
-    far = [Path(known["cloud"])] if "cloud" in known else []
-    own = Folders(root(settings.checkpoint_dir, folder, run_id), tuple(near))
-    if settings.cloud_checkpoint_dir:
-        far = [root(settings.cloud_checkpoint_dir, origin, origin_id), *far]
-        cloud = Folders(root(settings.cloud_checkpoint_dir, folder, run_id), tuple(far))
-    else:
-        cloud = replace(own, others=(*near, *far))
-    folders = {"edge": own, "cloud": cloud, "local": replace(own, others=(*near, *far))}
+    folders = _folders(settings, (folder, run_id), (origin, origin_id), only, known)
     other = origin if origin != folder and origin.holds_a_run else None
-    return Resume(
-        folders, other, (run_id, origin_id), only, required, forks=identity.sweep is not None or only is not None
-    )
+    return Resume(folders, other, (run_id, origin_id), only, required, forks=bool(identity.sweep or only))
+
+
+def _folders(
+    settings: TrainerSettings,
+    own: tuple[RunFolder, str],
+    origin: tuple[RunFolder, str],
+    only: Path | None,
+    known: dict[str, str],
+) -> dict[str, Folders]:
+    """By site. A run comes with its id, and `known` is where the origin is on record as having saved."""
+
+    def root(base: str | None, run: RunFolder, run_id: str) -> Path:
+        return Path(base).expanduser().resolve() / run_id if base else run.path / "checkpoints"
+
+    near = [*([only.parent] if only else []), root(settings.checkpoint_dir, *origin), root(None, *origin)]
+    near += [Path(path) for site, path in known.items() if site != "cloud"]
+    far = [root(settings.cloud_checkpoint_dir, *origin)] if settings.cloud_checkpoint_dir else []
+    far += [Path(known["cloud"])] if "cloud" in known else []
+    home = root(settings.checkpoint_dir, *own)
+    both = cloud = Folders(home, (*near, *far))
+    if settings.cloud_checkpoint_dir:
+        cloud = Folders(root(settings.cloud_checkpoint_dir, *own), tuple(far))
+    return {"edge": Folders(home, tuple(near)), "cloud": cloud, "local": both}
 
 
 def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> Folders:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import json
 import os
 import sys
 import tempfile
@@ -34,7 +35,7 @@ class Answer(Callback):
     def after_training(self, trainer: Trainer) -> None:
         tokenizer, arguments = trainer.job.tokenizer, trainer.job.settings.data.template_args
         prompt = tokenizer.apply_chat_template(self.messages, add_generation_prompt=True, **arguments)["input_ids"]
-        if len(prompt) >= (longest := trainer.job.ranks.source.architecture.max_sequence_length):
+        if len(prompt) >= (longest := trainer.job.ranks.source.longest):
             raise UserError(f"The prompt has {len(prompt):,} tokens, and the model takes {longest:,} with the answer.")
         (tokens,) = trainer.generate([prompt], self.max_tokens)
         (trainer.folder / "answer").write_text(tokenizer.decode(tokens, skip_special_tokens=True), "utf-8")
@@ -82,6 +83,8 @@ def _config(checkpoint: Path, overrides: Sequence[str], config_dir: str | None) 
     config["trainer"] |= {"skip_train": True, "resume": str(checkpoint)}
     template = str(record.folder / "model/chat_template.jinja")
     config["data"] |= {"template": template, "template_args": saved["data"]["template_args"]}
+    if window := json.loads((record.folder / "model/config.json").read_bytes()).get("sliding_window"):
+        config["data"]["max_length"] = min(config["data"]["max_length"], window)
     return config
 
 

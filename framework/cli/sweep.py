@@ -16,7 +16,7 @@ from framework.components import build, checked
 from framework.errors import UserError
 from framework.reports.comparison import Comparison
 from framework.reports.tracking import Tracking
-from framework.run_folder import EXIT_CODES, Identity
+from framework.run_folder import EXIT_CODES, Identity, worst_code
 from framework.settings import LinkSettings
 from framework.terminal import console
 
@@ -58,8 +58,7 @@ def finish_sweep(folder: Path) -> int:
     _dismiss_clouds(comparison)
     console().print()
     publish(comparison, folder / "report.html", _tracking(comparison, folder.name))
-    codes = {EXIT_CODES.get(run.summary["status"], EXIT_CODES["failed"]) for run in comparison.runs}
-    return min(codes - {0}, default=0)
+    return worst_code(EXIT_CODES.get(run.summary["status"], EXIT_CODES["failed"]) for run in comparison.runs)
 
 
 def _dismiss_clouds(comparison: Comparison) -> None:

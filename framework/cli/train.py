@@ -24,7 +24,7 @@ from framework.config import CONF, choices, explain, resolve
 from framework.errors import HorseshoeError, Stopped, UserError
 from framework.launch.crew import find_crew, under_torchrun
 from framework.launch.run import launch
-from framework.run_folder import EXIT_CODES, Identity, RunFolder
+from framework.run_folder import EXIT_CODES, Identity, RunFolder, worst_code
 from framework.terminal import complain, console, printable, short_path
 
 _PROGRAM = sys.argv[0]
@@ -57,7 +57,7 @@ def _run_hydra(arguments: Sequence[str]) -> int:
         """Returns the final validation loss, which is what a sweeper plugin would minimise."""
         nonlocal code
         job_code, loss = _run_job(config)
-        code = min({code, job_code} - {0}, default=0)
+        code = worst_code([code, job_code])
         return loss
 
     # Hydra reads its arguments from sys.argv, and prints errors in its own way unless told to raise them.

@@ -1,6 +1,5 @@
 """Starts one set of ranks after another, for as long as there is a reason to."""
 
-import socket
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +9,9 @@ from framework.launch.crew import Crew
 from framework.launch.elastic import Capacity
 from framework.launch.lifeline import Cause, Failure
 from framework.launch.preparation import Preparation
-from framework.launch.signals import StopRequest
+from framework.launch.signals import StopRequest, stop_reason
 from framework.launch.supervisor import Supervisor
+from framework.run_folder import rank_entry
 from framework.terminal import complain
 from framework.trainer.job import CLOUD_STOPPING, REGROWING, RankJob
 
@@ -63,23 +63,24 @@ class Attempts:
         while True:
             ranks, failure = self._attempt()
             greetings, stops = self.crew.share([self.crew.notices("hello"), self.crew.notices("stop")])[0]
-            cause, signals = failure and failure.cause, [reason for reason in stops if reason != REGROWING]
-            if signals or (cause == Cause.OUTAGE and not stays):
-                reason = signals[0] if signals or not failure else failure.description
-                raise Stopped(reason, self._summarise("stopped", reason))
-            if failure and self._shrink(failure, ranks):
-                continue
+            cause, has_more = failure and failure.cause, stays or any(greetings)
+            reasons = [reason for reason in stops if reason != REGROWING]
+            if failure and cause == Cause.OUTAGE and not stays:
+                reasons.append(failure.description)
+            if reasons:
+                raise Stopped(reasons[0], self._summarise("stopped", reasons[0]))
             if stops and cause in (None, Cause.INTERRUPTED):
                 self.capacity.regrow()
-            if cause == Cause.INTERRUPTED:
-                continue
-            if failure and cause != Cause.DISMISSED:
-                if not (greetings and (stays or any(greetings))):
-                    raise _error(failure, ranks)
-                if cause != Cause.RESHAPED:
-                    complain(_error(failure, ranks), "Warning")
-            elif not (stays or any(greetings)):
-                return self._summarise("finished", None)
+
+            if (failure and self._shrink(failure, ranks)) or cause == Cause.INTERRUPTED:
+                continue  # with the same job
+            if failure is None or cause == Cause.DISMISSED:
+                if not has_more:
+                    return self._summarise("finished", None)
+            elif not (greetings and has_more):  # What failed before any edge came would only fail again.
+                raise _error(failure, ranks)
+            elif cause != Cause.RESHAPED:
+                complain(_error(failure, ranks), "Warning")
 
     def _attempt(self) -> tuple[RankJob, Failure | None]:
         preparation, crew = self.preparation, self.crew
@@ -89,7 +90,7 @@ class Attempts:
 
         def started(pids: dict[int, int]) -> None:
             if ranks.settings.link.site == "cloud":  # Elsewhere, the leader writes it.
-                own = [{"site": "cloud", "rank": r, "host": socket.gethostname(), "pid": p} for r, p in pids.items()]
+                own = [rank_entry("cloud", rank, pid) for rank, pid in pids.items()]
                 everyone = [rank for theirs in crew.share(own) for rank in theirs]
                 if crew.leads:
                     preparation.folder.write_ranks(everyone)
@@ -103,7 +104,7 @@ class Attempts:
         return ranks, failure
 
     def _stop_reason(self) -> str | None:
-        return f"{self.request.signal} has come." if self.request.signal else self.capacity.stop_reason()
+        return stop_reason(self.request.signal) or self.capacity.stop_reason()
 
     def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
         """Under torchrun, that is the agent's job."""

@@ -42,6 +42,7 @@ class Preparation:
     """Whether the run goes on in a folder that holds its past."""
     model: ModelSource
     weight_files: dict[str, Path] | None
+    weights_fingerprint: str
     topology: Topology
     dataset: Dataset | None
     """Only the leader's launcher has it."""
@@ -73,7 +74,7 @@ class Preparation:
             placement,
             assign_seats(placement, workload, settings.trainer, machines),
             folders,
-            weights_fingerprint=fingerprint(self.weight_files or {}),
+            weights_fingerprint=self.weights_fingerprint,
             noise_key=noise_key,
             session=secrets.token_hex(),
             more_jobs=self.identity.sweep is not None,
@@ -105,6 +106,7 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
         warm_up()
         check_with_torch(settings, topology)
         files = checked_weight_files(model)
+        mark = fingerprint(files or {})
     with crew.together(instead="The data cannot be used; its output says why."):  # which may quote a record
         dataset = None
         if has_data:
@@ -113,9 +115,11 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
     if crew.world_size:
         terms = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
         terms |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
-        crew.agree(terms | {"the fingerprint of the model's weights": fingerprint(files or {})})
+        crew.agree(terms | {"the fingerprint of the model's weights": mark})
 
-    preparation = Preparation(config, settings, folder, identity, in_place, model, files, topology, dataset, resume)
+    preparation = Preparation(
+        config, settings, folder, identity, in_place, model, files, mark, topology, dataset, resume
+    )
     _, job = preparation.jobs(settings.parallelism, crew)
     with crew.together():
         if job:

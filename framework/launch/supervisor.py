@@ -12,6 +12,7 @@ from framework.launch.children import Child
 from framework.launch.crew import Crew
 from framework.launch.lifeline import GRACE_S, Abort, Cause, Failure, Stop
 from framework.launch.process import Assignment
+from framework.launch.signals import stop_reason
 from framework.trainer.job import Job, RankJob
 
 _FROZEN_SHARE = 0.7
@@ -86,7 +87,7 @@ class Supervisor:
                 self._post_failure(child.failure)
             elif child not in running:
                 self._post_once("ended", child.rank)
-        signals = (f"{child.beat.signal} has come." for child in self._children if child.beat.signal)
+        signals = (stop_reason(child.beat.signal) for child in self._children if child.beat.signal)
         if reason := self._stop_reason() or next(signals, None):
             self._post_once("stop", reason)
         return running

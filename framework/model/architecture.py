@@ -129,6 +129,11 @@ class Architecture:
     """Of `TransformerConfig`."""
 
     @property
+    def head_size(self) -> int:
+        """Of queries and keys."""
+        return self.qk_head_dim + self.qk_pos_emb_head_dim if self.multi_latent_attention else self.kv_channels
+
+    @property
     def rotary_size(self) -> int:
         """So many channels of a head are rotated."""
         if self.position_embedding_type != "rope":

@@ -1,13 +1,14 @@
 """Reads `model.architecture`, and refuses what contradicts itself or is not run."""
 
+import difflib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from framework.components import checked
 from framework.errors import UserError
-from framework.model.architecture import Architecture
+from framework.model.architecture import TRAINING_ONLY, Architecture
 
 KEY = "model.architecture"
 
@@ -34,28 +35,45 @@ _ONLY_WITH = {
 
 
 def read_architecture(given: Mapping[str, Any]) -> Architecture:
-    """A null stands for the default."""
-    given = {name: value for name, value in given.items() if value is not None}
-    if factor := given.pop("seq_len_interpolation_factor", None):
-        if "rope_scaling" in given:
-            raise UserError(f"{KEY}: seq_len_interpolation_factor and rope_scaling both stretch positions. Set one.")
-        given["rope_scaling"] = {"rope_type": "linear", "factor": factor}
-    given.setdefault("add_mlp_bias", given.get("add_bias_linear", False))
-    if "num_moe_experts" in given:
-        given.setdefault("moe_ffn_hidden_size", given.get("ffn_hidden_size"))
+    """Of a random model."""
+    own, others = _sorted_out(given)
+    own.setdefault("add_mlp_bias", own.get("add_bias_linear", False))
+    if "num_moe_experts" in own:
+        own.setdefault("moe_ffn_hidden_size", own.get("ffn_hidden_size"))
+    architecture = checked(Architecture, own | {"other_fields": others}, KEY)
+    if contradiction := next(_needless(architecture), None) or next(contradictions(architecture), None):
+        raise UserError(f"{KEY}: {contradiction}.")
+    return architecture
 
-    own, others = {spec.name for spec in fields(Architecture)} - {"other_fields"}, {}
-    for name in [name for name in given if name not in own]:
-        value, reason = given.pop(name), next((why for like, why in _REFUSED.items() if re.search(like, name)), None)
+
+def adjust_architecture(pretrained: Architecture, given: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
+    """Applies the fields for training. Also returns the settings that the model's config overrules."""
+    own, others = _sorted_out(given)
+    if foreign := [*others, *own.keys() & {"layer_spec"}]:
+        close = difflib.get_close_matches(foreign[0], TRAINING_ONLY, n=1, cutoff=0.8)
+        way_out = f"Did you mean {KEY}.{close[0]}?" if close else "Leave it out, or set model.path=null."
+        raise UserError(f"{KEY}.{foreign[0]} cannot be set for a model whose config.json decides. {way_out}")
+    wished = checked(Architecture, asdict(pretrained) | own, KEY)
+    usable = [name for name in TRAINING_ONLY if pretrained.num_moe_experts or not name.startswith("moe_")]
+    adjusted = replace(pretrained, **{name: getattr(wished, name) for name in usable})
+    return adjusted, [f"{name}={own[name]}" for name in own if getattr(wished, name) != getattr(adjusted, name)]
+
+
+def _sorted_out(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of `Architecture`, and the others. A null stands for the default."""
+    own = {name: value for name, value in given.items() if value is not None}
+    if factor := own.pop("seq_len_interpolation_factor", None):
+        if "rope_scaling" in own:
+            raise UserError(f"{KEY}: seq_len_interpolation_factor and rope_scaling both stretch positions. Set one.")
+        own["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+    known, others = {spec.name for spec in fields(Architecture)} - {"other_fields"}, {}
+    for name in [name for name in own if name not in known]:
+        value, reason = own.pop(name), next((why for like, why in _REFUSED.items() if re.search(like, name)), None)
         if reason is None:
             others[name] = value
         elif str(value) not in _OFF:
             raise UserError(f"{KEY}.{name}={value} {reason}.")
-
-    architecture = checked(Architecture, given | {"other_fields": others}, KEY)
-    if contradiction := next(_needless(architecture), None) or next(contradictions(architecture), None):
-        raise UserError(f"{KEY}: {contradiction}.")
-    return architecture
+    return own, others
 
 
 def contradictions(model: Architecture) -> Iterator[str]:
@@ -81,6 +99,11 @@ def contradictions(model: Architecture) -> Iterator[str]:
         if not len(scaling.short_factor) == len(scaling.long_factor) == waves:
             yield f"longrope needs {waves} entries in both short_factor and long_factor"
 
+    if scaling and scaling.rope_type == "llama3" and scaling.low_freq_factor >= scaling.high_freq_factor:
+        yield "llama3 needs a low_freq_factor under its high_freq_factor"
+    if not -model.vocab_size <= (model.padding_idx or 0) < model.vocab_size:
+        yield f"padding_idx={model.padding_idx} is outside vocab_size={model.vocab_size}"
+
     if model.num_moe_experts:
         if model.moe_router_topk > model.num_moe_experts:
             yield f"moe_router_topk={model.moe_router_topk} is more than num_moe_experts={model.num_moe_experts}"
@@ -104,6 +127,10 @@ def _needless(model: Architecture) -> Iterator[str]:
             yield from [f"{name} has no effect with multi_latent_attention"] * model.multi_latent_attention
         if re.fullmatch("glu_linear_offset|activation_func_clamp_value", name) and not model.gated_linear_unit:
             yield f"{name} has no effect without gated_linear_unit"
+    if model.moe_router_pre_softmax and model.moe_router_score_function == "sigmoid":
+        yield "moe_router_pre_softmax has no effect with moe_router_score_function=sigmoid"
+    if "moe_router_num_groups" in model.other_fields and "moe_router_group_topk" not in model.other_fields:
+        yield "moe_router_num_groups has no effect without moe_router_group_topk"
     if model.qk_layernorm and model.other_fields.get("qk_l2_norm"):
         yield "qk_l2_norm and qk_layernorm are both the norm of queries and keys. Turn one off"
     if model.moe_aux_loss_coeff and model.moe_router_load_balancing_type == "none":

@@ -7,7 +7,7 @@ from typing import Any
 
 from framework.components import checked
 from framework.errors import UserError
-from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, TRAINING_ONLY, Architecture
+from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, TRAINING_ONLY, Architecture, RopeScaling
 from framework.model.inventory import EXPERTS, Weight
 
 _ENDS = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
@@ -70,7 +70,8 @@ class Family:
     def has(self, architecture: Architecture) -> bool:
         """Whether its config can describe what this architecture computes."""
         unusual = {name: value for name, value in architecture.unusual().items() if not _OF_ANY_FAMILY.fullmatch(name)}
-        return {name: unusual[name] for name in unusual.keys() - self._variable} == self.traits
+        uneven = self.model_type == "llama" and architecture.hidden_size % architecture.num_attention_heads
+        return not uneven and {name: unusual[name] for name in unusual.keys() - self._variable} == self.traits
 
     @property
     def _variable(self) -> set[str]:
@@ -95,6 +96,7 @@ class Family:
             "model_type": self.model_type,
             "architectures": [self.class_name],
             **{key: getattr(architecture, name) for name, key in self.fields.items()},
+            **({"sliding_window": None} if self.window({"num_hidden_layers": 0}) else {}),
             "pad_token_id": architecture.padding_idx,
             "rope_theta": architecture.rotary_base,
             "rope_scaling": architecture.rope_scaling and architecture.rope_scaling.in_use(),
@@ -132,16 +134,21 @@ class _MoeFamily(Family):
 def _read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 keeps all of it under `rope_parameters`; earlier versions spread it over two keys."""
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    if (config.get("rope_scaling") or rope) != rope:
+        raise UserError("it has both rope_parameters and rope_scaling, and they differ. Put it all in rope_parameters.")
     base = rope.pop("rope_theta", config["rope_theta"])
     kind = rope.setdefault("rope_type", rope.pop("type", "default"))
     if kind not in (kinds := ("default", "dynamic", "linear", "llama3", "yarn", "longrope")):
         raise UserError(f"it has rope_type={kind}, and Horseshoe implements {', '.join(kinds)}.")
     rope = {key: value for key, value in rope.items() if value is not None}
-    rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    length = "original_max_position_embeddings"
+    rope[length] = config.get(length, rope.get(length, config["max_position_embeddings"]))
     if kind == "longrope":
-        rope.setdefault("factor", config["max_position_embeddings"] / rope["original_max_position_embeddings"])
+        rope.setdefault("factor", config["max_position_embeddings"] / rope[length])
     if (share := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
         raise UserError(f"it has partial_rotary_factor={share}, which these families do not implement.")
+    if unknown := sorted(rope.keys() - RopeScaling.__annotations__.keys()):
+        raise UserError(f"its rotary scaling has {' and '.join(unknown)}, which Horseshoe does not implement.")
     # Dynamic scaling sets in beyond max_position_embeddings, and no sample is longer than that.
     return {"rotary_base": base, "rope_scaling": None if kind in ("default", "dynamic") else rope}
 

@@ -98,12 +98,13 @@ class Inventory(Mapping[str, Weight]):
 
         `None` stands for the layers of multi-token prediction.
         """
-        forward = weight_gradient = 0.0
+        products = attention = weight_gradient = 0.0
         for name, weight, use in self._used[layer]:
-            flops = 2 * use * weight.size * (len(weight.shape) > 1)
-            forward += flops + 2 * weight.shape[-1] * sample_tokens * name.endswith("linear_proj.weight")
+            products += (flops := 2 * use * weight.size * (len(weight.shape) > 1))
+            attention += 2 * weight.shape[-1] * sample_tokens * name.endswith("linear_proj.weight")
             weight_gradient += flops * (weight.learns == "backprop")
-        return forward, forward * (layer is None or layer >= self.forward_only_layers), weight_gradient
+        has_backward = layer is None or layer >= self.forward_only_layers
+        return products + attention, (products + 2 * attention) * has_backward, weight_gradient
 
     @property
     def head_flops(self) -> float:
@@ -112,7 +113,7 @@ class Inventory(Mapping[str, Weight]):
 
     def inner_activations(self, layer: int | None) -> float:
         """The numbers that a layer's attention and MLP keep for the backward pass, for each token."""
-        kept = {"linear_proj.weight": 2, "linear_fc2.weight": 3}
+        kept = {"linear_qkv.weight": 2, "linear_proj.weight": 2}  # before and after the rotation; by sample and joined
         return sum(
             use * weight.shape[weight.split] * kept.get(".".join(name.split(".")[-2:]), 1)
             for name, weight, use in self._used[layer]

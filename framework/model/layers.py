@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from hydra.utils import get_object
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from framework.model.architecture import Architecture
 from framework.model.attention import PackedAttention
 from framework.model.experts import Experts
+from framework.model.kernels import SwiGLU
 from framework.model.latent_attention import LatentAttention
 from framework.model.linears import ColumnLinear, RowLinear
 from framework.model.norms import NORMS, L2Norm
@@ -42,6 +44,9 @@ class Layer(TransformerLayer):
         super().__init__(config, replace(submodules, mlp=IdentityOp), **arguments | {"layer_number": index + 1})
         mlp_config = varied(config, ffn_hidden_size=layer.ffn_hidden_size, add_bias_linear=layer.add_mlp_bias)
         self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=self.tp_group)
+        for mlp in self.mlp.modules():
+            if type(mlp) is MLP and _is_swiglu(mlp.config):  # Told that it has no gate, it hands over both halves.
+                mlp.config, mlp.activation_func = varied(mlp.config, gated_linear_unit=False), SwiGLU.apply
         for block, name in (self.self_attention, "self_attn_bda"), (self.mlp, "mlp_bda"):
             if not isinstance(block, IdentityOp):
                 delattr(self, name)
@@ -78,6 +83,11 @@ class Layer(TransformerLayer):
         if rate and self.training:
             output = output * torch.empty_like(output).bernoulli_(1 - rate, generator=self._generator) / (1 - rate)
         return residual + output
+
+
+def _is_swiglu(config: TransformerConfig) -> bool:
+    plain = not config.glu_linear_offset and config.activation_func_clamp_value is None
+    return plain and config.gated_linear_unit and config.activation_func is F.silu
 
 
 def layer_spec(architecture: Architecture, index: int) -> ModuleSpec:

@@ -1,8 +1,11 @@
 """The norms of a layer. Megatron's own need TransformerEngine, or refuse sequence parallelism."""
 
+import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
+
+from framework.model import kernels
 
 
 class _Norm(nn.Module):
@@ -23,6 +26,8 @@ class _Norm(nn.Module):
 
 class RMSNorm(_Norm, nn.RMSNorm):
     def _normalise(self, inputs: Tensor, gain: Tensor) -> Tensor:
+        if inputs.is_cpu and inputs.dtype == torch.float32:
+            return kernels.RMSNorm.apply(inputs, gain, self.eps)
         return F.rms_norm(inputs, self.normalized_shape, gain, self.eps)
 
 

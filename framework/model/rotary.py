@@ -1,36 +1,24 @@
 """Rotary positions: their wavelengths, the ways of stretching those, and the rotation itself."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from framework.model.architecture import Architecture, RopeScaling
+from framework.model.kernels import Rotate
 
-
-@dataclass(frozen=True)
-class Rotation:
-    """Of the first channels of each head, for the tokens of one microbatch."""
-
-    cos: Tensor
-    """Tokens x 1 x channels, as is `sin`, which is negated for the first channel of each pair."""
-    sin: Tensor
-    interleaved: bool
-    """Whether neighbouring channels make a pair. Otherwise the first half pairs with the second."""
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        if (size := self.cos.shape[-1]) < heads.shape[-1]:
-            return torch.cat([self(heads[..., :size]), heads[..., size:]], dim=-1)
-        partners = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if self.interleaved else heads.roll(size // 2, -1)
-        return torch.addcmul(heads * self.cos, partners, self.sin).to(heads.dtype)
+Rotation = Callable[[Tensor], Tensor]
+"""Of the queries or the keys of one microbatch, which are tokens x heads x head size."""
 
 
 class Rotary:
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
         size, base, scaling = architecture.rotary_size, architecture.rotary_base, architecture.rope_scaling
-        self._interleaved, self._short_length = architecture.rotary_interleaved, architecture.max_sequence_length
+        self._head_size, self._short_length = architecture.head_size, architecture.max_sequence_length
+        neighbours, halves = (slice(0, size, 2), slice(1, size, 2)), (slice(size // 2), slice(size // 2, size))
+        self._pairs = neighbours if architecture.rotary_interleaved else halves
         with device:
             frequencies = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
             self._short = self._long = _stretched(frequencies, base, scaling) if scaling else frequencies
@@ -42,10 +30,9 @@ class Rotary:
     def rotation(self, spans: Sequence[range]) -> Rotation:
         """For samples with these positions."""
         angles = torch.cat([self._angles(span) for span in spans])[:, None, :]
-        cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
-        axis = -1 if self._interleaved else -2
-        cos, sin = (torch.stack(pair, axis).flatten(-2) for pair in ((cos, cos), (-sin, sin)))
-        return Rotation(cos, sin, self._interleaved)
+        cos, sin = angles.new_ones(len(angles), 1, self._head_size), angles.sin() * self._gain
+        cos[..., self._pairs[0]] = cos[..., self._pairs[1]] = angles.cos() * self._gain
+        return lambda heads: Rotate.apply(heads, cos, sin, self._pairs)
 
     def _angles(self, span: range) -> Tensor:
         positions = torch.arange(span.start, span.stop, dtype=torch.float32, device=self._short.device)

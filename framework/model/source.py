@@ -3,20 +3,20 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from framework.components import checked
 from framework.errors import UserError
-from framework.model.architecture import TRAINING_ONLY, Architecture
-from framework.model.consistency import KEY, contradictions, read_architecture
+from framework.model.architecture import Architecture
+from framework.model.consistency import KEY, adjust_architecture, contradictions, read_architecture
 from framework.model.families import FAMILIES, Family, tensor_names
 from framework.model.inventory import Inventory, list_weights
 from framework.model.peft import with_adapters
 from framework.settings import ModelSettings, NoPeft, Peft
+from framework.terminal import complain
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json")
 _WEIGHT_FILES = "model*.safetensors", "model.safetensors.index.json"
@@ -47,10 +47,14 @@ class ModelSource:
     def name(self) -> str:
         return self.path or "a random model"
 
-    def check_length(self, max_length: int) -> None:
-        """A sliding window is not implemented, so none may take effect."""
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sequence. A sliding window is not implemented, so none may take effect."""
         window = self.family.window(self.config) if self.family else None
-        if window and window < min(max_length, self.architecture.max_sequence_length):
+        return min(self.architecture.max_sequence_length, window or self.architecture.max_sequence_length)
+
+    def check_length(self, max_length: int) -> None:
+        if (window := self.longest) < min(max_length, self.architecture.max_sequence_length):
             raise UserError(
                 f"model.path={self.path} has sliding_window={window}, which Horseshoe does not implement and which "
                 f"longer samples would feel. Set data.max_length={window} or less."
@@ -106,9 +110,10 @@ def _from_path(settings: ModelSettings) -> ModelSource:
         architecture = family.read_config(config)
     except UserError as error:
         raise UserError(f"model.path={settings.path} cannot be run: {error}") from None
-    given = {name: value for name, value in (settings.architecture or {}).items() if value is not None}
-    training = {name: given[name] for name in TRAINING_ONLY if name in given}
-    architecture = checked(Architecture, asdict(architecture) | training, KEY)
+    architecture, overruled = adjust_architecture(architecture, settings.architecture or {})
+    if overruled:
+        more = f" and {len(overruled) - 3} more" * (len(overruled) > 3)
+        complain(f"The config of {settings.path} overrules {KEY}: {', '.join(overruled[:3])}{more}.", "Warning")
     if contradiction := next(contradictions(architecture), None):
         raise UserError(f"model.path={settings.path} cannot be run: {contradiction}.")
     return ModelSource(list_weights(architecture), family, config, settings.path, folder)

@@ -1,5 +1,6 @@
 """Takes the inventory of an architecture that no family has, by building it without memory."""
 
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,7 +57,9 @@ def _build(architecture: Architecture) -> Chunk:
     )
     if spec := architecture.layer_spec:
         try:
-            get_object(spec)
+            inspect.signature(get_object(spec)).bind("spec", "index")
+        except TypeError:
+            raise UserError(f"{KEY}.layer_spec={spec} must be a function of a layer's spec and its index.") from None
         except (ImportError, ValueError) as error:
             raise UserError(
                 f"{KEY}.layer_spec={spec} cannot be imported: {error.__cause__ or error}. Its module must be "

@@ -50,9 +50,14 @@ def transformer_config(
     if architecture.multi_latent_attention:  # which has no groups
         arguments["num_query_groups"] = architecture.num_attention_heads
     try:
-        return TransformerConfig(**arguments | _other_fields(architecture, TransformerConfig(**arguments)))
+        config = TransformerConfig(**arguments | _other_fields(architecture, TransformerConfig(**arguments)))
     except (AssertionError, ValueError) as error:
         raise UserError(f"{KEY}: megatron-core refuses it: {error}") from None
+    if (groups := config.moe_router_group_topk) and config.moe_router_topk not in range(
+        groups, groups * config.num_moe_experts // config.moe_router_num_groups + 1
+    ):
+        raise UserError(f"{KEY}: moe_router_topk={config.moe_router_topk} experts do not fit {groups} chosen groups.")
+    return config
 
 
 def varied(config: TransformerConfig, **changes: Any) -> TransformerConfig:

@@ -9,6 +9,7 @@ import torch
 from framework.data.batches import Packed
 from framework.errors import LinkError
 from framework.link.frames import Frame, understood
+from framework.settings import Positive
 from framework.trainer.job import CLOUD_STOPPING, REGROWING
 from framework.trainer.rank import Rank
 from framework.trainer.reports import FIRST_COUNT
@@ -17,6 +18,7 @@ _ROWS = {
     "introduce": list[dict[str, str | int]],
     **dict.fromkeys(["step", "evaluate"], list[list[float]]),
     **dict.fromkeys(["describe", "open", "check", "probe", "load", "tidy"], list[tuple[str, str]]),
+    "gauge": list[Positive],
     "generate": list[int],
     "hash": list[tuple[str, int, str]],
     "trace": list[tuple[int, str, float, float]],

@@ -30,6 +30,9 @@ class Engine:
         self.ranks: list[dict[str, Any]] = self.commands.ask("introduce")
         # By now every rank has built its model, and the link has the machine to itself.
         self.link = measure(self._gateway) if self._gateway else LinkQuality()
+        given = job.settings.trainer.peak_tflops
+        self.peak_flops: float = given * 1e12 * len(job.seats) if given else sum(self.commands.ask("gauge"))
+        """Of all the ranks together."""
 
     @property
     def link_bytes(self) -> int:

@@ -70,7 +70,7 @@ class Keeper:
         if chosen is None and (self._job.resume.required or self._job.folder.checkpoints()):
             reasons = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())
             raise UserError(f"There is no whole checkpoint to go on from.{reasons}")
-        self._origin = [chosen.name] if chosen and chosen.name.startswith("rescue") else []
+        self._origin = [chosen.name] if chosen and files.is_rescue(chosen.name) else []
         for path, fault in faults.items():
             if path.name.startswith("step") or not self._origin:  # Of two rescues, the later is often not whole.
                 self._pass_over(path, fault)

@@ -1,6 +1,7 @@
 """The one training loop. It runs on the leader."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from framework.components import build
-from framework.data.batches import Batches
+from framework.data.batches import Batches, Packed
 from framework.errors import Outage
 from framework.model.architecture import EMBEDDING, HEAD
 from framework.model.families import tensor_names
@@ -94,7 +95,7 @@ class Trainer:
 
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
         """The greedy answers to these token ids, each up to and with its stop token."""
-        room = self.job.ranks.source.architecture.max_sequence_length - max(map(len, prompts))
+        room = self.job.ranks.source.longest - max(map(len, prompts))
         return self.engine.generate(self.step, prompts, min(max_tokens, room), self.job.stop_tokens)
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
@@ -135,28 +136,34 @@ class Trainer:
         lr = self.engine.peak_lr * self._lr_schedule.factor(step, self.total_steps)
         self.engine.apply(step, lr, clip.clip_coef * self._scaler.scale, dropped=clip.zero_grad_flag)
 
-        seconds, tokens = time.perf_counter() - started, len(packed.tokens)
-        self.dispatcher.observe(report.seconds, tokens)
+        self.dispatcher.observe(report.seconds, len(packed.tokens))
         self.step = step
         self.metrics = {
             "step": step,
-            **report.losses(self.job.ranks.source.architecture, tokens, packed.supervised_tokens),
+            **report.losses(self.job.ranks.source.architecture, len(packed.tokens), packed.supervised_tokens),
             "train/lr": lr,
-            "train/tokens": tokens,
-            "train/supervised_tokens": packed.supervised_tokens,
-            "perf/step_seconds": seconds,
-            "perf/tokens_per_second": tokens / seconds,
+            **self._effort(packed, time.perf_counter() - started, self.engine.link_bytes - link_bytes),
             **replace(clip, weight_norm=report.weight_norm, num_zero_grad=report.zero_gradients).metrics(),
             **self._scaler.update(norm),
         }
-        if self.job.ranks.placement.topology.has_link:
-            self.metrics["link/bytes"] = self.engine.link_bytes - link_bytes
-        if self.job.settings.parallelism.elastic:
-            self.metrics["train/replicas"] = self.job.ranks.placement.grid.replicas
         if reason := self._policy.stop_reason():
             self.stop(reason)
         if self.job.ranks.rescues:
             self.keeper.note(self._state())
+
+    def _effort(self, packed: Packed, seconds: float, link_bytes: int) -> dict[str, float]:
+        placement, tokens = self.job.ranks.placement, len(packed.tokens)
+        flops = placement.model_flops([*itertools.chain(*packed.lengths)], packed.supervised_tokens) / seconds
+        return {
+            "train/tokens": tokens,
+            "train/supervised_tokens": packed.supervised_tokens,
+            "perf/step_seconds": seconds,
+            "perf/tokens_per_second": tokens / seconds,
+            "perf/model_tflops": flops / 1e12,
+            "perf/mfu": flops / self.engine.peak_flops,
+            **({"link/bytes": link_bytes} if placement.topology.has_link else {}),
+            **({"train/replicas": placement.grid.replicas} if self.job.settings.parallelism.elastic else {}),
+        }
 
     def _state(self) -> dict[str, Any]:
         """The data position, the learning rate and all random numbers follow from the step and the seed."""

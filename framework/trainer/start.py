@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from framework.checkpoints import files
 from framework.checkpoints.changes import changes, same_policy
 from framework.checkpoints.record import Record
 from framework.terminal import complain, console, printable, short_path
@@ -36,7 +37,7 @@ def start_from(record: Record | None, job: Job) -> Start:
 
     past, forks = (inherited and job.resume.origin) or job.folder, inherited and job.resume.forks
     step, reached = record.step if record else 0, job.folder.furthest_step()
-    is_rescue = record is not None and record.name.startswith("rescue")
+    is_rescue = record is not None and files.is_rescue(record.name)
     if reached > step and not is_rescue:
         back = f"the checkpoint of step {step}" if record else "the start, for want of a checkpoint"
         complain(f"No whole state of step {reached} has survived, so the run falls back to {back}.", "Warning")

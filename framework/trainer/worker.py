@@ -4,7 +4,6 @@ import functools
 import hashlib
 import inspect
 import os
-import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -26,11 +25,13 @@ from framework.optim.norms import statistics
 from framework.optim.optimizer import Updater
 from framework.optim.precision import Precision
 from framework.pipeline.executor import Executor, Replica
+from framework.pipeline.gauge import peak_flops
 from framework.pipeline.groups import Groups
 from framework.pipeline.site import Site
 from framework.pipeline.stage import Round, Stage
 from framework.pipeline.stopwatch import Stopwatch
 from framework.pipeline.wiring import Wiring
+from framework.run_folder import rank_entry
 from framework.schedules.actions import forward_only, parse_order
 from framework.schedules.checker import check
 from framework.schedules.programs import Program
@@ -71,6 +72,7 @@ class Worker:
     def serve(self, command: Frame) -> Frame | None:
         handlers: dict[str, Callable[..., Frame | None]] = {
             "introduce": self._introduce,
+            "gauge": self._gauge,
             "describe": self._describe,
             "step": functools.partial(self._step, command.tensors),
             "apply": self._apply,
@@ -89,8 +91,12 @@ class Worker:
             return handlers[command.kind](**_arguments(handlers[command.kind], command))
 
     def _introduce(self) -> Frame:
-        site, rank = self._placement.grid.site(self._site.rank), self._site.rank
-        return self._site.collect([{"site": site, "rank": rank, "host": socket.gethostname(), "pid": os.getpid()}])
+        return self._site.collect(
+            [rank_entry(self._placement.grid.site(self._site.rank), self._site.rank, os.getpid())]
+        )
+
+    def _gauge(self) -> Frame:
+        return self._site.collect([peak_flops(self._site.device, self._precision.dtype)])
 
     def _describe(self) -> Frame:
         return self._site.collect([(name, str(holding.wire_dtype)) for name, holding in self.holdings.items()])
@@ -165,7 +171,7 @@ class Worker:
         """Of each piece that another rank holds too."""
         rows = []
         for name, holding in self.holdings.items():
-            if len(self._placement.holders(name)) > len(self._placement.owners(name)):
+            if self._placement.has_copies(name):
                 digest = hashlib.sha256()
                 for tensor in {tensor.dtype: tensor for tensor in (holding.master.detach(), holding.value)}.values():
                     digest.update(tensor.cpu().view(torch.uint8).numpy().data)

@@ -14,6 +14,7 @@ from tests import oracle
 FIELDS = {
     "up": {
         "introduce": set(),
+        "gauge": set(),
         "ping": set(),
         "step": {"step", "lengths", "order", "norm_type", "loss_scale"},
         "evaluate": {"step", "lengths"},
@@ -32,7 +33,19 @@ FIELDS = {
     },
     "down": {"report": {"rows"}, "pong": {"time"}, "weights": set()},
 }
-HELLO = {"protocol", "model", "seed", "parallelism", "optimizer", "precision", "link", "replicas", "more", "noise"}
+HELLO = {
+    "protocol",
+    "model",
+    "peft",
+    "seed",
+    "parallelism",
+    "optimizer",
+    "precision",
+    "link",
+    "replicas",
+    "more",
+    "noise",
+}
 TENSOR_FIELDS = {"step", "replica", "microbatch", "stage"}
 
 

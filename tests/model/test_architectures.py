@@ -208,6 +208,17 @@ def test_what_is_switched_off_or_at_its_default_is_no_mistake():
         source_of(model("tiny", "attention_softmax_in_fp32=false"))
 
 
-def test_fields_for_training_apply_to_a_pretrained_model_too(models):
-    overrides = [*model("smollm2", "hidden_dropout=0.25"), f"model.path={models['tied']}"]
-    assert source_of(overrides).architecture.hidden_dropout == 0.25
+def test_of_a_pretrained_model_only_the_fields_for_training_can_be_set(models, capsys):
+    def pretrained(fields):
+        return source_of([*model("smollm2", fields), f"model.path={models['tied']}"]).architecture
+
+    architecture = pretrained("hidden_dropout=0.25 num_layers=4 moe_aux_loss_coeff=1")
+    assert (architecture.hidden_dropout, architecture.num_layers) == (0.25, 8)
+    assert "num_layers=4, moe_aux_loss_coeff=1." in " ".join(capsys.readouterr().err.split())
+    for field, message in (
+        ("fp8=hybrid", "FP8"),
+        ("hiden_dropout=0.1", "hidden_dropout"),
+        ("layer_spec=a.b", "cannot be"),
+    ):
+        with pytest.raises(UserError, match=message):
+            pretrained(field)

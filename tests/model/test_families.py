@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from framework import UserError
+from framework.cli import generate
 from framework.config import compose, read_settings, resolve
 from framework.model.families import QWEN2
 from framework.model.source import find_model
@@ -53,10 +55,29 @@ def test_a_family_computes_learns_and_exports_as_transformers_does(
     torch.testing.assert_close(exported, original, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("trait", ["add_qkv_bias", "qk_layernorm"])
-def test_a_random_model_exports_as_the_family_that_it_is_of(train, trait):
-    run = train(f"model.architecture.{trait}=true", "precision=bf16", "callbacks=[export]")
-    assert oracle.load(run.path / "hf").config.model_type == {"add_qkv_bias": "qwen2", "qk_layernorm": "qwen3"}[trait]
+@pytest.mark.parametrize(
+    ("override", "family"),
+    [
+        ("model.architecture.add_qkv_bias=true", "qwen2"),
+        ("model.architecture.qk_layernorm=true", "qwen3"),
+        ("model.architecture.num_attention_heads=6", "mistral"),  # Llama's heads must divide its width.
+        ("model=tiny_moe", "qwen3_moe"),
+    ],
+)
+def test_a_random_model_exports_as_the_family_that_it_is_of(train, uneven, override, family):
+    data = [f"data.path={uneven}/train.jsonl", f"data.val_path={uneven}/val.jsonl"]
+    run = train(override, *data, "callbacks=[evaluate,export]")
+    model = oracle.load(run.path / "hf")
+    assert (model.config.model_type, getattr(model.config, "sliding_window", None)) == (family, None)
+    loss = oracle.mean_loss(model, oracle.read_samples(uneven / "val.jsonl", run.path / "hf"))
+    assert loss.item() == pytest.approx(run.metrics()[-1]["val/loss"], rel=1e-5)
+
+
+def test_generation_stays_within_a_sliding_window(train, tmp_path):
+    folder = oracle.save_llama(tmp_path / "model", tied=True, family="mistral", vocab_size=264, sliding_window=400)
+    run = train(f"model.path={folder}", "data.max_length=400", "callbacks=[checkpoint]")
+    with pytest.raises(UserError, match="the model takes 400"):
+        generate.main([str(run.path), "a" * 400, "trainer.device=cpu"])
 
 
 def test_qwens_window_counts_only_where_a_layer_uses_it():

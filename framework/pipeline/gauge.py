@@ -1,0 +1,28 @@
+"""Measures the matrix-product peak of a device, in about a tenth of a second."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+_LONG_ENOUGH_S = 4e-3
+"""For one product, so that starting it counts for little."""
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """With as many threads as torch has been given."""
+    for size in 128, 256, 512, 1024, 2048, 4096, 8192:
+        matrix = torch.full((size, size), 1 / size, device=device, dtype=dtype)
+        if (seconds := fastest(matrix.mm, matrix)) > _LONG_ENOUGH_S:
+            break
+    return 2 * size**3 / seconds
+
+
+def fastest(work: Callable[..., torch.Tensor], *arguments: object) -> float:
+    """The seconds of the best of four tries."""
+    times = []
+    for _ in range(4):
+        started = time.perf_counter()
+        float(work(*arguments).view(-1)[0])  # waits for a GPU
+        times.append(time.perf_counter() - started)
+    return min(times)
