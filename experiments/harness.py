@@ -22,12 +22,15 @@ HORSESHOE = [sys.executable, "-m", "framework"]
 class Usage:
     seconds: float
     peak_bytes: int
-    """The peak resident memory of each of the command's processes, added up. Linux only."""
+    """The peak resident memory of each of the command's processes, added up. Linux only.
+
+    Pages that they share, such as libraries and what a fork inherits, count once.
+    """
 
 
 def measure(command: Sequence[object], allowed_codes: Sequence[int] = (0,)) -> Usage:
     """Shows the command's output only if it fails."""
-    peaks: dict[int, int] = {}
+    peak = 0
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(
@@ -35,15 +38,20 @@ def measure(command: Sequence[object], allowed_codes: Sequence[int] = (0,)) -> U
         )
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
-                for member in process, *process.children(recursive=True):
-                    if peak := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{member.pid}/status").read_text()):
-                        peaks[member.pid] = int(peak[1]) * 1024
+                peak = max(peak, sum(_own_peak(member.pid) for member in (process, *process.children(recursive=True))))
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                process.wait(timeout=0.5)
+                process.wait(timeout=2)
         if process.returncode not in allowed_codes:
             log.seek(0)
             sys.exit(f"{log.read()}\nFailed: {' '.join(map(str, command))}")
-    return Usage(time.perf_counter() - started, sum(peaks.values()))
+    return Usage(time.perf_counter() - started, peak)
+
+
+def _own_peak(pid: int) -> int:
+    """Its highest resident size so far, less the share of its pages that other processes account for."""
+    text = Path(f"/proc/{pid}/status").read_text() + Path(f"/proc/{pid}/smaps_rollup").read_text()
+    sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s*(\d+) kB", text)}
+    return sizes.get("VmHWM", 0) - sizes.get("Rss", 0) + sizes.get("Pss", 0)
 
 
 def read_lines(file: Path) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Trains on the same samples with TRL's `SFTTrainer` and with Horseshoe in turn, on the CPU in fp32."""
+"""Trains on the same samples with TRL's `SFTTrainer` and with Horseshoe in turn: in fp32, or on a GPU in bf16."""
 
 import argparse
 import json
@@ -11,78 +11,93 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from experiments.harness import HORSESHOE, markdown, measure, read_lines
 
 WARM_UP_STEPS = 2
 """They fault in the optimizer's memory, and are left out of the speed."""
 
 TRL_SETTINGS = [{"per_device_train_batch_size": size} for size in (1, 2, 4, 8)]
-"""Its packing and its padding-free mode need FlashAttention, which needs a GPU."""
+"""Its packing and its padding-free mode need FlashAttention."""
 
 
 @dataclass(frozen=True)
 class Result:
     tokens_per_second: float
     peak_gb: float
+    """Of the host's memory."""
     last_loss: float
+    mfu: float
 
 
 def run(command: Sequence[object], folder: Path) -> Result:
-    usage = measure(command)
-    steps = read_lines(folder / "metrics.jsonl")
-    tokens, seconds = (
-        sum(step[key] for step in steps[WARM_UP_STEPS:]) for key in ("train/tokens", "perf/step_seconds")
-    )
-    return Result(tokens / seconds, usage.peak_bytes / 1e9, steps[-1]["train/loss"])
+    usage, steps = measure(command), read_lines(folder / "metrics.jsonl")
+    timed = steps[WARM_UP_STEPS:]
+    tokens, seconds = (sum(step[key] for step in timed) for key in ("train/tokens", "perf/step_seconds"))
+    mfu = sum(step.get("perf/mfu", 0) * step["perf/step_seconds"] for step in timed) / seconds
+    print(result := Result(tokens / seconds, usage.peak_bytes / 1e9, steps[-1]["train/loss"], mfu), flush=True)
+    return result
+
+
+def row(name: str, results: Sequence[Result], theirs: Sequence[Result]) -> list[str]:
+    def median(field: str, style: str) -> str:
+        return format(statistics.median(getattr(result, field) for result in results), style)
+
+    def ratio(field: str) -> str:
+        ratios = [getattr(a, field) / getattr(b, field) for a, b in zip(results, theirs, strict=True)]
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" * (results is not theirs)
+
+    speed, mfu = median("tokens_per_second", ".0f"), median("mfu", ".0%") * (results is not theirs)
+    return [
+        name,
+        speed,
+        ratio("tokens_per_second"),
+        mfu,
+        median("peak_gb", ".2f"),
+        ratio("peak_gb"),
+        median("last_loss", ".4f"),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="any file that data.path takes")
-    parser.add_argument("overrides", nargs="*", help="for Horseshoe's side, such as parallelism=ldt")
+    parser.add_argument(
+        "cases", nargs="*", help="each the overrides of one run, such as 'parallelism=pp parallelism.pp=2'"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=7)
-    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--lora", action="store_true", help="both sides train adapters")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trl-setting", type=json.loads, help="skips the search for TRL's fastest setting")
     options = parser.parse_intermixed_args()
     common = [f"model.path={options.model}", f"data.path={options.data}", "data.shuffle=false"]
+    alike = ["optimizer/clip=fixed", "optimizer/lr_schedule=constant", "callbacks=[]", f"trainer.steps={options.steps}"]
+    alike += ["peft=lora"] * options.lora + ["precision=bf16"] * (torch.cuda.device_count() > 0)
+    cases = options.cases or ["parallelism=single"]
 
     with tempfile.TemporaryDirectory() as scratch:
         samples = Path(scratch, "samples.jsonl")
-        listing = [*HORSESHOE, "data", *common, "--json", "--samples", str(8 * max(options.steps, WARM_UP_STEPS + 2))]
+        listing = [*HORSESHOE, "data", *common, "--json", "--samples", str(8 * max(options.steps, WARM_UP_STEPS + 1))]
         samples.write_bytes(subprocess.run(listing, check=True, stdout=subprocess.PIPE).stdout)
 
         def trl(setting: dict[str, Any], steps: int) -> Result:
             folder = Path(tempfile.mkdtemp(dir=scratch))
-            side = [sys.executable, "-m", "experiments.speed.trl_side"]
+            side = [sys.executable, "-m", "experiments.speed.trl_side", *["--lora"] * options.lora]
             return run([*side, options.model, samples, folder, steps, json.dumps(setting)], folder)
 
-        def horseshoe() -> Result:
+        def horseshoe(case: str) -> Result:
             folder = Path(tempfile.mkdtemp(dir=scratch))
-            alike = ["optimizer/clip=fixed", "optimizer/lr_schedule=constant", "trainer.device=cpu", "callbacks=[]"]
-            length = [f"trainer.steps={options.steps}", f"hydra.run.dir={folder}"]
-            return run([*HORSESHOE, "train", *common, *alike, *length, *options.overrides], folder)
+            return run([*HORSESHOE, "train", *common, *alike, f"hydra.run.dir={folder}", *case.split()], folder)
 
-        def trial(setting: dict[str, Any]) -> float:
-            speed = trl(setting, WARM_UP_STEPS + 2).tokens_per_second
-            print(f"TRL with {json.dumps(setting)}: {speed:.0f} tokens/s", flush=True)
-            return speed
+        fastest = options.trl_setting or max(TRL_SETTINGS, key=lambda s: trl(s, WARM_UP_STEPS + 1).tokens_per_second)
+        rounds = [[trl(fastest, options.steps), *map(horseshoe, cases)] for _ in range(options.rounds)]
 
-        fastest = options.trl_setting or max(TRL_SETTINGS, key=trial)
-        pairs = [(trl(fastest, options.steps), horseshoe()) for _ in range(options.pairs)]
-
-    rows = []
-    for name, field, style in (
-        ("tokens/s", "tokens_per_second", ".0f"),
-        ("peak GB", "peak_gb", ".2f"),
-        ("last loss", "last_loss", ".4f"),
-    ):
-        theirs, ours = ([getattr(pair[side], field) for pair in pairs] for side in (0, 1))
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        rows.append([name, *(format(statistics.median(values), style) for values in (theirs, ours)), spread])
-    print(f"\nMedians of {options.pairs} pairs, against TRL with {json.dumps(fastest)}\n")
-    print(markdown(["", "TRL", "Horseshoe", "ratio (range)"], rows))
+    columns = list(zip(*rounds, strict=True))
+    rows = [row(name, results, columns[0]) for name, results in zip(["TRL", *cases], columns, strict=True)]
+    print(f"\nMedians of {options.rounds} rounds, against TRL with {json.dumps(fastest)}\n")
+    print(markdown(["", "Tokens/s", "Against TRL", "MFU", "Peak GB", "Against TRL", "Last loss"], rows))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -24,6 +25,8 @@ class Timer(TrainerCallback):
         self._started = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self._started)
 
 
@@ -34,9 +37,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("steps", type=int)
     parser.add_argument("setting", type=json.loads, help="arguments of SFTConfig, as JSON")
+    parser.add_argument("--lora", action="store_true", help="with the defaults of peft=lora")
     options = parser.parse_args()
 
-    samples = read_lines(options.samples)
+    samples, cuda = read_lines(options.samples), torch.cuda.is_available()
     config = SFTConfig(
         output_dir=str(options.folder),
         max_steps=options.steps,
@@ -51,8 +55,8 @@ def main() -> None:
         weight_decay=0.01,
         max_grad_norm=1.0,
         gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
+        bf16=cuda,
+        use_cpu=not cuda,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -63,6 +67,7 @@ def main() -> None:
         config,
         train_dataset=Dataset.from_list([{"input_ids": s["input_ids"], "completion_mask": s["mask"]} for s in samples]),
         callbacks=[timer := Timer()],
+        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if options.lora else None,
     )
     trainer.train()
 

@@ -80,7 +80,9 @@ MISTAKES = {
     "model=tiny_moe +model.architecture.moe_router_group_topk=1": "megatron-core refuses it",
     "model=tiny_heterogeneous model.architecture.num_layers=6": "names layer 6, but the last is 5",
     "model=tiny_heterogeneous parallelism.tp=4": "2 and 4 key-value heads",
-    "model=tiny_moe +model.architecture.moe_router_num_groups=4 +model.architecture.moe_router_group_topk=1": "do not fit",
+    "model=tiny_moe +model.architecture.moe_router_num_groups=4 +model.architecture.moe_router_group_topk=1": (
+        "do not fit"
+    ),
     "model.architecture.layer_spec=math.sqrt": "must be a function of a layer's spec and its index",
     "+model.architecture.padding_idx=999": "is outside vocab_size=264",
     "peft=lora peft.rank=0": "peft.rank=0 must be greater than or equal to 1",

@@ -56,3 +56,16 @@ def test_a_diverged_run_stops_and_says_why(train):
 def test_a_nan_on_any_rank_reaches_the_policy(norm_type):
     for norms in [math.nan, 1.0], [1.0, math.nan], [math.inf, math.nan]:
         assert math.isnan(StepReport.combine([[0, norm, 1, 0, 0] for norm in norms], norm_type).grad_norm)
+
+
+@pytest.mark.parametrize(("peft", "passes"), [("none", 3), ("lora", 2)])
+def test_model_flops_are_those_that_a_paper_would_count(train, tmp_path, peft, passes):
+    (data := tmp_path / "one.jsonl").write_text('{"question": "Why?", "answer": "Because."}\n')
+    run = train(f"data.path={data}", f"peft={peft}", "parallelism=ldt", "trainer.peak_tflops=0.5", "trainer.steps=1")
+    (row,) = run.metrics()
+    tokens, matrices = row["train/tokens"], 64 * (128 + 64 + 256 + 128)
+    adapters = 16 * (7 * 64 + 2 * 64 + 2 * 32 + 3 * 128) * (peft == "lora")
+    layer = 2 * passes * matrices + 6 * adapters + 6 * 64 * tokens / 8
+    flops = 8 * tokens * layer + 2 * passes * 264 * 64 * row["train/supervised_tokens"]
+    assert row["perf/model_tflops"] * 1e12 * row["perf/step_seconds"] == pytest.approx(flops)
+    assert row["perf/mfu"] == pytest.approx(row["perf/model_tflops"] / (2 * 0.5))

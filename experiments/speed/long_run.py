@@ -1,0 +1,87 @@
+"""Within one run: where a step's time goes, what adaptive clipping and W&B cost of it, and whether memory grows."""
+
+import argparse
+import os
+import tempfile
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+
+import framework
+from experiments.harness import markdown
+from framework.schedules.spans import NORM
+
+KINDS = {
+    "Matrix products": ("aten::mm", "aten::addmm_"),
+    "Attention": ("attention",),
+    "AdamW": ("adamw",),
+}
+
+
+@dataclass
+class Meter(framework.Callback):
+    """Watching is the norms and counts, and all that the loop does between two steps."""
+
+    resident: list[int] = field(default_factory=list)
+    stepping_s: float = 0.0
+    norms_s: float = 0.0
+
+    priority = 9
+
+    def after_step(self, trainer: framework.Trainer) -> None:
+        if trainer.step == 1:  # which has waited for W&B to start
+            self._started = time.perf_counter()
+        else:
+            self.stepping_s += trainer.metrics["perf/step_seconds"]
+            self.norms_s += sum(span.end - span.start for span in trainer.engine.trace() if span.name == NORM)
+        self.resident.append(psutil.Process().memory_info().rss)
+        self._ended = time.perf_counter()
+
+    def after_training(self, trainer: framework.Trainer) -> None:
+        total, tenth = self._ended - self._started, len(self.resident) // 10
+        early, late = max(self.resident[:tenth]), max(self.resident)
+        print(f"Norms and counts: {self.norms_s / total:.2%} of a step; logging: {1 - self.stepping_s / total:.2%}")
+        print(f"Resident after {tenth} steps: {early / 1e9:.3f} GB; after {trainer.step}: {late / early - 1:+.1%}")
+
+
+class Profile(framework.Callback):
+    def after_step(self, trainer: Any) -> None:
+        if trainer.step == 2:
+            self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+            self._profiler.start()
+
+    def after_training(self, trainer: Any) -> None:
+        self._profiler.stop()
+        times = {event.key: event.self_cpu_time_total for event in self._profiler.key_averages()}
+        shares = {
+            kind: sum(spent for name, spent in times.items() if any(word in name for word in words))
+            / sum(times.values())
+            for kind, words in KINDS.items()
+        }
+        shares["All else"] = 1 - sum(shares.values())
+        print(markdown(list(shares), [[f"{share:.1%}" for share in shares.values()]]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="any file that data.path takes")
+    parser.add_argument("overrides", nargs="*", help="such as trainer.steps=50")
+    parser.add_argument("--profile", action="store_true", help="profile the steps after the second instead")
+    options = parser.parse_intermixed_args()
+    os.environ["WANDB_MODE"] = "offline"
+    meter = f"+callbacks.meter._target_=experiments.speed.long_run.{'Profile' if options.profile else 'Meter'}"
+    overrides = [
+        f"data.path={options.data}",
+        "callbacks=[wandb]",
+        meter,
+        f"trainer.steps={3 if options.profile else 50}",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        framework.train(framework.compose([*overrides, *options.overrides]), folder)
+
+
+if __name__ == "__main__":
+    main()
