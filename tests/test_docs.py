@@ -30,7 +30,7 @@ RUNS = [
     command
     for page in PAGES
     for command in commands(page.read_text())
-    if command[:2] in (["python", "run.py"], ["horseshoe", "plan"], ["horseshoe", "data"], ["horseshoe", "audit"])
+    if command[:2] in (["python", "run.py"], *(["horseshoe", name] for name in ("train", "plan", "data", "audit")))
     and "--config-dir" not in command
 ]
 
@@ -41,6 +41,14 @@ def test_every_command_composes(command):
     if "-m" in command:
         overrides = [override.split(",")[0] for override in overrides]
     assert read_settings(resolve(compose(overrides))).trainer.batch_size > 0
+
+
+def test_every_translated_setting_composes():
+    cells = re.findall(r"\| ([^|]*) \|$", (ROOT / "docs/translation.md").read_text(), re.MULTILINE)
+    examples = [example for cell in cells for example in re.findall(r"`(.*?)`", cell)]
+    assert len(examples) > 40
+    for example in examples:
+        read_settings(resolve(compose(example.split())))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -57,6 +65,7 @@ def test_links(page):
 @pytest.mark.parametrize(
     ("section", "holds"),
     [
+        ("An experiment", lambda run: "link/bytes" in run.metrics()[1] and (run.path / "adapter").is_dir()),
         ("A schedule", lambda run: run.identity().choices["parallelism"] == "GPipe"),
         ("A clipping policy", lambda run: run.identity().choices["optimizer/clip"] == "AutoClip"),
         ("A codec", lambda run: run.metrics()[1]["link/bytes"] < 2 * 4 * 64 * run.metrics()[1]["train/tokens"]),

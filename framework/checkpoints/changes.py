@@ -60,6 +60,10 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return notes + ["the clipping statistics start afresh"] * (not same_policy(saved["config"], now["config"]))
 
 
+def same_optimizer(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    return saved["optimizer"]["_target_"] == now["optimizer"]["_target_"]
+
+
 def same_policy(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return _policy(saved) == _policy(now)
 

@@ -1,12 +1,13 @@
 """Reads `model.architecture`, and refuses what contradicts itself or is not run."""
 
-import difflib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
+from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
-from framework.components import checked
+from framework.components import checked, unknown_key
 from framework.errors import UserError
 from framework.model.architecture import TRAINING_ONLY, Architecture
 
@@ -50,9 +51,7 @@ def adjust_architecture(pretrained: Architecture, given: Mapping[str, Any]) -> t
     """Applies the fields for training. Also returns the settings that the model's config overrules."""
     own, others = _sorted_out(given)
     if foreign := [*others, *own.keys() & {"layer_spec"}]:
-        close = difflib.get_close_matches(foreign[0], TRAINING_ONLY, n=1, cutoff=0.8)
-        way_out = f"Did you mean {KEY}.{close[0]}?" if close else "Leave it out, or set model.path=null."
-        raise UserError(f"{KEY}.{foreign[0]} cannot be set for a model whose config.json decides. {way_out}")
+        raise UserError(f"{KEY}.{foreign[0]} is not for a pretrained model. Leave it out, or set model.path=null.")
     wished = checked(Architecture, asdict(pretrained) | own, KEY)
     usable = [name for name in TRAINING_ONLY if pretrained.num_moe_experts or not name.startswith("moe_")]
     adjusted = replace(pretrained, **{name: getattr(wished, name) for name in usable})
@@ -69,11 +68,23 @@ def _sorted_out(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     known, others = {spec.name for spec in fields(Architecture)} - {"other_fields"}, {}
     for name in [name for name in own if name not in known]:
         value, reason = own.pop(name), next((why for like, why in _REFUSED.items() if re.search(like, name)), None)
+        if name not in (offered := _megatrons_fields()):
+            raise UserError(
+                unknown_key(f"{KEY}.{name}", known | offered | {"seq_len_interpolation_factor"}, listed=False)
+            )
         if reason is None:
             others[name] = value
         elif str(value) not in _OFF:
             raise UserError(f"{KEY}.{name}={value} {reason}.")
     return own, others
+
+
+def _megatrons_fields() -> set[str]:
+    """Those of `TransformerConfig`, from its source. To import it would take ten seconds to find a typing error."""
+    folder = Path(str(distribution("megatron-core").locate_file("megatron/core")))
+    source = (folder / "model_parallel_config.py").read_text("utf-8")
+    source += (folder / "transformer/transformer_config.py").read_text("utf-8").partition("\nclass MLA")[0]
+    return set(re.findall(r"^    (\w+): ", source, re.MULTILINE))
 
 
 def contradictions(model: Architecture) -> Iterator[str]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from framework.components import checked, unknown_key
+from framework.components import checked
 from framework.errors import UserError
 from framework.model.architecture import Architecture
 from framework.model.consistency import KEY
@@ -69,8 +69,6 @@ def varied(config: TransformerConfig, **changes: Any) -> TransformerConfig:
 def _other_fields(architecture: Architecture, usual: TransformerConfig) -> dict[str, Any]:
     annotations, others = typing.get_type_hints(TransformerConfig) if architecture.other_fields else {}, {}
     for name, value in architecture.other_fields.items():
-        if name not in annotations:
-            raise UserError(unknown_key(f"{KEY}.{name}", {*annotations, *vars(architecture)}, listed=False))
         others[name] = checked(annotations[name], value, f"{KEY}.{name}")
         if name not in _READ and others[name] != getattr(usual, name) and not architecture.layer_spec:
             raise UserError(

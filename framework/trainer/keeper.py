@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoints import files
+from framework.checkpoints.changes import same_optimizer
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.record import Record
 from framework.errors import HorseshoeError, UserError
@@ -75,7 +76,9 @@ class Keeper:
             if path.name.startswith("step") or not self._origin:  # Of two rescues, the later is often not whole.
                 self._pass_over(path, fault)
 
-        self._commands.ask("load", step=chosen.step if chosen else 0, initial=chosen is None)
+        # Only a run that does not train may have another optimizer, which could make nothing of the old one's state.
+        same = chosen is not None and same_optimizer(chosen.content["config"], self._job.config)
+        self._commands.ask("load", step=chosen.step if chosen else 0, initial=chosen is None, with_optimizer=same)
         for path in self._folders.own.glob("step-*"):
             with contextlib.suppress(Damaged):
                 kept = Record.read(path)

@@ -128,7 +128,7 @@ class Storage:
         return self._site.collect(faults)
 
     @torch.no_grad()
-    def _load(self, step: int, initial: bool) -> Frame:
+    def _load(self, step: int, initial: bool, with_optimizer: bool) -> Frame:
         """The initial weights, or the checkpoint that was checked last."""
         seed_default(self._site.device, self._job.settings.seed, step)
         if self._job.settings.link.site == "cloud":
@@ -139,7 +139,8 @@ class Storage:
             assert self._checked is not None
             states = {}
             for name, holding in self._holdings.trained.items():
-                states[holding.master] = state = self._checked.read(name, holding.piece)
+                state = self._checked.read(name, holding.piece, only=None if with_optimizer else WEIGHT)
+                states[holding.master] = state
                 holding.master.copy_(state.pop(WEIGHT))
             self._updater.load_state(states)
             self._holdings.follow_masters()

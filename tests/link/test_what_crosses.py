@@ -19,7 +19,7 @@ FIELDS = {
         "step": {"step", "lengths", "order", "norm_type", "loss_scale"},
         "evaluate": {"step", "lengths"},
         "open": {"run_ids", "attempt"},
-        "load": {"step", "initial"},
+        "load": {"step", "initial", "with_optimizer"},
         "save": {"step", "in_background"},
         "saved": set(),
         "probe": set(),

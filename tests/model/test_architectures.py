@@ -1,16 +1,19 @@
 """Architectures from config: against `transformers` where it has the like, and else against a plain model."""
 
+import dataclasses
 import functools
 import math
 import re
 
 import pytest
 import torch
+from megatron.core.transformer import TransformerConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import UserError
 from framework.cli import export, generate
 from framework.config import compose, read_settings, resolve
+from framework.model.consistency import _megatrons_fields
 from framework.model.microbatch import Microbatch
 from framework.model.source import find_model
 from framework.model.weights import initializer, split
@@ -218,7 +221,11 @@ def test_of_a_pretrained_model_only_the_fields_for_training_can_be_set(models, c
     for field, message in (
         ("fp8=hybrid", "FP8"),
         ("hiden_dropout=0.1", "hidden_dropout"),
-        ("layer_spec=a.b", "cannot be"),
+        ("layer_spec=a.b", "is not for"),
     ):
         with pytest.raises(UserError, match=message):
             pretrained(field)
+
+
+def test_the_fields_that_are_offered_are_those_of_megatrons_config():
+    assert _megatrons_fields() == {field.name for field in dataclasses.fields(TransformerConfig)}

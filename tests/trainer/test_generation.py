@@ -5,6 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from framework import UserError
+from framework.cli import generate
 from framework.cli.generate import main
 from framework.terminal import printable
 from tests import oracle
@@ -63,3 +64,9 @@ def test_generate_answers_from_a_checkpoint_under_another_layout(train, models, 
     assert capfd.readouterr().out == printable(greedy(run.path / "hf", messages, 12)) + "\n"
     with pytest.raises(UserError, match="is no checkpoint"):
         main([str(tmp_path), "Hello"])
+
+
+def test_a_checkpoint_of_any_optimizer_answers(train):
+    sgd = "optimizer._target_=torch.optim.SGD", "~optimizer.betas", "~optimizer.eps", "+optimizer.momentum=0.9"
+    run = train(*sgd, "callbacks=[checkpoint]")
+    assert generate.main([str(run.path), "Hello", "--max-tokens=1", "trainer.device=cpu"]) == 0

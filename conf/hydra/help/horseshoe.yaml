@@ -8,6 +8,7 @@ template: |
     python run.py +exp=ldt_sft
     python run.py +exp=ldt_sft data.path=mine.jsonl trainer.steps=100
     python run.py +exp=ldt_sft hydra.run.dir=outputs/mine trainer.resume=auto
+    python run.py +exp=ldt_sft peft=lora optimizer.lr=1e-3
     python run.py model=tiny parallelism=dualpipev
     python run.py --multirun +exp=ldt_sft optimizer.clip.ema_decay=0.9,0.99,0.999
 
