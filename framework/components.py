@@ -43,6 +43,17 @@ def build(base: type[T], component: Component, key: str, **extra: Any) -> T:
     return built
 
 
+def imported(name: str, key: str) -> Any:
+    """What the qualified name at `key` stands for."""
+    try:
+        return get_object(name)
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"{key}={name} cannot be imported: {error.__cause__ or error}. "
+            "Its module must be installed, or lie in the working folder."
+        ) from None
+
+
 def unknown_key(key: str, known: Iterable[str] = (), listed: bool = True) -> str:
     section, _, name = key.rpartition(".")
     names = sorted(known)
@@ -55,13 +66,7 @@ def unknown_key(key: str, known: Iterable[str] = (), listed: bool = True) -> str
 def _target(component: Component, key: str) -> Callable[..., Any]:
     if "_target_" not in component:
         raise UserError(f"{key} has settings but no _target_. Choose it in its group, or give it a _target_.")
-    try:
-        return get_object(component["_target_"])
-    except (ImportError, ValueError) as error:
-        raise UserError(
-            f"{key}._target_={component['_target_']} cannot be imported: {error.__cause__ or error}. "
-            "Its module must be installed, or lie in the working folder."
-        ) from None
+    return imported(component["_target_"], f"{key}._target_")
 
 
 def _checked_arguments(

@@ -1,4 +1,4 @@
-"""From Hydra's config to typed settings. Hydra goes no further than this module and the command line."""
+"""From Hydra's config to typed settings. What is built from those knows nothing of Hydra."""
 
 from collections.abc import Sequence
 from dataclasses import fields
@@ -12,8 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from framework.components import checked, unknown_key
 from framework.errors import UserError
-from framework.run_folder import flatten
-from framework.settings import OptimizerSettings, ParallelismSettings, Settings
+from framework.settings import OptimizerSettings, ParallelismSettings, Settings, flatten
 
 _PACKAGE = Path(__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -85,6 +84,10 @@ def choices(config: dict[str, Any]) -> dict[str, str]:
         target = str(flat.get(f"{group.replace('/', '.')}._target_"))
         options = (file.stem for file in (CONF / group).glob("*.yaml") if f"_target_: {target}\n" in file.read_text())
         named[group] = next(options, target.rpartition(".")[2])
+    codec = {key.removeprefix("link.codec."): value for key, value in flat.items() if key.startswith("link.codec.")}
+    # Two codecs share a class, so all their keys count.
+    options = (file.stem for file in (CONF / "link/codec").glob("*.yaml") if OmegaConf.load(file) == codec)
+    named["link/codec"] = next(options, str(codec.get("_target_")).rpartition(".")[2])
     return named
 
 

@@ -65,3 +65,5 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, reason: str, summary: dict[str, Any]) -> None:
         super().__init__(reason)
         self.summary = summary
+        self.place = ""
+        """The override that names the folder in which to go on."""

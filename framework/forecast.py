@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from framework.link.codecs import token_bytes
 from framework.model.architecture import StageLayers
-from framework.placement import Placement, Workload, count_microbatches
+from framework.placement import Placement, Workload
 from framework.schedules import Schedule
 from framework.schedules.checker import check
+from framework.schedules.choice import count_microbatches
 from framework.schedules.simulator import Simulation, simulate
 from framework.schedules.spans import UPDATE, Span
 from framework.settings import Settings

@@ -6,7 +6,6 @@ import math
 import os
 import secrets
 import socket
-import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ from typing import IO, Any
 import yaml
 
 from framework.errors import UserError
+from framework.metrics import figures
+from framework.settings import flatten
 
 FORMAT = 1
 EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 3}
@@ -153,40 +154,6 @@ class RunFolder:
             print(text, end="", file=file, flush=True)
             os.fsync(file.fileno())
         partial.replace(self.path / name)
-
-
-def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """What a run's metrics come to."""
-    steps = [row for row in metrics if "train/tokens" in row]
-    speeds = [row["perf/tokens_per_second"] for row in steps]
-    return {
-        "steps": steps[-1]["step"] if steps else 0,
-        "clipped_steps": sum(map(was_clipped, steps)),
-        "dropped_steps": sum(map(was_dropped, steps)),
-        "overflowed_steps": sum(row.get("precision/overflow", 0) for row in steps),
-        "tokens_per_second": statistics.median(speeds) if speeds else None,
-        "initial": {
-            name: value for row in metrics if row["step"] == 0 for name, value in row.items() if name != "step"
-        },
-        "final": {name: value for row in metrics for name, value in row.items() if name != "step"},
-    }
-
-
-def was_clipped(row: Mapping[str, Any]) -> bool:
-    return row.get("clip/clip_coef", 1) != 1
-
-
-def was_dropped(row: Mapping[str, Any]) -> bool:
-    """By the clipping policy, which never hears of an overflow of fp16."""
-    return bool(row["clip/zero_grad_flag"] and not row.get("precision/overflow"))
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A config by the keys that the command line uses."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
-    return flat
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:

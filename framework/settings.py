@@ -1,5 +1,6 @@
 """The shape of a run's settings. Their defaults and descriptions live in `conf/`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -106,7 +107,7 @@ class ParallelismSettings:
     zero_stage: Annotated[int, Field(ge=0, le=3, strict=True)]
     optimizer_replicas: Count
     elastic: bool
-    regrow_s: Positive | None
+    regrow_after_s: Positive | None
     schedule: Component
     edge_tp: Count = 1  # Only a schedule with a link has these two.
     edge_dp: Count = 1
@@ -176,3 +177,11 @@ class Settings(RankSettings):
 
     def for_ranks(self) -> RankSettings:
         return RankSettings(**{shared.name: getattr(self, shared.name) for shared in fields(RankSettings)})
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A config by the keys that the command line uses."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat

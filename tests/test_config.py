@@ -7,7 +7,7 @@ import pytest
 import framework
 from framework.config import CONF, choices, compose, read_settings, resolve
 from framework.launch.checks import check_settings
-from framework.run_folder import flatten
+from framework.settings import flatten
 
 OVERLAYS = [[], *([f"+exp={file.stem}"] for file in sorted(CONF.glob("exp/*.yaml")))]
 OPTIONS = [

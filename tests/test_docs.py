@@ -77,7 +77,7 @@ def test_links(page):
 def test_extending_from_a_folder_of_ones_own(tmp_path, section, holds):
     text = (ROOT / "docs/extending.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
     for block in blocks(text, "(?:python|yaml)"):
-        file = tmp_path / block.splitlines()[0].removeprefix("# ")
+        file = tmp_path / re.search(r"^# (\S+)$", block, re.MULTILINE)[1]
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(block)
     for program, *arguments in commands(text):

@@ -2,10 +2,12 @@ import itertools
 
 import pytest
 
+from framework.balance import place
 from framework.config import compose, read_settings, resolve
 from framework.grid import Grid
 from framework.model.source import find_model
-from framework.placement import Placement, Workload, build_schedule, count_microbatches, place
+from framework.placement import Placement, Workload
+from framework.schedules.choice import build_schedule, count_microbatches
 
 WORKLOAD = Workload(sample_tokens=100, supervised_share=0.5)
 

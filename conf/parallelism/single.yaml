@@ -11,4 +11,4 @@ dp: 1  # data-parallel replicas
 zero_stage: 0  # they share out 1: the optimizer's state, 2: also the gradients, 3: also the weights
 optimizer_replicas: 1  # whole copies of what they share out
 elastic: false  # go on with fewer replicas when one dies
-regrow_s: 600  # without torchrun: when to try the lost ones again; null: never
+regrow_after_s: 600  # without torchrun: when to try the lost ones again; null: never

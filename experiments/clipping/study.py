@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from experiments.harness import HORSESHOE, markdown, measure
-from framework.run_folder import EXIT_CODES, RunFolder, was_clipped
+from framework.metrics import was_clipped
+from framework.run_folder import EXIT_CODES, RunFolder
 
 POLICIES = {
     **{name: [f"optimizer/clip={name}"] for name in ("fixed", "adaptive", "none", "reference", "zclip")},

@@ -19,7 +19,7 @@ def main(workload: Workload) -> None:
     for level in LEVELS:
         with contextlib.redirect_stdout(io.StringIO()):
             audit.main([*workload.overrides, f"link.noise={level}", "--depths=", "--to", str(picture)])
-        (shares,) = json.loads(picture.with_suffix(".json").read_text())["cuts"]
+        (shares,) = json.loads(picture.with_suffix(".png.json").read_text())["cuts"]
         trained = workload.run(*SHORT, f"link.noise={level}", "callbacks=[evaluate,checkpoint]")
         at_home = (
             workload.run(*SHORT, f"trainer.resume={trained.path}", "trainer.skip_train=true") if level else trained

@@ -12,7 +12,7 @@ from experiments.harness import HORSESHOE, markdown, measure, read_lines
 from experiments.schedules.workload import LDT, PP, SAMPLE_TOKENS, common_overrides
 from framework import Callback, Trainer
 from framework.schedules.simulator import simulate
-from framework.trainer.reports import StepReport, timings
+from framework.trainer.reports import slowest, timings
 
 WARM_UP_STEPS = 2
 PREDICT = "+callbacks.predict._target_=experiments.schedules.slow_link.Predict"
@@ -24,7 +24,7 @@ class Predict(Callback):
     def after_step(self, trainer: Trainer) -> None:
         topology, spans = trainer.job.ranks.placement.topology, trainer.engine.trace()
         ranks = [[span for span in spans if span.rank == rank] for rank in range(topology.ranks)]
-        seconds = StepReport.combine([[0, 0, 0, 0, *timings(own, topology.stages)] for own in ranks], 2).seconds
+        seconds = slowest([timings(own, topology.stages) for own in ranks])
         costs = replace(trainer.dispatcher.costs(SAMPLE_TOKENS), update=seconds.update)
         order = [[span.action for span in own if span.action] for own in ranks]
         trainer.metrics["predicted_seconds"] = simulate(order, topology, costs).step_seconds

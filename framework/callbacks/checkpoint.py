@@ -27,7 +27,7 @@ class Checkpoint(Callback):
     def before_training(self, trainer: Trainer) -> None:
         trainer.keeper.retain(self.keep, self.keep_best, self.copy_cloud)
         trainer.keeper.check_folders()
-        self._latest = time.monotonic()
+        self._latest, self._has_saved = time.monotonic(), False
 
     def after_step(self, trainer: Trainer) -> None:
         due = (
@@ -37,10 +37,11 @@ class Checkpoint(Callback):
         )
         if due and trainer.step < trainer.total_steps and not trainer.stop_reason:  # The last is saved below.
             trainer.save(in_background=True)
-            self._latest = time.monotonic()
+            self._latest, self._has_saved = time.monotonic(), True
 
     def after_training(self, trainer: Trainer) -> None:
-        if trainer.total_steps and (trainer.stop_reason or self._saves_weights(trainer) or self.every):
+        has_saved = self._has_saved or trainer.keeper.newest()  # That one must not pass for the run's result.
+        if trainer.total_steps and (trainer.stop_reason or self._saves_weights(trainer) or self.every or has_saved):
             trainer.save()
 
     def _saves_weights(self, trainer: Trainer) -> bool:

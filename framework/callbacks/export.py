@@ -17,7 +17,7 @@ class Export(Callback):
 
     dtype: DType
     in_sweeps: bool
-    merged: bool = True
+    merged: bool
 
     priority = -2  # The checkpoint comes first.
 

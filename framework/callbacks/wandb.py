@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from framework.reports.tracking import Tracking, end_run, start_run
-from framework.run_folder import EXIT_CODES, flatten
+from framework.run_folder import EXIT_CODES
+from framework.settings import flatten
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.architecture import TRAINING_ONLY, Architecture
-from framework.run_folder import flatten
+from framework.settings import flatten
 
 _FIXED = {
     "seed": "the data order",

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from framework.audit.texts import Truth, microbatches, unrelated_samples
-from framework.cli.overrides import parser_with_overrides, settings_from
+from framework.balance import place
+from framework.cli.overrides import parser_with_overrides, picture, settings_from
 from framework.components import build
 from framework.data.batches import IGNORED, epoch_order
 from framework.data.dataset import load_dataset
 from framework.errors import UserError
 from framework.launch.checks import check_settings, checked_weight_files
 from framework.model.tokenizer import Tokenizer, load_tokenizer
-from framework.placement import place
 from framework.reports.tables import table
 from framework.settings import NoPeft
 from framework.terminal import complain, console, printable
@@ -99,19 +99,20 @@ def main(arguments: Sequence[str]) -> int:
         {"first_layers": cut[0], "last_layers": cut[1], **shares[cut], "probe_of_answers": as_inputs[cut]}
         for cut in cuts
     ]
+    figures = options.to.with_name(f"{options.to.name}.json")
     try:
         draw_leakage(shares, control, COLUMNS, options.to)
-        options.to.with_suffix(".json").write_text(json.dumps({"cuts": results, "control": control}, indent=2) + "\n")
+        figures.write_text(json.dumps({"cuts": results, "control": control}, indent=2) + "\n")
     except OSError as error:
         raise UserError(f"--to {options.to} cannot be written: {error.strerror}.") from None
-    say(printable(f"Plot   {options.to}, with its figures in {options.to.with_suffix('.json')}"))
+    say(printable(f"Plot   {options.to}, with its figures in {figures}"))
     return 0
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = parser_with_overrides("audit", __doc__)
     parser.add_argument(
-        "--to", type=Path, default=Path("audit.png"), metavar="FILE", help="the plot: .png, .svg or .pdf"
+        "--to", type=picture, default=Path("audit.png"), metavar="FILE", help="the plot: .png, .svg or .pdf"
     )
     parser.add_argument(
         "--depths",
@@ -123,8 +124,6 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--practice-text", type=Path, metavar="FILE", help="public text for the attacker to learn from")
     parser.add_argument("--practice-tokens", type=int, default=24576, metavar="N", help="default: 24576")
     options = parser.parse_intermixed_args(arguments)
-    if options.to.suffix not in (".png", ".svg", ".pdf") or not options.to.parent.is_dir():
-        parser.error("--to must end in .png, .svg or .pdf, and be in a folder that exists")
     if options.samples < 1 or options.practice_tokens < 1:
         parser.error("--samples and --practice-tokens must be at least 1")
     return options

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.record import Record, checkpoints_at
+from framework.cli.overrides import parser_with_overrides
 from framework.config import compose, resolve
 from framework.errors import UserError
 from framework.launch.run import launch
@@ -42,17 +43,14 @@ class Answer(Callback):
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser("horseshoe generate", description=__doc__)
-    parser.add_argument(
+    first = argparse.ArgumentParser(add_help=False)
+    first.add_argument(
         "checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a run folder for its newest"
     )
-    parser.add_argument("prompt", metavar="PROMPT")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY=VALUE", help="as for `horseshoe train`, such as parallelism=pp"
-    )
+    first.add_argument("prompt", metavar="PROMPT")
+    parser = parser_with_overrides("generate", __doc__, first)
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="of the answer; default: 256")
-    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of configs of your own")
     options = parser.parse_intermixed_args(arguments)
     if options.max_tokens < 1:
         parser.error("--max-tokens must be at least 1")

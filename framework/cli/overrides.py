@@ -1,13 +1,16 @@
-"""For the commands that take a run's overrides and do not start it."""
+"""For the commands other than `train` that take a run's overrides."""
 
 import argparse
+from pathlib import Path
 
 from framework.config import compose, read_settings, resolve
 from framework.settings import Settings
 
 
-def parser_with_overrides(command: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"horseshoe {command}", description=description)
+def parser_with_overrides(
+    command: str, description: str | None, *first: argparse.ArgumentParser
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"horseshoe {command}", description=description, parents=first)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for `horseshoe train`")
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of configs of your own")
     return parser
@@ -15,3 +18,10 @@ def parser_with_overrides(command: str, description: str | None) -> argparse.Arg
 
 def settings_from(options: argparse.Namespace) -> Settings:
     return read_settings(resolve(compose(options.overrides, options.config_dir)))
+
+
+def picture(text: str) -> Path:
+    """The type of an argument that names a picture to be drawn."""
+    if (file := Path(text)).suffix not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
+        raise argparse.ArgumentTypeError("must end in .png, .svg or .pdf, and be in a folder that exists")
+    return file

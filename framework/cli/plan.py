@@ -5,14 +5,15 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework.cli.overrides import parser_with_overrides, settings_from
+from framework.balance import place
+from framework.cli.overrides import parser_with_overrides, picture, settings_from
 from framework.data.dataset import load_dataset
 from framework.errors import UserError
 from framework.forecast import Forecast, Rates, forecast
 from framework.launch.checks import Checked, check_settings
 from framework.launch.seats import assign_seats, this_machine
 from framework.model.tokenizer import load_tokenizer
-from framework.placement import Placement, Workload, place
+from framework.placement import Placement, Workload
 from framework.reports.tables import amount, placement_table
 from framework.settings import Settings
 from framework.terminal import console, printable
@@ -56,7 +57,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     parser = parser_with_overrides("plan", __doc__)
     parser.add_argument(
-        "--to", type=Path, default=Path("plan.png"), metavar="FILE", help="the timeline: .png, .svg or .pdf"
+        "--to", type=picture, default=Path("plan.png"), metavar="FILE", help="the timeline: .png, .svg or .pdf"
     )
     paper = parser.add_argument_group(
         "on paper",
@@ -72,8 +73,6 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--supervised-share", type=positive, default=0.5, metavar="X", help="with --sample-tokens; default: 0.5"
     )
     options = parser.parse_intermixed_args(arguments)
-    if options.to.suffix not in (".png", ".svg", ".pdf"):
-        parser.error("--to must end in .png, .svg or .pdf")
     if options.supervised_share > 1:
         parser.error("--supervised-share cannot be over 1")
     return options

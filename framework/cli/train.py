@@ -40,11 +40,10 @@ def main(arguments: Sequence[str]) -> int:
     except HorseshoeError as error:
         return report(error)
     except Stopped as stopped:
-        place = stopped.__notes__[0]
-        if stopped.summary["status"] == "finished" and place.startswith("hydra.run"):
+        if stopped.summary["status"] == "finished" and stopped.place.startswith("hydra.run"):
             return EXIT_CODES["finished"]
         if crew.leads:
-            complain(f"{stopped} To go on:\n  {_resuming_command(arguments, place)}", "Stopped")
+            complain(f"{stopped} To go on:\n  {_resuming_command(arguments, stopped.place)}", "Stopped")
         return EXIT_CODES["stopped"]
     finally:
         crew.leave()
@@ -91,7 +90,7 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
             _check_restartable(resolved, details)
         summary = launch(resolved, folder, identity)
     except Stopped as stopped:
-        stopped.add_note(
+        stopped.place = (
             f"hydra.sweep.dir={_quoted(folder.path.parent)}" if in_sweep else f"hydra.run.dir={_quoted(folder.path)}"
         )
         raise

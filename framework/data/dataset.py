@@ -18,7 +18,7 @@ from framework.data.masks import Renderer
 from framework.data.samples import Samples, write_samples
 from framework.data.sources import Source
 from framework.data.templates import choose_template, knows_chatml
-from framework.data.tokenising import Ledger, Tokeniser
+from framework.data.tokenising import Ledger, SampleMaker
 from framework.errors import UserError
 from framework.model.tokenizer import Tokenizer
 from framework.placement import Workload
@@ -84,8 +84,8 @@ def load_dataset(
     for part, files in sources.items():
 
         def fill(folder: Path, part: str = part) -> None:
-            tokeniser = Tokeniser(Renderer(tokenizer, settings.template_args), settings, max_length, advice)
-            _tokenise(tokeniser, sources[part], PART_NAMES[part], folder)
+            maker = SampleMaker(Renderer(tokenizer, settings.template_args), settings, max_length, advice)
+            _tokenise(maker, sources[part], PART_NAMES[part], folder)
 
         key = hashlib.sha256(json.dumps([recipe, [file.fingerprint() for file in files]]).encode()).hexdigest()
         folder = _cached(cache / key[:32], fill)
@@ -129,7 +129,7 @@ def _cached(folder: Path, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _tokenise(tokeniser: Tokeniser, sources: Sequence[Source], name: str, folder: Path) -> None:
+def _tokenise(maker: SampleMaker, sources: Sequence[Source], name: str, folder: Path) -> None:
     console = Console(stderr=True)
     columns = (
         TextColumn("{task.description}"),
@@ -139,8 +139,8 @@ def _tokenise(tokeniser: Tokeniser, sources: Sequence[Source], name: str, folder
     )
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(f"Tokenising the {name} data", total=None)
-        write_samples(folder, tokeniser.samples(sources, lambda records: progress.update(task, completed=records)))
-    ledger = tokeniser.ledger
+        write_samples(folder, maker.samples(sources, lambda records: progress.update(task, completed=records)))
+    ledger = maker.ledger
     if not ledger.used:
         reasons = "; ".join(f"{count:,} with {reason}" for reason, count in ledger.dropped.items())
         raise UserError(

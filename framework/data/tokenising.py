@@ -31,7 +31,7 @@ class Ledger:
 
 
 @dataclass
-class Tokeniser:
+class SampleMaker:
     renderer: Renderer
     settings: DataSettings
     max_length: int

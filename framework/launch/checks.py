@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from framework.balance import check_layers
 from framework.components import build
 from framework.data.sources import Source, find_sources
 from framework.grid import Grid, check_replicas, check_tensor_split
@@ -10,9 +11,9 @@ from framework.link.addresses import check_link
 from framework.model.source import ModelSource, find_model
 from framework.optim.clipping import ClipPolicy
 from framework.optim.lr_schedules import LrSchedule
-from framework.placement import build_schedule, check_layers, check_microbatches, count_microbatches
 from framework.schedules import Costs, Schedule, Topology
 from framework.schedules.checker import check
+from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
 from framework.settings import Settings
 from framework.trainer.callback import build_callbacks
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
-from framework.launch.lifeline import Abort, Beat, Failure, Hello, Stop
+from framework.launch.lifeline import SILENT, Abort, Beat, Failure, Hello, Stop
 from framework.launch.process import Assignment, run_rank
 from framework.launch.signals import handling_stops
 
@@ -77,7 +77,7 @@ class Child:
         if code and not self.failure:
             hint = " The machine may be out of memory." * (code == -signal.SIGKILL)
             how = f"exited with code {code}." if code > 0 else f"was killed by {signal.Signals(-code).name}.{hint}"
-            self.failure = Failure(0.0, self.rank, how)
+            self.failure = Failure(SILENT, self.rank, how)
         return code is None
 
     def tell(self, message: Stop | Abort) -> None:

@@ -56,7 +56,11 @@ class Capacity:
         self.lost_replicas, self._since = self.full.dp - int(replicas), math.inf
 
     def stop_reason(self) -> str | None:
-        due = self.lost_replicas and self.full.regrow_s and time.monotonic() - self._since >= self.full.regrow_s
+        due = (
+            self.lost_replicas
+            and self.full.regrow_after_s
+            and time.monotonic() - self._since >= self.full.regrow_after_s
+        )
         return REGROWING if due else None
 
     def regrow(self) -> None:

@@ -36,10 +36,14 @@ class Cause(enum.StrEnum):
     RESHAPED = "Reshaped"
 
 
+SILENT, ABSENT, STUCK = 0.0, 0.5, 1.0
+"""Times before any that a rank reports: of one that died or froze, went with its launcher, or kept others waiting."""
+
+
 @dataclass(frozen=True, order=True)
 class Failure:
     time: float
-    """The earliest failure is the cause of the others. It is 0 for a rank that could not say a word."""
+    """The earliest failure is the cause of the others. What a launcher finds has one of the times above."""
     rank: int
     description: str
     traceback: str = ""

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from framework.balance import place
 from framework.checkpoints.changes import changes
 from framework.checkpoints.folders import Folders
 from framework.checkpoints.record import Record
@@ -22,10 +23,10 @@ from framework.launch.elastic import fit_world
 from framework.launch.seats import assign_seats, find_machines
 from framework.model.source import ModelSource, fingerprint
 from framework.model.tokenizer import load_tokenizer
-from framework.placement import Workload, place
-from framework.run_folder import Identity, RunFolder, flatten
+from framework.placement import Workload
+from framework.run_folder import Identity, RunFolder
 from framework.schedules import Topology
-from framework.settings import ParallelismSettings, Settings
+from framework.settings import ParallelismSettings, Settings, flatten
 from framework.trainer.job import Job, RankJob
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)

@@ -12,7 +12,8 @@ from framework.launch.attempts import Attempts
 from framework.launch.crew import find_crew
 from framework.launch.preparation import prepare
 from framework.launch.signals import StopRequest, handling_stops
-from framework.run_folder import Identity, RunFolder, flatten
+from framework.run_folder import Identity, RunFolder
+from framework.settings import flatten
 from framework.terminal import console, printable, short_path
 
 
@@ -20,7 +21,8 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     """Runs `config` with `folder` as its run folder, and returns what summary.json holds.
 
     Raises `UserError` for a mistake in the settings or the data, `RunFailed` if a rank fails, and
-    `KeyboardInterrupt` once a signal has stopped the run. The ranks import the calling script, so it must do
+    `KeyboardInterrupt` once a signal or an outage of the link has stopped the run.
+    The ranks import the calling script, so it must do
     its work under `if __name__ == "__main__":`.
     """
     path, resolved = Path(folder).resolve(), resolve(config)

@@ -24,7 +24,7 @@ def this_machine(ranks: Iterable[int]) -> Machine:
     import torch
 
     gpus = torch.cuda.device_count()  # asks the driver's management library, and does not initialise CUDA
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         cores = max(1, int(limit)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Under torchrun, it is for each rank.
     return Machine(list(ranks), list(range(gpus)), cores)

@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 from framework.errors import RunFailed
 from framework.launch.children import Child
 from framework.launch.crew import Crew
-from framework.launch.lifeline import GRACE_S, Abort, Cause, Failure, Stop
+from framework.launch.lifeline import ABSENT, GRACE_S, SILENT, STUCK, Abort, Cause, Failure, Stop
 from framework.launch.process import Assignment
 from framework.launch.signals import stop_reason
 from framework.trainer.job import Job, RankJob
@@ -45,7 +45,7 @@ class Supervisor:
                 try:
                     failure = self._watch()
                 except RunFailed as error:  # The crew is out of reach.
-                    failure = Failure(0.0, self._first + self._crew.rank, f"has lost the others: {error}")
+                    failure = Failure(SILENT, self._first + self._crew.rank, f"has lost the others: {error}")
                 if failure:
                     self._abort(failure)
                 return failure
@@ -66,7 +66,7 @@ class Supervisor:
             limit_s = min(_FROZEN_SHARE * self._timeout_s, _HURRIED_S if stops else self._timeout_s)
             if (neighbour := crew.silent_neighbour(limit_s)) is not None:
                 self._post_failure(
-                    Failure(0.0, self._first + neighbour, f"has gone: its launcher was silent for {limit_s:.3g} s.")
+                    Failure(SILENT, self._first + neighbour, f"has gone: its launcher was silent for {limit_s:.3g} s.")
                 )
             if crew.notices("failed"):
                 return self._find_cause()
@@ -78,7 +78,7 @@ class Supervisor:
         for child in self._children:
             if child in running and child.silent_s > _FROZEN_SHARE * self._timeout_s:
                 child.failure = Failure(
-                    0.0, child.rank, f"is frozen: it gave no sign of life for {child.silent_s:.0f} s."
+                    SILENT, child.rank, f"is frozen: it gave no sign of life for {child.silent_s:.0f} s."
                 )
                 child.process.kill()
             for comes_back in child.hellos:
@@ -99,13 +99,15 @@ class Supervisor:
         for child in running if _TIMED_OUT.search(first.description) else ():
             if child.stuck_s > self._timeout_s / 2:
                 stuck = f"has been at {child.beat.place} for {child.stuck_s:.0f} s, and the others gave up waiting."
-                self._post_failure(Failure(1.0, child.rank, f"{stuck} If it is merely slow, raise trainer.timeout_s."))
+                self._post_failure(
+                    Failure(STUCK, child.rank, f"{stuck} If it is merely slow, raise trainer.timeout_s.")
+                )
         self._crew.post("present", self._crew.rank)
         launchers, deadline = set(range(self._crew.world_size or 1)), time.monotonic() + _ROLL_CALL_S
         while (absent := launchers - set(self._crew.notices("present"))) and time.monotonic() < deadline:
             time.sleep(0.05)
         return min(
-            self._failures() + [Failure(0.5, self._first + rank, "has gone with its launcher.") for rank in absent]
+            self._failures() + [Failure(ABSENT, self._first + rank, "has gone with its launcher.") for rank in absent]
         )
 
     def _abort(self, failure: Failure) -> None:

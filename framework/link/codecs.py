@@ -55,18 +55,18 @@ class Rotated(Codec):
     """
 
     bits: Literal[4, 8]
-    group: Literal[16, 32, 64]
+    group_size: Literal[16, 32, 64]
 
     def encode(self, tensor: Tensor) -> dict[str, Tensor]:
         blocks = F.pad(tensor.float().flatten(), (0, -tensor.numel() % _BLOCK)).view(-1, _BLOCK)
-        groups, middle = (blocks @ _hadamard(tensor.device)).view(-1, self.group), (2**self.bits - 1) / 2
+        groups, middle = (blocks @ _hadamard(tensor.device)).view(-1, self.group_size), (2**self.bits - 1) / 2
         scales = (groups.abs().amax(dim=1, keepdim=True) / (middle + 0.5)).bfloat16()
         codes = (groups / scales + middle).nan_to_num_().round_().clamp_(0, 2 * middle).to(torch.uint8)
         return {"codes": codes if self.bits == 8 else codes[:, 0::2] << 4 | codes[:, 1::2], "scales": scales}
 
     def decode(self, parts: Mapping[str, Tensor], like: Tensor) -> Tensor:
-        groups = math.ceil(like.numel() / _BLOCK) * _BLOCK // self.group
-        codes = _part(parts, "codes", (groups, self.group * self.bits // 8), torch.uint8)
+        groups = math.ceil(like.numel() / _BLOCK) * _BLOCK // self.group_size
+        codes = _part(parts, "codes", (groups, self.group_size * self.bits // 8), torch.uint8)
         if self.bits == 4:
             codes = torch.stack([codes >> 4, codes & 15], dim=2).flatten(1)
         values = (codes - (2**self.bits - 1) / 2) * _part(parts, "scales", (groups, 1), torch.bfloat16)

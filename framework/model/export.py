@@ -16,11 +16,11 @@ from framework.model.families import tensor_names
 from framework.model.inventory import Inventory
 from framework.model.peft import adapted_parts, adapter_names
 from framework.model.source import ModelSource
-from framework.model.tokenizer import Tokenizer
+from framework.model.tokenizer import Tokenizer, stop_tokens
 from framework.model.weights import Initializer, fuse, split
 from framework.settings import Lora
 
-SHARD_BYTES = 2 << 30
+SHARD_BYTES = 2 * 10**9
 NO_FAMILY = "none of the Hugging Face families that Horseshoe writes has this architecture"
 
 
@@ -120,9 +120,7 @@ def _generation_config(source: ModelSource, config: dict[str, Any], end_of_turn:
     generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
     if source.folder and (own := source.folder / "generation_config.json").exists():
         generation = json.loads(own.read_bytes())
-    stops = generation.get("eos_token_id")
-    stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
-    if end_of_turn is not None and end_of_turn not in stops:
+    if end_of_turn is not None and end_of_turn not in (stops := stop_tokens(generation)):
         generation["eos_token_id"] = [*stops, end_of_turn]
     return generation
 

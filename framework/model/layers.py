@@ -1,11 +1,11 @@
 """Megatron's transformer layer, with the parts that we plug into it."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from hydra.utils import get_object
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -15,8 +15,11 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from framework.components import imported
+from framework.errors import UserError
 from framework.model.architecture import Architecture
 from framework.model.attention import PackedAttention
+from framework.model.consistency import KEY
 from framework.model.experts import Experts
 from framework.model.kernels import SwiGLU
 from framework.model.latent_attention import LatentAttention
@@ -97,7 +100,16 @@ def layer_spec(architecture: Architecture, index: int) -> ModuleSpec:
     if layer.ffn_hidden_size:
         submodules.pre_mlp_layernorm, submodules.mlp = NORMS[layer.normalization], _mlp_spec(layer, index)
     spec = ModuleSpec(Layer, {"layer": layer, "index": index}, submodules)
-    return get_object(architecture.layer_spec)(spec, index) if architecture.layer_spec else spec
+    if architecture.layer_spec is None:
+        return spec
+    function = imported(architecture.layer_spec, key := f"{KEY}.layer_spec")
+    try:
+        inspect.signature(function).bind(spec, index)
+    except TypeError:
+        raise UserError(
+            f"{key}={architecture.layer_spec} must be a function of a layer's spec and its index."
+        ) from None
+    return function(spec, index)
 
 
 def _attention_spec(layer: Architecture) -> ModuleSpec:

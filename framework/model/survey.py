@@ -1,11 +1,9 @@
 """Takes the inventory of an architecture that no family has, by building it without memory."""
 
-import inspect
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from hydra.utils import get_object
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.mlp import MLP
@@ -55,16 +53,6 @@ def _build(architecture: Architecture) -> Chunk:
         StageLayers(range(architecture.num_layers), True, True),
         ChunkOptions(torch.device("cpu"), _ALONE, _ALONE),
     )
-    if spec := architecture.layer_spec:
-        try:
-            inspect.signature(get_object(spec)).bind("spec", "index")
-        except TypeError:
-            raise UserError(f"{KEY}.layer_spec={spec} must be a function of a layer's spec and its index.") from None
-        except (ImportError, ValueError) as error:
-            raise UserError(
-                f"{KEY}.layer_spec={spec} cannot be imported: {error.__cause__ or error}. Its module must be "
-                "installed, or lie in the working folder."
-            ) from None
     with torch.device("meta"):
         return Chunk(architecture, whole, options, GradientQueue())
 

@@ -1,5 +1,6 @@
 """The model's tokenizer or, for a random model, one that takes text byte by byte."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from framework.errors import UserError
@@ -53,3 +54,8 @@ def byte_tokenizer() -> Tokenizer:
         pad_token="<|im_end|>",
         chat_template=_CHATML,
     )
+
+
+def stop_tokens(generation_config: Mapping[str, Any]) -> list[int]:
+    stops = generation_config.get("eos_token_id")
+    return [] if stops is None else stops if isinstance(stops, list) else [stops]

@@ -34,7 +34,7 @@ _ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu, "squared_relu": 
 
 
 def transformer_config(
-    architecture: Architecture, tp: int = 1, sequence_parallel: bool = False, dtype: torch.dtype = torch.float32
+    architecture: Architecture, tp: int, sequence_parallel: bool, dtype: torch.dtype
 ) -> TransformerConfig:
     shared = {spec.name for spec in fields(TransformerConfig)} - _OURS
     arguments = {name: value for name, value in vars(architecture).items() if name in shared} | {

@@ -32,7 +32,7 @@ class Holding:
 
     A frozen weight's master is the piece itself, in whatever dtype.
     """
-    wire_dtype: torch.dtype
+    communication_dtype: torch.dtype
     """In which its gradient travels between replicas."""
     counted: bool
     """Of all the ranks that hold this piece, just one counts it."""
@@ -51,7 +51,7 @@ class Holdings(Mapping[str, Holding]):
     ) -> None:
         self._model, self._groups = model, groups
         owners = list(model.owners())
-        dtypes = {module: precision.wire_dtype(model.classes_of(name, module)) for name, module, _ in owners}
+        dtypes = {module: precision.communication_dtype(model.classes_of(name, module)) for name, module, _ in owners}
         self.sharding = Sharding(model, dtypes, zero_stage, groups.shards, site.device)
         model.to_empty(device=site.device)
         self._holdings: dict[str, Holding] = {}
@@ -93,7 +93,7 @@ class Holdings(Mapping[str, Holding]):
             partial = self._model.sequence_parallel or holding.weight.partial
             if duplicated and partial and holding.weight.learns == "backprop":
                 _sum(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens or heads only.
-            _sum(gradient, groups.copies, holding.wire_dtype)
+            _sum(gradient, groups.copies, holding.communication_dtype)
             if duplicated:  # Two groups of replicas need not round a sum alike, and duplicates must not drift.
                 dist.broadcast(gradient, group=groups.tp, group_src=0)
             if name == EMBEDDING:
@@ -112,7 +112,7 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _sum(gradient: Tensor, group: dist.ProcessGroup, wire_dtype: torch.dtype) -> None:
+def _sum(gradient: Tensor, group: dist.ProcessGroup, communication_dtype: torch.dtype) -> None:
     if group.size() > 1:
-        dist.all_reduce(travelling := gradient.to(wire_dtype), group=group)
+        dist.all_reduce(travelling := gradient.to(communication_dtype), group=group)
         gradient.copy_(travelling)

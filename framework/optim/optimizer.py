@@ -68,7 +68,7 @@ def check_optimizer(algorithm: Component, in_pieces: bool) -> None:
         updater = Updater([(nn.Parameter(torch.ones(shape)), Weight(shape)) for shape in ((2, 2), (2,))], algorithm)
     except RuntimeError as error:
         raise UserError(f"optimizer: {error}") from None
-    if in_pieces and isinstance(updater._optimizer, torch.optim.Adafactor | torch.optim.Muon):
+    if in_pieces and isinstance(updater._optimizer, torch.optim.Adafactor):
         raise UserError(
             f"optimizer._target_={algorithm['_target_']} works on whole matrices, and would learn something else "
             "from their pieces. Set parallelism.tp=1 and parallelism.zero_stage=0."

@@ -19,7 +19,7 @@ class Precision:
         """For a forward pass."""
         return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def wire_dtype(self, classes: Iterable[type]) -> torch.dtype:
+    def communication_dtype(self, classes: Iterable[type]) -> torch.dtype:
         """Of the gradients of a module that counts as any of `classes`."""
         return self.dtype if any(issubclass(kind, self._safe) for kind in classes) else self.param_dtype
 

@@ -25,14 +25,14 @@ class Sharding:
     def __init__(
         self,
         model: RankModel,
-        wire_dtypes: Mapping[nn.Module, torch.dtype],
+        communication_dtypes: Mapping[nn.Module, torch.dtype],
         stage: int,
         group: dist.ProcessGroup,
         device: torch.device,
     ) -> None:
         self._stage = stage
         self._root: Any = None
-        self._units: list[Any] = list(wire_dtypes) if group.size() > 1 else []
+        self._units: list[Any] = list(communication_dtypes) if group.size() > 1 else []
         if not self._units:
             return
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # We write to no such view.
@@ -41,7 +41,7 @@ class Sharding:
             fully_shard(unit, mesh=mesh, reshard_after_forward=stage == 3)
             unit.set_gradient_divide_factor(1)  # The loss is divided by the tokens of all replicas already.
             unit.set_force_sum_reduction_for_comms(True)
-            unit.set_custom_reduce_scatter(_ReduceScatterIn(wire_dtypes[unit]))
+            unit.set_custom_reduce_scatter(_ReduceScatterIn(communication_dtypes[unit]))
             unit.set_unshard_in_backward(not isinstance(unit, Table))
         self._root = fully_shard(model, mesh=mesh)
         self._root.set_reshard_after_backward(stage == 3)

@@ -10,8 +10,10 @@ from typing import Any
 import yaml
 
 from framework.errors import UserError
+from framework.metrics import figures
 from framework.reports.tables import number
-from framework.run_folder import RunFolder, figures, flatten
+from framework.run_folder import RunFolder
+from framework.settings import flatten
 
 _UNSET = "-"
 
@@ -75,13 +77,12 @@ class Comparison:
         """The groups and keys that differ, less the keys that differ only because the options do."""
         groups = dict.fromkeys(group for run in self.runs for group in run.choices)
         keys = dict.fromkeys(key for run in self.runs for key in run.settings if not key.endswith("._target_"))
-        pairs = list(itertools.combinations(self.runs, 2))
-
-        def differs(key: str, a: Run, b: Run) -> bool:
-            comparable = key in groups or (a.owner(key) == b.owner(key) and key in a.settings and key in b.settings)
-            return comparable and a.setting(key) != b.setting(key)
-
-        return [key for key in [*groups, *keys] if any(differs(key, a, b) for a, b in pairs)]
+        found: set[str] = set()
+        for a, b in itertools.combinations(self.runs, 2):
+            unequal = {key for key in [*groups, *keys] if a.setting(key) != b.setting(key)}
+            shared = {key for key in a.settings.keys() & b.settings.keys() if a.owner(key) == b.owner(key)}
+            found |= unequal & {*groups, *shared} or unequal  # A key that one run lacks counts if nothing else does.
+        return [key for key in [*groups, *keys] if key in found]
 
     @cached_property
     def labels(self) -> list[str]:

@@ -61,8 +61,8 @@ class Commands:
         return self._gateway.wire.uptime() if self._gateway else time.monotonic()
 
     def _clouds_rows(self, kind: str, reply: Frame, edges: list[Any]) -> list[Any]:
-        if (reason := reply.fields.get("stop")) in (REGROWING, CLOUD_STOPPING):
-            self.interruption = reason
+        if "stop" in reply.fields:
+            self.interruption = REGROWING if reply.fields["stop"] == "regrow" else CLOUD_STOPPING
         rows = understood(_ROWS[kind], reply.fields.get("rows"), f"The reply to {kind}")
         if kind in ("step", "evaluate"):
             if list(map(len, edges + rows)) != [len(edges[0])] * self._ranks:

@@ -10,25 +10,24 @@ from framework.data.batches import Packed, pack
 from framework.data.samples import Sample, Samples
 from framework.link.codecs import token_bytes
 from framework.link.handshake import LinkQuality
-from framework.placement import build_schedule, count_microbatches
 from framework.schedules import Costs, Order
+from framework.schedules.choice import build_schedule, count_microbatches
 from framework.trainer.job import Job
 
-_GUESSED_FLOPS = {"cpu": 5e10, "cuda": 3e13}
-"""Of one thread or one GPU. Only the first step is planned from these; later ones from measurements."""
 _TOLERATED_DRIFT = 0.25
 _EVALUATION_MICROBATCHES_PER_RANK = 8
 """In one round: enough to fill the pipeline, and few enough that progress shows."""
 
 
 class Dispatcher:
-    def __init__(self, job: Job, link: LinkQuality) -> None:
+    def __init__(self, job: Job, link: LinkQuality, peak_flops: float) -> None:
+        """Only the first step is planned from `peak_flops`, that of all ranks; later ones from measurements."""
         self._settings, self._link = job.settings.parallelism, link
         self._schedule = build_schedule(self._settings)
-        placement, seat = job.ranks.placement, job.ranks.seats[job.ranks.started[-1]]
+        placement = job.ranks.placement
         self._replicas, self._topology = placement.grid.replicas, placement.topology
         self._token_bytes = token_bytes(job.settings, placement.architecture.hidden_size)
-        rate = _GUESSED_FLOPS["cpu"] * seat.threads if seat.device == "cpu" else _GUESSED_FLOPS["cuda"]
+        rate = peak_flops / len(job.ranks.seats)
         self._token_costs = placement.shared_flops(job.dataset.workload).times(1 / (rate * self._replicas))
         self._orders: dict[int, tuple[Costs, Order]] = {}
 

@@ -52,7 +52,7 @@ class Engine:
         """A parameter, a rank and a digest, for each piece that more than one rank holds."""
         return self.commands.ask("hash")
 
-    def wire_dtypes(self) -> dict[str, torch.dtype]:
+    def communication_dtypes(self) -> dict[str, torch.dtype]:
         """Of each parameter's gradient, by its global name."""
         return {name: getattr(torch, dtype.removeprefix("torch.")) for name, dtype in self.commands.ask("describe")}
 

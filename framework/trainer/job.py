@@ -13,7 +13,7 @@ from framework.data.batches import epoch_order
 from framework.data.dataset import Dataset
 from framework.data.masks import Renderer
 from framework.model.source import ModelSource
-from framework.model.tokenizer import Tokenizer, load_tokenizer
+from framework.model.tokenizer import Tokenizer, load_tokenizer, stop_tokens
 from framework.placement import Placement
 from framework.run_folder import Identity, RunFolder
 from framework.settings import RankSettings, Settings
@@ -117,8 +117,7 @@ class Job:
     @property
     def stop_tokens(self) -> set[int]:
         """Those at which the export stops generating."""
-        stops = json.loads(self.model_files["generation_config.json"]).get("eos_token_id")
-        return set(stops) if isinstance(stops, list) else {stops} - {None}
+        return set(stop_tokens(json.loads(self.model_files["generation_config.json"])))
 
     @property
     def total_steps(self) -> int:

@@ -28,7 +28,7 @@ from framework.trainer.start import start_from
 
 class Trainer:
     def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
-        self.job, self.engine, self.dispatcher = job, engine, Dispatcher(job, engine.link)
+        self.job, self.engine, self.dispatcher = job, engine, Dispatcher(job, engine.link, engine.peak_flops)
         self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
         self.keeper = Keeper(job, engine.commands)
         self.step = 0
@@ -100,7 +100,7 @@ class Trainer:
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
         """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""
-        dtypes, inventory = self.engine.wire_dtypes(), self.job.ranks.source.inventory
+        dtypes, inventory = self.engine.communication_dtypes(), self.job.ranks.source.inventory
         for name, dtype in ({HEAD: dtypes[EMBEDDING]} | dtypes).items():  # A tied head is the embedding.
             if parameter in (name, *tensor_names(name, inventory.get(name, inventory[EMBEDDING]))):
                 return dtype

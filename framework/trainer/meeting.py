@@ -10,7 +10,7 @@ from framework.link.addresses import address_and_credentials
 from framework.link.gateway import Gateway
 from framework.link.handshake import compare, greet
 from framework.link.transport import Access, Dialer, Listener
-from framework.run_folder import flatten
+from framework.settings import flatten
 from framework.terminal import console, printable
 from framework.trainer.job import RankJob
 
@@ -54,7 +54,8 @@ def shake_hands(gateway: Gateway, job: RankJob, on_hello: Callable[[bool], None]
     on_hello(more is True or reshaped)
     if reshaped:  # The edge will come back with the cloud's sizes.
         theirs |= {key: ours[key] for key in ("parallelism.dp", "parallelism.edge_dp")}
-    if noise if gateway.peer == "edge" else their_noise:  # Only the edge adds any, whatever the cloud was told.
+    clouds_noise = noise if gateway.peer == "edge" else their_noise
+    if clouds_noise:  # Only the edge adds any. A cloud that was given a level all the same must have the edge's.
         ours["link.noise"], theirs["link.noise"] = noise, their_noise
     compare(gateway, ours, theirs)
     if reshaped:

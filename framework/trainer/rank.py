@@ -21,7 +21,7 @@ from framework.pipeline.channels import Packaging
 from framework.pipeline.groups import Groups
 from framework.pipeline.site import Site
 from framework.pipeline.wiring import Wiring, incoming_lanes
-from framework.trainer.job import CLOUD_STOPPING, REGROWING, RankJob
+from framework.trainer.job import REGROWING, RankJob
 from framework.trainer.meeting import connect_apart, shake_hands
 from framework.trainer.worker import Worker
 
@@ -93,7 +93,7 @@ class Rank:
                 return
             if self.gateway and reply:
                 if command.kind == "step" and (reason := interruption()):
-                    reply.fields["stop"] = REGROWING if reason == REGROWING else CLOUD_STOPPING
+                    reply.fields["stop"] = "regrow" if reason == REGROWING else "signal"
                     on_hello(reason == REGROWING)
                 self.gateway.send(reply)
 

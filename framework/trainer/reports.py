@@ -33,6 +33,12 @@ def timings(spans: Iterable[Span], stages: int) -> list[float]:
     return seconds
 
 
+def slowest(ranks: Sequence[Sequence[float]]) -> Costs:
+    """From the `timings` of all ranks."""
+    update, *stages = map(max, zip(*ranks, strict=True))
+    return Costs(stages[0::3], stages[1::3], stages[2::3], update=update)
+
+
 @dataclass(frozen=True)
 class StepReport:
     loss_sum: float
@@ -48,15 +54,14 @@ class StepReport:
         """Each row is one rank's loss, its auxiliary losses, `norms.statistics` and `timings`."""
         losses, *columns = zip(*rows, strict=True)
         auxiliary = {name: sum(columns.pop(0)) for name in AUXILIARY_LOSSES}
-        grad_norms, weight_norms, zeros, updates, *stages = columns
-        slowest = [max(column) for column in stages]
+        grad_norms, weight_norms, zeros = columns[:3]
         return cls(
             loss_sum=sum(losses),
             auxiliary_sums=auxiliary,
             grad_norm=_norm(grad_norms, norm_type) / loss_scale,
             weight_norm=_norm(weight_norms, 2),
             zero_gradients=int(sum(zeros)),
-            seconds=Costs(slowest[0::3], slowest[1::3], slowest[2::3], update=max(updates)),
+            seconds=slowest([row[FIRST_COUNT + 1 :] for row in rows]),
         )
 
     def losses(self, model: Architecture, tokens: int, supervised_tokens: int) -> dict[str, float]:

@@ -99,7 +99,7 @@ class Worker:
         return self._site.collect([peak_flops(self._site.device, self._precision.dtype)])
 
     def _describe(self) -> Frame:
-        return self._site.collect([(name, str(holding.wire_dtype)) for name, holding in self.holdings.items()])
+        return self._site.collect([(name, str(holding.communication_dtype)) for name, holding in self.holdings.items()])
 
     def _step(
         self,

@@ -8,7 +8,7 @@ from framework.cli.audit import main
 
 def audit(tmp_path, *arguments):
     assert main(["+exp=ldt_sft", "--depths=", "--to", str(tmp_path / "audit.png"), *arguments]) == 0
-    return json.loads((tmp_path / "audit.json").read_text())
+    return json.loads((tmp_path / "audit.png.json").read_text())
 
 
 def test_smollm2_gives_its_text_away_after_one_layer_where_a_lookup_would_reassure(smollm2, tmp_path, capsys):

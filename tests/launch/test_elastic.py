@@ -69,7 +69,7 @@ def test_without_a_whole_copy_it_falls_back_to_the_checkpoint_and_says_so(refere
 
 
 def test_it_grows_back(reference, tmp_path):
-    layout = ["parallelism=ldt", "parallelism.dp=2", "parallelism.regrow_s=0.1"]
+    layout = ["parallelism=ldt", "parallelism.dp=2", "parallelism.regrow_after_s=0.1"]
     run = run_with([*WITHOUT_CHECKPOINTS, *layout, *injecting([("SIGKILL", "forward", 2, 3)], tmp_path)], tmp_path)
     assert replicas(run)[-1] == 2
     assert reference.error(run) < 1e-3

@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from framework import UserError
+from framework.balance import place
 from framework.config import compose, read_settings, resolve
 from framework.launch.checks import check_settings
 from framework.launch.seats import Machine, assign_seats
-from framework.placement import Workload, place
+from framework.placement import Workload
 
 
 def seats(overrides, gpus, cores=8, device="auto"):

@@ -177,7 +177,7 @@ def test_a_signal_to_the_cloud_stops_both_with_a_checkpoint(sites):
 def test_the_edge_follows_an_elastic_cloud_down_and_up_again(sites, train):
     common = [*TINY, "parallelism.dp=2", "parallelism.elastic=true", "trainer.steps=16", "trainer.batch_size=4"]
     faulty = injecting([("SIGKILL", "backward", 2, 3)], sites.folder)
-    cloud = sites.start("cloud", *common, *faulty, "parallelism.regrow_s=4")
+    cloud = sites.start("cloud", *common, *faulty, "parallelism.regrow_after_s=4")
     sites.start("edge", *common, *faulty, *callback("Slow", seconds=0.4)).result()
     assert cloud.result()["status"] == "finished"
     replicas = [row["train/replicas"] for row in sites.run.metrics()]

@@ -29,7 +29,7 @@ def watching_the_wire(folder):
     return ["optimizer._target_=tests.plugins.ProfilingAdamW", f"+optimizer.to={folder}/collectives.json"]
 
 
-def wire_dtypes(folder, size):
+def communication_dtypes(folder, size):
     return {dtype for elements, dtype in json.loads((folder / "collectives.json").read_text()) if elements == size}
 
 
@@ -53,8 +53,8 @@ def test_each_zero_stage_equals_ddp_with_autocast(train, models, uneven, under_d
         *("parallelism.dp=2", f"parallelism.zero_stage={zero_stage}", "parallelism.microbatches=2"),
     )
     assert_as_good_as_ddp(run, precision, under_ddp, oracle.fine_tune(models["tied"], uneven))
-    assert wire_dtypes(tmp_path, MLP) == wire_dtypes(tmp_path, TABLE) == {ON_THE_WIRE[precision]}
-    assert wire_dtypes(tmp_path, NORM) == {"float"}
+    assert communication_dtypes(tmp_path, MLP) == communication_dtypes(tmp_path, TABLE) == {ON_THE_WIRE[precision]}
+    assert communication_dtypes(tmp_path, NORM) == {"float"}
 
 
 @pytest.mark.parametrize(("device", "sizes"), [("cpu", ["tp=2", "sequence_parallel=true"]), ("cuda", [])])
@@ -72,7 +72,7 @@ def test_the_safe_modules_decide_the_wire_and_can_be_asked_for(train, models, tm
         *(f"model.path={models['untied']}", "precision=bf16", f"precision.lower_precision_safe_modules={safe}"),
         *("parallelism.dp=2", *watching_the_wire(tmp_path), *callback("AskDtypes")),
     )
-    assert (wire_dtypes(tmp_path, NORM), wire_dtypes(tmp_path, MLP)) == ({"c10::BFloat16"}, {"float"})
+    assert (communication_dtypes(tmp_path, NORM), communication_dtypes(tmp_path, MLP)) == ({"c10::BFloat16"}, {"float"})
     assert json.loads((run.path / "dtypes.json").read_text()) == {
         "model.layers.3.mlp.up_proj.weight": "torch.float32",
         "decoder.layers.3.mlp.linear_fc2.weight": "torch.bfloat16",

@@ -77,3 +77,10 @@ def test_names_and_overrides_stay_text(add_run, tmp_path, capsys):
     assert all(source.startswith("data:image/svg+xml;base64,") for source in sources)
     chart = ElementTree.fromstring(base64.b64decode(sources[0].split(",")[1]))
     assert f"0: path={nasty}" in chart.itertext()
+
+
+def test_runs_that_differ_in_a_codec_or_in_keys_that_one_lacks_are_told_apart(train):
+    cases = [], ["link/codec=bf16"], ["model=tiny_mtp"]
+    comparison = Comparison.of([train(*case, "trainer.steps=1").path for case in cases])
+    assert comparison.differences[:2] == ["link/codec", "model.architecture.mtp_num_layers"]
+    assert [run.setting("link/codec") for run in comparison.runs] == ["none", "bf16", "none"]

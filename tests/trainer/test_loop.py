@@ -55,7 +55,7 @@ def test_a_diverged_run_stops_and_says_why(train):
 @pytest.mark.parametrize("norm_type", [1, 2, math.inf])
 def test_a_nan_on_any_rank_reaches_the_policy(norm_type):
     for norms in [math.nan, 1.0], [1.0, math.nan], [math.inf, math.nan]:
-        assert math.isnan(StepReport.combine([[0, norm, 1, 0, 0] for norm in norms], norm_type).grad_norm)
+        assert math.isnan(StepReport.combine([[0, 0, 0, 0, norm, 1, 0, 0] for norm in norms], norm_type).grad_norm)
 
 
 @pytest.mark.parametrize(("peft", "passes"), [("none", 3), ("lora", 2)])

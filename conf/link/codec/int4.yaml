@@ -1,3 +1,3 @@
 _target_: framework.link.codecs.Rotated
 bits: 4
-group: 32  # values that share a scale
+group_size: 32  # values that share a scale

@@ -1,3 +1,3 @@
 _target_: framework.link.codecs.Rotated
 bits: 8
-group: 64  # values that share a scale
+group_size: 64  # values that share a scale

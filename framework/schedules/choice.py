@@ -1,0 +1,52 @@
+"""From the settings to a schedule, and to a count of microbatches that it takes."""
+
+import itertools
+import math
+
+from framework.components import build
+from framework.errors import UserError
+from framework.schedules.base import Schedule
+from framework.settings import ParallelismSettings
+
+
+def build_schedule(settings: ParallelismSettings) -> Schedule:
+    schedule = build(Schedule, settings.schedule, "parallelism", pp=settings.pp)
+    ranks = list(schedule.stage_ranks())
+    if ranks[:1] != [0] or set(ranks) != set(range(settings.pp)) or (schedule.has_link and ranks[-1] != 0):
+        raise UserError(
+            f"{settings.schedule['_target_']} puts its stages on ranks {ranks}. Each of the {settings.pp} ranks "
+            "needs a stage, and rank 0 must hold the first one and, across a link, also the last."
+        )
+    return schedule
+
+
+def check_microbatches(settings: ParallelismSettings, schedule: Schedule, batch_size: int) -> None:
+    wanted, samples = settings.microbatches, batch_size // settings.dp
+    each = f" for each of dp={settings.dp} replicas" * (settings.dp > 1)
+    possible = [count for count in range(1, samples + 1) if schedule.accepts(count)]
+    if not possible:
+        fewest = next((count for count in range(samples + 1, 4096) if schedule.accepts(count)), "more")
+        raise UserError(
+            f"trainer.batch_size={batch_size} is too small: this schedule needs {fewest} "
+            f"microbatch{'es' * (fewest != 1)} at pp={settings.pp}{each}, and none may be empty. Raise "
+            f"trainer.batch_size or lower parallelism.{'dp' if each else 'pp'}."
+        )
+    if isinstance(wanted, str) or wanted in possible:
+        return
+    nearest = [count for count in possible if count < wanted][-1:] + [count for count in possible if count > wanted][:1]
+    problem = (
+        f"is more than the {samples} samples of trainer.batch_size{each}"
+        if wanted > samples
+        else f"does not suit this schedule at pp={settings.pp}"
+    )
+    raise UserError(f"parallelism.microbatches={wanted} {problem}. Try {' or '.join(map(str, nearest))}, or auto.")
+
+
+def count_microbatches(settings: ParallelismSettings, schedule: Schedule, samples: int, tokens: float) -> int:
+    """Of each replica, for a step of so many samples and tokens."""
+    if isinstance(settings.microbatches, int):
+        return settings.microbatches
+    samples, tokens = samples // settings.dp, tokens / settings.dp
+    wanted = max(schedule.preferred_microbatches(), math.ceil(tokens / settings.microbatch_tokens))
+    counts = itertools.chain(range(wanted, samples + 1), range(min(wanted, samples), 0, -1))
+    return next(filter(schedule.accepts, counts))
