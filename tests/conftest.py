@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import os
@@ -15,10 +16,13 @@ _cache = tempfile.TemporaryDirectory(prefix="horseshoe-tests-")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XDG_CACHE_HOME": _cache.name}
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start a hundred interpreters.
+
 import framework  # noqa: E402
 from framework.run_folder import RunFolder  # noqa: E402
 from tests import oracle  # noqa: E402
 
+gc.set_threshold(200_000)  # as the command line does
 torch.set_num_threads(1)  # For models this small, threads only get in the way of the ranks.
 
 
@@ -49,6 +53,7 @@ def train(tmp_path):
 
     def run(*overrides, config_dir=None, folder=None):
         defaults = ["model=tiny", "callbacks=[]", "trainer.steps=2", "trainer.device=cpu", "trainer.threads=1"]
+        defaults.append("trainer.peak_tflops=0.05")
         given = {override.split("=")[0] for override in overrides}
         kept = [default for default in defaults if default.split("=")[0] not in given]
         run.folder = folder or RunFolder(tmp_path / f"run{next(numbers)}")

@@ -1,5 +1,7 @@
 """The `horseshoe` command. Each subcommand is a module with a `main`, imported only when it is called."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -29,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         print(f"usage: horseshoe COMMAND [ARGS]\n\n{listing}\n\nStart with: horseshoe train +exp=ldt_sft")
         sys.exit(0)
     sys.path.append(os.getcwd())  # noqa: PTH109 (A `_target_` may name a module in the working folder.)
+    gc.set_threshold(200_000)  # Importing torch and transformers sets off seconds of collections, and so does exiting.
+    atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:

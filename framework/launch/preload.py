@@ -1,9 +1,15 @@
 """What the fork server imports, so that no rank has to. It must not start a thread, gRPC or CUDA."""
 
+import gc
 import os
 
 # Asking whether there is a GPU then leaves CUDA uninitialised, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
-import framework.launch.rendezvous
-import framework.trainer.loop  # noqa: F401
+# Collecting takes a quarter of the time of these imports. Frozen, their objects are never walked, nor copied by a fork.
+gc.disable()
+import framework.launch.rendezvous  # noqa: E402
+import framework.trainer.loop  # noqa: E402, F401
+
+gc.freeze()
+gc.enable()

@@ -14,9 +14,10 @@ from framework.checkpoints.record import Record
 from framework.checkpoints.resume import Resume, asked_for, cloud_folders, find_resume
 from framework.config import read_settings
 from framework.data.dataset import Dataset, load_dataset
+from framework.data.masks import Renderer
 from framework.errors import UserError
 from framework.grid import check_world
-from framework.launch.checks import check_settings, check_with_torch, checked_weight_files
+from framework.launch.checks import Checked, check_settings, check_with_torch, checked_weight_files
 from framework.launch.children import warm_up
 from framework.launch.crew import Crew
 from framework.launch.elastic import fit_world
@@ -26,7 +27,7 @@ from framework.model.tokenizer import load_tokenizer
 from framework.placement import Workload
 from framework.run_folder import Identity, RunFolder
 from framework.schedules import Topology
-from framework.settings import ParallelismSettings, Settings, flatten
+from framework.settings import DataSettings, ParallelismSettings, Settings, flatten
 from framework.trainer.job import Job, RankJob
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
@@ -46,7 +47,8 @@ class Preparation:
     weights_fingerprint: str
     topology: Topology
     dataset: Dataset | None
-    """Only the leader's launcher has it."""
+    """Only the leader's launcher has it, and the next."""
+    model_files: dict[str, bytes]
     resume: Resume | None
     """Only the launcher that leads has it."""
 
@@ -82,7 +84,9 @@ class Preparation:
         )
         if self.dataset is None or self.resume is None:
             return ranks, None
-        return ranks, Job(settings, self.config, self.folder, self.identity, self.dataset, self.resume, ranks)
+        return ranks, Job(
+            settings, self.config, self.folder, self.identity, self.dataset, self.resume, ranks, self.model_files
+        )
 
     def summarise(self, status: str, reason: str | None) -> dict[str, Any]:
         return self.folder.write_summary(status, reason, self.dataset.summary() if self.dataset else None)
@@ -109,23 +113,29 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
         files = checked_weight_files(model)
         mark = fingerprint(files or {})
     with crew.together(instead="The data cannot be used; its output says why."):  # which may quote a record
-        dataset = None
-        if has_data:
-            max_length = model.architecture.max_sequence_length
-            dataset = load_dataset(settings.data, checked.data, load_tokenizer(model), max_length)
+        dataset, described = _read_data(settings.data, checked) if has_data else (None, {})
     if crew.world_size:
         terms = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
         terms |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
         crew.agree(terms | {"the fingerprint of the model's weights": mark})
 
     preparation = Preparation(
-        config, settings, folder, identity, in_place, model, files, mark, topology, dataset, resume
+        config, settings, folder, identity, in_place, model, files, mark, topology, dataset, described, resume
     )
     _, job = preparation.jobs(settings.parallelism, crew)
     with crew.together():
         if job:
             _check_resume(job, in_place)
     return preparation
+
+
+def _read_data(settings: DataSettings, checked: Checked) -> tuple[Dataset, dict[str, bytes]]:
+    """The model's files are made here too, so that the leader need not import `transformers` to save or export."""
+    from framework.model.export import describe
+
+    tokenizer = load_tokenizer(checked.model)
+    dataset = load_dataset(settings, checked.data, tokenizer, checked.model.architecture.max_sequence_length)
+    return dataset, describe(checked.model, tokenizer, Renderer(tokenizer, settings.template_args).end_of_turn())
 
 
 def _find_past(all_settings: Settings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:

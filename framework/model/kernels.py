@@ -24,8 +24,8 @@ class RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, gain, scales = ctx.saved_tensors
         products = (gradient * inputs).reshape(-1, len(gain))
-        for_gain = scales.flatten() @ products if ctx.needs_input_grad[1] else None
-        along_inputs = (products @ gain).view_as(scales) * scales.square() / len(gain)
+        for_gain = products.T.mv(scales.flatten()) if ctx.needs_input_grad[1] else None
+        along_inputs = products.mv(gain).view_as(scales) * scales.square() / len(gain)
         for_inputs = torch.mul(gradient, gain, out=products.view(inputs.shape))
         return for_inputs.addcmul_(inputs, along_inputs, value=-1).mul_(scales), for_gain, None
 

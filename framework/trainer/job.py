@@ -11,7 +11,6 @@ from framework.checkpoints.folders import Folders
 from framework.checkpoints.resume import Resume
 from framework.data.batches import epoch_order
 from framework.data.dataset import Dataset
-from framework.data.masks import Renderer
 from framework.model.source import ModelSource
 from framework.model.tokenizer import Tokenizer, load_tokenizer, stop_tokens
 from framework.placement import Placement
@@ -89,6 +88,8 @@ class Job:
     dataset: Dataset
     resume: Resume
     ranks: RankJob
+    model_files: dict[str, bytes]
+    """All of a Hugging Face folder but the weights, with the chat template that the run trains with."""
 
     @cached_property
     def terms(self) -> dict[str, Any]:
@@ -99,14 +100,6 @@ class Job:
         if self.ranks.source.inventory.is_frozen:  # The checkpoint lacks the frozen weights, and must name them.
             terms["base"] = self.ranks.weights_fingerprint if self.ranks.weight_files else f"seed {self.settings.seed}"
         return terms
-
-    @cached_property
-    def model_files(self) -> dict[str, bytes]:
-        """All of a Hugging Face folder but the weights, with the chat template that the run trains with."""
-        from framework.model.export import describe
-
-        end_of_turn = Renderer(self.tokenizer, self.settings.data.template_args).end_of_turn()
-        return describe(self.ranks.source, self.tokenizer, end_of_turn)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

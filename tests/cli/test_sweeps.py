@@ -10,6 +10,7 @@ from tests.helpers import Command, read_wandb, wait_until
 from tests.plugins import callback
 
 SMALL = "+exp=ldt_sft", "model=tiny", "trainer.steps=14", "trainer.batch_size=2", "trainer.threads=1"
+SMALL += "model.architecture.num_layers=3", "callbacks.samples.max_tokens=2", "data.test_path=null"
 
 
 def learned(run):
