@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-cuda lint format install
+QUICK := tests/schedules tests/test_placement.py tests/optim/test_clipping.py tests/data/test_layouts.py \
+	tests/model/test_kernels.py tests/model/test_pieces.py tests/link/test_what_crosses.py \
+	tests/trainer/test_invariant.py::test_any_norm_under_any_layout
+
+.PHONY: run test test-quick test-cuda lint format install
 
 run: $(INSTALLED)
 	$(BIN)/python run.py +exp=ldt_sft $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-quick: lint
+	$(BIN)/pytest $(QUICK) $(ARGS)
 
 test-cuda: $(INSTALLED)
 	$(BIN)/pytest -k "on_cuda or (across_the_link and cuda)" $(ARGS)

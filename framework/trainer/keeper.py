@@ -1,7 +1,6 @@
-"""The leader's side of checkpoints: it starts saves, learns how they went, and picks the one to go on from."""
+"""The leader's side of checkpoints: it starts saves and loads, learns how they went, and prunes."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import math
@@ -17,10 +16,11 @@ from framework.checkpoints.changes import same_optimizer
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.record import Record
 from framework.errors import HorseshoeError, UserError
-from framework.terminal import complain, short_path
-from framework.trainer.cloud_copy import fetch_copy, return_copy
+from framework.terminal import complain
+from framework.trainer.cloud_copy import fetch_copy
 from framework.trainer.commands import Commands
 from framework.trainer.job import Job
+from framework.trainer.recovery import choose_checkpoint
 
 
 class Keeper:
@@ -53,29 +53,8 @@ class Keeper:
 
     def restore(self) -> Record | None:
         """Has all ranks load the newest checkpoint that is whole on both sites, or else the initial weights."""
-        strangers = self._commands.ask("open", run_ids=list(self._job.resume.run_ids), attempt=self._attempt)
-        chosen, faults = None, {}
-        for path, record in self._job.resume.records(self._site):
-            if isinstance(record, Damaged):
-                faults[path] = record
-            elif fault := self._fault(record):
-                faults[path] = fault
-            else:
-                chosen = record
-                break
-        if chosen is None and faults and strangers:
-            raise UserError(
-                f"The cloud does not know this run: {strangers[0][1]}. Start it where it ran before, or give it "
-                "trainer.cloud_checkpoint_dir. If its disk is gone, choose another hydra.run.dir here."
-            )
-        if chosen is None and (self._job.resume.required or self._job.folder.checkpoints()):
-            reasons = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())
-            raise UserError(f"There is no whole checkpoint to go on from.{reasons}")
+        chosen = choose_checkpoint(self._job, self._commands, self._attempt)
         self._origin = [chosen.name] if chosen and files.is_rescue(chosen.name) else []
-        for path, fault in faults.items():
-            if path.name.startswith("step") or not self._origin:  # Of two rescues, the later is often not whole.
-                self._pass_over(path, fault)
-
         # Only a run that does not train may have another optimizer, which could make nothing of the old one's state.
         same = chosen is not None and same_optimizer(chosen.content["config"], self._job.config)
         self._commands.ask("load", step=chosen.step if chosen else 0, initial=chosen is None, with_optimizer=same)
@@ -181,23 +160,6 @@ class Keeper:
         with contextlib.suppress(OSError):  # The next save will report a full disk.
             self._job.folder.write_checkpoints({**names, "folders": self._site_folders()})
         self._tidy([files.step_name(step) for step in steps if step not in kept], self._rescues)
-
-    def _pass_over(self, path: Path, fault: Damaged) -> None:
-        """It is renamed, so that it cannot come back to life once the run has taken another course."""
-        complain(f"The checkpoint {short_path(path)} is passed over: {fault}.", "Warning")
-        if path.parent == self._folders.own:
-            path.rename(path.with_name(f"damaged-{self._attempt}-{path.name}"))
-
-    def _fault(self, record: Record) -> Damaged | None:
-        """If only the cloud's part is wanting and the edge has a copy, the cloud gets that back."""
-        check = functools.partial(self._commands.ask, "check", name=record.name, stamp=record.content["stamp"])
-        faults, copy = check(), record.folder.parent / "cloud"
-        shared = record.folder.parent in self._job.resume.folders["cloud"].searched(record.name)
-        apart = self._job.ranks.is_apart or not shared
-        if {site for site, _ in faults} == {"cloud"} and apart and copy.is_dir():
-            return_copy(self._commands, record.name, copy)
-            faults = check()
-        return Damaged(faults[0][1]) if faults else None
 
     def _record(self, state: Mapping[str, Any], enclosures: Mapping[str, bytes]) -> bytes:
         for name, remembered in {"The clipping policy": state["clip"], **state["callbacks"]}.items():

@@ -115,3 +115,14 @@ def test_under_torchruns_agent_a_machine_goes_and_comes_back(tmp_path):
     alone = run_with([*common, "callbacks=[]", f"trainer.steps={len(run.metrics())}"], tmp_path / "alone")
     for row, wanted in zip(run.metrics(), alone.metrics(), strict=True):
         assert row["train/loss"] == pytest.approx(wanted["train/loss"], rel=1e-4)
+
+
+def test_adapters_on_a_mixture_of_experts_outlive_a_replica(train, tmp_path):
+    experts = "num_layers=2", "moe_router_load_balancing_type=seq_aux_loss", "moe_expert_capacity_factor=null"
+    common = ["model=tiny_moe", *(f"model.architecture.{field}" for field in experts), "peft=lora", "trainer.steps=4"]
+    common += ["optimizer.lr=1e-2", "trainer.batch_size=4"]
+    fault = injecting([("SIGKILL", "backward", 1, 3)], tmp_path)
+    shrunk, alone = train(*common, "parallelism.dp=2", "parallelism.elastic=true", *fault), train(*common)
+    assert replicas(shrunk) == [2, 2, 1, 1]
+    for name in "train/loss", "train/load_balancing_loss", "clip/weight_norm":
+        assert shrunk.metrics()[-1][name] == pytest.approx(alone.metrics()[-1][name], rel=1e-4)

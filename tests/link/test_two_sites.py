@@ -239,3 +239,17 @@ def test_ctrl_c_ends_a_cloud_that_is_waiting(sites, tmp_path):
     os.killpg(cloud.process.pid, signal.SIGINT)
     assert cloud.wait().code == 3
     assert cloud.survivors() == []
+
+
+def test_a_cloud_that_stays_trains_adapters_for_one_edge_after_another(sites, train, tmp_path):
+    common = [*TINY, "peft=lu_lora", "optimizer.lr=3e-3", "optimizer/lr_schedule=constant", "trainer.batch_size=4"]
+    cloud = Command("train", *sites.overrides("cloud"), *common, "link.stay=true", cwd=tmp_path)
+    try:
+        sites.start("edge", *common, "trainer.steps=2", "callbacks=[checkpoint]").result()
+        going_on = "trainer.steps=4", f"trainer.resume={sites.run.path}"
+        resumed = sites.start("edge", *common, *going_on, folder="resumed").result()
+    finally:
+        cloud.process.send_signal(signal.SIGTERM)
+    assert cloud.wait().code == 3, cloud.err
+    whole = train(*common, "trainer.steps=4").summary()
+    assert resumed["final"]["train/loss"] == whole["final"]["train/loss"]
