@@ -1,5 +1,7 @@
 """Reads `model.architecture`, and refuses what contradicts itself or is not run."""
 
+import ast
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
@@ -79,12 +81,14 @@ def _sorted_out(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
     return own, others
 
 
+@functools.cache
 def _megatrons_fields() -> set[str]:
     """Those of `TransformerConfig`, from its source. To import it would take ten seconds to find a typing error."""
     folder = Path(str(distribution("megatron-core").locate_file("megatron/core")))
-    source = (folder / "model_parallel_config.py").read_text("utf-8")
-    source += (folder / "transformer/transformer_config.py").read_text("utf-8").partition("\nclass MLA")[0]
-    return set(re.findall(r"^    (\w+): ", source, re.MULTILINE))
+    files = folder / "model_parallel_config.py", folder / "transformer/transformer_config.py"
+    nodes = (node for file in files for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef))
+    lines = (line for node in nodes if node.name in ("ModelParallelConfig", "TransformerConfig") for line in node.body)
+    return {ast.unparse(line.target) for line in lines if isinstance(line, ast.AnnAssign)}
 
 
 def contradictions(model: Architecture) -> Iterator[str]:

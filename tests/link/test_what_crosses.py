@@ -90,6 +90,7 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
             "parallelism.pp=3",
             "parallelism.layers=[1,2,3,2]",
             "callbacks=[evaluate,checkpoint,export,timeline,parity,samples]",
+            "trainer.peak_tflops=null",
             "callbacks.samples.max_tokens=2",
         ),
         "+callbacks.tap._target_=tests.link.tap.Tap",

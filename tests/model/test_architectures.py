@@ -14,7 +14,7 @@ from framework import UserError
 from framework.cli import export, generate
 from framework.config import compose, read_settings, resolve
 from framework.model.consistency import _megatrons_fields
-from framework.model.microbatch import Microbatch
+from framework.model.microbatch import Microbatch, Past
 from framework.model.source import find_model
 from framework.model.weights import initializer, split
 from tests import oracle
@@ -194,6 +194,12 @@ def test_an_architecture_gives_the_logits_of_its_like_in_transformers(build, pee
     samples = [torch.randint(264, (length,)) for length in (30, 7)]
     logits = ours(0, torch.cat(samples), Microbatch([30, 7])) @ ours.chunks[0].output_layer.weight.T
     torch.testing.assert_close(logits, torch.cat([theirs(s[None]).logits[0] for s in samples]), rtol=0, atol=2e-5)
+
+    # Generation gives each sample's last token to a model that remembers the others.
+    ours(0, torch.cat([sample[:-1] for sample in samples]), Microbatch([29, 6], past=(past := Past([0, 0]))))
+    past.lengths = [29, 6]
+    last = ours(0, torch.stack([sample[-1] for sample in samples]), Microbatch([1, 1], past=past))
+    torch.testing.assert_close(last @ ours.chunks[0].output_layer.weight.T, logits[[29, 36]], rtol=0, atol=2e-5)
 
 
 def test_each_kind_of_weight_is_drawn_as_its_method_says():
