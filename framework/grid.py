@@ -60,14 +60,10 @@ class Grid:
     has_link: bool
 
     @classmethod
-    def of(cls, topology: Topology, settings: ParallelismSettings | None = None) -> "Grid":
-        """Without `settings`, each pipeline rank is one rank."""
+    def of(cls, topology: Topology, settings: ParallelismSettings) -> "Grid":
         blocks: list[Block] = []
         for pp_rank in range(topology.ranks):
             first = blocks[-1].ranks.stop if blocks else 0
-            if settings is None:
-                blocks.append(Block(first, 1, 1, 1))
-                continue
             on_edge = topology.has_link and pp_rank == 0
             dp, tp = (settings.edge_dp, settings.edge_tp) if on_edge else (settings.dp, settings.tp)
             wanted = min(settings.optimizer_replicas, dp) if settings.zero_stage else dp

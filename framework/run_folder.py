@@ -3,10 +3,9 @@
 import fcntl
 import json
 import math
-import os
 import secrets
 import socket
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,12 +13,12 @@ from typing import IO, Any
 
 import yaml
 
+from framework import disk
 from framework.errors import UserError
 from framework.metrics import figures
 from framework.settings import flatten
 
 FORMAT = 1
-EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 3}
 SAMPLES = "samples.json"
 _SUPERSEDED = "metrics.superseded.jsonl"
 
@@ -45,6 +44,11 @@ class RunFolder:
     @property
     def holds_a_run(self) -> bool:
         return (self.path / "run.json").exists()
+
+    @property
+    def checkpoint_root(self) -> Path:
+        """Where its checkpoints go, unless the settings name another folder."""
+        return self.path / "checkpoints"
 
     @contextmanager
     def claimed(self, identity: Identity, config: Mapping[str, Any], again: bool = False) -> Iterator[None]:
@@ -148,12 +152,7 @@ class RunFolder:
         return json.loads(file.read_bytes()) if file.exists() else None
 
     def _replace(self, name: str, text: str) -> None:
-        """A reader sees the old file or the new one, and never a part."""
-        partial = self.path / f"{name}.partial"
-        with partial.open("w", encoding="utf-8") as file:
-            print(text, end="", file=file, flush=True)
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        disk.write(self.path / name, text.encode())
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:
@@ -185,8 +184,3 @@ def _finite(value: Any) -> Any:
 def rank_entry(site: str, rank: int, pid: int) -> dict[str, str | int]:
     """Of a rank on this machine, for ranks.json."""
     return {"site": site, "rank": rank, "host": socket.gethostname(), "pid": pid}
-
-
-def worst_code(codes: Iterable[int]) -> int:
-    """Of several jobs: a failure before a mistake, and that before a stop."""
-    return min(set(codes) - {0}, default=0)

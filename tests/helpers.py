@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 from wandb.proto import wandb_internal_pb2
 
+from framework.grid import Block, Grid
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -58,6 +60,11 @@ class Torchrun(Command):
     def __init__(self, options, *overrides, cwd, prefix=()):
         program = [*prefix, sys.executable, "-m", "torch.distributed.run", *options, str(ROOT / "run.py")]
         super().__init__(*overrides, cwd=cwd, env=self.ENV, program=program)
+
+
+def plain_grid(topology):
+    """Each pipeline rank is one rank."""
+    return Grid(tuple(Block(rank, 1, 1, 1) for rank in range(topology.ranks)), topology.has_link)
 
 
 def wait_until(condition, seconds=120):

@@ -4,10 +4,10 @@ import pytest
 
 from framework.balance import place
 from framework.config import compose, read_settings, resolve
-from framework.grid import Grid
 from framework.model.source import find_model
 from framework.placement import Placement, Workload
 from framework.schedules.choice import build_schedule, count_microbatches
+from tests.helpers import plain_grid
 
 WORKLOAD = Workload(sample_tokens=100, supervised_share=0.5)
 
@@ -31,7 +31,9 @@ def test_auto_layers_make_the_slowest_rank_as_fast_as_any_split_does(overrides):
     settings, schedule, inventory = setup(overrides)
     topology = schedule.topology
     splits = (s for s in itertools.product(range(15), repeat=topology.stages) if sum(s) == 14 and all(s[1:-1]))
-    best = min(max(Placement(inventory, topology, split, Grid.of(topology)).rank_flops(WORKLOAD)) for split in splits)
+    best = min(
+        max(Placement(inventory, topology, split, plain_grid(topology)).rank_flops(WORKLOAD)) for split in splits
+    )
     placement = place(inventory, topology, settings, WORKLOAD)
     assert max(placement.rank_flops(WORKLOAD)) == pytest.approx(best)
     assert placement.layers[-1] < placement.layers[0]

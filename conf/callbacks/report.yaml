@@ -1,2 +1,2 @@
 report:
-  _target_: framework.callbacks.report.Report
+  _target_: framework.reports.callback.Report

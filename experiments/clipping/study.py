@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from experiments.harness import HORSESHOE, markdown, measure
+from framework import exit_codes
 from framework.metrics import was_clipped
-from framework.run_folder import EXIT_CODES, RunFolder
+from framework.run_folder import RunFolder
 
 POLICIES = {
     **{name: [f"optimizer/clip={name}"] for name in ("fixed", "adaptive", "none", "reference", "zclip")},
@@ -47,7 +48,7 @@ def main() -> None:
                 f"data.path={options.data}",
                 f"hydra.run.dir={folder.path}",
             ]
-            measure(command, allowed_codes=(EXIT_CODES["finished"], EXIT_CODES["stopped"]))
+            measure(command, allowed_codes=(exit_codes.FINISHED, exit_codes.STOPPED))
         return folder
 
     cases = list(itertools.product(SEEDS, CORRUPT_STEPS, POLICIES))

@@ -12,7 +12,7 @@ from experiments.harness import HORSESHOE, markdown, measure, read_lines
 from experiments.schedules.workload import LDT, PP, SAMPLE_TOKENS, common_overrides
 from framework import Callback, Trainer
 from framework.schedules.simulator import simulate
-from framework.trainer.reports import slowest, timings
+from framework.trainer.tallies import slowest, timings
 
 WARM_UP_STEPS = 2
 PREDICT = "+callbacks.predict._target_=experiments.schedules.slow_link.Predict"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from framework.data.dataset import PART_NAMES
+from framework.display.tables import number, placement_table, table
 from framework.metrics import was_clipped, was_dropped
-from framework.reports.tables import number, placement_table, table
 from framework.settings import Count
 from framework.terminal import console, printable, short_path
 from framework.trainer.callback import Callback

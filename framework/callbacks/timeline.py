@@ -38,7 +38,7 @@ class Timeline(Callback):
         self._earlier = {step: [Span(*span) for span in spans] for step, spans in state["steps"]}
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
-        from framework.reports.timeline import draw_timeline, write_trace
+        from framework.display.timeline import draw_timeline, write_trace
 
         if self._steps:
             placement, step, picture = (trainer.job.ranks.placement, max(self._steps), trainer.folder / "timeline.png")

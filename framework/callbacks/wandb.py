@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from framework.reports.tracking import Tracking, end_run, start_run
-from framework.run_folder import EXIT_CODES
+from framework import exit_codes
+from framework.display.tracking import Tracking, end_run, start_run
 from framework.settings import flatten
 from framework.trainer.callback import Callback
 
@@ -57,5 +57,5 @@ class Wandb(Tracking, Callback):
             )
             if self.samples and (rows := trainer.job.folder.samples()):
                 self._run.summary["samples"] = rows
-            if where := end_run(self._run, EXIT_CODES[summary["status"]]):
+            if where := end_run(self._run, exit_codes.of_status(summary["status"])):
                 trainer.results["W&B"] = where

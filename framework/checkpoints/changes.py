@@ -15,9 +15,7 @@ _FIXED = {
     "data.shuffle": "the data order",
     "optimizer._target_": "what the optimizer's state means",
 }
-_ADAPTERS = {"peft.method": "none"} | {
-    f"peft.{key}": None for key in ("rank", "alpha", "target_modules", "final_layer_index")
-}
+_ADAPTERS = [f"peft.{key}" for key in ("method", "rank", "alpha", "target_modules", "final_layer_index")]
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -35,9 +33,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         if value != now["architecture"][key] and (trains or key not in TRAINING_ONLY)
     ]
     refusals += [
-        f"{key} was {was} and is now {new.get(key)}"
-        for key, default in _ADAPTERS.items()
-        if (was := old.get(key, default)) != new.get(key, default)
+        f"{key} was {old.get(key)} and is now {new.get(key)}" for key in _ADAPTERS if old.get(key) != new.get(key)
     ]
     if saved.get("base") != now.get("base") and not refusals:
         refusals.append(f"its adapters belong to the weights {saved['base']}, and these are {now['base']}")

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -73,23 +72,6 @@ def check_digest(file: Path, expected: str) -> None:
             raise Damaged(f"{file} does not match its checksum")
     except OSError as error:
         raise Damaged(f"{file} cannot be read ({error.strerror})") from None
-
-
-def write(file: Path, content: bytes) -> None:
-    """A reader sees all of it or nothing, even after a power cut."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.partial")
-    partial.write_bytes(content)
-    sync(partial)
-    partial.replace(file)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _tag_floats(value: Any) -> Any:

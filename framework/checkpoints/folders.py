@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from framework import disk
 from framework.checkpoints import files
 from framework.errors import LinkError
 
@@ -41,12 +42,12 @@ class Folders:
 
     def commit(self, name: str, site: str) -> None:
         part, staging = self.part(name, site), self.staging(name, site)
-        files.sync(staging)
+        disk.sync(staging)
         shutil.rmtree(part, ignore_errors=True)  # from an attempt that was given up
         part.parent.mkdir(exist_ok=True)
         staging.rename(part)
         for folder in part.parent, self.own:
-            files.sync(folder)
+            disk.sync(folder)
 
     def write_chunk(self, name: str, site: str, file: str, number: int, chunk: bytes) -> None:
         """Of a part that comes from the other site, in order."""
@@ -54,7 +55,7 @@ class Folders:
         with (path := self.staging(name, site) / _checked(file, _PART_FILE)).open("ab" if number else "wb") as opened:
             opened.write(chunk)
         if len(chunk) < CHUNK_BYTES:
-            files.sync(path)
+            disk.sync(path)
 
     def tidy(self, remove: Collection[str], rescues: Collection[str] | None) -> None:
         """Removes these checkpoints, whatever was never finished and, if `rescues` are given, all but those."""

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from framework import disk
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
 from framework.model.pieces import Piece
@@ -31,14 +32,14 @@ def write_part(file: Path, stamp: str, pieces: Mapping[str, Piece], states: Mapp
         save_file({key: tensor.cpu() for key, tensor in tensors.items()}, tensor_file)
     except SafetensorError as error:
         raise OSError(f"{tensor_file}: {error}") from None
-    files.sync(tensor_file)
+    disk.sync(tensor_file)
     content = {
         "stamp": stamp,
         "sha256": files.digest(tensor_file),
         "pieces": {name: piece.axes for name, piece in pieces.items()},
         "numbers": {key: value for key, value in flat.items() if key not in tensors},
     }
-    files.write(file, files.seal(content))
+    disk.write(file, files.seal(content))
 
 
 @dataclass

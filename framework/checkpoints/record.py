@@ -1,5 +1,6 @@
 """Finds checkpoints on disk, and reads what the leader has written in them."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
 from framework.errors import UserError
 from framework.run_folder import RunFolder
+from framework.terminal import complain, short_path
+
+MODEL = "model"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Record:
         if file is None:
             raise Damaged(f"{folder} has no {files.TRAINER}")
         record = cls(file.parent, files.read_sealed(file))
+        record.content["config"].setdefault("peft", {"method": "none"})
         for name, digest in record.content["files"].items():
             files.check_digest(file.parent / name, digest)
         return record
@@ -31,6 +36,11 @@ class Record:
     @property
     def name(self) -> str:
         return self.folder.parent.name
+
+    @property
+    def model_folder(self) -> Path:
+        """It has all of a Hugging Face folder but the weights."""
+        return self.folder / MODEL
 
     @property
     def step(self) -> int:
@@ -44,7 +54,7 @@ def checkpoints_in(root: Path) -> list[Path]:
 def checkpoints_at(path: Path) -> list[Path]:
     """`path` is a run folder, a folder of checkpoints, one of those, or a site's part of it."""
     if (run := RunFolder(path)).holds_a_run:
-        roots = [path / "checkpoints", *map(Path, run.checkpoints().get("folders", {}).values())]
+        roots = [run.checkpoint_root, *map(Path, run.checkpoints().get("folders", {}).values())]
         found = [checkpoint for root in roots for checkpoint in checkpoints_in(root)]
     elif any(path.glob("rank-*.json")):
         found = [path.resolve().parent]
@@ -53,3 +63,21 @@ def checkpoints_at(path: Path) -> list[Path]:
     if not (found := [checkpoint.resolve() for checkpoint in found if not files.is_rescue(checkpoint.name)]):
         raise UserError(f"{path} is no checkpoint, and holds none.")
     return found
+
+
+def newest_first(folders: Collection[Path]) -> Iterator[Record]:
+    """The records of these checkpoints, which must be of one run. It warns of those that it cannot read."""
+    leading = sorted({folder for folder in folders if any(folder.glob(f"*/{files.TRAINER}"))}, reverse=True)
+    if not leading:
+        raise UserError("This is the cloud's part alone. Name the edge's too.")
+    if len({folder.parent for folder in leading}) > 1:
+        raise UserError(f"{leading[-1].parent} and {leading[0].parent} are of different runs. Name one.")
+    for folder in leading:
+        try:
+            yield Record.read(folder)
+        except Damaged as error:
+            pass_over(folder, error)
+
+
+def pass_over(folder: Path, fault: Damaged) -> None:
+    complain(f"The checkpoint {short_path(folder)} is passed over: {fault}.", "Warning")

@@ -88,7 +88,7 @@ def _folders(
     """By site. A run comes with its id, and `known` is where the origin is on record as having saved."""
 
     def root(base: str | None, run: RunFolder, run_id: str) -> Path:
-        return Path(base).expanduser().resolve() / run_id if base else run.path / "checkpoints"
+        return Path(base).expanduser().resolve() / run_id if base else run.checkpoint_root
 
     near = [*([only.parent] if only else []), root(settings.checkpoint_dir, *origin), root(None, *origin)]
     near += [Path(path) for site, path in known.items() if site != "cloud"]
@@ -109,8 +109,9 @@ def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> Folders:
     chosen = [
         Path(base).expanduser().resolve() for base in (settings.cloud_checkpoint_dir, settings.checkpoint_dir) if base
     ]
-    asked = [path / "checkpoints" for path in filter(None, [asked_for(settings)])]
-    bases = [*chosen, folder.path / "checkpoints", *asked, *folder.path.parent.glob("*/checkpoints")]
+    asked = [RunFolder(path).checkpoint_root for path in filter(None, [asked_for(settings)])]
+    beside = folder.path.parent.glob(f"*/{folder.checkpoint_root.name}")
+    bases = [*chosen, folder.checkpoint_root, *asked, *beside]
     return Folders(bases[0], tuple(bases[1:]))
 
 

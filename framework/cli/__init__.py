@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from framework import exit_codes
 from framework.errors import HorseshoeError, Terminated, UserError
 
 COMMANDS = {
@@ -21,7 +22,6 @@ COMMANDS = {
     "certs": "Make certificates for an edge and a cloud.",
     "audit": "Measure how much of a run's text the cloud could read.",
 }
-USER_ERROR = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -43,10 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(report(error))
     except KeyboardInterrupt as interruption:
         print(str(interruption) or "\nInterrupted.", file=sys.stderr)
-        sys.exit(128 + (signal.SIGTERM if isinstance(interruption, Terminated) else signal.SIGINT))
+        sys.exit(exit_codes.of_signal(signal.SIGTERM if isinstance(interruption, Terminated) else signal.SIGINT))
     except BrokenPipeError:  # as in `horseshoe data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(exit_codes.of_signal(signal.SIGPIPE))
 
 
 def report(error: HorseshoeError, aloud: bool = True) -> int:
@@ -57,4 +57,4 @@ def report(error: HorseshoeError, aloud: bool = True) -> int:
         for rank_traceback in getattr(error, "__notes__", ()):
             print(printable(rank_traceback), file=sys.stderr)
         complain(error)
-    return USER_ERROR if isinstance(error, UserError) else 1
+    return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.FAILED

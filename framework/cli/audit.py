@@ -14,10 +14,10 @@ from framework.cli.overrides import parser_with_overrides, picture, settings_fro
 from framework.components import build
 from framework.data.batches import IGNORED, epoch_order
 from framework.data.dataset import load_dataset
+from framework.display.tables import table
 from framework.errors import UserError
 from framework.launch.checks import check_settings, checked_weight_files
 from framework.model.tokenizer import Tokenizer, load_tokenizer
-from framework.reports.tables import table
 from framework.settings import NoPeft
 from framework.terminal import complain, console, printable
 

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from framework.display.tracking import Tracking
 from framework.reports.comparison import Comparison
-from framework.reports.tracking import Tracking
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -24,7 +24,9 @@ def main(arguments: Sequence[str]) -> int:
     if options.wandb:
         entity, _, project = options.wandb.rpartition("/")
         try:
-            tracking = Tracking(project, entity or None, None, "comparison", [], "auto", compare_sweeps=True)
+            tracking = Tracking(
+                project, entity or None, None, "comparison", [], "auto", compare_sweeps=True, samples=False
+            )
         except ValueError as error:
             parser.error(f"--wandb: {error}")
     home = options.folders[0] if len(options.folders) == 1 else Path()

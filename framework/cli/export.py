@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework.checkpoints.files import TRAINER, Damaged
-from framework.checkpoints.record import Record, checkpoints_at
+from framework.checkpoints.record import Record, checkpoints_at, newest_first, pass_over
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.pieces import Piece
 from framework.model.source import ModelSource, find_model, fingerprint
 from framework.settings import DType, ModelSettings, Peft, Positive
-from framework.terminal import complain, console, printable
+from framework.terminal import console, printable
 
 if TYPE_CHECKING:
     from framework.checkpoints.parts import Parts
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
     if (options.adapter or options.model) and not source.inventory.is_frozen:
         raise UserError("This checkpoint has no adapters, so --adapter and --model are not for it.")
     weights = ((name, parts.read(name, piece, only=WEIGHT)[WEIGHT]) for name, piece in _wholes(source))
-    model_files = {file.name: file.read_bytes() for file in (record.folder / "model").iterdir()}
+    model_files = {file.name: file.read_bytes() for file in record.model_folder.iterdir()}
     try:
         if options.adapter:
             base = replace(source, path=options.model or record.content["config"]["model"]["path"])
@@ -67,22 +67,15 @@ def main(arguments: Sequence[str]) -> int:
 def _newest_whole(folders: Sequence[Path]) -> tuple[Record, ModelSource, "Parts"]:
     from framework.checkpoints.parts import Parts
 
-    leading = sorted(
-        {folder for folder in folders if any(folder.glob(f"*/{TRAINER}"))}, key=lambda path: (path.parent, path.name)
-    )
-    if not leading:
-        raise UserError("This is the cloud's part alone. Name the edge's too.")
-    if len({folder.parent for folder in leading}) > 1:
-        raise UserError(f"{leading[0].parent} and {leading[-1].parent} are of different runs. Name one.")
-    for folder in reversed(leading):
+    clouds = [folder for folder in folders if not any(folder.glob(f"*/{TRAINER}"))]
+    for record in newest_first(folders):
+        source, same_step = _source(record), (folder for folder in folders if folder.name == record.name)
+        parts = Parts([*same_step, *clouds], record.content["stamp"])
         try:
-            record = Record.read(folder)
-            source = _source(record)
-            parts = Parts((f for f in folders if f.name == folder.name or f not in leading), record.content["stamp"])
             for name, piece in _wholes(source):
                 parts.check(name, piece)
         except Damaged as error:
-            complain(f"The checkpoint {folder} is passed over: {error}.", "Warning")
+            pass_over(record.folder.parent, error)
         else:
             return record, source, parts
     raise UserError("There is no whole checkpoint. If the cloud's part lies elsewhere, name that too.")
@@ -91,10 +84,10 @@ def _newest_whole(folders: Sequence[Path]) -> tuple[Record, ModelSource, "Parts"
 def _source(record: Record) -> ModelSource:
     from framework.model.export import NO_FAMILY
 
-    if "model_type" not in json.loads((record.folder / "model/config.json").read_bytes()):
+    if "model_type" not in json.loads((record.model_folder / "config.json").read_bytes()):
         raise UserError(f"This checkpoint cannot be exported: {NO_FAMILY}.")
-    peft = checked(Peft, record.content["config"].get("peft", {"method": "none"}), "peft")
-    return find_model(ModelSettings(str(record.folder / "model"), None), peft)
+    peft = checked(Peft, record.content["config"]["peft"], "peft")
+    return find_model(ModelSettings(str(record.model_folder), None), peft)
 
 
 def _frozen_weights(record: Record, moved: str | None) -> "Initializer":

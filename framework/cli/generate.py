@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from framework.checkpoints.files import Damaged
-from framework.checkpoints.record import Record, checkpoints_at
+from framework.checkpoints.record import checkpoints_at, newest_first
 from framework.cli.overrides import parser_with_overrides
 from framework.config import compose, resolve
 from framework.errors import UserError
@@ -70,27 +69,21 @@ def main(arguments: Sequence[str]) -> int:
 
 def _config(checkpoint: Path, overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:
     """The model is the checkpoint's, and the layout the command line's. The run's own data is not needed."""
-    record, config = _newest_record(checkpoint), resolve(compose(overrides, config_dir))
-    saved = record.content["config"]
+    if (record := next(newest_first(checkpoints_at(checkpoint)), None)) is None:
+        raise UserError(f"{checkpoint} has no whole checkpoint.")
+    saved, config = record.content["config"], resolve(compose(overrides, config_dir))
     model = copy.deepcopy(saved["model"])
     if any(word.startswith("model.path=") for word in overrides):
         model["path"] = config["model"]["path"]
     if model["architecture"]:  # Code is run only if the command line names it, and never because a checkpoint does.
         model["architecture"] |= {"layer_spec": (config["model"]["architecture"] or {}).get("layer_spec")}
-    config |= {"model": model, "peft": saved.get("peft", {"method": "none"}), "seed": saved["seed"]}
+    config |= {"model": model, "peft": saved["peft"], "seed": saved["seed"]}
     config["trainer"] |= {"skip_train": True, "resume": str(checkpoint)}
-    template = str(record.folder / "model/chat_template.jinja")
+    template = str(record.model_folder / "chat_template.jinja")
     config["data"] |= {"template": template, "template_args": saved["data"]["template_args"]}
-    if window := json.loads((record.folder / "model/config.json").read_bytes()).get("sliding_window"):
+    if window := json.loads((record.model_folder / "config.json").read_bytes()).get("sliding_window"):
         config["data"]["max_length"] = min(config["data"]["max_length"], window)
     return config
-
-
-def _newest_record(checkpoint: Path) -> Record:
-    for folder in sorted(checkpoints_at(checkpoint), key=lambda folder: folder.name, reverse=True):
-        with contextlib.suppress(Damaged):
-            return Record.read(folder)
-    raise UserError(f"{checkpoint} is damaged, or is the cloud's part of a checkpoint.")
 
 
 @contextlib.contextmanager

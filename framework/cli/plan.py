@@ -8,13 +8,13 @@ from pathlib import Path
 from framework.balance import place
 from framework.cli.overrides import parser_with_overrides, picture, settings_from
 from framework.data.dataset import load_dataset
+from framework.display.tables import amount, placement_table
 from framework.errors import UserError
 from framework.forecast import Forecast, Rates, forecast
 from framework.launch.checks import Checked, check_settings
 from framework.launch.seats import assign_seats, this_machine
 from framework.model.tokenizer import load_tokenizer
 from framework.placement import Placement, Workload
-from framework.reports.tables import amount, placement_table
 from framework.settings import Settings
 from framework.terminal import console, printable
 
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     _show(predicted, rates)
 
-    from framework.reports.timeline import draw_timeline
+    from framework.display.timeline import draw_timeline
 
     title = f"{predicted.microbatches} microbatches, {predicted.simulation.step_seconds:.3g} s a step, as simulated"
     try:

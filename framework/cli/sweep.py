@@ -12,11 +12,12 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from framework import exit_codes
 from framework.components import build, checked
+from framework.display.tracking import Tracking
 from framework.errors import UserError
 from framework.reports.comparison import Comparison
-from framework.reports.tracking import Tracking
-from framework.run_folder import EXIT_CODES, Identity, worst_code
+from framework.run_folder import Identity
 from framework.settings import LinkSettings
 from framework.terminal import console
 
@@ -58,7 +59,7 @@ def finish_sweep(folder: Path) -> int:
     _dismiss_clouds(comparison)
     console().print()
     publish(comparison, folder / "report.html", _tracking(comparison, folder.name))
-    return worst_code(EXIT_CODES.get(run.summary["status"], EXIT_CODES["failed"]) for run in comparison.runs)
+    return exit_codes.worst(exit_codes.of_status(run.summary["status"]) for run in comparison.runs)
 
 
 def _dismiss_clouds(comparison: Comparison) -> None:

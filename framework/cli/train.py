@@ -18,13 +18,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from framework import exit_codes
 from framework.cli import report
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
 from framework.config import CONF, choices, explain, resolve
 from framework.errors import HorseshoeError, Stopped, UserError
 from framework.launch.crew import find_crew, under_torchrun
 from framework.launch.run import launch
-from framework.run_folder import EXIT_CODES, Identity, RunFolder, worst_code
+from framework.run_folder import Identity, RunFolder
 from framework.terminal import complain, console, printable, short_path
 
 _PROGRAM = sys.argv[0]
@@ -41,22 +42,22 @@ def main(arguments: Sequence[str]) -> int:
         return report(error)
     except Stopped as stopped:
         if stopped.summary["status"] == "finished" and stopped.place.startswith("hydra.run"):
-            return EXIT_CODES["finished"]
+            return exit_codes.FINISHED
         if crew.leads:
             complain(f"{stopped} To go on:\n  {_resuming_command(arguments, stopped.place)}", "Stopped")
-        return EXIT_CODES["stopped"]
+        return exit_codes.STOPPED
     finally:
         crew.leave()
 
 
 def _run_hydra(arguments: Sequence[str]) -> int:
-    code = 0
+    code = exit_codes.FINISHED
 
     def task(config: DictConfig) -> float | None:
         """Returns the final validation loss, which is what a sweeper plugin would minimise."""
         nonlocal code
         job_code, loss = _run_job(config)
-        code = worst_code([code, job_code])
+        code = exit_codes.worst([code, job_code])
         return loss
 
     # Hydra reads its arguments from sys.argv, and prints errors in its own way unless told to raise them.
@@ -71,7 +72,7 @@ def _run_hydra(arguments: Sequence[str]) -> int:
             if not sweeps:
                 raise
             complain(error)  # A job raised, or a launcher plugin lost it. The others still get compared.
-            code = EXIT_CODES["failed"]
+            code = exit_codes.FAILED
     return (finish_sweep(sweeps[0]) or code) if sweeps and find_crew().leads else code
 
 
@@ -105,7 +106,7 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
         return report(error, aloud=crew.speaks), None
     if summary["reason"] and crew.speaks:
         complain(summary["reason"], "Stopped")
-    return EXIT_CODES[summary["status"]], summary["final"].get("val/loss")
+    return exit_codes.of_status(summary["status"]), summary["final"].get("val/loss")
 
 
 def _resuming_command(arguments: Sequence[str], place: str) -> str:

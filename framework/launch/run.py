@@ -21,9 +21,8 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     """Runs `config` with `folder` as its run folder, and returns what summary.json holds.
 
     Raises `UserError` for a mistake in the settings or the data, `RunFailed` if a rank fails, and
-    `KeyboardInterrupt` once a signal or an outage of the link has stopped the run.
-    The ranks import the calling script, so it must do
-    its work under `if __name__ == "__main__":`.
+    `KeyboardInterrupt` once a signal or an outage of the link has stopped the run. The ranks import the calling
+    script, so it must do its work under `if __name__ == "__main__":`.
     """
     path, resolved = Path(folder).resolve(), resolve(config)
     return launch(resolved, RunFolder(path), Identity(path.name, choices=choices(resolved)))

@@ -12,6 +12,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from framework.errors import LinkError
 
@@ -43,6 +44,21 @@ def decode(data: bytes) -> tuple[Frame, dict[str, int]]:
     if not (isinstance(kind, str) and isinstance(fields, dict) and all(type(n) is int for n in envelope.values())):
         raise LinkError(f"A frame of {len(data)} bytes has a malformed header.")
     return Frame(kind, fields, tensors), envelope
+
+
+def send_frame(frame: Frame, group: ProcessGroup, peer: int) -> None:
+    """`peer` is a rank within `group`, which uses gloo. Blocks until the peer receives."""
+    data = as_tensor(frame.encode())
+    for tensor in torch.tensor([len(data)]), data:
+        torch.distributed.send(tensor, group=group, group_dst=peer)
+
+
+def receive_frame(group: ProcessGroup, peer: int) -> Frame:
+    size = torch.empty(1, dtype=torch.int64)
+    torch.distributed.recv(size, group=group, group_src=peer)
+    data = bytearray(int(size))
+    torch.distributed.recv(torch.frombuffer(data, dtype=torch.uint8), group=group, group_src=peer)
+    return decode(bytes(data))[0]
 
 
 def understood(annotation: Any, value: Any, what: str) -> Any:

@@ -3,29 +3,13 @@
 import contextlib
 import threading
 
-import torch
 from torch.distributed import ProcessGroup
 
 from framework.errors import LinkError, Outage, PeerGone
-from framework.link.frames import Frame, as_tensor, decode
+from framework.link.frames import Frame, receive_frame, send_frame
 from framework.link.gateway import Gateway, Lane
 
 _END = Frame("end")
-
-
-def send_frame(frame: Frame, group: ProcessGroup, peer: int) -> None:
-    """`peer` is a rank within `group`, which uses gloo. Blocks until the peer receives."""
-    data = as_tensor(frame.encode())
-    for tensor in torch.tensor([len(data)]), data:
-        torch.distributed.send(tensor, group=group, group_dst=peer)
-
-
-def receive_frame(group: ProcessGroup, peer: int) -> Frame:
-    size = torch.empty(1, dtype=torch.int64)
-    torch.distributed.recv(size, group=group, group_src=peer)
-    data = bytearray(int(size))
-    torch.distributed.recv(torch.frombuffer(data, dtype=torch.uint8), group=group, group_src=peer)
-    return decode(bytes(data))[0]
 
 
 class Relay:

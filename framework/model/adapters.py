@@ -40,9 +40,8 @@ class Adapters:
         down = torch.cat([a for a, _ in pairs.values()])
         blocks = torch.block_diag(*(b for _, b in pairs.values())).split([self._rows[part] for part in pairs])
         adapted = dict(zip(pairs, blocks, strict=True))
-        up = fuse(
-            [adapted.get(part, down.new_zeros(rows, len(down))) for part, rows in self._rows.items()], self._groups
-        )
+        adapted |= {part: down.new_zeros(rows, len(down)) for part, rows in self._rows.items() if part not in pairs}
+        up = fuse([adapted[part] for part in self._rows], self._groups)
         low = F.linear(inputs, down.to(inputs.dtype))
         outputs.addmm_(low, up.T.to(low.dtype), alpha=self._scale)
         if self._is_local and linear.training:

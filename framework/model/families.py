@@ -60,17 +60,19 @@ class Family:
     """From a field of `Architecture` to its key in config.json."""
     defaults: Mapping[str, Any]
     """What `transformers` assumes for keys that config.json leaves out."""
-    required: Mapping[str, Any]
-    """Keys of which we implement just this one value."""
     traits: Mapping[str, bool] = field(default_factory=dict)
     """Fields of `Architecture` that the family's config has no key for."""
     window: Callable[[Mapping[str, Any]], int | None] = _no_window
     """From its config: the most tokens that some layer looks back over."""
+    written: Mapping[str, Any] = field(default_factory=dict)
+    """Keys whose default would describe another model than ours."""
+    heads_divide_width: bool = False
+    """Whether `transformers` insists on that, although the size of a head is given."""
 
     def has(self, architecture: Architecture) -> bool:
         """Whether its config can describe what this architecture computes."""
         unusual = {name: value for name, value in architecture.unusual().items() if not _OF_ANY_FAMILY.fullmatch(name)}
-        uneven = self.model_type == "llama" and architecture.hidden_size % architecture.num_attention_heads
+        uneven = self.heads_divide_width and architecture.hidden_size % architecture.num_attention_heads
         return not uneven and {name: unusual[name] for name in unusual.keys() - self._variable} == self.traits
 
     @property
@@ -78,7 +80,7 @@ class Family:
         return set(self.fields)
 
     def read_config(self, config: Mapping[str, Any]) -> Architecture:
-        for key, value in self.required.items():
+        for key, value in _REQUIRED.items():
             if config.get(key, value) != value:
                 raise UserError(f"it has {key}={config[key]}, and Horseshoe implements only {key}={value}.")
         given = {**self.defaults, **{key: value for key, value in config.items() if value is not None}}
@@ -96,7 +98,7 @@ class Family:
             "model_type": self.model_type,
             "architectures": [self.class_name],
             **{key: getattr(architecture, name) for name, key in self.fields.items()},
-            **({"sliding_window": None} if self.window({"num_hidden_layers": 0}) else {}),
+            **self.written,
             "pad_token_id": architecture.padding_idx,
             "rope_theta": architecture.rotary_base,
             "rope_scaling": architecture.rope_scaling and architecture.rope_scaling.in_use(),
@@ -160,40 +162,42 @@ _DEFAULTS = {
     "attention_dropout": 0.0,
     "rope_theta": 10000.0,
 }
+_FIELDS = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_query_groups": "num_key_value_heads",
+    "kv_channels": "head_dim",
+    "vocab_size": "vocab_size",
+    "max_sequence_length": "max_position_embeddings",
+    "share_embeddings_and_output_weights": "tie_word_embeddings",
+    "layernorm_epsilon": "rms_norm_eps",
+    "init_method_std": "initializer_range",
+    "attention_dropout": "attention_dropout",
+}
+_REQUIRED = {"hidden_act": "silu", "quantization_config": None}
+"""Keys of which we implement just this one value."""
 
 MISTRAL = Family(
     model_type="mistral",
     class_name="MistralForCausalLM",
-    fields={
-        "num_layers": "num_hidden_layers",
-        "hidden_size": "hidden_size",
-        "ffn_hidden_size": "intermediate_size",
-        "num_attention_heads": "num_attention_heads",
-        "num_query_groups": "num_key_value_heads",
-        "kv_channels": "head_dim",
-        "vocab_size": "vocab_size",
-        "max_sequence_length": "max_position_embeddings",
-        "share_embeddings_and_output_weights": "tie_word_embeddings",
-        "layernorm_epsilon": "rms_norm_eps",
-        "init_method_std": "initializer_range",
-        "attention_dropout": "attention_dropout",
-    },
+    fields=_FIELDS,
     defaults={**_DEFAULTS, "max_position_embeddings": 131072, "num_key_value_heads": 8},
-    required={"hidden_act": "silu", "quantization_config": None},
     window=_mistral_window,
+    written={"sliding_window": None},
 )
-LLAMA = replace(
-    MISTRAL,
+LLAMA = Family(
     model_type="llama",
     class_name="LlamaForCausalLM",
-    fields={**MISTRAL.fields, "add_bias_linear": "attention_bias", "add_mlp_bias": "mlp_bias"},
+    fields={**_FIELDS, "add_bias_linear": "attention_bias", "add_mlp_bias": "mlp_bias"},
     defaults={**_DEFAULTS, "max_position_embeddings": 2048, "attention_bias": False, "mlp_bias": False},
-    window=_no_window,
+    heads_divide_width=True,
 )
-QWEN2 = replace(
-    MISTRAL,
+QWEN2 = Family(
     model_type="qwen2",
     class_name="Qwen2ForCausalLM",
+    fields=_FIELDS,
     defaults={**_DEFAULTS, "max_position_embeddings": 32768},
     traits={"add_qkv_bias": True},
     window=_qwen_window,
@@ -221,7 +225,6 @@ QWEN3_MOE = _MoeFamily(
         **{"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": False},
         **{"output_router_logits": False, "router_aux_loss_coef": 0.001},
     },
-    required=QWEN3.required,
     traits=QWEN3.traits,
     window=_qwen_moe_window,
 )

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 import torch
-from hydra.utils import get_object
 
+from framework.components import imported
 from framework.errors import UserError
 from framework.settings import PrecisionSettings
 
@@ -26,8 +26,8 @@ class Precision:
 
 def _module_class(name: str) -> type:
     try:
-        found = get_object(name)
-    except (ImportError, ValueError):
+        found = imported(name, "precision.lower_precision_safe_modules")
+    except UserError:
         found = None
     if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
         raise UserError(

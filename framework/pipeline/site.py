@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.link.frames import Frame
-from framework.link.relay import receive_frame, send_frame
+from framework.link.frames import Frame, receive_frame, send_frame
 
 _FOREVER = timedelta(days=365)
 

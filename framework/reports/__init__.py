@@ -1,1 +1,1 @@
-"""Shows results to people: tables, pictures, the report page and W&B."""
+"""Compares and reports on finished runs, from their folders alone."""

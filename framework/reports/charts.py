@@ -6,9 +6,9 @@ import textwrap
 import matplotlib
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from framework.display.drawing import figure, render
 from framework.metrics import was_clipped, was_dropped
 from framework.reports.comparison import Comparison, Run
-from framework.reports.drawing import figure, render
 from framework.terminal import printable
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from framework.display.tables import number
 from framework.errors import UserError
 from framework.metrics import figures
-from framework.reports.tables import number
 from framework.run_folder import RunFolder
 from framework.settings import flatten
 

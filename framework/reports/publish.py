@@ -3,12 +3,12 @@
 import io
 from pathlib import Path
 
+from framework.display.tables import table
+from framework.display.tracking import Tracking, end_run, start_run
 from framework.errors import UserError
 from framework.reports.charts import clipping_chart, loss_chart
 from framework.reports.comparison import Comparison
 from framework.reports.page import write_page
-from framework.reports.tables import table
-from framework.reports.tracking import Tracking, end_run, start_run
 from framework.terminal import console, printable, short_path
 
 

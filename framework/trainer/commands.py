@@ -12,7 +12,7 @@ from framework.link.frames import Frame, understood
 from framework.settings import Positive
 from framework.trainer.job import CLOUD_STOPPING, REGROWING
 from framework.trainer.rank import Rank
-from framework.trainer.reports import FIRST_COUNT
+from framework.trainer.tallies import FIRST_COUNT
 
 _ROWS = {
     "introduce": list[dict[str, str | int]],

@@ -17,7 +17,7 @@ from framework.schedules.spans import Span
 from framework.trainer.commands import Commands
 from framework.trainer.job import RankJob
 from framework.trainer.rank import Rank
-from framework.trainer.reports import StepReport
+from framework.trainer.tallies import StepReport
 
 _EXPORTS_UNDER_WAY = 8
 

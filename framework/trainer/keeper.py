@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from framework import disk
 from framework.checkpoints import files
 from framework.checkpoints.changes import same_optimizer
 from framework.checkpoints.files import Damaged
-from framework.checkpoints.record import Record
+from framework.checkpoints.record import MODEL, Record
 from framework.errors import HorseshoeError, UserError
 from framework.terminal import complain
 from framework.trainer.cloud_copy import fetch_copy
@@ -70,7 +71,7 @@ class Keeper:
         self.look(wait=True)
         if (step := state["step"]) in self.losses:
             return
-        enclosures = {f"model/{name}": content for name, content in self._job.model_files.items()}
+        enclosures = {f"{MODEL}/{name}": content for name, content in self._job.model_files.items()}
         self._commands.leader.worker.storage.enclosures = enclosures | {files.TRAINER: self._record(state, enclosures)}
         self._commands.tell("save", step=step, in_background=in_background)
         self._pending = step, _loss(state["metrics"])
@@ -88,7 +89,7 @@ class Keeper:
         The callbacks have yet to see this step, so that it counts even if they never get through it.
         """
         self._rescues.append(name := files.rescue_name(self._attempt, state["step"]))
-        files.write(self._folders.part(name, self._site) / files.TRAINER, self._record(state, {}))
+        disk.write(self._folders.part(name, self._site) / files.TRAINER, self._record(state, {}))
         if len(self._rescues) > 2:
             shutil.rmtree(self._folders.own / self._rescues.pop(0), ignore_errors=True)
 
@@ -183,7 +184,7 @@ class Keeper:
         """Those outside the run folder. The others move with it."""
         sites = [self._site] if self._job.ranks.is_apart else self._job.ranks.placement.grid.sites
         folders = {site: self._job.resume.folders[site].own for site in sites}
-        return {site: str(own) for site, own in folders.items() if own != self._job.folder.path / "checkpoints"}
+        return {site: str(own) for site, own in folders.items() if own != self._job.folder.checkpoint_root}
 
 
 def _loss(metrics: Mapping[str, float]) -> float | None:

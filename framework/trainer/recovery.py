@@ -5,9 +5,8 @@ from pathlib import Path
 
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
-from framework.checkpoints.record import Record
+from framework.checkpoints.record import Record, pass_over
 from framework.errors import UserError
-from framework.terminal import complain, short_path
 from framework.trainer.cloud_copy import return_copy
 from framework.trainer.commands import Commands
 from framework.trainer.job import Job
@@ -38,7 +37,7 @@ def choose_checkpoint(job: Job, commands: Commands, attempt: str) -> Record | No
     for path, fault in faults.items():
         if chosen and files.is_rescue(chosen.name) and files.is_rescue(path.name):
             continue  # Of two rescues, the later is often not whole.
-        complain(f"The checkpoint {short_path(path)} is passed over: {fault}.", "Warning")
+        pass_over(path, fault)
         if path.parent == job.resume.folders[site].own:
             path.rename(path.with_name(f"damaged-{attempt}-{path.name}"))
     return chosen

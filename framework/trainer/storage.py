@@ -12,13 +12,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from framework import disk
 from framework.checkpoints import files
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.folders import part_files, read_chunk
 from framework.checkpoints.parts import WEIGHT, Parts, State, on_host, write_part
 from framework.checkpoints.snapshots import Snapshots
-from framework.link.frames import Frame, as_bytes, as_tensor
-from framework.link.relay import receive_frame, send_frame
+from framework.link.frames import Frame, as_bytes, as_tensor, receive_frame, send_frame
 from framework.model.randomness import seed_default
 from framework.model.weights import initializer
 from framework.optim.holdings import Holdings
@@ -107,7 +107,7 @@ class Storage:
         file, faults = self._folders.probe(f"{self._attempt}-{self._site_name}"), []
         try:
             if self._site.rank == self._site.root:
-                files.write(file, b"")
+                disk.write(file, b"")
         except OSError as error:
             faults.append(f"rank {self._site.rank} cannot write to {self._folders.own}: {error.strerror}")
         self._site.wait_for_all()
@@ -169,7 +169,7 @@ class Storage:
                 write_part(staging / f"rank-{rank}.json", files.stamp(self._attempt, step), self._pieces, states)
                 written.append(f"rank-{rank}.json")
             for file, content in enclosures.items():
-                files.write(staging / file, content)
+                disk.write(staging / file, content)
         except Exception as error:  # The run decides what that means. Here, it would only end a thread.
             failure = f"rank {rank} could not write it: {error}"
         states.clear()

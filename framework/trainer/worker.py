@@ -38,8 +38,8 @@ from framework.schedules.programs import Program
 from framework.schedules.spans import NORM, UPDATE
 from framework.settings import Count, LuLora
 from framework.trainer.job import RankJob
-from framework.trainer.reports import timings
 from framework.trainer.storage import Storage
+from framework.trainer.tallies import timings
 
 _Lengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(min_length=1)]
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from framework.grid import Grid
 from framework.model.chunk import ChunkOptions
 from framework.model.rank_model import RankModel
 from framework.model.source import ModelSource, find_model
@@ -10,6 +9,7 @@ from framework.model.weights import initializer
 from framework.placement import Placement
 from framework.schedules import Topology
 from framework.settings import ModelSettings
+from tests.helpers import plain_grid
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def build():
         source = path if isinstance(path, ModelSource) else find_model(ModelSettings(str(path), None))
         layers = layers or (source.architecture.num_layers,)
         topology = Topology(stage_ranks or (0,) * len(layers))
-        placement = Placement(source.inventory, topology, layers, Grid.of(topology))
+        placement = Placement(source.inventory, topology, layers, plain_grid(topology))
         options = ChunkOptions(torch.device("cpu"), dist.group.WORLD, dist.group.WORLD)
         model = RankModel(source.inventory, placement.parts(rank), options).to_empty(device="cpu")
         model.weights = {name: module.get_parameter(attribute) for name, module, attribute in model.owners()}

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from framework.trainer.reports import StepReport
+from framework.trainer.tallies import StepReport
 from tests.plugins import callback
 
 

@@ -26,7 +26,7 @@ def test_online_only_when_logged_in(tmp_path, wanted, environment, netrc, expect
     clean = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
     ours = {"HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc"), "WANDB_BASE_URL": "http://127.0.0.1:9"}
     chosen = subprocess.run(
-        [sys.executable, "-c", f"from framework.reports.tracking import choose_mode; print(choose_mode({wanted!r}))"],
+        [sys.executable, "-c", f"from framework.display.tracking import choose_mode; print(choose_mode({wanted!r}))"],
         env=clean | ours | environment | {"WANDB_ERROR_REPORTING": "false"},
         capture_output=True,
         text=True,

@@ -8,8 +8,8 @@ from typing import Any
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
+from framework.display.drawing import figure, render
 from framework.placement import Placement
-from framework.reports.drawing import figure, render
 from framework.schedules import Kind
 from framework.schedules.spans import NORM, UPDATE, WAIT, Span
 

@@ -20,7 +20,7 @@ class Tracking:
     tags: list[Text]
     mode: Literal["auto", "online", "offline", "disabled"]
     compare_sweeps: bool
-    samples: bool = False
+    samples: bool
 
     def __post_init__(self) -> None:
         if set(self.project) & set("/\\#?%:") or not 0 < len(self.project) <= 128:

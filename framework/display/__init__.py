@@ -1,0 +1,1 @@
+"""What callbacks and commands both show results with: tables, pictures and W&B."""
