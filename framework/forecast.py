@@ -14,7 +14,7 @@ from framework.schedules.spans import UPDATE, Span
 from framework.settings import Settings
 
 _FP32_BYTES = 4
-_STREAMS = 4
+_STREAMS = 2
 """Of the tensors that a layer keeps, so many are as wide as the residual stream."""
 _UPDATE_PASSES = 10
 """Over a rank's parameters: AdamW reads four tensors and writes three, and the statistics read three."""

@@ -5,6 +5,9 @@ import os
 
 # Asking whether there is a GPU then leaves CUDA uninitialised, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Megatron wraps small functions in `torch.compile`. That loads the compiler, and costs 20 s for each new shape.
+own = os.environ.get("TORCHDYNAMO_DISABLE", "")
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 # Collecting takes a quarter of the time of these imports. Frozen, their objects are never walked, nor copied by a fork.
 gc.disable()
@@ -13,3 +16,4 @@ import framework.trainer.loop  # noqa: E402, F401
 
 gc.freeze()
 gc.enable()
+os.environ["TORCHDYNAMO_DISABLE"] = own

@@ -1,5 +1,7 @@
 """LoRA's low-rank pairs at work, and Oja's rule for those that learn without a backward pass."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from framework.model.inventory import COLUMNS, ROWS, Inventory
 from framework.model.microbatch import Microbatch
 from framework.model.peft import adapted_parts, adapter_names
 from framework.model.pieces import Piece
+from framework.model.recipes import Recipe
 from framework.model.weights import fuse
 
 
@@ -34,7 +37,7 @@ class Adapters:
                 self._attributes.setdefault(part, []).append(attribute)
                 self._is_local = inventory[matrix].learns == "locally"
 
-    def add_to(self, outputs: Tensor, inputs: Tensor, linear: nn.Module) -> None:
+    def add_to(self, outputs: Tensor, inputs: Tensor, recipe: Recipe, linear: nn.Module) -> None:
         """Two products serve all the pairs: the A's are stacked, and the B's are the blocks of one matrix."""
         pairs = {part: [getattr(linear, name) for name in names] for part, names in self._attributes.items()}
         down = torch.cat([a for a, _ in pairs.values()])
@@ -42,7 +45,7 @@ class Adapters:
         adapted = dict(zip(pairs, blocks, strict=True))
         adapted |= {part: down.new_zeros(rows, len(down)) for part, rows in self._rows.items() if part not in pairs}
         up = fuse([adapted[part] for part in self._rows], self._groups)
-        low = F.linear(inputs, down.to(inputs.dtype))
+        low = _Down.apply(inputs, recipe, down.to(inputs.dtype))
         outputs.addmm_(low, up.T.to(low.dtype), alpha=self._scale)
         if self._is_local and linear.training:
             with torch.autocast(inputs.device.type, enabled=False):
@@ -68,6 +71,21 @@ class Adapters:
         if self._split == axis and self._tp.size() > 1:
             dist.all_reduce(part, group=self._tp)
         return part
+
+
+class _Down(torch.autograd.Function):
+    """`F.linear`, which keeps the recipe of its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, recipe: Recipe, matrix: Tensor) -> Tensor:
+        ctx.make = recipe.make
+        ctx.save_for_backward(matrix, *recipe.ingredients)
+        return F.linear(inputs, matrix)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+        matrix, *ingredients = ctx.saved_tensors
+        return gradient @ matrix, None, gradient.T @ ctx.make(*ingredients)
 
 
 def _sample_means(rows: Tensor, lengths: list[int]) -> Tensor:

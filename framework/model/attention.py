@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from framework.model.microbatch import Microbatch
 from framework.model.randomness import seed_default
+from framework.model.recipes import with_recipe
 from framework.model.rotary import Rotation
 
 
@@ -43,6 +44,7 @@ class PackedAttention(nn.Module):
         packing, past = packed_seq_params, packed_seq_params.microbatch.past
         if packing.rotation and self._rotates:
             query, key = packing.rotation(query), packing.rotation(key)
+        value = value.contiguous()  # As a view, it would keep the queries and keys from before their rotation.
         if query.is_cuda and query.dtype == torch.float32:
             # CUDA's one fused fp32 kernel takes no grouped queries, and the fallback keeps every score.
             key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
@@ -57,4 +59,4 @@ class PackedAttention(nn.Module):
             causal = q.shape[2] == k.shape[2]  # Otherwise there is one new token, which sees all the others.
             output = F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=self.scale, enable_gqa=True)
             outputs.append(output.squeeze(0).transpose(0, 1))
-        return torch.cat(outputs)
+        return with_recipe(lambda *each: torch.cat(each), *outputs)

@@ -15,6 +15,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from framework.model.recipes import Recipe
+
 Work = Callable[[], None]
 Deferred = list[tuple[nn.Module, Work]]
 """Pieces of work, each with the module whose weight it is for."""
@@ -74,9 +76,9 @@ def add_weight_gradient(weight: Tensor, output_gradient: Tensor, inputs: Tensor)
 
 
 class Linear(torch.autograd.Function):
-    """Computes in the dtype of `inputs`, which have one row a token. For a frozen weight it does not keep them.
+    """Computes in the dtype of `inputs`, which have one row a token. It keeps only their `recipe`, if that.
 
-    The ranks of a `sequence_group` all have the same inputs. Each keeps only its share of the tokens, and they
+    The ranks of a `sequence_group` all have the same inputs. Each has a recipe for its share of the tokens, and they
     are gathered again for the weight gradient.
     """
 
@@ -84,31 +86,32 @@ class Linear(torch.autograd.Function):
     def forward(
         ctx: Any,
         inputs: Tensor,
+        recipe: Recipe,
         weight: Tensor,
         bias: Tensor | None,
         submit: Callable[[Work], None],
         sequence_group: dist.ProcessGroup | None,
     ) -> Tensor:
-        ctx.weight, ctx.bias, ctx.submit, ctx.group = weight, bias, submit, (group := sequence_group)
+        ctx.make, ctx.weight, ctx.bias, ctx.submit, ctx.group = recipe.make, weight, bias, submit, sequence_group
         if weight.requires_grad:
-            ctx.save_for_backward(inputs.chunk(group.size())[group.rank()].clone() if group else inputs)
+            ctx.save_for_backward(*recipe.ingredients)
         return F.linear(inputs, weight.to(inputs.dtype), None if bias is None else bias.to(inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None, None]:
         weight, bias, group = ctx.weight, ctx.bias, ctx.group
 
         def add(kept: Tensor) -> None:
             inputs = kept
             if group:
-                dist.all_gather_single(inputs := kept.new_empty(len(gradient), kept.shape[1]), kept, group)
+                dist.all_gather_single(inputs := kept.new_empty(len(gradient), kept.shape[1]), kept.contiguous(), group)
             add_weight_gradient(weight, gradient, inputs)
             if bias is not None:
                 gradient_of(bias).add_(gradient.sum(dim=0, dtype=bias.dtype))
 
-        for kept in ctx.saved_tensors:
-            ctx.submit(functools.partial(add, kept.detach()))
-        return gradient @ weight.to(gradient.dtype), None, None, None, None
+        if ingredients := ctx.saved_tensors:
+            ctx.submit(functools.partial(add, ctx.make(*ingredients)))
+        return gradient @ weight.to(gradient.dtype), None, None, None, None, None
 
 
 class Lookup(torch.autograd.Function):

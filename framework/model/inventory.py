@@ -113,11 +113,12 @@ class Inventory(Mapping[str, Weight]):
 
     def inner_activations(self, layer: int | None) -> float:
         """The numbers that a layer's attention and MLP keep for the backward pass, for each token."""
-        kept = {"linear_qkv.weight": 2, "linear_proj.weight": 2}  # before and after the rotation; by sample and joined
+        swiglu = self.architecture.gated_linear_unit and self.architecture.activation_func == "silu"
+        remade = ("mlp.linear_fc2.weight", "shared_experts.linear_fc2.weight") * swiglu
         return sum(
-            use * weight.shape[weight.split] * kept.get(".".join(name.split(".")[-2:]), 1)
+            use * weight.shape[weight.split]
             for name, weight, use in self._used[layer]
-            if weight.split is not None and name.endswith(".weight")
+            if weight.split is not None and name.endswith(".weight") and not name.endswith(remade)
         )
 
     @cached_property

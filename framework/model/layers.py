@@ -26,6 +26,7 @@ from framework.model.latent_attention import LatentAttention
 from framework.model.linears import ColumnLinear, RowLinear
 from framework.model.norms import NORMS, L2Norm
 from framework.model.randomness import generator
+from framework.model.recipes import with_recipe
 from framework.model.transformer_config import varied
 
 
@@ -49,7 +50,7 @@ class Layer(TransformerLayer):
         self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=self.tp_group)
         for mlp in self.mlp.modules():
             if type(mlp) is MLP and _is_swiglu(mlp.config):  # Told that it has no gate, it hands over both halves.
-                mlp.config, mlp.activation_func = varied(mlp.config, gated_linear_unit=False), SwiGLU.apply
+                mlp.config, mlp.activation_func = varied(mlp.config, gated_linear_unit=False), _swiglu
         for block, name in (self.self_attention, "self_attn_bda"), (self.mlp, "mlp_bda"):
             if not isinstance(block, IdentityOp):
                 delattr(self, name)
@@ -86,6 +87,10 @@ class Layer(TransformerLayer):
         if rate and self.training:
             output = output * torch.empty_like(output).bernoulli_(1 - rate, generator=self._generator) / (1 - rate)
         return residual + output
+
+
+def _swiglu(both: Tensor) -> Tensor:
+    return with_recipe(SwiGLU.apply, both)
 
 
 def _is_swiglu(config: TransformerConfig) -> bool:

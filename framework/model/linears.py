@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from framework.model.adapters import Adapters
 from framework.model.gradients import GradientQueue, Linear, product_dtype
+from framework.model.recipes import recipe_for_rows
 
 
 class QueuedLinear(nn.Module):
@@ -29,14 +30,15 @@ class QueuedLinear(nn.Module):
         **_: Any,
     ) -> Tensor:
         inputs, submit = input.to(product_dtype(weight)), functools.partial(self.queue.submit, self)
+        recipe = recipe_for_rows(input, inputs)
         if sequence_parallel:
             inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
         elif allreduce_dgrad:
             inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
         rows = inputs.flatten(0, -2)
-        outputs = Linear.apply(rows, weight, bias, submit, tp_group if sequence_parallel else None)
+        outputs = Linear.apply(rows, recipe, weight, bias, submit, tp_group if sequence_parallel else None)
         if self.adapters:
-            self.adapters.add_to(outputs, rows, self)
+            self.adapters.add_to(outputs, rows, recipe_for_rows(rows, rows) if sequence_parallel else recipe, self)
         return outputs.unflatten(0, inputs.shape[:-1])
 
 

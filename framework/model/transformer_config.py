@@ -26,7 +26,6 @@ _READ = {
 
 
 def _squared_relu(inputs: Tensor) -> Tensor:
-    """Megatron's own is compiled, which takes 20 s."""
     return F.relu(inputs).square()
 
 

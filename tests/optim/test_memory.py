@@ -24,12 +24,23 @@ def test_each_zero_stage_holds_less_also_with_deferred_weight_gradients(train, t
     assert sharded[-1] < 0.6 * whole
 
 
-def test_recompute_and_sequence_parallelism_keep_fewer_activations(train, tmp_path):
-    def saved(*sizes):
+@pytest.mark.parametrize(
+    ("sizes", "numbers_a_layer"),
+    [
+        # Twice the residual stream; queries, keys and values; attention's output; the MLP's gate and the other half.
+        ("", 2 * 64 + 128 + 64 + 256),
+        ("peft=lora peft.rank=1", 2 * 64 + 128 + 64 + 256),
+        ("parallelism.tp=2", 2 * 64 + (128 + 64 + 256) / 2),
+        ("parallelism.tp=2 parallelism.sequence_parallel=true", (2 * 64 + 128 + 64 + 256) / 2),
+        ("parallelism.recompute=true", 64),
+    ],
+)
+def test_a_layer_keeps_no_more_than_it_cannot_make_again(train, tmp_path, sizes, numbers_a_layer):
+    def kept(layers):
         counting = "optimizer._target_=tests.plugins.CountsSavedBytes", f"+optimizer.to={tmp_path}/bytes"
-        train(*SHORT, "trainer.steps=1", "parallelism.microbatches=1", "parallelism.tp=2", *sizes, *counting)
-        return int((tmp_path / "bytes").read_text())
+        depth = f"model.architecture.num_layers={layers}"
+        run = train(*SHORT, "trainer.steps=1", "parallelism.microbatches=1", depth, *sizes.split(), *counting)
+        return int((tmp_path / "bytes").read_text()) / run.metrics()[0]["train/tokens"] / 4
 
-    plain = saved()
-    assert saved("parallelism.sequence_parallel=true") < 0.8 * plain
-    assert saved("parallelism.recompute=true") < 0.15 * plain
+    # Beside those, it keeps a number for each head, norm and adapter. Any further tensor would be 32 wide or more.
+    assert numbers_a_layer <= kept(2) - kept(1) < numbers_a_layer + 32

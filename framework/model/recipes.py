@@ -1,0 +1,42 @@
+"""Lets a matrix product keep what its input was made of, in place of that input.
+
+What a norm, SwiGLU or attention hands to a product takes one pass over memory to make again, from tensors that the
+backward pass needs anyway. Not keeping it saves a third of a layer's activations.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+_ATTRIBUTE = "horseshoe_recipe"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Hand the `ingredients` to `save_for_backward` and keep only `make`, or else recompute frees nothing."""
+
+    make: Callable[..., Tensor]
+    ingredients: Sequence[Tensor]
+
+
+def with_recipe(make: Callable[..., Tensor], *ingredients: Tensor) -> Tensor:
+    """`make(*ingredients)`, which remembers that. The note lies on the tensor, as Megatron passes on nothing else."""
+    made = make(*ingredients)
+    if torch.is_grad_enabled():
+        # Under ZeRO 3, a parameter's memory is gone until its own module's backward pass.
+        lasting = [part.detach().clone() if isinstance(part, nn.Parameter) else part.detach() for part in ingredients]
+        setattr(made, _ATTRIBUTE, (Recipe(make, lasting), made._version))
+    return made
+
+
+def recipe_for_rows(source: Tensor, converted: Tensor) -> Recipe:
+    """For `converted`, which is `source` in another dtype, with one row a token. Failing all else, it is kept."""
+    whole, dtype, width = source if source._base is None else source._base, converted.dtype, converted.shape[-1]
+    recipe, version = getattr(whole, _ATTRIBUTE, (None, None))
+    is_all_of_it = source.is_contiguous() and whole.is_contiguous() and source.numel() == whole.numel()
+    if version != whole._version or not is_all_of_it:
+        recipe = Recipe(Tensor.detach, [converted.detach()])
+    make = recipe.make
+    return Recipe(lambda *ingredients: make(*ingredients).to(dtype).reshape(-1, width), recipe.ingredients)
