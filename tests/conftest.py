@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 import tempfile
 import uuid
 
@@ -19,6 +20,7 @@ os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start a hundred interpreters.
 
 import framework  # noqa: E402
+from framework.cli import main  # noqa: E402
 from framework.run_folder import RunFolder  # noqa: E402
 from tests import oracle  # noqa: E402
 
@@ -47,18 +49,34 @@ def uneven(tmp_path_factory):
 
 
 @pytest.fixture
-def train(tmp_path):
-    """Runs real ranks, with the tiny model and no callbacks unless the overrides say otherwise."""
+def train(tmp_path, uneven):
+    """Runs real ranks: the tiny model on the `uneven` data with no callbacks, unless the overrides say otherwise."""
     numbers = itertools.count()
 
     def run(*overrides, config_dir=None, folder=None):
         defaults = ["model=tiny", "callbacks=[]", "trainer.steps=2", "trainer.device=cpu", "trainer.threads=1"]
         defaults.append("trainer.peak_tflops=0.05")
         given = {override.split("=")[0] for override in overrides}
+        if "data.path" not in given:
+            defaults += [f"data.path={uneven}/train.jsonl", f"data.val_path={uneven}/val.jsonl"]
         kept = [default for default in defaults if default.split("=")[0] not in given]
         run.folder = folder or RunFolder(tmp_path / f"run{next(numbers)}")
         framework.train(framework.compose([*kept, *overrides], config_dir), run.folder.path)
         return run.folder
+
+    return run
+
+
+@pytest.fixture
+def horseshoe(monkeypatch):
+    """Runs a command within this process, which has imported torch already, and returns its exit code."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", list(sys.argv))
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit) as exited:
+            main(list(map(str, arguments)))
+        return exited.value.code
 
     return run
 

@@ -1,7 +1,5 @@
 """Every overlay composes with every option, and every promised key can be set without a +."""
 
-import itertools
-
 import pytest
 
 import framework
@@ -10,11 +8,16 @@ from framework.launch.checks import check_settings
 from framework.settings import flatten
 
 OVERLAYS = [[], *([f"+exp={file.stem}"] for file in sorted(CONF.glob("exp/*.yaml")))]
-OPTIONS = [
-    (file.parent.relative_to(CONF).as_posix(), file.stem)
-    for file in sorted(CONF.rglob("*/*.yaml"))
-    if not {"exp", "hydra"} & set(file.relative_to(CONF).parts)
+GROUPS = {
+    folder.relative_to(CONF).as_posix(): sorted(file.stem for file in folder.glob("*.yaml"))
+    for folder in sorted({file.parent for file in CONF.rglob("*/*.yaml")})
+    if not {"exp", "hydra"} & set(folder.relative_to(CONF).parts)
+}
+MIXES = [
+    {group: options[turn % len(options)] for group, options in GROUPS.items()}
+    for turn in range(max(map(len, GROUPS.values())))
 ]
+"""Each has an option of every group, and every option is in one."""
 KEYS = """seed model.path data.path data.val_path data.test_path data.max_length data.shuffle data.val_fraction
 data.columns.prompt data.columns.response trainer.steps trainer.epochs trainer.batch_size trainer.skip_train
 trainer.resume parallelism.elastic
@@ -25,14 +28,14 @@ optimizer.lr optimizer.betas optimizer.eps optimizer.weight_decay optimizer.clip
 optimizer.clip.max_norm link.delay_ms link.mbit_per_s"""
 
 
-@pytest.mark.parametrize(("overlay", "option"), list(itertools.product(OVERLAYS, OPTIONS)), ids=str)
-def test_every_overlay_composes_with_every_option(overlay, option, models):
-    group, name = option
-    choice = f"callbacks=[{name}]" if group == "callbacks" else f"{group}={name}"
-    config = resolve(compose([*overlay, choice, f"model.path={models['tied']}"]))
+@pytest.mark.parametrize("mix", MIXES, ids=lambda mix: " ".join(mix.values()))
+@pytest.mark.parametrize("overlay", OVERLAYS, ids=str)
+def test_every_overlay_composes_with_every_option(overlay, mix, models):
+    chosen = [f"callbacks=[{name}]" if group == "callbacks" else f"{group}={name}" for group, name in mix.items()]
+    config = resolve(compose([*overlay, *chosen, f"model.path={models['tied']}"]))
     check_settings(read_settings(config))
     assert flatten(config).keys() >= set(KEYS.split())
-    assert name.startswith(choices(config).get(group, name))
+    assert all(mix[group].startswith(name) for group, name in choices(config).items())
 
 
 def test_every_public_name_imports():

@@ -47,7 +47,7 @@ def test_every_translated_setting_composes():
     cells = re.findall(r"\| ([^|]*) \|$", (ROOT / "docs/translation.md").read_text(), re.MULTILINE)
     examples = [example for cell in cells for example in re.findall(r"`(.*?)`", cell)]
     assert len(examples) > 40
-    for example in examples:
+    for example in set(examples):
         read_settings(resolve(compose(example.split())))
 
 
@@ -74,14 +74,18 @@ def test_links(page):
         ("From Python", lambda run: run.path.name == "from_python"),
     ],
 )
-def test_extending_from_a_folder_of_ones_own(tmp_path, section, holds):
+def test_extending_from_a_folder_of_ones_own(tmp_path, horseshoe, monkeypatch, section, holds):
     text = (ROOT / "docs/extending.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
     for block in blocks(text, "(?:python|yaml)"):
         file = tmp_path / re.search(r"^# (\S+)$", block, re.MULTILINE)[1]
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(block)
+    monkeypatch.chdir(tmp_path)
     for program, *arguments in commands(text):
-        subprocess.run([sys.executable.rpartition("/")[0] + f"/{program}", *arguments], cwd=tmp_path, check=True)
+        if program == "python":
+            subprocess.run([sys.executable, *arguments], check=True)
+        else:
+            assert (program, horseshoe(*arguments)) == ("horseshoe", 0)
     (run,) = map(RunFolder, tmp_path.glob("outputs/*"))
     assert (run.summary()["status"], run.summary()["steps"]) == ("finished", 3)
     assert holds(run)

@@ -32,6 +32,7 @@ class Table(nn.Module):
         self._start, self._stop = share(size, group.rank(), group.size())
         self._positions_at_once = max(1, logits_at_once * group.size() // size)
         self.weight = nn.Parameter(torch.empty(self._stop - self._start, architecture.hidden_size, dtype=dtype))
+        self._room: Tensor | None = None
 
     def forward(
         self,
@@ -70,7 +71,7 @@ class Table(nn.Module):
         for start in range(0, len(hidden), self._positions_at_once):
             positions = slice(start, start + self._positions_at_once)
             inputs, (wanted, ours) = hidden[positions].to(weight.dtype), self._rows(targets[positions, None])
-            logits = (inputs @ weight.T).float()
+            logits = torch.mm(inputs, weight.T, out=self._room_for_logits(weight)[: len(inputs)]).float()
             logits -= self._reduce(logits.amax(dim=1, keepdim=True), dist.ReduceOp.MAX)
             wanted_logits = logits.gather(1, wanted) * ours
             wanted_logits, totals = self._reduce(torch.stack([wanted_logits, logits.exp_().sum(dim=1, keepdim=True)]))
@@ -82,6 +83,12 @@ class Table(nn.Module):
                 if self.weight.requires_grad:
                     add_weight_gradient(self.weight, slopes, inputs)
         return loss, None if gradient is None else self._reduce(gradient)
+
+    def _room_for_logits(self, weight: Tensor) -> Tensor:
+        """Always the same. So large a block would rarely find a gap in the heap, which would grow by it."""
+        if self._room is None or self._room.dtype != weight.dtype:
+            self._room = weight.new_empty(self._positions_at_once, len(weight))
+        return self._room
 
     def _rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's row on this rank, or 0, and whether this rank has it."""

@@ -38,6 +38,11 @@ class Holding:
     """Of all the ranks that hold this piece, just one counts it."""
 
     @property
+    def keeps_gradient(self) -> bool:
+        """Whether one tensor serves the model and the optimizer, step after step. Fresh ones would riddle the heap."""
+        return self.parameter.dtype == self.master.dtype and not isinstance(self.parameter, DTensor)
+
+    @property
     def value(self) -> Tensor:
         """This piece, as the model computes with it."""
         return _local(self.parameter.detach())
@@ -81,6 +86,12 @@ class Holdings(Mapping[str, Holding]):
                 holding.piece.fill(holding.master, {Piece.whole(holding.weight.shape): initial(name)})
         self.follow_masters()
 
+    def zero_gradients(self) -> None:
+        """Call before the step's first action."""
+        for holding in self.trained.values():
+            if holding.keeps_gradient:
+                gradient_of(holding.parameter).zero_()
+
     @torch.no_grad()
     def sum_gradients(self) -> None:
         """Call after the step's last action. It leaves the whole step's gradients with the masters."""
@@ -88,7 +99,9 @@ class Holdings(Mapping[str, Holding]):
         self.sharding.end_round()
         groups = self._groups
         for name, holding in self.trained.items():
-            gradient, holding.parameter.grad = _local(gradient_of(holding.parameter)), None
+            gradient = _local(gradient_of(holding.parameter))
+            if not holding.keeps_gradient:
+                holding.parameter.grad = None
             duplicated = groups.tp.size() > 1 and holding.weight.split is None
             partial = self._model.sequence_parallel or holding.weight.partial
             if duplicated and partial and holding.weight.learns == "backprop":

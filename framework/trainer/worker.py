@@ -116,6 +116,7 @@ class Worker:
         supervised_tokens = int((data["targets"] != IGNORED).sum()) if data else 1
         shares = Shares(token=loss_scale / sum(map(sum, lengths)), microbatch=1 / len(lengths))
         round = Round(step, lengths, data, loss_scale / supervised_tokens, self._seed, shares)
+        self.holdings.zero_gradients()
         losses = self._losses(self._play(round, tuple(order), self._stopwatch))
         with self._stopwatch.span(NORM):
             self.holdings.sum_gradients()

@@ -18,14 +18,18 @@ FORMAT_1 = Path(__file__).parent / "format1"
 def test_export_joins_the_sites_parts_shard_by_shard(train, tmp_path):
     run = train(
         *("parallelism=ldt", "parallelism.tp=2", "parallelism.dp=2", "parallelism.zero_stage=3"),
-        *("callbacks=[checkpoint,export]", f"trainer.cloud_checkpoint_dir={tmp_path}/rented"),
+        *(
+            "model.architecture.num_layers=4",
+            "callbacks=[checkpoint,export]",
+            f"trainer.cloud_checkpoint_dir={tmp_path}/rented",
+        ),
     )
     expected = oracle.load(run.path / "hf").state_dict()
     assert main([str(run.path), "--to", str(tmp_path / "whole")]) == 0
     torch.testing.assert_close(oracle.load(tmp_path / "whole").state_dict(), expected, rtol=0, atol=0)
 
     edge, cloud = str(run.path / "checkpoints/step-000002"), str(next(tmp_path.glob("rented/*/step-000002")))
-    main([cloud, edge, "--to", str(tmp_path / "small"), "--dtype", "bf16", "--shard-gb", "0.0002"])
+    main([cloud, edge, "--to", str(tmp_path / "small"), "--dtype", "bf16", "--shard-gb", "0.0001"])
     shards = list(tmp_path.glob("small/*.safetensors"))
     assert len(shards) > 2
     for name, tensor in (item for shard in shards for item in load_file(shard).items()):

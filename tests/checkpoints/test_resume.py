@@ -46,9 +46,9 @@ def sizes(text):
     ],
     ids=["ldt", "tp", "fp16"],
 )
-def test_a_resumed_run_is_bit_identical(train, uneven, settings, capfd):
+def test_a_resumed_run_is_bit_identical(train, settings, capfd):
     """It resumes within the clipping's warm-up, with dropout, and goes on past the end of an epoch."""
-    common = [*settings, f"data.path={uneven}/train.jsonl", "trainer.steps=10", SAVING, *callback("Tally")]
+    common = [*settings, "trainer.steps=10", SAVING, *callback("Tally")]
     common += ["model.architecture.hidden_dropout=0.1", "model.architecture.attention_dropout=0.2"]
     common += ["model.architecture.num_layers=3", "callbacks.checkpoint.every=3", "callbacks.checkpoint.keep=null"]
     whole = train(*common)
@@ -117,13 +117,13 @@ def test_another_folder_goes_on_with_the_wandb_run_and_a_chosen_checkpoint_forks
     assert all(file.read_bytes() == content for file, content in before.items())
 
 
-def test_what_cannot_be_applied_is_refused_before_launch(train, uneven, tmp_path):
+def test_what_cannot_be_applied_is_refused_before_launch(train, tmp_path):
     run = train("callbacks=[checkpoint]")
     refusals = {
         "seed=1": "seed was 0 and is now 1",
         "trainer.batch_size=4": "trainer.batch_size was 8 and is now 4",
         "model.architecture.num_layers=4": "the model's num_layers was 8 and is now 4",
-        f"data.path={uneven}/train.jsonl": r"the training samples are not the same \(data.path changed\)",
+        "data.path=bundled:tickets": r"the training samples are not the same \(data.path, data.val_path changed\)",
         "trainer.steps=1": "The checkpoint is of step 2",
         f"trainer.resume={tmp_path}": "neither a run folder nor a checkpoint",
     }

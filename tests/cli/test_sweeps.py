@@ -11,6 +11,7 @@ from tests.plugins import callback
 
 SMALL = "+exp=ldt_sft", "model=tiny", "trainer.steps=14", "trainer.batch_size=2", "trainer.threads=1"
 SMALL += "model.architecture.num_layers=3", "callbacks.samples.max_tokens=2", "data.test_path=null"
+SMALL += ("data.path=bundled:tickets",)
 
 
 def learned(run):
@@ -93,8 +94,9 @@ def test_jobs_run_side_by_side_under_submitit(tmp_path):
     assert not (folder / "wandb").exists()
 
 
-def test_ctrl_c_ends_the_whole_sweep_and_its_repetition_skips_the_finished_jobs(tmp_path):
+def test_ctrl_c_ends_the_whole_sweep_and_its_repetition_skips_the_finished_jobs(tmp_path, horseshoe):
     sweep = ["train", "-m", "model=tiny", "callbacks=[checkpoint]", "trainer.steps=6", "seed=0,1,2", *callback("Slow")]
+    sweep.append("trainer.batch_size=1")
     first, second, third = (RunFolder(tmp_path / str(job)) for job in range(3))
     command = Command(*sweep, f"hydra.sweep.dir={tmp_path}")
     wait_until(second.metrics)
@@ -104,8 +106,7 @@ def test_ctrl_c_ends_the_whole_sweep_and_its_repetition_skips_the_finished_jobs(
     assert command.survivors() == []
 
     before = first.metrics(), second.metrics()
-    repeated = Command(*shlex.split(command.err.splitlines()[-1])[1:]).wait()
-    assert repeated.code == 0
+    assert horseshoe(*shlex.split(command.err.splitlines()[-1])[1:]) == 0
     assert (first.metrics(), second.metrics()[: len(before[1])]) == before
     assert [(run.summary()["status"], len(run.metrics())) for run in (first, second, third)] == [("finished", 6)] * 3
     assert not list(first.path.glob("checkpoints/*"))  # Sweep jobs keep no weights unless asked.

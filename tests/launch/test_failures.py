@@ -67,7 +67,7 @@ def start_long_run(folder, *more):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
-def test_a_signal_to_all_processes_saves_and_prints_the_command_that_goes_on(tmp_path, name):
+def test_a_signal_to_all_processes_saves_and_prints_the_command_that_goes_on(tmp_path, horseshoe, name):
     run = RunFolder(tmp_path / "a folder")
     command = start_long_run(run.path, "callbacks=[wandb]")
     os.killpg(command.process.pid, getattr(signal, name))
@@ -80,7 +80,7 @@ def test_a_signal_to_all_processes_saves_and_prints_the_command_that_goes_on(tmp
     if name == "SIGINT":
         program, *arguments = shlex.split(command.err.splitlines()[-1])
         assert program == "horseshoe"
-        assert Command(*arguments, f"trainer.steps={steps + 1}").wait().code == 0
+        assert horseshoe(*arguments, f"trainer.steps={steps + 1}") == 0
         assert [row["step"] for row in run.metrics()] == list(range(1, steps + 2))
 
 

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -10,6 +11,7 @@ from framework.link.noise import Noise
 from tests import oracle
 
 
+@functools.cache
 def codec(name):
     return build(Codec, resolve(compose([f"link/codec={name}"]))["link"]["codec"], "link.codec")
 

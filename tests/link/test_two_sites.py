@@ -27,6 +27,7 @@ from tests.link.forward import Forward, free_port
 from tests.plugins import callback
 
 TINY = "model=tiny", "model.architecture.num_layers=4", "parallelism=ldt", "trainer.threads=1", "trainer.device=cpu"
+TINY += "data.path=bundled:tickets", "trainer.batch_size=4"
 
 
 @pytest.fixture(scope="module")
@@ -186,10 +187,10 @@ def test_the_edge_follows_an_elastic_cloud_down_and_up_again(sites, train):
     assert [row["train/loss"] for row in sites.run.metrics()] == pytest.approx(expected, rel=1e-4)
 
 
-def test_one_cloud_command_serves_a_whole_sweep(sites, train, tmp_path):
+def test_one_cloud_command_serves_a_whole_sweep(sites, train, horseshoe, tmp_path):
     cloud = sites.start("cloud", *TINY)
     sweep = "-m", "optimizer.lr=0.01,0.001", "trainer.steps=2", "callbacks=[]", f"hydra.sweep.dir={tmp_path}/sweep"
-    assert Command("train", *TINY, *sites.overrides("edge"), *sweep).wait().code == 0
+    assert horseshoe("train", *TINY, *sites.overrides("edge"), *sweep) == 0
     assert cloud.result(timeout=60)["status"] == "finished"
     alone = train(*TINY, "optimizer.lr=0.001").metrics()[-1]
     assert RunFolder(tmp_path / "sweep/1").metrics()[-1]["train/loss"] == alone["train/loss"]

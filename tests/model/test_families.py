@@ -37,10 +37,9 @@ CONFIGS = {
 def test_a_family_computes_learns_and_exports_as_transformers_does(
     build, train, uneven, tmp_path, family, tied, layout
 ):
-    folder = oracle.save_llama(
-        tmp_path / "model", tied, family=family, vocab_size=264, **CONFIGS.get((family, tied), {})
-    )
-    model = build(folder, layers=(2, 6))
+    config = {"vocab_size": 264, "num_hidden_layers": 4, **CONFIGS.get((family, tied), {})}
+    folder = oracle.save_llama(tmp_path / "model", tied, family=family, **config)
+    model = build(folder, layers=(1, 3))
     assert dict(model.source.inventory) == dict(survey(model.source.architecture))
     assert_logits_match(model, [torch.randint(260, (length,)) for length in (30, 7)], 2e-5)
     run = train(*oracle.overrides(folder, uneven), *layout.split())
@@ -65,8 +64,7 @@ def test_a_family_computes_learns_and_exports_as_transformers_does(
     ],
 )
 def test_a_random_model_exports_as_the_family_that_it_is_of(train, uneven, override, family):
-    data = [f"data.path={uneven}/train.jsonl", f"data.val_path={uneven}/val.jsonl"]
-    run = train(override, *data, "callbacks=[evaluate,export]")
+    run = train(override, "callbacks=[evaluate,export]")
     model = oracle.load(run.path / "hf")
     assert (model.config.model_type, getattr(model.config, "sliding_window", None)) == (family, None)
     loss = oracle.mean_loss(model, oracle.read_samples(uneven / "val.jsonl", run.path / "hf"))

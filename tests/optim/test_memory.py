@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-SHORT = "data.max_length=300", "trainer.batch_size=4"
+SHORT = "data.path=bundled:tickets", "data.max_length=300", "trainer.batch_size=4"
 
 
 def test_each_zero_stage_holds_less_also_with_deferred_weight_gradients(train, tmp_path):

@@ -97,7 +97,7 @@ def test_param_dtype_stores_the_model_in_low_precision_and_loses_no_small_update
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_an_outer_autocast_changes_nothing(train, precision):
     common = f"precision={precision}", "precision.loss_scale.initial=256", "callbacks=[evaluate,export]"
-    common += "model.architecture.num_layers=2", "data.test_path=null"
+    common += ("model.architecture.num_layers=2",)
     plain, wrapped = train(*common), train(*common, *callback("Autocast"))
     assert torch.equal(weights(plain), weights(wrapped))
     assert plain.summary()["final"]["val/loss"] == wrapped.summary()["final"]["val/loss"]
@@ -107,7 +107,7 @@ def test_both_sites_skip_an_overflow_and_the_policy_never_hears_of_it(train):
     run = train(
         *("parallelism=ldt", "parallelism.dp=2", "parallelism.zero_stage=2", "precision=fp16", "trainer.steps=16"),
         *(f"precision.loss_scale.initial={2.0**26}", "optimizer.clip.patience=2", "callbacks=[parity]"),
-        "trainer.batch_size=4",
+        *("trainer.batch_size=4", "model.architecture.num_layers=4"),
     )
     rows, skipped = run.metrics(), run.summary()["overflowed_steps"]
     assert 2 < skipped < 14
@@ -119,7 +119,8 @@ def test_both_sites_skip_an_overflow_and_the_policy_never_hears_of_it(train):
 
 
 def test_at_the_lowest_scale_a_diverged_run_stops(train):
-    run = train("precision=fp16", "optimizer.lr=1e30", "precision.loss_scale.initial=8", "trainer.steps=30")
+    diverging = "optimizer.lr=1e30", "model.architecture.num_layers=2"
+    run = train("precision=fp16", *diverging, "precision.loss_scale.initial=8", "trainer.steps=30")
     assert (run.summary()["status"], run.summary()["overflowed_steps"]) == ("stopped", 3)
 
 

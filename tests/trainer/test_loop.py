@@ -19,21 +19,27 @@ def test_hooks_fire_in_order_and_a_callback_can_stop_the_run(train):
     }
 
 
-def test_each_step_has_one_line_with_its_evaluations(train):
-    rows = train("trainer.steps=4", "callbacks=[evaluate]", "callbacks.evaluate.every=2").metrics()
+def test_each_step_has_one_line_with_its_evaluations(train, uneven):
+    periodic = "callbacks=[evaluate]", "callbacks.evaluate.every=2"
+    rows = train("trainer.steps=4", f"data.test_path={uneven}/val.jsonl", *periodic).metrics()
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4]
     assert [row["step"] for row in rows if "val/loss" in row] == [0, 2, 4]
     assert [row["step"] for row in rows if "test/loss" in row] == [0, 4]
 
 
 def test_an_evaluation_reports_its_progress(train):
-    settings = "trainer.skip_train=true", "data.test_path=null", "parallelism.microbatch_tokens=400"
+    settings = (
+        "trainer.skip_train=true",
+        "data.path=bundled:tickets",
+        "data.test_path=null",
+        "parallelism.microbatch_tokens=400",
+    )
     run = train(*settings, "callbacks=[evaluate,console]", *callback("Diary"))
     assert json.loads((run.path / "diary.json").read_text())[:3] == ["val 0/32", "val 16/32", "before 0"]
 
 
-def test_epochs_round_up_to_whole_steps(train, uneven):
-    run = train(f"data.path={uneven}/train.jsonl", "trainer.steps=null", "trainer.epochs=2", "trainer.batch_size=10")
+def test_epochs_round_up_to_whole_steps(train):
+    run = train("trainer.steps=null", "trainer.epochs=2", "trainer.batch_size=10")
     assert run.summary()["steps"] == 6  # for 54 samples
 
 
