@@ -1,5 +1,6 @@
 """The life of one rank's process."""
 
+import contextlib
 import os
 import time
 import traceback
@@ -84,3 +85,7 @@ def take_seat(seat: Seat, seed: int) -> None:
     torch.set_num_threads(seat.threads)
     if seat.device != "cpu":
         torch.cuda.set_device(seat.device)
+    elif os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Woken on a busy core, gloo's thread would displace the one that holds its lock, and then spin on that lock.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
