@@ -53,17 +53,20 @@ class Forecast:
         block, precision, width = grid.blocks[rank], self.settings.precision, inventory.architecture.hidden_size
         residual = width * precision.param_bytes / (block.tp if parallelism.sequence_parallel else 1)
 
-        def in_layer(layer: int | None) -> float:
-            inner = inventory.inner_activations(layer) * (4 if precision.dtype == "float32" else 2)
-            return _STREAMS * residual + inner / block.tp
+        product_bytes = 4 if precision.dtype == "float32" else 2
 
-        def in_stage(part: StageLayers) -> float:
+        def in_layer(layer: int | None) -> float:
+            return _STREAMS * residual + inventory.inner_activations(layer) * product_bytes / block.tp
+
+        def in_stage(part: StageLayers) -> tuple[float, float]:
+            """Before its input gradient, and after."""
             layers: list[int | None] = [layer for layer in part.layers if layer >= inventory.forward_only_layers]
             layers += [None] * (part.has_head and inventory.architecture.mtp_num_layers > 0)
             kept = len(layers) * residual if parallelism.recompute else sum(map(in_layer, layers))
-            return (kept + residual) * inventory.has_backward(part)
+            deferred = sum(inventory.deferred_activations(layer, block.tp) for layer in layers) * product_bytes
+            return (kept + residual) * inventory.has_backward(part), deferred
 
-        held = self.simulation.peak_activations(rank, list(map(in_stage, self.placement.stages)))
+        held = self.simulation.peak_activations(rank, *zip(*map(in_stage, self.placement.stages), strict=True))
         passing = parallelism.recompute or inventory.forward_only_layers > 0  # One layer's are there for a moment.
         at_work = max(map(in_layer, range(inventory.architecture.num_layers))) * passing
         return (held * grid.replicas / block.dp + at_work) * self.microbatch_tokens

@@ -17,6 +17,7 @@ _cache = tempfile.TemporaryDirectory(prefix="horseshoe-tests-")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XDG_CACHE_HOME": _cache.name}
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
 
+os.environ["OMP_NUM_THREADS"] = "1"  # For models this small, threads only get in each other's way.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start a hundred interpreters.
 
 import framework  # noqa: E402
@@ -25,13 +26,14 @@ from framework.run_folder import RunFolder  # noqa: E402
 from tests import oracle  # noqa: E402
 
 gc.set_threshold(200_000)  # as the command line does
-torch.set_num_threads(1)  # For models this small, threads only get in the way of the ranks.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Folders of small random Llamas that `transformers` made."""
-    return {name: oracle.save_llama(tmp_path_factory.mktemp(name), tied=name == "tied") for name in ("tied", "untied")}
+    configs = {"tied": {"tied": True}, "untied": {"tied": False}, "shallow": {"tied": True, "num_hidden_layers": 3}}
+    return {name: oracle.save_llama(tmp_path_factory.mktemp(name), **config) for name, config in configs.items()}
 
 
 @pytest.fixture(scope="session")
@@ -54,8 +56,7 @@ def train(tmp_path, uneven):
     numbers = itertools.count()
 
     def run(*overrides, config_dir=None, folder=None):
-        defaults = ["model=tiny", "callbacks=[]", "trainer.steps=2", "trainer.device=cpu", "trainer.threads=1"]
-        defaults.append("trainer.peak_tflops=0.05")
+        defaults = ["model=tiny", "callbacks=[]", "trainer.steps=2", "trainer.device=cpu", "trainer.peak_tflops=0.05"]
         given = {override.split("=")[0] for override in overrides}
         if "data.path" not in given:
             defaults += [f"data.path={uneven}/train.jsonl", f"data.val_path={uneven}/val.jsonl"]

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -73,6 +74,19 @@ class Signal(Callback):
 
 
 @dataclass
+class SignalAll(Callback):
+    """The launcher, and all that it has started."""
+
+    name: str
+
+    def after_step(self, trainer):
+        if trainer.step == 1:
+            server = psutil.Process().parent()
+            for process in server.parent(), server, *server.children(recursive=True):
+                process.send_signal(getattr(signal, self.name))
+
+
+@dataclass
 class Slow(Callback):
     seconds: float = 0.2
     from_step: int = 1
@@ -116,6 +130,12 @@ class Autocast(Callback):
 
     def before_training(self, trainer):
         torch.autocast("cpu", torch.bfloat16).__enter__()
+
+
+class InferenceMode(Callback):
+    def before_training(self, trainer):
+        with torch.inference_mode():
+            trainer.metrics["val/loss"] = trainer.evaluate("val")
 
 
 class AskDtypes(Callback):

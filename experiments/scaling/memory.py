@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from experiments.harness import HORSESHOE, markdown, measure, read_lines
+from framework.model.vocabulary import Table
 from framework.optim.holdings import Holdings
 
 COMMON = ["parallelism.dp=2", "parallelism.microbatches=2", "trainer.batch_size=4", "trainer.steps=4", "callbacks=[]"]
@@ -38,6 +39,9 @@ class WeighingAdamW(torch.optim.AdamW):
             tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
             storages = {storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}
             storages.pop(0, None)  # of the meta device
+            for table in holdings._model.modules():
+                if isinstance(table, Table) and table._room is not None:  # Logits are activations.
+                    del storages[table._room.data_ptr()]
             del tensors
             peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{os.getpid()}/status").read_text())
             Path(to).write_text(json.dumps([sum(storages.values()), int(peak[1]) * 1024]))

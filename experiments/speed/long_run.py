@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import statistics
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -12,10 +13,11 @@ import torch
 
 import framework
 from experiments.harness import markdown
+from framework.pipeline.gauge import peak_flops
 from framework.schedules.spans import NORM
 
 KINDS = {
-    "Matrix products": ("aten::mm", "aten::addmm_"),
+    "Matrix products": ("aten::mm", "aten::addmm"),
     "Attention": ("attention",),
     "AdamW": ("adamw",),
 }
@@ -26,25 +28,32 @@ class Meter(framework.Callback):
     """Watching is the norms and counts, and all that the loop does between two steps."""
 
     resident: list[int] = field(default_factory=list)
+    shares_of_peak: list[float] = field(default_factory=list)
     stepping_s: float = 0.0
     norms_s: float = 0.0
+    logging_s: float = 0.0
 
     priority = 9
 
     def after_step(self, trainer: framework.Trainer) -> None:
-        if trainer.step == 1:  # which has waited for W&B to start
-            self._started = time.perf_counter()
-        else:
-            self.stepping_s += trainer.metrics["perf/step_seconds"]
+        seconds, arrived = trainer.metrics["perf/step_seconds"], time.perf_counter()
+        if trainer.step > 1:  # The first has waited for W&B to start.
+            self.stepping_s += seconds
             self.norms_s += sum(span.end - span.start for span in trainer.engine.trace() if span.name == NORM)
+            self.logging_s += arrived - self._left - seconds
         self.resident.append(psutil.Process().memory_info().rss)
-        self._ended = time.perf_counter()
+        peak = peak_flops(torch.device("cpu"), torch.float32)  # anew for each step, as the machine's speed drifts
+        self.shares_of_peak.append(trainer.metrics["perf/model_tflops"] * 1e12 / peak)
+        self._left = time.perf_counter()
 
     def after_training(self, trainer: framework.Trainer) -> None:
-        total, tenth = self._ended - self._started, len(self.resident) // 10
+        total, tenth = self.stepping_s + self.logging_s, len(self.resident) // 10
         early, late = max(self.resident[:tenth]), max(self.resident)
-        print(f"Norms and counts: {self.norms_s / total:.2%} of a step; logging: {1 - self.stepping_s / total:.2%}")
+        low, median, high = statistics.quantiles(self.shares_of_peak)
+        print(f"Share of the matrix-product peak: {median:.0%} (quartiles {low:.0%} and {high:.0%})")
+        print(f"Norms and counts: {self.norms_s / total:.2%} of a step; logging: {self.logging_s / total:.2%}")
         print(f"Resident after {tenth} steps: {early / 1e9:.3f} GB; after {trainer.step}: {late / early - 1:+.1%}")
+        print("Resident MB by step:", *(round(size / 1e6) for size in self.resident))
 
 
 class Profile(framework.Callback):
@@ -77,7 +86,7 @@ def main() -> None:
         f"data.path={options.data}",
         "callbacks=[wandb]",
         meter,
-        f"trainer.steps={3 if options.profile else 50}",
+        f"trainer.steps={5 if options.profile else 30}",
     ]
     with tempfile.TemporaryDirectory() as folder:
         framework.train(framework.compose([*overrides, *options.overrides]), folder)

@@ -50,7 +50,7 @@ class Samples(Callback):
 
     def _ask(self, trainer: Trainer) -> list[tuple[str, str, str]]:
         """Each prompt, what the data has next, and what the model says. Without validation data, of training data."""
-        parts, tokenizer = trainer.job.dataset.parts, trainer.job.tokenizer
+        parts, tokenizer = trainer.job.dataset.parts, trainer.tokenizer
         samples = parts.get("val") or parts["train"]
         prompts, expected = zip(*(_cut(samples[n]) for n in range(min(self.count, len(samples)))), strict=True)
         triples = zip(prompts, expected, trainer.generate(prompts, self.max_tokens), strict=True)

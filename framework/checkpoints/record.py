@@ -67,16 +67,23 @@ def checkpoints_at(path: Path) -> list[Path]:
 
 def newest_first(folders: Collection[Path]) -> Iterator[Record]:
     """The records of these checkpoints, which must be of one run. It warns of those that it cannot read."""
-    leading = sorted({folder for folder in folders if any(folder.glob(f"*/{files.TRAINER}"))}, reverse=True)
+    leading = {folder for folder in folders if any(folder.glob(f"*/{files.TRAINER}"))}
     if not leading:
         raise UserError("This is the cloud's part alone. Name the edge's too.")
-    if len({folder.parent for folder in leading}) > 1:
-        raise UserError(f"{leading[-1].parent} and {leading[0].parent} are of different runs. Name one.")
-    for folder in leading:
+    records: dict[Path, Record | Damaged] = {}
+    for folder in sorted(leading, key=lambda folder: (folder.name, folder), reverse=True):
         try:
-            yield Record.read(folder)
+            records[folder] = Record.read(folder)
         except Damaged as error:
-            pass_over(folder, error)
+            records[folder] = error
+    runs = {record.content["run_id"]: folder for folder, record in records.items() if isinstance(record, Record)}
+    if len(runs) > 1:
+        raise UserError(f"{' and '.join(map(str, runs.values()))} are of different runs. Name one.")
+    for folder, record in records.items():
+        if isinstance(record, Record):
+            yield record
+        else:
+            pass_over(folder, record)
 
 
 def pass_over(folder: Path, fault: Damaged) -> None:

@@ -33,7 +33,7 @@ class Answer(Callback):
     max_tokens: int
 
     def after_training(self, trainer: Trainer) -> None:
-        tokenizer, arguments = trainer.job.tokenizer, trainer.job.settings.data.template_args
+        tokenizer, arguments = trainer.tokenizer, trainer.job.settings.data.template_args
         prompt = tokenizer.apply_chat_template(self.messages, add_generation_prompt=True, **arguments)["input_ids"]
         if len(prompt) >= (longest := trainer.job.ranks.source.longest):
             raise UserError(f"The prompt has {len(prompt):,} tokens, and the model takes {longest:,} with the answer.")

@@ -129,9 +129,7 @@ def _from_hub(name: str, subset: str | None, split: str, setting: str) -> HubDat
     try:
         import datasets
     except ImportError:
-        raise UserError(
-            f"{setting} is no file. If it is a Hugging Face dataset, install the extra: pip install -e '.[datasets]'."
-        ) from None
+        raise UserError(f"{setting} is no file. If it is a Hugging Face dataset, run: pip install datasets") from None
     try:
         return HubDataset(f"{name}@{split}", datasets.load_dataset(name, subset, split=split))
     except Exception as error:  # The library and its HTTP client raise errors of many unrelated types.

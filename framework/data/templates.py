@@ -59,11 +59,12 @@ def choose_template(tokenizer: Tokenizer, choice: str | None) -> str:
         raise UserError(
             "The plain template ends a turn with the EOS token, and this tokenizer has none. Set data.template."
         )
-    if name in BUILT_IN:
-        tokenizer.chat_template = "{{- bos_token }}\n" * adds_bos(tokenizer) + BUILT_IN[name]
-        return name
+    tokenizer.chat_template = "{{- bos_token }}\n" * (name in BUILT_IN and adds_bos(tokenizer)) + read_template(name)
+    return name
+
+
+def read_template(name: str) -> str:
     try:
-        tokenizer.chat_template = Path(name).expanduser().read_text(encoding="utf-8-sig")
+        return BUILT_IN.get(name) or Path(name).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"data.template={name} is not plain, chatml or a readable Jinja file: {error}") from None
-    return name

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.balance import check_layers
-from framework.components import build
+from framework.components import build, checked
 from framework.data.sources import Source, find_sources
+from framework.data.templates import read_template
 from framework.grid import Grid, check_replicas, check_tensor_split
 from framework.link.addresses import check_link
 from framework.model.source import ModelSource, find_model
@@ -14,7 +15,7 @@ from framework.optim.lr_schedules import LrSchedule
 from framework.schedules import Costs, Schedule, Topology
 from framework.schedules.checker import check
 from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
-from framework.settings import Settings
+from framework.settings import Component, Decay, NonNegative, Settings
 from framework.trainer.callback import build_callbacks
 
 
@@ -27,6 +28,7 @@ class Checked:
 
 def check_settings(settings: Settings, with_data: bool = True) -> Checked:
     """What takes but a moment: it needs no torch, no tokenizer and no weights."""
+    _check_usual_numbers(settings.optimizer.algorithm)
     build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
     build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
     build_callbacks(settings.callbacks)
@@ -40,6 +42,8 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
     check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
 
     data = find_sources(settings.data) if with_data else {}
+    if with_data and settings.data.template:
+        read_template(settings.data.template)
     model = find_model(settings.model, settings.peft)
     model.check_length(settings.data.max_length if with_data else 0)
     check_layers(settings.parallelism.layers, topology, model.architecture.num_layers)
@@ -47,15 +51,23 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
     return Checked(schedule, model, data)
 
 
+def _check_usual_numbers(optimizer: Component) -> None:
+    """The optimizer checks these too, but only once torch is imported."""
+    for key, kind in {"lr": NonNegative, "betas": Decay, "eps": NonNegative, "weight_decay": NonNegative}.items():
+        given = optimizer.get(key)
+        for number in filter(None, given if isinstance(given, list) else [given]):
+            checked(kind, number, f"optimizer.{key}")
+
+
 def check_with_torch(settings: Settings, topology: Topology) -> None:
     from framework.link.codecs import Codec
     from framework.optim.optimizer import check_optimizer
     from framework.optim.precision import Precision
 
-    blocks = Grid.of(topology, settings.parallelism).blocks
-    check_optimizer(settings.optimizer.algorithm, in_pieces=any(block.tp * block.shards > 1 for block in blocks))
     Precision(settings.precision)
     build(Codec, settings.link.codec, "link.codec")
+    blocks = Grid.of(topology, settings.parallelism).blocks
+    check_optimizer(settings.optimizer.algorithm, in_pieces=any(block.tp * block.shards > 1 for block in blocks))
 
 
 def checked_weight_files(model: ModelSource) -> dict[str, Path] | None:

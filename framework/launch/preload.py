@@ -5,7 +5,7 @@ import os
 
 # Asking whether there is a GPU then leaves CUDA uninitialised, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-# Megatron wraps small functions in `torch.compile`. That loads the compiler, and costs 20 s for each new shape.
+# Megatron wraps small functions in `torch.compile`. Loading the compiler for that takes over a second.
 own = os.environ.get("TORCHDYNAMO_DISABLE", "")
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 

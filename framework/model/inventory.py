@@ -121,6 +121,15 @@ class Inventory(Mapping[str, Weight]):
             if weight.split is not None and name.endswith(".weight") and not name.endswith(remade)
         )
 
+    def deferred_activations(self, layer: int | None, tp: int) -> float:
+        """The numbers that its weight gradients wait with, for each token: each matrix's input and output gradient."""
+        return sum(
+            use * size / (tp if axis == weight.split else 1)
+            for name, weight, use in self._used[layer]
+            if weight.learns == "backprop" and name.endswith(".weight") and len(weight.shape) == 2
+            for axis, size in enumerate(weight.shape)
+        )
+
     @cached_property
     def _used(self) -> dict[int | None, list[tuple[str, Weight, float]]]:
         """Each layer's weights, with the share of the tokens that go through them."""

@@ -1,13 +1,14 @@
 """The few places where megatron-core assumes CUDA. Names are rebound inside its modules; torch is left alone."""
 
 import contextlib
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import mappings
-from megatron.core.transformer import transformer_block
+from megatron.core.transformer import attention, transformer_block
 
 
 class _Except:
@@ -29,3 +30,5 @@ def redirect(device: torch.device) -> None:
     # And it forks a CUDA generator that belongs to Megatron's global set-up, which we never run.
     tracker = SimpleNamespace(fork=contextlib.nullcontext)
     transformer_block.tensor_parallel = _Except(tensor_parallel, get_cuda_rng_tracker=lambda: tracker)
+    # The gate of `attention_output_gate` is compiled, which takes 20 s for each length of microbatch.
+    attention.Attention._apply_output_gate = inspect.unwrap(attention.Attention._apply_output_gate)

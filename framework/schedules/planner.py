@@ -54,8 +54,9 @@ def plan_order(topology: Topology, microbatches: int, costs: Costs, max_in_fligh
 
 def in_flight(order: Order, topology: Topology) -> int:
     """The most microbatches that any one stage holds at once."""
+    ones = [1] * topology.stages
     return max(
-        int(peak_held((action for action in order[rank] if action.stage == stage), [1] * topology.stages))
+        int(peak_held((action for action in order[rank] if action.stage == stage), ones, ones))
         for stage, rank in enumerate(topology.stage_ranks)
     )
 

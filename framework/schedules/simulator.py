@@ -38,19 +38,20 @@ class Simulation:
         busy = sum(p.end - p.start for p in self.played if p.rank == rank) + self.costs.update
         return 1 - busy / self.step_seconds
 
-    def peak_activations(self, rank: int, sizes: Sequence[float]) -> float:
-        """The most that `rank` holds at once, if one microbatch leaves `sizes[stage]` behind at a stage."""
-        return peak_held((p.action for p in self.played if p.rank == rank), sizes)
+    def peak_activations(self, rank: int, sizes: Sequence[float], deferred: Sequence[float]) -> float:
+        return peak_held((p.action for p in self.played if p.rank == rank), sizes, deferred)
 
 
-def peak_held(actions: Iterable[Action], sizes: Sequence[float]) -> float:
-    """A microbatch is held from its forward pass until its weight gradient is done."""
+def peak_held(actions: Iterable[Action], sizes: Sequence[float], deferred: Sequence[float]) -> float:
+    """A microbatch takes `sizes[stage]` until its backward pass, and then `deferred[stage]` if some of that waits."""
     held = peak = 0.0
-    for action in actions:
-        if action.kind is Kind.FORWARD:
-            held += sizes[action.stage]
-        elif action.kind is not Kind.INPUT_GRADIENT:
-            held -= sizes[action.stage]
+    for kind, stage, _ in actions:
+        held += {
+            Kind.FORWARD: sizes[stage],
+            Kind.BACKWARD: -sizes[stage],
+            Kind.INPUT_GRADIENT: deferred[stage] - sizes[stage],
+            Kind.WEIGHT_GRADIENT: -deferred[stage],
+        }[kind]
         peak = max(peak, held)
     return peak
 

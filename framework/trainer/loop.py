@@ -11,9 +11,11 @@ import torch
 
 from framework.components import build
 from framework.data.batches import Batches, Packed
+from framework.data.dataset import PART_NAMES
 from framework.errors import Outage
 from framework.model.architecture import EMBEDDING, HEAD
 from framework.model.families import tensor_names
+from framework.model.tokenizer import Tokenizer
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
 from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
@@ -58,6 +60,11 @@ class Trainer:
         if self.start.state:
             self._load_state(self.start.state)
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The `transformers` tokenizer, with the chat template that the run trains with."""
+        return self.job.tokenizer
+
     def fit(self, interruption: Callable[[], str | None]) -> None:
         """An `interruption` is a reason to save and end after the current step, with no time for anything else."""
         with contextlib.ExitStack() as closing:
@@ -83,6 +90,8 @@ class Trainer:
 
     def evaluate(self, part: str) -> float | None:
         """The mean loss per supervised token of `train`, `val` or `test`, if the run has that part."""
+        if part not in PART_NAMES:
+            raise ValueError(f"There is no part {part!r}, only {', '.join(PART_NAMES)}.")
         if (samples := self.job.dataset.parts.get(part)) is None:
             return None
         loss, done = 0.0, 0

@@ -87,7 +87,8 @@ class Worker:
             raise LinkError(f"There is no command {command.kind!r:.40}.")
         if command.kind != "generate":
             self._pasts = {}
-        with torch.autocast(self._site.device.type, enabled=False):  # whatever a callback has turned on
+        # A callback may have turned either on.
+        with torch.autocast(self._site.device.type, enabled=False), torch.inference_mode(False):
             return handlers[command.kind](**_arguments(handlers[command.kind], command))
 
     def _introduce(self) -> Frame:

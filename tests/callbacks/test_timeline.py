@@ -40,7 +40,12 @@ def test_it_covers_both_sites_on_one_clock(train, order):
 def test_the_planner_answers_a_slow_link_by_sending_more_ahead(train):
     def sent_ahead(*overrides):
         run = train(
-            "parallelism=ldt", "parallelism.microbatches=8", "callbacks=[timeline]", "link.delay_ms=150", *overrides
+            "parallelism=ldt",
+            "parallelism.microbatches=8",
+            "callbacks=[timeline]",
+            "link.delay_ms=150",
+            "model.architecture.num_layers=4",
+            *overrides,
         )
         names = [span["name"] for span in recorded(run, 2)["rank 0 (edge)"]]
         return sum(name.startswith("F0.") for name in names[: names.index("F2.0")])

@@ -12,7 +12,7 @@ from framework.cli.export import main
 from tests import oracle
 
 FORMAT_1 = Path(__file__).parent / "format1"
-"""A run folder that every later version must open. It is never written again."""
+"""Run folders that every later version must open. They are never written again."""
 
 
 def test_export_joins_the_sites_parts_shard_by_shard(train, tmp_path):
@@ -60,3 +60,26 @@ def test_format_1_still_opens(train, tmp_path, capfd):
     for row, wanted in zip(resumed.metrics(), then, strict=True):
         for name in "train/loss", "train/lr", "clip/weight_norm", "clip/moving_avg_max_grad_norm":
             assert row[name] == pytest.approx(wanted[name], rel=1e-5)
+
+
+def test_the_newest_of_one_run_is_taken_from_any_of_its_folders_and_two_runs_are_refused(train, tmp_path, capfd):
+    run = train("callbacks=[checkpoint]")
+    elsewhere = f"trainer.checkpoint_dir={tmp_path}/a", "trainer.steps=3", "trainer.resume=auto"
+    train("callbacks=[checkpoint]", *elsewhere, folder=run)
+    main([str(run.path), "--to", str(tmp_path / "hf")])
+    assert "Step 3 is in" in capfd.readouterr().out
+    with pytest.raises(UserError, match="are of different runs"):
+        main([str(run.path), str(FORMAT_1 / "run"), "--to", str(tmp_path / "both")])
+
+
+def test_format_1_with_adapters_still_opens(train, tmp_path):
+    run, settings = FORMAT_1 / "adapters", (FORMAT_1 / "overrides.txt").read_text().split()
+    main([str(run), "--to", str(tmp_path / "adapter"), "--adapter"])
+    then, now = (load_file(folder / "adapter/adapter_model.safetensors") for folder in (run, tmp_path))
+    torch.testing.assert_close(now, then, rtol=0, atol=0)
+
+    settings += ["peft=lu_lora", "peft.rank=2", f"data.path={FORMAT_1}/data.jsonl"]
+    resumed = train(*settings, f"trainer.resume={run}/checkpoints/step-000002").metrics()[-1]
+    wanted = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    for name in "train/loss", "clip/max_grad_norm", "clip/weight_norm":
+        assert resumed[name] == pytest.approx(wanted[name], rel=1e-5)

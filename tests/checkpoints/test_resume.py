@@ -73,7 +73,7 @@ def test_dropout_is_on_in_training_only_and_the_same_under_any_pipeline(train):
 @pytest.mark.parametrize(
     ("model", "layouts"),
     [
-        ("tied", ["=ldt tp=2 dp=2 zero_stage=3", "=pp", "dp=3 zero_stage=1", "=ldt edge_tp=2 layers=[3,2,3]"]),
+        ("shallow", ["=ldt tp=2 dp=2 zero_stage=3", "=pp", "dp=3 zero_stage=1", "=ldt edge_tp=2 layers=[2,1,0]"]),
         ("untied", ["=vpp", "tp=2 dp=2 zero_stage=2"]),
     ],
 )

@@ -25,7 +25,16 @@ def job(tmp_path_factory):
         "WANDB_MODE": "online",
         "WANDB_BASE_URL": "http://127.0.0.1:9",
     }
-    command = Command("train", "+exp=ldt_sft", "model=tiny", "optimizer.lr=1e-2", cwd=home, env=newcomer).wait()
+    command = Command(
+        "train",
+        "+exp=ldt_sft",
+        "model=tiny",
+        "optimizer.lr=1e-2",
+        "trainer.batch_size=4",
+        "trainer.steps=30",
+        cwd=home,
+        env=newcomer,
+    ).wait()
     assert command.code == 0, command.err
     (folder,) = home.glob("outputs/*")
     command.run, command.home = RunFolder(folder), home

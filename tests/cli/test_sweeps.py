@@ -11,7 +11,7 @@ from tests.plugins import callback
 
 SMALL = "+exp=ldt_sft", "model=tiny", "trainer.steps=14", "trainer.batch_size=2", "trainer.threads=1"
 SMALL += "model.architecture.num_layers=3", "callbacks.samples.max_tokens=2", "data.test_path=null"
-SMALL += ("data.path=bundled:tickets",)
+SMALL += "data.path=bundled:tickets", "model.architecture.hidden_size=16"
 
 
 def learned(run):

@@ -66,28 +66,37 @@ def start_long_run(folder, *more):
     return command
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
-def test_a_signal_to_all_processes_saves_and_prints_the_command_that_goes_on(tmp_path, horseshoe, name):
+def assert_saved_and_stopped(run, name):
+    assert (run.summary()["status"], run.summary()["reason"]) == ("stopped", f"{name} has come.")
+    assert run.checkpoints()["newest"] == f"step-{run.summary()['steps']:06}"
+    assert read_wandb(run.path)["exit_code"] == 3
+
+
+def test_a_signal_to_all_processes_saves_and_prints_the_command_that_goes_on(tmp_path, horseshoe):
     run = RunFolder(tmp_path / "a folder")
     command = start_long_run(run.path, "callbacks=[wandb]")
-    os.killpg(command.process.pid, getattr(signal, name))
+    os.killpg(command.process.pid, signal.SIGTERM)
     assert command.wait().code == 3
-    steps = run.summary()["steps"]
-    assert (run.summary()["status"], run.summary()["reason"]) == ("stopped", f"{name} has come.")
-    assert run.checkpoints()["newest"] == f"step-{steps:06}"
-    assert read_wandb(run.path)["exit_code"] == 3
+    assert_saved_and_stopped(run, "SIGTERM")
     assert command.survivors() == []
-    if name == "SIGINT":
-        program, *arguments = shlex.split(command.err.splitlines()[-1])
-        assert program == "horseshoe"
-        assert horseshoe(*arguments, f"trainer.steps={steps + 1}") == 0
-        assert [row["step"] for row in run.metrics()] == list(range(1, steps + 2))
+    steps, (program, *arguments) = run.summary()["steps"], shlex.split(command.err.splitlines()[-1])
+    assert (program, horseshoe(*arguments, f"trainer.steps={steps + 1}")) == ("horseshoe", 0)
+    assert [row["step"] for row in run.metrics()] == list(range(1, steps + 2))
 
 
-def test_a_signal_to_one_rank_stops_the_run_too(train):
+@pytest.mark.parametrize(
+    ("name", "sending"),
+    [
+        ("SIGINT", callback("SignalAll", name="SIGINT")),
+        ("SIGUSR1", callback("SignalAll", name="SIGUSR1")),
+        ("SIGTERM", callback("Signal", rank=2, name="SIGTERM")),
+    ],
+    ids=["Ctrl-C", "SIGUSR1", "to one rank"],
+)
+def test_other_signals_save_and_stop_too(train, name, sending):
     with pytest.raises(KeyboardInterrupt):
-        train(*THREE_RANKS, *callback("Signal", rank=2, name="SIGTERM"), *callback("Slow"))
-    assert (train.folder.summary()["status"], train.folder.summary()["reason"]) == ("stopped", "SIGTERM has come.")
+        train(*THREE_RANKS, "callbacks=[wandb]", *sending, *callback("Slow"))
+    assert_saved_and_stopped(train.folder, name)
 
 
 def test_a_second_ctrl_c_ends_it_at_once(tmp_path):

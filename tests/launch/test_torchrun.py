@@ -25,7 +25,7 @@ def test_a_sweep_on_two_machines_has_one_folder_and_one_wandb_run_a_job(machines
     """The first machine is the edge and has the data. The cloud's two ranks are on the second."""
     (address, first), (_, second) = machines
     common = [
-        *oracle.overrides(models["tied"], uneven)[:-1],
+        *oracle.overrides(models["shallow"], uneven)[:-1],
         "callbacks=[console,wandb,evaluate,checkpoint,export]",
         "-m",
     ]
@@ -35,7 +35,7 @@ def test_a_sweep_on_two_machines_has_one_folder_and_one_wandb_run_a_job(machines
     (sweep,) = tmp_path.glob("machine0/outputs/*")
     good, refused, later = (RunFolder(sweep / str(job)) for job in range(3))
     for run in good, later:
-        oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
+        oracle.assert_invariant(run, oracle.fine_tune(models["shallow"], uneven))
         assert len(read_wandb(run.path)["history"]) == oracle.STEPS + 1
         assert [rank["rank"] for rank in json.loads((run.path / "ranks.json").read_text())] == [0, 1, 2]
     assert "torchrun has started 3 ranks, but the layout has 4" in refused.summary()["reason"]
@@ -48,9 +48,9 @@ def test_a_sweep_on_two_machines_has_one_folder_and_one_wandb_run_a_job(machines
 
 def test_replicas_on_two_machines(machines, models, uneven, tmp_path):
     (address, first), (_, second) = machines
-    common = [*oracle.overrides(models["untied"], uneven), "parallelism.dp=2", "hydra.run.dir=run"]
+    common = [*oracle.overrides(models["shallow"], uneven), "parallelism.dp=2", "hydra.run.dir=run"]
     assert [agent.code for agent in two_agents(tmp_path, (1, 1), [common, common], address, (first, second))] == [0, 0]
-    oracle.assert_invariant(RunFolder(tmp_path / "machine0/run"), oracle.fine_tune(models["untied"], uneven))
+    oracle.assert_invariant(RunFolder(tmp_path / "machine0/run"), oracle.fine_tune(models["shallow"], uneven))
     assert list(tmp_path.glob("machine1/*")) == []
 
 
@@ -64,7 +64,7 @@ def test_ranks_whose_settings_differ_are_refused(tmp_path):
 
 def test_machines_with_different_weights_are_refused(models, tmp_path):
     def prepare(folder):
-        model = oracle.load(shutil.copytree(models["tied"], folder / "model"))
+        model = oracle.load(shutil.copytree(models["shallow"], folder / "model"))
         for weight in model.parameters():
             weight.data *= 1 + 1e-3 * (folder.name == "machine1")
         model.save_pretrained(folder / "model")

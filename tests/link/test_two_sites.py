@@ -202,7 +202,7 @@ def test_on_two_machines_with_a_cable_that_is_pulled_in_mid_step(machines, certs
     for site in "edge", "cloud":
         (tmp_path / site).mkdir()
     common = [
-        *oracle.overrides(models["tied"], uneven)[:-1],
+        *oracle.overrides(models["shallow"], uneven)[:-1],
         "parallelism=ldt",
         "parallelism.tp=2",
         "trainer.timeout_s=15",
@@ -229,28 +229,22 @@ def test_on_two_machines_with_a_cable_that_is_pulled_in_mid_step(machines, certs
 
     assert (edge.wait().code, cloud.wait().code) == (0, 0), (edge.err, cloud.err)
     assert all(port.startswith("127.0.0.1:") for port in ports)  # Nobody could have called the edge.
-    oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
+    oracle.assert_invariant(run, oracle.fine_tune(models["shallow"], uneven))
     assert [rank["site"] for rank in json.loads((run.path / "ranks.json").read_text())] == ["edge", "cloud", "cloud"]
     assert edge.survivors() == cloud.survivors() == []
 
 
-def test_ctrl_c_ends_a_cloud_that_is_waiting(sites, tmp_path):
-    cloud = Command("train", *TINY, *sites.overrides("cloud"), cwd=tmp_path)
-    assert cloud.process.stdout.readline().startswith("Waiting for an edge on 127.0.0.1")
-    os.killpg(cloud.process.pid, signal.SIGINT)
-    assert cloud.wait().code == 3
-    assert cloud.survivors() == []
-
-
-def test_a_cloud_that_stays_trains_adapters_for_one_edge_after_another(sites, train, tmp_path):
+def test_a_cloud_that_stays_trains_adapters_for_one_edge_after_another_until_ctrl_c(sites, train, tmp_path):
     common = [*TINY, "peft=lu_lora", "optimizer.lr=3e-3", "optimizer/lr_schedule=constant", "trainer.batch_size=4"]
     cloud = Command("train", *sites.overrides("cloud"), *common, "link.stay=true", cwd=tmp_path)
     try:
+        assert cloud.process.stdout.readline().startswith("Waiting for an edge on 127.0.0.1")
         sites.start("edge", *common, "trainer.steps=2", "callbacks=[checkpoint]").result()
         going_on = "trainer.steps=4", f"trainer.resume={sites.run.path}"
         resumed = sites.start("edge", *common, *going_on, folder="resumed").result()
     finally:
-        cloud.process.send_signal(signal.SIGTERM)
+        os.killpg(cloud.process.pid, signal.SIGINT)
     assert cloud.wait().code == 3, cloud.err
+    assert cloud.survivors() == []
     whole = train(*common, "trainer.steps=4").summary()
     assert resumed["final"]["train/loss"] == whole["final"]["train/loss"]

@@ -71,22 +71,22 @@ def fine_tune(base, start, data, local_layers, microbatches):
     ("peft", "local_layers", "name", "sizes"),
     [
         (LORA, 0, "single", "recompute=true"),
-        (LORA, 0, "ldt", "layers=[0,8,0] tp=2"),
+        (LORA, 0, "ldt", "layers=[0,3,0] tp=2"),
         ([*LORA, "peft.target_modules=[v_proj,q_proj,up_proj]"], 0, "vpp", "tp=2 sequence_parallel=true"),
         (LORA, 0, "dualpipev", "dp=2 zero_stage=3"),
-        (LU_LORA, 3, "single", "tp=2 sequence_parallel=true recompute=true microbatches=4"),
-        (LU_LORA, 3, "ldt", "pp=3 layers=[1,2,4,1] tp=2 microbatches=4"),
-        (LU_LORA, 3, "ldt", "dp=2 zero_stage=2 microbatches=2"),
-        (LU_LORA, 3, "pp", "layers=[2,6] dp=2 zero_stage=3 microbatches=2"),
-        (LU_LORA, 3, "dualpipev", "layers=[2,2,2,2] microbatches=4"),
-        ([*LU_LORA, "peft.final_layer_index=7"], 8, "vpp", "dp=2 microbatches=2"),
+        (LU_LORA, 1, "single", "tp=2 sequence_parallel=true recompute=true microbatches=4"),
+        ([*LU_LORA, "peft.final_layer_index=1"], 2, "ldt", "pp=3 layers=[1,1,1,0] tp=2 microbatches=4"),
+        (LU_LORA, 1, "ldt", "layers=[0,2,1] dp=2 zero_stage=2 microbatches=2"),
+        ([*LU_LORA, "peft.final_layer_index=1"], 2, "pp", "layers=[1,2] dp=2 zero_stage=3 microbatches=2"),
+        (LU_LORA, 1, "dualpipev", "layers=[0,1,1,1] microbatches=4"),
+        ([*LU_LORA, "peft.final_layer_index=2"], 3, "vpp", "dp=2 microbatches=2"),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else value,
 )
 def test_adapters_learn_as_in_one_process_and_both_exports_give_our_loss(
     train, models, uneven, peft, local_layers, name, sizes
 ):
-    base = models["tied"]
+    base = models["shallow"]
     common = [*oracle.overrides(base, uneven), *peft]
     start = train(*common, "trainer.skip_train=true", "callbacks=[export]", "callbacks.export.merged=false")
     assert not (start.path / "hf").exists()

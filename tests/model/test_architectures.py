@@ -30,9 +30,9 @@ def source_of(overrides):
     return find_model(read_settings(resolve(compose(overrides))).model)
 
 
-MOE = model("tiny_moe", "num_layers=4 moe_aux_loss_coeff=0.1 moe_z_loss_coeff=0.01 moe_expert_capacity_factor=1.0")
+MOE = model("tiny_moe", "num_layers=2 moe_aux_loss_coeff=0.1 moe_z_loss_coeff=0.01 moe_expert_capacity_factor=1.0")
 PADDED = (*MOE, *model("tiny_moe", "moe_token_drop_policy=position moe_pad_expert_input_to_capacity=true")[1:])
-MTP = model("tiny_mtp", "num_layers=4 mtp_loss_scaling_factor=0.5")
+MTP = model("tiny_mtp", "num_layers=2 mtp_loss_scaling_factor=0.5")
 UNTIED_MTP = (*MTP, "model.architecture.share_embeddings_and_output_weights=false")
 DEEPSEEK = model(
     "tiny_mla",
@@ -43,10 +43,10 @@ CASES = [
     (MOE, "ldt", "tp=2 microbatches=4"),
     (MOE, "vpp", "dp=2 zero_stage=3 microbatches=2 recompute=true"),
     (PADDED, "dualpipev", "tp=2 sequence_parallel=true microbatches=4"),
-    (model("tiny_mla"), "ldt", "tp=2 microbatches=4"),
+    (model("tiny_mla", "num_layers=3"), "ldt", "tp=2 microbatches=4"),
     (model("tiny_heterogeneous"), "vpp", "tp=2 sequence_parallel=true microbatches=4"),
     (model("tiny_heterogeneous"), "ldt", "pp=3 microbatches=4"),
-    (MTP, "dualpipev", "dp=2 zero_stage=3 microbatches=4"),
+    (MTP, "dualpipev", "pp=1 dp=2 zero_stage=3 microbatches=2"),
     (MTP, "pp", "microbatches=4"),
     (UNTIED_MTP, "pp", "tp=2 sequence_parallel=true microbatches=4"),
     (UNTIED_MTP, "ldt", "edge_tp=2 microbatches=4"),

@@ -18,7 +18,7 @@ NORM, MLP, TABLE = 36, 2 * 48 * 36, 260 * 36  # the sizes of gradients in the or
 
 @pytest.fixture(scope="module")
 def under_ddp(models, uneven, tmp_path_factory):
-    return ddp.fine_tune(models["tied"], uneven, tmp_path_factory.mktemp("ddp"))
+    return ddp.fine_tune(models["shallow"], uneven, tmp_path_factory.mktemp("ddp"))
 
 
 def weights(run):
@@ -48,11 +48,11 @@ def assert_as_good_as_ddp(run, precision, under_ddp, exact, slack=2):
 @pytest.mark.parametrize("precision", DTYPES)
 def test_each_zero_stage_equals_ddp_with_autocast(train, models, uneven, under_ddp, tmp_path, precision, zero_stage):
     run = train(
-        *oracle.overrides(models["tied"], uneven),
+        *oracle.overrides(models["shallow"], uneven),
         *(f"precision={precision}", f"precision.loss_scale.initial={ddp.SCALE}", *watching_the_wire(tmp_path)),
         *("parallelism.dp=2", f"parallelism.zero_stage={zero_stage}", "parallelism.microbatches=2"),
     )
-    assert_as_good_as_ddp(run, precision, under_ddp, oracle.fine_tune(models["tied"], uneven))
+    assert_as_good_as_ddp(run, precision, under_ddp, oracle.fine_tune(models["shallow"], uneven))
     assert communication_dtypes(tmp_path, MLP) == communication_dtypes(tmp_path, TABLE) == {ON_THE_WIRE[precision]}
     assert communication_dtypes(tmp_path, NORM) == {"float"}
 
@@ -62,8 +62,8 @@ def test_bf16_across_the_link(train, models, uneven, under_ddp, device, sizes):
     if device == "cuda" and not torch.cuda.device_count():
         pytest.skip("needs a GPU")
     layout = ["parallelism=ldt", "parallelism.recompute=true", *(f"parallelism.{size}" for size in sizes)]
-    run = train(*oracle.overrides(models["tied"], uneven), *layout, "precision=bf16", f"trainer.device={device}")
-    assert_as_good_as_ddp(run, "bf16", under_ddp, oracle.fine_tune(models["tied"], uneven))
+    run = train(*oracle.overrides(models["shallow"], uneven), *layout, "precision=bf16", f"trainer.device={device}")
+    assert_as_good_as_ddp(run, "bf16", under_ddp, oracle.fine_tune(models["shallow"], uneven))
 
 
 def test_the_safe_modules_decide_the_wire_and_can_be_asked_for(train, models, tmp_path):
@@ -83,7 +83,7 @@ def test_the_safe_modules_decide_the_wire_and_can_be_asked_for(train, models, tm
 
 @pytest.mark.parametrize("precision", DTYPES)
 def test_param_dtype_stores_the_model_in_low_precision_and_loses_no_small_update(train, models, uneven, precision):
-    common = [*oracle.overrides(models["tied"], uneven), "parallelism=ldt", f"precision={precision}"]
+    common = [*oracle.overrides(models["shallow"], uneven), "parallelism=ldt", f"precision={precision}"]
     common += [f"precision.loss_scale.initial={ddp.SCALE}", "optimizer.lr=4e-5"]
     plain = train(*common)
     low = train(*common, f"precision.param_dtype={precision}", "parallelism.dp=2", "parallelism.zero_stage=3")

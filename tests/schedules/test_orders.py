@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch.distributed.pipelining import schedules as pytorch
 
 from framework.schedules import Action, Costs, DualPipeV, Interleaved, Kind, OneFOneB, UShaped
-from framework.schedules.actions import format_order, forward_only
+from framework.schedules.actions import format_order, forward_only, parse_order
 from framework.schedules.checker import check
 from framework.schedules.planner import in_flight
-from framework.schedules.simulator import simulate
+from framework.schedules.simulator import peak_held, simulate
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 ranks, counts = st.integers(2, 7), st.integers(1, 24)
@@ -87,8 +87,8 @@ def test_planned_is_never_slower_than_fixed_and_keeps_each_stage_ascending(pp, m
 @given(ranks, counts, st.integers(1, 8), st.floats(0, 30))
 def test_planned_obeys_max_in_flight(pp, microbatches, limit, delay):
     simulation = run(UShaped(pp, "planned", limit), microbatches, u_costs(pp, delay))
-    assert simulation.peak_activations(0, [1] + [0] * pp) <= limit
-    assert all(simulation.peak_activations(rank, [1] * (pp + 1)) <= limit for rank in range(1, pp))
+    assert simulation.peak_activations(0, first := [1] + [0] * pp, first) <= limit
+    assert all(simulation.peak_activations(rank, [1] * (pp + 1), [1] * (pp + 1)) <= limit for rank in range(1, pp))
 
 
 def test_planned_keeps_only_as_many_in_flight_as_the_delay_needs():
@@ -112,7 +112,7 @@ def test_textbook_idle_times(pp, rounds, chunks):
 
 def test_1f1b_holds_as_many_microbatches_as_there_are_ranks_ahead():
     simulation = run(OneFOneB(4), 12, even_costs(OneFOneB(4)))
-    assert [simulation.peak_activations(rank, [1] * 4) for rank in range(4)] == [4, 3, 2, 1]
+    assert [simulation.peak_activations(rank, [1] * 4, [0] * 4) for rank in range(4)] == [4, 3, 2, 1]
 
 
 def test_tensors_queue_for_a_narrow_link():
@@ -146,3 +146,8 @@ def test_no_slower_than_the_orders_of_pytorch(pp, microbatches, chunks, data):
     order = pytorch_order(theirs, ours.topology, microbatches)
     check(order, ours.topology, microbatches)
     assert run(ours, microbatches, costs).step_seconds <= simulate(order, ours.topology, costs).step_seconds + 1e-9
+
+
+def test_a_deferred_weight_gradient_holds_a_size_of_its_own():
+    (actions,) = parse_order(["F0.0 F0.1 I0.0 I0.1 W0.0 F0.2 W0.1 B0.2"])
+    assert [peak_held(actions, [2], [deferred]) for deferred in (1, 3)] == [4, 6]

@@ -20,21 +20,26 @@ def greedy(folder, messages, max_tokens):
 
 
 @pytest.mark.parametrize(
-    "layout",
+    ("config", "layout"),
     [
-        "parallelism=pp",
-        "parallelism=ldt parallelism.edge_tp=2 parallelism.sequence_parallel=true parallelism.dp=2",
+        (
+            {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20},
+            "parallelism=pp",
+        ),
+        ({}, "parallelism=ldt parallelism.edge_tp=2 parallelism.sequence_parallel=true parallelism.dp=2"),
     ],
+    ids=["experts", "ldt"],
 )
-def test_samples_are_the_greedy_answers_of_transformers(train, models, uneven, layout):
+def test_samples_are_the_greedy_answers_of_transformers(train, uneven, tmp_path, config, layout):
+    base = oracle.save_llama(tmp_path / "model", tied=False, vocab_size=264, num_hidden_layers=4, **config)
     settings = "callbacks=[export,samples]", "callbacks.samples.max_tokens=10", "optimizer.lr=2e-4"
-    run = train(*oracle.overrides(models["untied"], uneven)[:-1], *settings, *layout.split())
+    run = train(*oracle.overrides(base, uneven)[:-1], *settings, *layout.split())
     records = map(json.loads, (uneven / "val.jsonl").read_text().splitlines()[:3])
     rows = json.loads((run.path / "samples.json").read_text())
     for row, record in zip(rows, records, strict=True):
         asked = [{"role": "user", "content": record["question"]}]
         assert (record["question"] in row["prompt"], row["expected"]) == (True, record["answer"])
-        assert row["before"] == greedy(models["untied"], asked, 10).strip()
+        assert row["before"] == greedy(base, asked, 10).strip()
         assert row["after"] == greedy(run.path / "hf", asked, 10).strip()
     assert len({row[when] for row in rows for when in ("before", "after")}) > 3
 

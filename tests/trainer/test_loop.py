@@ -75,3 +75,8 @@ def test_model_flops_are_those_that_a_paper_would_count(train, tmp_path, peft, p
     flops = 8 * tokens * layer + 2 * passes * 264 * 64 * row["train/supervised_tokens"]
     assert row["perf/model_tflops"] * 1e12 * row["perf/step_seconds"] == pytest.approx(flops)
     assert row["perf/mfu"] == pytest.approx(row["perf/model_tflops"] / (2 * 0.5))
+
+
+def test_a_callback_may_evaluate_in_inference_mode(train):
+    plain, inferring = train("callbacks=[evaluate]").metrics(), train(*callback("InferenceMode")).metrics()
+    assert (inferring[0], inferring[2]["train/loss"]) == (plain[0], plain[2]["train/loss"])

@@ -9,10 +9,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from framework.optim.clipping.moments import Moments
-from framework.settings import Positive
+from framework.settings import Count, Decay, Positive
 
 NormType = Annotated[float, Field(ge=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class BuiltInPolicy(ClipPolicy):
     ema_decay: Decay
     max_norm: Positive | None
     norm_type: NormType = field()
-    patience: Annotated[int, Field(ge=1)] = field()
+    patience: Count = field()
 
     def __post_init__(self) -> None:
         self._dropped: list[float] = []  # the norms of the latest steps, for as long as each was dropped
