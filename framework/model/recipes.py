@@ -36,7 +36,7 @@ def recipe_for_rows(source: Tensor, converted: Tensor) -> Recipe:
     whole, dtype, width = source if source._base is None else source._base, converted.dtype, converted.shape[-1]
     recipe, version = getattr(whole, _ATTRIBUTE, (None, None))
     is_all_of_it = source.is_contiguous() and whole.is_contiguous() and source.numel() == whole.numel()
-    if version != whole._version or not is_all_of_it:
+    if recipe is None or version != whole._version or not is_all_of_it:
         recipe = Recipe(Tensor.detach, [converted.detach()])
     make = recipe.make
     return Recipe(lambda *ingredients: make(*ingredients).to(dtype).reshape(-1, width), recipe.ingredients)
