@@ -75,15 +75,17 @@ class Signal(Callback):
 
 @dataclass
 class SignalAll(Callback):
-    """The launcher, and all that it has started."""
+    """The launcher and its process group, as a terminal does; or with `helpers` W&B's process too, as Slurm does."""
 
     name: str
+    helpers: bool = False
 
     def after_step(self, trainer):
         if trainer.step == 1:
             server = psutil.Process().parent()
             for process in server.parent(), server, *server.children(recursive=True):
-                process.send_signal(getattr(signal, self.name))
+                if self.helpers or os.getpgid(process.pid) == os.getpgid(0):
+                    process.send_signal(getattr(signal, self.name))
 
 
 @dataclass

@@ -1,12 +1,14 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from framework import exit_codes
 from framework.display.tracking import Tracking, end_run, start_run
 from framework.settings import flatten
+from framework.terminal import complain
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
@@ -45,12 +47,14 @@ class Wandb(Tracking, Callback):
             self._run.define_metric(metric, summary=summary)
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        assert self._run is not None
-        if metrics["step"] > trainer.start.published:  # W&B takes no step twice.
-            self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
+        if self._run is not None and metrics["step"] > trainer.start.published:  # W&B takes no step twice.
+            with self._giving_up_on_failure():
+                self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
-        if self._run is not None:
+        if self._run is None:
+            return
+        with self._giving_up_on_failure():
             # A failure's reason stays at home: an error message can quote a sample.
             self._run.summary.update(
                 {key: summary[key] for key in ("status", "steps", "clipped_steps", "dropped_steps")}
@@ -59,3 +63,12 @@ class Wandb(Tracking, Callback):
                 self._run.summary["samples"] = rows
             if where := end_run(self._run, exit_codes.of_status(summary["status"])):
                 trainer.results["W&B"] = where
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """W&B's helper process dies of the signal that Slurm sends to a whole job, and the run has yet to save."""
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            complain(f"W&B has failed, so the rest is in metrics.jsonl only: {error!r}", "Warning")

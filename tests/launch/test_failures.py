@@ -99,6 +99,19 @@ def test_other_signals_save_and_stop_too(train, name, sending):
     assert_saved_and_stopped(train.folder, name)
 
 
+def test_a_signal_that_ends_wandbs_helper_does_not_cost_the_checkpoint(train, capfd):
+    with pytest.raises(KeyboardInterrupt):
+        train(
+            "trainer.steps=50",
+            "callbacks=[wandb]",
+            *callback("SignalAll", name="SIGTERM", helpers=True),
+            *callback("Slow"),
+        )
+    summary = train.folder.summary()
+    assert (summary["status"], train.folder.checkpoints()["newest"]) == ("stopped", f"step-{summary['steps']:06}")
+    assert "W&B has failed" in capfd.readouterr().err
+
+
 def test_a_second_ctrl_c_ends_it_at_once(tmp_path):
     command = start_long_run(tmp_path, "callbacks=[]", "+callbacks.slow.from_step=3", "+callbacks.slow.seconds=1000")
     for _ in range(2):
