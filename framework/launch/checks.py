@@ -7,6 +7,7 @@ from framework.balance import check_layers
 from framework.components import build, checked
 from framework.data.sources import Source, find_sources
 from framework.data.templates import read_template
+from framework.errors import UserError
 from framework.grid import Grid, check_replicas, check_tensor_split
 from framework.link.addresses import check_link
 from framework.model.source import ModelSource, find_model
@@ -60,6 +61,11 @@ def _check_usual_numbers(optimizer: Component) -> None:
 
 
 def check_with_torch(settings: Settings, topology: Topology) -> None:
+    import torch
+
+    if settings.trainer.device == "cuda" and not torch.cuda.device_count():
+        raise UserError("trainer.device=cuda, but torch finds no GPU on this machine. Set trainer.device=auto.")
+
     from framework.link.codecs import Codec
     from framework.optim.optimizer import check_optimizer
     from framework.optim.precision import Precision

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from framework import UserError
 from tests.helpers import Command
@@ -102,6 +103,12 @@ def test_mistake(train, overrides, message):
         train(*overrides.split())
     assert message in str(caught.value)
     assert not train.folder.path.exists()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="there is a GPU")
+def test_a_gpu_that_is_not_there(train):
+    with pytest.raises(UserError, match="finds no GPU"):
+        train("trainer.device=cuda")
 
 
 @pytest.mark.parametrize(
