@@ -107,7 +107,8 @@ def test_a_crashed_job_repeats_its_command(train, tmp_path, capfd):
 def test_another_folder_goes_on_with_the_wandb_run_and_a_chosen_checkpoint_forks_it(train):
     common = "callbacks=[wandb,checkpoint]", "optimizer/lr_schedule=constant"
     first = train(*common)
-    before = {file: file.read_bytes() for file in first.path.rglob("*") if file.is_file()}
+    own_files = (file for file in first.path.rglob("*") if file.is_file() and not file.is_symlink())
+    before = {file: file.read_bytes() for file in own_files}  # W&B links to a log that runs may share.
     second = train(*common, "trainer.steps=3", f"trainer.resume={first.path}")
     fork = train(*common, "trainer.steps=3", f"trainer.resume={first.path}/checkpoints/step-000002")
     ids = [read_all_wandb(run.path)[0]["run"].run_id for run in (first, second, fork)]

@@ -80,6 +80,7 @@ def test_jobs_run_side_by_side_under_submitit(tmp_path):
     command = Command(
         *("train", "-m", "hydra/launcher=submitit_local", *SMALL, "optimizer/clip=fixed,reference"),
         *("callbacks.wandb.compare_sweeps=false", "callbacks.export.in_sweeps=true", "optimizer.clip.max_norm=2"),
+        "model.architecture.hidden_size=64",  # for norms that the reference rule calls extreme
         cwd=tmp_path,
     ).wait()
     (folder,) = tmp_path.glob("outputs/*")

@@ -1,13 +1,17 @@
 """A plain TCP forward on loopback, as an SSH tunnel is, that a test can cut."""
 
 import contextlib
+import secrets
 import socket
 import threading
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that Linux hands out, so that no other socket gets it while a cloud is between two jobs."""
+    while True:
+        port = 20_000 + secrets.randbelow(9000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Forward:

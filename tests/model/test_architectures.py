@@ -40,8 +40,9 @@ DEEPSEEK = model(
     "moe_router_load_balancing_type=seq_aux_loss moe_aux_loss_coeff=0.1",
 )
 CASES = [
-    (MOE, "ldt", "tp=2 microbatches=4"),
-    (MOE, "vpp", "dp=2 zero_stage=3 microbatches=2 recompute=true"),
+    # One sample a microbatch. Those that begin alike tie for an expert's last place, and either may be dropped.
+    (MOE, "ldt", "tp=2 microbatches=8"),
+    (MOE, "vpp", "dp=2 zero_stage=3 microbatches=4 recompute=true"),
     (PADDED, "dualpipev", "tp=2 sequence_parallel=true microbatches=4"),
     (model("tiny_mla", "num_layers=3"), "ldt", "tp=2 microbatches=4"),
     (model("tiny_heterogeneous"), "vpp", "tp=2 sequence_parallel=true microbatches=4"),
