@@ -28,6 +28,7 @@ class Meter(framework.Callback):
     """Watching is the norms and counts, and all that the loop does between two steps."""
 
     resident: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
     shares_of_peak: list[float] = field(default_factory=list)
     stepping_s: float = 0.0
     norms_s: float = 0.0
@@ -42,6 +43,7 @@ class Meter(framework.Callback):
             self.norms_s += sum(span.end - span.start for span in trainer.engine.trace() if span.name == NORM)
             self.logging_s += arrived - self._left - seconds
         self.resident.append(psutil.Process().memory_info().rss)
+        self.tokens.append(int(trainer.metrics["train/tokens"]))
         peak = peak_flops(torch.device("cpu"), torch.float32)  # anew for each step, as the machine's speed drifts
         self.shares_of_peak.append(trainer.metrics["perf/model_tflops"] * 1e12 / peak)
         self._left = time.perf_counter()
@@ -54,6 +56,7 @@ class Meter(framework.Callback):
         print(f"Norms and counts: {self.norms_s / total:.2%} of a step; logging: {self.logging_s / total:.2%}")
         print(f"Resident after {tenth} steps: {early / 1e9:.3f} GB; after {trainer.step}: {late / early - 1:+.1%}")
         print("Resident MB by step:", *(round(size / 1e6) for size in self.resident))
+        print("Tokens by step:", *self.tokens)
 
 
 class Profile(framework.Callback):
