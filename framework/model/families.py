@@ -9,6 +9,7 @@ from framework.components import checked
 from framework.errors import UserError
 from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, TRAINING_ONLY, Architecture, RopeScaling
 from framework.model.inventory import EXPERTS, Weight
+from framework.settings import Count
 
 _ENDS = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
 _WORDS = {
@@ -85,8 +86,11 @@ class Family:
                 raise UserError(f"it has {key}={config[key]}, and Horseshoe implements only {key}={value}.")
         given = {**self.defaults, **{key: value for key, value in config.items() if value is not None}}
         try:
-            given.setdefault("num_key_value_heads", given["num_attention_heads"])
-            given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
+            width, heads = (
+                checked(Count, given[key], f"config.json.{key}") for key in ("hidden_size", "num_attention_heads")
+            )
+            given.setdefault("num_key_value_heads", heads)
+            given.setdefault("head_dim", width // heads)
             fields = self._read_fields(given)
         except KeyError as error:
             raise UserError(f"its config.json lacks {error.args[0]}.") from None

@@ -116,6 +116,8 @@ def test_a_gpu_that_is_not_there(train):
     [
         ({"model_type": "gpt2"}, "is of the family gpt2, which Horseshoe cannot run. It runs: llama"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ({"hidden_size": "36"}, "hidden_size=36 must be a valid integer"),
+        ({"num_attention_heads": 0}, "num_attention_heads=0 must be .* 1"),
         ({"rope_parameters": {"rope_type": "proportional"}}, "rope_type=proportional"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7}}, "mscale, which Horseshoe does not"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "both rope_parameters and rope_scaling"),
