@@ -7,7 +7,7 @@ defaults:
   - optimizer: adamw
   - optimizer/clip: adaptive
   - optimizer/lr_schedule: cosine
-  - precision: fp32
+  - precision: auto
   - link/codec: none
   - callbacks: [console, wandb, evaluate, checkpoint, export, report]
   - override hydra/help: horseshoe
@@ -26,6 +26,8 @@ trainer:
   cloud_checkpoint_dir: null  # the same for the cloud's layers; null: with the edge's
   timeout_s: 600  # the longest that one rank waits for another
   device: auto  # cpu, cuda, or auto: CUDA for a site whose ranks each get a GPU
+  share_gpus: false  # lets the ranks of a site share a GPU, to try a layout out; they then talk over sockets
+  kernels: auto  # reference, fast, or auto: fast on CUDA, and on a CPU the faster of each
   threads: auto  # of each rank; auto shares the cores by the ranks' work
   peak_tflops: null  # of one rank's device, for perf/mfu; null: measured at the start
 

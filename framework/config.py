@@ -72,6 +72,10 @@ def read_settings(config: dict[str, Any]) -> Settings:
             f"precision.param_dtype={precision.param_dtype} must be float32, or the dtype of autocast, which is "
             f"{precision.dtype}. Choose precision={'bf16' if precision.param_dtype == 'bfloat16' else 'fp16'} for it."
         )
+    if precision.fp8 and precision.dtype != "bfloat16":
+        raise UserError(
+            f"precision.fp8=true needs bfloat16, and not precision.dtype={precision.dtype}. Choose precision=fp8."
+        )
     if (scale := precision.loss_scale).initial < scale.minimum:
         raise UserError(f"precision.loss_scale.initial={scale.initial:g} is under its minimum of {scale.minimum:g}.")
     return settings

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from framework.link.codecs import token_bytes
-from framework.model.architecture import StageLayers
+from framework.memory import Demand, Footprint, logit_rows, size_microbatches
 from framework.placement import Placement, Workload
-from framework.schedules import Schedule
+from framework.schedules import Costs, Order, Schedule
 from framework.schedules.checker import check
 from framework.schedules.choice import count_microbatches
 from framework.schedules.simulator import Simulation, simulate
@@ -14,18 +14,19 @@ from framework.schedules.spans import UPDATE, Span
 from framework.settings import Settings
 
 _FP32_BYTES = 4
-_STREAMS = 2
-"""Of the tensors that a layer keeps, so many are as wide as the residual stream."""
 _UPDATE_PASSES = 10
 """Over a rank's parameters: AdamW reads four tensors and writes three, and the statistics read three."""
 
 
 @dataclass(frozen=True)
 class Rates:
-    """What one rank's device sustains."""
+    """What one rank's device sustains, and what it is."""
 
     flops: float
     memory_bytes_per_second: float
+    memory_bytes: float
+    is_gpu: bool
+    has_bf16: bool
 
 
 @dataclass(frozen=True)
@@ -37,39 +38,10 @@ class Forecast:
     microbatches: int
     microbatch_tokens: float
     simulation: Simulation
-
-    def state_bytes(self, rank: int) -> float:
-        """The weights, their gradients and AdamW's moments, in a step."""
-        block, stage = self.placement.grid.blocks[rank], self.settings.parallelism.zero_stage
-        number, whole = self.settings.precision.param_bytes, block.shards > 1
-        masters_and_moments = _FP32_BYTES * (2 + (number < _FP32_BYTES))
-        weights = number * (1 / block.shards + whole * (stage < 3))
-        training = (number + masters_and_moments) / block.shards + number * whole * (stage < 2)
-        held, trained = self.placement.parameters(rank), self.placement.parameters(rank, trained=True)
-        return (held * weights + trained * training) / block.tp
+    footprints: Sequence[Footprint]
 
     def activation_bytes(self, rank: int) -> float:
-        inventory, grid, parallelism = self.placement.inventory, self.placement.grid, self.settings.parallelism
-        block, precision, width = grid.blocks[rank], self.settings.precision, inventory.architecture.hidden_size
-        residual = width * precision.param_bytes / (block.tp if parallelism.sequence_parallel else 1)
-
-        product_bytes = 4 if precision.dtype == "float32" else 2
-
-        def in_layer(layer: int | None) -> float:
-            return _STREAMS * residual + inventory.inner_activations(layer) * product_bytes / block.tp
-
-        def in_stage(part: StageLayers) -> tuple[float, float]:
-            """Before its input gradient, and after."""
-            layers: list[int | None] = [layer for layer in part.layers if layer >= inventory.forward_only_layers]
-            layers += [None] * (part.has_head and inventory.architecture.mtp_num_layers > 0)
-            kept = len(layers) * residual if parallelism.recompute else sum(map(in_layer, layers))
-            deferred = sum(inventory.deferred_activations(layer, block.tp) for layer in layers) * product_bytes
-            return (kept + residual) * inventory.has_backward(part), deferred
-
-        held = self.simulation.peak_activations(rank, *zip(*map(in_stage, self.placement.stages), strict=True))
-        passing = parallelism.recompute or inventory.forward_only_layers > 0  # One layer's are there for a moment.
-        at_work = max(map(in_layer, range(inventory.architecture.num_layers))) * passing
-        return (held * grid.replicas / block.dp + at_work) * self.microbatch_tokens
+        return self.footprints[rank].token_bytes(self.simulation.order[rank]) * self.microbatch_tokens
 
     @property
     def step_tokens(self) -> float:
@@ -102,23 +74,58 @@ def forecast(
 
     All microbatches are taken to be of the same length, and communication within a site to take no time.
     """
-    topology, grid, samples, link = placement.topology, placement.grid, settings.trainer.batch_size, settings.link
-    microbatches = count_microbatches(settings.parallelism, schedule, samples, samples * workload.sample_tokens)
-    tokens = samples * workload.sample_tokens / microbatches / grid.replicas
+    parallelism, topology, samples = settings.parallelism, placement.topology, settings.trainer.batch_size
+    step_tokens, width = samples * workload.sample_tokens, placement.architecture.hidden_size
+    footprints = [
+        Footprint(placement, rank, parallelism, settings.precision.resolved(rate.has_bf16))
+        for rank, rate in enumerate(rates)
+    ]
+    frame_tokens = settings.link.max_frame_mb * 1e6 / token_bytes(settings, width) if topology.has_link else None
 
-    costs = placement.shared_flops(workload).times([tokens / rates[rank].flops for rank in topology.stage_ranks])
-    tensor_bits = 8 * tokens * grid.replicas * token_bytes(settings, placement.architecture.hidden_size)
+    def costs(microbatches: int) -> Costs:
+        return _costs(settings, placement, workload, rates, step_tokens / microbatches)
+
+    def order(microbatches: int) -> Order:
+        return topology.pruned(schedule.order(microbatches, costs(microbatches)))
+
+    def demand(rank: int, order: Order) -> Demand:
+        rate, footprint = rates[rank], footprints[rank]
+        rows = logit_rows(
+            placement.architecture.vocab_size, placement.grid.blocks[rank].tp, rate.memory_bytes * rate.is_gpu
+        )
+        fixed = footprint.state_bytes() + footprint.workspace_bytes(rows)
+        return Demand(
+            str(rank), rate.is_gpu, rate.memory_bytes, fixed, footprint.token_bytes(order[rank]), frame_tokens
+        )
+
+    def demands(order: Order) -> list[Demand]:
+        return [demand(rank, order) for rank in range(topology.ranks)]
+
+    if (most := parallelism.microbatch_tokens) == "auto":
+        typical = workload.sample_tokens
+        most = size_microbatches(parallelism, schedule, samples, typical, round(typical), order, demands).tokens
+    microbatches = count_microbatches(parallelism, schedule, samples, step_tokens, most)
+    check(planned := order(microbatches), topology, microbatches)
+    simulation, tokens = simulate(planned, topology, costs(microbatches)), step_tokens / microbatches
+    return Forecast(settings, placement, microbatches, tokens / placement.grid.replicas, simulation, footprints)
+
+
+def _costs(
+    settings: Settings, placement: Placement, workload: Workload, rates: Sequence[Rates], tokens: float
+) -> Costs:
+    """For one microbatch of every replica, which have so many `tokens` between them."""
+    grid, link = placement.grid, settings.link
+    seconds = [tokens / grid.replicas / rates[rank].flops for rank in placement.topology.stage_ranks]
+    costs = placement.shared_flops(workload).times(seconds)
+    tensor_bits = 8 * tokens * token_bytes(settings, placement.architecture.hidden_size)
     updates = (
         placement.parameters(rank, trained=True) / (block.tp * block.shards) / rates[rank].memory_bytes_per_second
         for rank, block in enumerate(grid.blocks)
     )
-    costs = replace(
+    return replace(
         costs,
         input_gradient=[cost * (1 + settings.parallelism.recompute) for cost in costs.input_gradient],
         link_delay=link.delay_ms / 1e3,
         link_transfer=tensor_bits / (link.mbit_per_s * 1e6) if link.mbit_per_s else 0.0,
         update=_UPDATE_PASSES * _FP32_BYTES * max(updates),
     )
-    order = topology.pruned(schedule.order(microbatches, costs))
-    check(order, topology, microbatches)
-    return Forecast(settings, placement, microbatches, tokens, simulate(order, topology, costs))

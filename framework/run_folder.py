@@ -16,7 +16,7 @@ import yaml
 from framework import disk
 from framework.errors import UserError
 from framework.metrics import figures
-from framework.settings import flatten
+from framework.settings import same_settings
 
 FORMAT = 1
 SAMPLES = "samples.json"
@@ -100,7 +100,7 @@ class RunFolder:
 
     def has_config(self, config: Mapping[str, Any]) -> bool:
         """Whether these are its settings, however it was told to resume."""
-        return flatten(self.config()) | {"trainer.resume": None} == flatten(config) | {"trainer.resume": None}
+        return same_settings(self.config(), config)
 
     def write_ranks(self, ranks: Sequence[Mapping[str, Any]]) -> None:
         self._replace("ranks.json", _json(ranks, indent=2))

@@ -1,7 +1,7 @@
 """The shape of a run's settings. Their defaults and descriptions live in `conf/`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
@@ -93,6 +93,8 @@ class TrainerSettings:
     device: Literal["auto", "cpu", "cuda"]
     threads: Count | Literal["auto"]
     peak_tflops: Positive | None
+    kernels: Literal["auto", "reference", "fast"] = "auto"
+    share_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class ParallelismSettings:
     pp: Count
     layers: list[CountOrZero] | Literal["auto"]
     microbatches: Count | Literal["auto"]
-    microbatch_tokens: Count
+    microbatch_tokens: Count | Literal["auto"]
     recompute: bool
     tp: Count
     sequence_parallel: bool
@@ -130,10 +132,25 @@ class LossScaleSettings:
 
 @dataclass(frozen=True)
 class PrecisionSettings:
-    dtype: DType
+    dtype: DType | Literal["auto"]
     param_dtype: DType
     lower_precision_safe_modules: list[str]
     loss_scale: LossScaleSettings
+    fp8: bool = False
+
+    def resolved(self, has_bf16: bool) -> "PrecisionSettings":
+        """For a site that has GPUs with bf16, or has not."""
+        return replace(self, dtype="bfloat16" if has_bf16 else "float32") if self.dtype == "auto" else self
+
+    @property
+    def name(self) -> str:
+        """As the option of the config group."""
+        return "fp8" if self.fp8 else {long: short for short, long in _SHORT_DTYPES.items()}.get(self.dtype, self.dtype)
+
+    @property
+    def product_bytes(self) -> int:
+        """Of one number that a matrix product takes or returns."""
+        return 4 if self.dtype == "float32" else 2
 
     @property
     def param_bytes(self) -> int:
@@ -178,6 +195,22 @@ class Settings(RankSettings):
 
     def for_ranks(self) -> RankSettings:
         return RankSettings(**{shared.name: getattr(self, shared.name) for shared in fields(RankSettings)})
+
+
+def same_settings(stored: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+    """Whether a run's `stored` config is this one, however it was told to resume.
+
+    The command of a run from before `trainer.kernels` now gives further keys, and `auto` for two old defaults.
+    """
+    old, new = (flatten(each) | {"trainer.resume": None} for each in (stored, config))
+    if "trainer.kernels" not in old:
+        old, new = _LATER_KEYS | old, _LATER_KEYS | new
+        new |= {key: default for key, default in _EARLIER_DEFAULTS.items() if new.get(key) == "auto"}
+    return old == new
+
+
+_LATER_KEYS = {"trainer.kernels": "auto", "trainer.share_gpus": False, "precision.fp8": False}
+_EARLIER_DEFAULTS = {"precision.dtype": "float32", "parallelism.microbatch_tokens": 1024}
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

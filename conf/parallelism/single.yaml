@@ -3,7 +3,7 @@ _target_: framework.schedules.Single
 pp: 1  # pipeline ranks
 layers: auto  # or the layers of each stage, in model order
 microbatches: auto  # or a count; auto takes what the schedule needs and microbatch_tokens allows
-microbatch_tokens: 1024
+microbatch_tokens: auto  # or a count; auto fills a GPU, and takes 1024 on CPUs
 recompute: false  # keep only each layer's input, and compute the rest again for the backward pass
 tp: 1  # tensor-parallel ranks
 sequence_parallel: false  # they also share out the tokens, for the norms and the residual stream

@@ -38,9 +38,13 @@ class Console(Callback):
         say(printable(f"Data   {samples}\n       {layout}"))
         for warning in job.dataset.warnings():
             say(printable(f"       {warning}"), style="yellow")
-        say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples\n")
+        packing = f", in microbatches of up to about {trainer.dispatcher.microbatch_tokens:,} tokens"
+        packing *= job.settings.parallelism.microbatches == "auto"
+        say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples{packing}\n")
         seats = [_seats(job.ranks.seats[rank] for rank in block.ranks) for block in job.ranks.placement.grid.blocks]
-        say(placement_table(job.ranks.placement, {"device": seats}), "")
+        precisions = {rank.get("rank"): str(rank.get("precision")) for rank in trainer.engine.ranks}
+        columns = {"device": seats, "precision": [precisions.get(b.first, "") for b in job.ranks.placement.grid.blocks]}
+        say(placement_table(job.ranks.placement, columns), "")
         self._started = time.monotonic()
         self._bar.update(self._task, total=trainer.total_steps or None, completed=trainer.step)
         self._bar.start()

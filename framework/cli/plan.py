@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from framework.balance import place
@@ -68,6 +69,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     paper.add_argument(
         "--memory-gb-per-s", type=positive, default=1000.0, metavar="X", help="with --tflops; default: 1000"
     )
+    paper.add_argument(
+        "--memory-gb", type=positive, default=80.0, metavar="X", help="with --tflops, of each GPU; default: 80"
+    )
     paper.add_argument("--sample-tokens", type=positive, metavar="N", help="a typical sample's length")
     paper.add_argument(
         "--supervised-share", type=positive, default=0.5, metavar="X", help="with --sample-tokens; default: 0.5"
@@ -87,27 +91,29 @@ def _workload(options: argparse.Namespace, settings: Settings, checked: Checked)
 
 def _rates(options: argparse.Namespace, settings: Settings, placement: Placement, workload: Workload) -> list[Rates]:
     if options.tflops:
-        rates = [Rates(options.tflops * 1e12, options.memory_gb_per_s * 1e9)] * placement.topology.ranks
+        is_gpu = settings.trainer.device != "cpu"
+        rate = Rates(options.tflops * 1e12, options.memory_gb_per_s * 1e9, options.memory_gb * 1e9, is_gpu, is_gpu)
+        rates = [rate] * placement.topology.ranks
     else:
         from framework.launch.probe import probe
 
         seats = assign_seats(placement, workload, settings.trainer, [this_machine(placement.grid.ranks)])
-        rates = [probe(seats[block.first]) for block in placement.grid.blocks]
+        rates = [probe(seats[block.first], settings.precision) for block in placement.grid.blocks]
     if options.edge_tflops:
-        rates[0] = Rates(options.edge_tflops * 1e12, rates[0].memory_bytes_per_second)
+        rates[0] = replace(rates[0], flops=options.edge_tflops * 1e12)
     return rates
 
 
 def _show(predicted: Forecast, rates: Sequence[Rates]) -> None:
     say, ranks, simulation = console().print, range(len(rates)), predicted.simulation
     columns = {
-        "state": [amount(predicted.state_bytes(rank), "B") for rank in ranks],
+        "state": [amount(footprint.state_bytes(), "B") for footprint in predicted.footprints],
         "activations": [amount(predicted.activation_bytes(rank), "B") for rank in ranks],
         "FLOP/s": [amount(rate.flops, " ").strip() for rate in rates],
         "idle": [f"{simulation.idle_share(rank):.0%}" for rank in ranks],
     }
     say(placement_table(predicted.placement, columns))
-    say("Memory is for one rank. State is the weights, their gradients and AdamW's moments.\n", style="dim")
+    say("Memory is for one rank. State is the weights, their copies and gradients, and AdamW's moments.\n", style="dim")
     speed = predicted.step_tokens / simulation.step_seconds
     say(f"Step time   {simulation.step_seconds:.3g} s, or {speed:,.0f} tokens/s")
     if predicted.placement.topology.has_link:

@@ -39,7 +39,7 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
     check_link(settings.link, topology.has_link)
     check_replicas(settings.parallelism, topology)
     check_microbatches(settings.parallelism, schedule, batch_size)
-    microbatches = count_microbatches(settings.parallelism, schedule, batch_size, tokens=0)
+    microbatches = count_microbatches(settings.parallelism, schedule, batch_size, tokens=0, microbatch_tokens=1)
     check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
 
     data = find_sources(settings.data) if with_data else {}
@@ -70,7 +70,7 @@ def check_with_torch(settings: Settings, topology: Topology) -> None:
     from framework.optim.optimizer import check_optimizer
     from framework.optim.precision import Precision
 
-    Precision(settings.precision)
+    Precision(settings.precision.resolved(has_bf16=False))
     build(Codec, settings.link.codec, "link.codec")
     blocks = Grid.of(topology, settings.parallelism).blocks
     check_optimizer(settings.optimizer.algorithm, in_pieces=any(block.tp * block.shards > 1 for block in blocks))

@@ -75,7 +75,9 @@ class Child:
                 elif message != self.beat:
                     self.beat, self._moved = message, self._looked
         if code and not self.failure:
-            hint = " The machine may be out of memory." * (code == -signal.SIGKILL)
+            hint = " The machine may be out of memory: try a lower parallelism.microbatch_tokens." * (
+                code == -signal.SIGKILL
+            )
             how = f"exited with code {code}." if code > 0 else f"was killed by {signal.Signals(-code).name}.{hint}"
             self.failure = Failure(SILENT, self.rank, how)
         return code is None
@@ -89,7 +91,7 @@ class Child:
 def _tuned_allocator() -> Iterator[None]:
     """For processes that start meanwhile. Tunables that the user has set come last, and so win."""
     own = os.environ.get("GLIBC_TUNABLES")
-    os.environ["GLIBC_TUNABLES"] = ":".join([*(f"glibc.malloc.{tunable}" for tunable in _MALLOC), own or ""])
+    os.environ["GLIBC_TUNABLES"] = ":".join([*(f"glibc.malloc.{tunable}" for tunable in _MALLOC), *filter(None, [own])])
     try:
         yield
     finally:

@@ -18,8 +18,10 @@ from framework.terminal import complain
 GRACE_S = 6.0
 """How long the leader gets to close its callbacks, after a failure."""
 _BEAT_S = 0.25
+_STALLED_S = 1.0
+"""A device that takes so long over its queue is taken to be waiting for a peer."""
 _UNWIND = signal.SIGUSR2
-_WAITING_FOR_PEERS = "torch/distributed/", "framework/link/", "framework/pipeline/channels.py"
+_WAITING_FOR_PEERS = "torch/distributed/", "framework/link/", "framework/pipeline/channels.py", "framework/devices.py"
 
 
 class Cause(enum.StrEnum):
@@ -77,6 +79,24 @@ class Abort:
     rescue: bool
 
 
+class _Stall:
+    """Counts for how long a rank's device has finished nothing."""
+
+    def __init__(self, rank: int, timeout_s: float) -> None:
+        self.seconds, self._rank, self._timeout_s, self._ticked = 0.0, rank, timeout_s, time.monotonic()
+
+    def tick(self) -> Failure | None:
+        """A longer gap between two ticks means that the process was suspended, which counts for little."""
+        ticked, self._ticked = self._ticked, time.monotonic()
+        self.seconds += min(self._ticked - ticked, 2 * _BEAT_S)
+        if self.seconds <= max(self._timeout_s, _STALLED_S):
+            return None
+        advice = "If a step is merely slow, raise trainer.timeout_s."
+        return Failure(
+            time.time(), self._rank, f"timed out: its GPU has finished nothing for {self._timeout_s:g} s. {advice}"
+        )
+
+
 class Lifeline:
     def __init__(self, pipe: Connection) -> None:
         self.stop_reason: str | None = None
@@ -85,6 +105,7 @@ class Lifeline:
         self._pipe, self._sending, self._aborted = pipe, threading.Lock(), threading.Event()
         self._signal: str | None = None
         self._unwinds = False
+        self._stall: _Stall | None = None
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too.
         for number in signal.SIGTERM, signal.SIGUSR1:
             signal.signal(number, self._note)
@@ -106,6 +127,19 @@ class Lifeline:
         finally:
             self._unwinds = False
 
+    def watch_device(self, synchronize: Callable[[], None], rank: int, timeout_s: float) -> None:
+        """Under NCCL, a rank whose peer is gone or stuck raises nothing. Its GPU stalls, and the host at any line."""
+        self._stall = stall = _Stall(rank, timeout_s)
+
+        def watch() -> None:
+            with contextlib.suppress(RuntimeError):  # The main thread gets the device's error too.
+                while True:
+                    synchronize()
+                    stall.seconds = 0.0
+                    time.sleep(_BEAT_S)
+
+        threading.Thread(target=watch, name="device", daemon=True).start()
+
     def hello(self, comes_back: bool) -> None:
         self._send(Hello(comes_back))
 
@@ -121,7 +155,7 @@ class Lifeline:
     def _serve(self) -> None:
         with contextlib.suppress(EOFError, OSError):  # The launcher has gone.
             while True:
-                self._send(Beat(_place(), self._signal))
+                self._beat()
                 match self._pipe.recv() if self._pipe.poll(_BEAT_S) else None:
                     case Stop(reason):
                         self.stop_reason = reason
@@ -129,6 +163,12 @@ class Lifeline:
                     case Abort(rescue):
                         threading.Thread(target=self._abort, args=(rescue,), name="abort", daemon=True).start()
         os._exit(1)
+
+    def _beat(self) -> None:
+        stall = self._stall
+        self._send(Beat(None if stall and stall.seconds > _STALLED_S else _place(), self._signal))
+        if stall and (failure := stall.tick()):
+            self._send(failure)
 
     def _abort(self, rescue: bool) -> None:
         try:

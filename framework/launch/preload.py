@@ -2,17 +2,25 @@
 
 import gc
 import os
+import threading
+
+from tqdm import tqdm
+
+from framework.model.extensions import hiding_extensions
 
 # Asking whether there is a GPU then leaves CUDA uninitialised, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# The compiler makes progress bars, whose default lock is a semaphore that a rank would be warned of leaking.
+tqdm.set_lock(threading.RLock())
 # Megatron wraps small functions in `torch.compile`. Loading the compiler for that takes over a second.
 own = os.environ.get("TORCHDYNAMO_DISABLE", "")
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 # Collecting takes a quarter of the time of these imports. Frozen, their objects are never walked, nor copied by a fork.
 gc.disable()
-import framework.launch.rendezvous  # noqa: E402
-import framework.trainer.loop  # noqa: E402, F401
+with hiding_extensions():
+    import framework.launch.rendezvous
+    import framework.trainer.loop  # noqa: F401
 
 gc.freeze()
 gc.enable()

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from framework.errors import BadState, HorseshoeError, UserError
 from framework.launch.lifeline import Cause, Failure, Lifeline
-from framework.trainer.callback import build_callbacks
+from framework.trainer.callback import Callback, build_callbacks
 from framework.trainer.job import Job, RankJob, Seat
 
 if TYPE_CHECKING:
-    from framework.trainer.rank import Rendezvous
+    from framework.trainer.rank import Rank, Rendezvous
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,28 @@ def run_rank(assignment: Assignment, launcher: Connection, *outputs: Connection)
 
 
 def _work(assignment: Assignment, lifeline: Lifeline) -> None:
-    from framework.trainer.engine import Engine
-    from framework.trainer.loop import Trainer
+    import torch
+
+    from framework import devices
+    from framework.trainer.out_of_memory import explaining_out_of_memory
     from framework.trainer.rank import Rank
 
     job, leader_job = assignment.job, assignment.leader_job
     take_seat(job.seats[assignment.rank], job.settings.seed)
+    device = torch.device(job.seats[assignment.rank].device)
+    lifeline.watch_device(lambda: devices.synchronize(device, poll_s=0.05), assignment.rank, job.patience_s)
     callbacks = build_callbacks(leader_job.settings.callbacks) if leader_job else {}
-    rank = Rank.join(job, assignment.rank, assignment.rendezvous)
+    with explaining_out_of_memory(device, lambda: []):
+        rank = Rank.join(job, assignment.rank, assignment.rendezvous)
+    with explaining_out_of_memory(device, lambda: rank.worker.largest):
+        _serve(assignment, rank, callbacks, lifeline)
+
+
+def _serve(assignment: Assignment, rank: "Rank", callbacks: dict[str, Callback], lifeline: Lifeline) -> None:
+    from framework.trainer.engine import Engine
+    from framework.trainer.loop import Trainer
+
+    job, leader_job = assignment.job, assignment.leader_job
     lifeline.rescue = rank.worker.storage.rescue
     if rank.gateway and job.is_apart:
         lifeline.on_stop = rank.gateway.wire.give_up_if_down

@@ -43,7 +43,8 @@ def assign_seats(
 ) -> tuple[Seat, ...]:
     """A site computes on GPUs if each of its ranks gets one, since NCCL refuses two ranks on one device.
 
-    The two sites are separate worlds, so the edge may share a GPU with the cloud. Ranks on the CPU get
+    The two sites are separate worlds, so the edge may share a GPU with the cloud. With `share_gpus`, any
+    ranks may. Ranks on the CPU get
     threads in proportion to their work.
     """
     grid, flops = placement.grid, placement.rank_flops(workload)
@@ -53,12 +54,15 @@ def assign_seats(
     for site in reversed(grid.sites.values()):
         guests = [[rank for rank in machine.ranks if rank in site] for machine in machines]
         short = [
-            (len(ranks), len(m.gpus)) for ranks, m in zip(guests, machines, strict=True) if len(ranks) > len(m.gpus)
+            (len(ranks), len(m.gpus))
+            for ranks, m in zip(guests, machines, strict=True)
+            if len(ranks) > len(m.gpus) and not (settings.share_gpus and m.gpus)
         ]
         if short and settings.device == "cuda":
             raise UserError(
                 f"trainer.device=cuda needs a GPU for each of {short[0][0]} ranks, and their machine has "
-                f"{short[0][1]}. Lower parallelism.pp, .dp or .tp, or set trainer.device=auto."
+                f"{short[0][1]}. Lower parallelism.pp, .dp or .tp, or set trainer.device=auto. To try the layout "
+                "out, set trainer.share_gpus=true."
             )
         if settings.device != "cpu" and not short:
             devices |= {rank: f"cuda:{next(gpus)}" for ranks, gpus in zip(guests, free, strict=True) for rank in ranks}

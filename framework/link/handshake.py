@@ -12,7 +12,7 @@ from framework.errors import Refused
 from framework.link.frames import Frame, understood
 from framework.link.gateway import Gateway
 
-PROTOCOL = 1
+PROTOCOL = 2
 _PROBE_BYTES = 1 << 18
 
 

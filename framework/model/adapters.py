@@ -7,12 +7,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from framework.model.gradients import gradient_of
+from framework.devices import autocast
 from framework.model.inventory import COLUMNS, ROWS, Inventory
 from framework.model.microbatch import Microbatch
+from framework.model.ops.gradients import gradient_of
+from framework.model.ops.recipes import Recipe
 from framework.model.peft import adapted_parts, adapter_names
 from framework.model.pieces import Piece
-from framework.model.recipes import Recipe
 from framework.model.weights import fuse
 
 
@@ -48,16 +49,16 @@ class Adapters:
         low = _Down.apply(inputs, recipe, down.to(inputs.dtype))
         outputs.addmm_(low, up.T.to(low.dtype), alpha=self._scale)
         if self._is_local and linear.training:
-            with torch.autocast(inputs.device.type, enabled=False):
+            with autocast(inputs.device, None):
                 self._learn(inputs, low, list(pairs.values()))
 
     def _learn(self, inputs: Tensor, low: Tensor, pairs: list[list[Tensor]]) -> None:
         """Adds this microbatch's share of the step's direction to the matrices' `grad`."""
-        lengths, tokens = self.microbatch.lengths, self.microbatch.tokens
+        mean_weights, tokens = self.microbatch.mean_weights(inputs.device), self.microbatch.tokens
         low = self._summed(low[:tokens].float(), COLUMNS)
-        input_means = _sample_means(inputs[:tokens], lengths)
+        input_means = mean_weights @ inputs[:tokens].float()
         for (a, b), middle in zip(pairs, low.chunk(len(pairs), dim=1), strict=True):
-            means, moments, up = _sample_means(middle, lengths), middle.T @ middle / tokens, b.float()
+            means, moments, up = mean_weights @ middle, middle.T @ middle / tokens, b.float()
             # B's outputs are never formed: their means and mean squares follow from those of its inputs.
             for_a = means.T @ input_means - a * moments.diagonal()[:, None]
             for_b = up @ means.T @ means - up * (up @ moments * up).sum(dim=1, keepdim=True)
@@ -86,7 +87,3 @@ class _Down(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
         matrix, *ingredients = ctx.saved_tensors
         return gradient @ matrix, None, gradient.T @ ctx.make(*ingredients)
-
-
-def _sample_means(rows: Tensor, lengths: list[int]) -> Tensor:
-    return torch.stack([sample.mean(dim=0, dtype=torch.float32) for sample in rows.split(lengths)])

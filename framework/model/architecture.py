@@ -140,6 +140,10 @@ class Architecture:
             return 0
         return self.qk_pos_emb_head_dim if self.multi_latent_attention else int(self.kv_channels * self.rotary_percent)
 
+    @property
+    def has_swiglu(self) -> bool:
+        return self.gated_linear_unit and self.activation_func == "silu"
+
     def of_layer(self, layer: int) -> "Architecture":
         """As this layer sees it. Those of multi-token prediction count on from the last, and are like it."""
         layer, frequency = min(layer, self.num_layers - 1), self.moe_layer_freq

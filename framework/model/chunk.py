@@ -1,6 +1,6 @@
 """A megatron-core `GPTModel` over any range of layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,13 +12,15 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from framework.devices import to_device
 from framework.model.architecture import Architecture, StageLayers
 from framework.model.attention import Packing
-from framework.model.gradients import Deferred, GradientQueue, Work
 from framework.model.layers import layer_spec
-from framework.model.linears import QueuedLinear
-from framework.model.microbatch import Microbatch
+from framework.model.microbatch import Microbatch, positions
 from framework.model.norms import NORMS
+from framework.model.ops.attention import SampleBounds
+from framework.model.ops.gradients import Deferred, Work
+from framework.model.ops.kernels import Runtime, RuntimeModule
 from framework.model.prediction import Prediction
 from framework.model.redirects import redirect
 from framework.model.rotary import Rotary
@@ -36,6 +38,9 @@ class ChunkOptions:
     """Of the weights and of the hidden states between layers."""
     sequence_parallel: bool = False
     recompute: bool = False
+    runtime: Runtime = field(default_factory=Runtime)
+    logit_rows: int = 512
+    """For how many positions the head holds logits at a time."""
 
 
 class Chunk(GPTModel):
@@ -44,9 +49,7 @@ class Chunk(GPTModel):
     Megatron is told that there is no pipeline, since its own layouts are too regular for ours.
     """
 
-    def __init__(
-        self, architecture: Architecture, part: StageLayers, options: ChunkOptions, queue: GradientQueue
-    ) -> None:
+    def __init__(self, architecture: Architecture, part: StageLayers, options: ChunkOptions) -> None:
         redirect(options.device)
         layers = [layer_spec(architecture, index) for index in part.layers]
         super().__init__(
@@ -59,27 +62,30 @@ class Chunk(GPTModel):
             position_embedding_type="none",  # Megatron's RoPE needs CUDA, and does not restart at each sample.
             pg_collection=ProcessGroupCollection(tp=options.tp, pp=options.alone, cp=options.alone, embd=None),
         )
-        self.part, self._architecture, self._options, self._queue = part, architecture, options, queue
+        self.part, self._architecture, self._options = part, architecture, options
         self._rotary = Rotary(architecture, options.device) if architecture.rotary_size else None
         self.late_rows: Deferred | None = None
         """If it is a list, the gradients of the rows that were looked up wait in it for the end of the step."""
         self._add_ends()
         for module in self.modules():
-            if isinstance(module, QueuedLinear):
-                module.queue = queue
+            if isinstance(module, RuntimeModule):
+                module.runtime = options.runtime
 
     def _add_ends(self) -> None:
         model, options, part = self._architecture, self._options, self.part
         depths = range(model.num_layers, model.num_layers + model.mtp_num_layers * part.has_head)
         if part.has_embedding or (depths and not model.share_embeddings_and_output_weights):
-            self.embedding = nn.ModuleDict({"word_embeddings": Table(model, options.tp, options.dtype)})
+            self.embedding = nn.ModuleDict({"word_embeddings": self._table()})
         if part.has_embedding and model.position_embedding_type == "learned_absolute":
             shape = model.max_sequence_length, model.hidden_size
             self.embedding["position_embeddings"] = nn.Embedding(*shape, dtype=options.dtype)
         if part.has_head:
-            self.output_layer: nn.Module = Table(model, options.tp, options.dtype)
+            self.output_layer: nn.Module = self._table()
         specs = [layer_spec(model, index) for index in depths]
         self.mtp = Prediction(self.config, specs, self.pg_collection) if specs else None
+
+    def _table(self) -> Table:
+        return Table(self._architecture, self._options.tp, self._options.dtype, self._options.logit_rows)
 
     def global_name(self, name: str) -> str:
         """Megatron counts a chunk's layers from 0; a global name counts from the start of the model."""
@@ -97,11 +103,12 @@ class Chunk(GPTModel):
         """
         # Under sequence parallelism one more sample, of zeros, evens out the ranks' shares.
         spans = microbatch.spans(filler=-microbatch.tokens % self._options.tp.size() * self.config.sequence_parallel)
-        packing = Packing(microbatch, list(map(len, spans)), self._rotary.rotation(spans) if self._rotary else None)
+        bounds = SampleBounds(list(map(len, spans)), inputs.device)
+        packing = Packing(microbatch, bounds, self._rotary.angles(spans) if self._rotary else None)
         hidden = self._own_share(self._embedded(inputs) if self.pre_process else inputs)
         if self.pre_process and "position_embeddings" in self.embedding:
-            positions = torch.cat([torch.arange(span.start, span.stop, device=hidden.device) for span in spans])
-            own = positions.split(len(hidden))[self._options.tp.rank() * self.config.sequence_parallel]
+            places = to_device(positions(spans), hidden.device)
+            own = places.split(len(hidden))[self._options.tp.rank() * self.config.sequence_parallel]
             hidden = hidden + self.embedding["position_embeddings"](own[:, None])
         self.set_input_tensor(hidden)
         hidden = super().forward(None, None, None, decoder_input=hidden, packed_seq_params=packing)
@@ -111,7 +118,8 @@ class Chunk(GPTModel):
 
         assert microbatch.token_ids is not None
         following = (microbatch.ahead(microbatch.token_ids, depth + 1, 0) for depth in range(len(self.mtp.layers)))
-        deeper = self.mtp(hidden, [self._own_share(self._embedded(tokens)) for tokens in following], packing)
+        embedded = [self._own_share(self._embedded(to_device(tokens, hidden.device))) for tokens in following]
+        deeper = self.mtp(hidden, embedded, packing)
         return torch.cat([self._whole(states, microbatch) for states in (hidden, *deeper)])
 
     def _embedded(self, tokens: Tensor) -> Tensor:
@@ -119,7 +127,7 @@ class Chunk(GPTModel):
 
         def submit(work: Work) -> None:
             if self.late_rows is None:
-                self._queue.submit(table, work)
+                self._options.runtime.queue.submit(table, work)
             else:
                 self.late_rows.append((table, work))
 

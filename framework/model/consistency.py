@@ -19,7 +19,8 @@ _NOT_RUN = "which Horseshoe does not run yet"
 _REFUSED = {
     r"context_parallel|cp_comm|_cp_rank": f"asks for context parallelism, {_NOT_RUN}",
     r"expert_(model|tensor)?_?parallel|deepep|hybridep|moe_extended": f"asks for expert parallelism, {_NOT_RUN}",
-    r"fp[48]": f"asks for FP8 or FP4, {_NOT_RUN}",
+    r"fp8": "is not for here. Choose precision=fp8 for FP8",
+    r"fp4": f"asks for FP4, {_NOT_RUN}",
     r"transformer_impl|use_te_|tp_comm_overlap$|grouped_gemm|(rope|permute|router)_fusion|cpu_offloading$": (
         f"needs TransformerEngine, {_NOT_RUN}"
     ),

@@ -11,12 +11,14 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe import moe_utils
-from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from framework.devices import autocast
+from framework.model.grouped_mlp import GroupedMLP
 from framework.model.linears import WholeLinear, enter_split, leave_split
 from framework.model.microbatch import LOAD_BALANCING, ROUTER_Z, Microbatch
+from framework.model.ops.experts import Permutation
 from framework.model.transformer_config import varied
 
 
@@ -30,10 +32,10 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self._tp, self._layer = config, tp_group, layer
-        self.router = WholeLinear(config.hidden_size, config.num_moe_experts, config)
+        self.router = WholeLinear(config.hidden_size, config.num_moe_experts, config, keeps_precision=True)
         groups = ProcessGroupCollection(expt_tp=tp_group, ep=None, expt_dp=None)
         narrow = varied(config, ffn_hidden_size=config.moe_ffn_hidden_size)
-        self.experts = SequentialMLP(config.num_moe_experts, narrow, submodules, groups)
+        self.experts = GroupedMLP(config.num_moe_experts, narrow, submodules, groups)
         self.shared_experts = None
         if width := config.moe_shared_expert_intermediate_size:
             shared = varied(config, ffn_hidden_size=width)
@@ -42,17 +44,22 @@ class Experts(nn.Module):
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         whole = enter_split(hidden, self.config, self._tp)
         tokens = whole[: self.microbatch.tokens, 0]
-        with torch.autocast(tokens.device.type, enabled=False):
+        with autocast(tokens.device, None):
             weights, chosen = self._route(self.router(tokens).float())
-        experts, rows = chosen.T.nonzero(as_tuple=True)
-        outputs, _ = self.experts(tokens.index_select(0, rows), chosen.sum(dim=0), weights[rows, experts])
-        mixed = torch.zeros_like(tokens).index_put((rows,), outputs.to(tokens.dtype), accumulate=True)
+        choices = chosen.float().topk(self.config.moe_router_topk, dim=1).indices
+        permutation = Permutation.of(choices, self.config.num_moe_experts)
+        gates = weights.gather(1, choices).flatten().index_select(0, permutation.order)
+        rows = permutation.permute(tokens.to(self.experts.runtime.dtype))
+        mixed = permutation.unpermute(self.experts(rows, permutation.ends, gates)).to(tokens.dtype)
         if self.shared_experts:
             mixed = mixed + self.shared_experts(tokens)[0]
         return leave_split(mixed, len(whole), self.config, self._tp), None
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Both are tokens x experts: what each output is weighed by, and whether it is computed at all."""
+        """Both are tokens x experts: what each output is weighed by, and which experts each token has chosen.
+
+        A token that an expert drops keeps its row there, with a weight of 0, so that the host need not count the rows.
+        """
         config = self.config
         weights, chosen = moe_utils.topk_routing_with_score_function(
             logits,
@@ -66,11 +73,9 @@ class Experts(nn.Module):
         if not self.training:
             return weights, chosen
         if config.moe_expert_capacity_factor:
-            chosen = self._within_capacity(weights.detach(), chosen)
+            weights = weights * self._within_capacity(weights.detach(), chosen)
         if config.moe_router_load_balancing_type != "none":
-            apart = config.moe_router_load_balancing_type == "seq_aux_loss"
-            imbalance = sum(map(self._imbalance, logits.split(self.microbatch.lengths if apart else len(logits))))
-            weights = self._attach(weights, LOAD_BALANCING, imbalance, config.moe_aux_loss_coeff)
+            weights = self._attach(weights, LOAD_BALANCING, self._imbalance(logits), config.moe_aux_loss_coeff)
         if config.moe_z_loss_coeff:
             weights = self._attach(
                 weights, ROUTER_Z, moe_utils.z_loss_func(logits, len(logits)), config.moe_z_loss_coeff
@@ -94,7 +99,11 @@ class Experts(nn.Module):
         chosen, scores = moe_utils.compute_routing_scores_for_aux_loss(
             logits, top, self.config.moe_router_score_function
         )
-        return moe_utils.switch_load_balancing_loss_func(scores, chosen.sum(dim=0), tokens, top, experts, tokens)
+        if self.config.moe_router_load_balancing_type == "aux_loss":
+            return moe_utils.switch_load_balancing_loss_func(scores, chosen.sum(dim=0), tokens, top, experts, tokens)
+        mean_weights = self.microbatch.mean_weights(logits.device)  # Each token meets the loads of its own sample.
+        loads = (mean_weights > 0).float().T @ (mean_weights @ chosen.float())
+        return (scores * loads).sum() * (experts / top)
 
     def _attach(self, weights: Tensor, name: str, loss: Any, coefficient: float) -> Tensor:
         """The backward pass through `weights` then differentiates `loss` too. Each rank of the group adds its share."""

@@ -9,7 +9,8 @@ from typing import Literal
 from framework.model.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, StageLayers, layer_of
 
 ROWS, COLUMNS = 0, 1
-EXPERTS = "mlp.experts.local_experts"
+EXPERTS, ROUTER = "mlp.experts.local_experts", "mlp.router"
+_ROUTING_TENSORS = 4
 
 _PROJECTIONS = {
     "linear_proj": "o_proj",
@@ -84,6 +85,11 @@ class Inventory(Mapping[str, Weight]):
         """Whether only adapters train."""
         return self[EMBEDDING].learns is None
 
+    @property
+    def head(self) -> str:
+        """The name of the head's weight."""
+        return HEAD if HEAD in self else EMBEDDING
+
     @cached_property
     def forward_only_layers(self) -> int:
         """So many first layers have nothing to learn from a backward pass."""
@@ -111,23 +117,41 @@ class Inventory(Mapping[str, Weight]):
         """Of the head's forward pass and its gradients, for each supervised token."""
         return 2 * self[EMBEDDING].size * (3 - self.is_frozen) * (1 + self.architecture.mtp_num_layers)
 
-    def inner_activations(self, layer: int | None) -> float:
-        """The numbers that a layer's attention and MLP keep for the backward pass, for each token."""
-        swiglu = self.architecture.gated_linear_unit and self.architecture.activation_func == "silu"
-        remade = ("mlp.linear_fc2.weight", "shared_experts.linear_fc2.weight") * swiglu
-        return sum(
-            use * weight.shape[weight.split]
-            for name, weight, use in self._used[layer]
-            if weight.split is not None and name.endswith(".weight") and not name.endswith(remade)
+    def inner_activations(self, layer: int | None, tp: int) -> float:
+        """The numbers that a layer's attention and MLP keep on one rank for the backward pass, for each token."""
+        model, sharded, whole = self.architecture, 0.0, 0.0
+        for name, weight, use in self._used[layer]:
+            if len(weight.shape) != 2:
+                continue
+            outputs, inputs = weight.shape
+            if name.endswith("linear_qkv.weight"):  # A norm of the queries and keys keeps them a second time.
+                sharded += outputs + (outputs - weight.parts["v_proj"]) * model.qk_layernorm
+            elif name.endswith("linear_fc2.weight"):
+                # SwiGLU's result is made again. An expert keeps it with and without its gate, and its own input.
+                routed, remade = EXPERTS in name, model.has_swiglu and EXPERTS not in name
+                sharded += use * inputs * (not remade) * (1 + routed + (not model.has_swiglu))
+                whole += use * outputs * routed
+            elif ROUTER in name:  # It keeps its input in fp32, and several numbers an expert.
+                whole += 2 * (inputs + _ROUTING_TENSORS * outputs)
+            elif weight.split is not None and name.endswith(".weight"):
+                sharded += use * weight.shape[weight.split] * (1 + model.multi_latent_attention * ("_up_" in name))
+            else:
+                whole += min(weight.shape)
+        return sharded / tp + whole
+
+    def largest_product(self, layer: int, tp: int) -> float:
+        """The most inputs and outputs that one of the layer's products has on one rank, for each token."""
+        return max(
+            (self.architecture.moe_router_topk if EXPERTS in name else 1) * _sides(weight, tp)
+            for name, weight, _ in self._used[layer]
         )
 
     def deferred_activations(self, layer: int | None, tp: int) -> float:
         """The numbers that its weight gradients wait with, for each token: each matrix's input and output gradient."""
         return sum(
-            use * size / (tp if axis == weight.split else 1)
+            use * _sides(weight, tp)
             for name, weight, use in self._used[layer]
             if weight.learns == "backprop" and name.endswith(".weight") and len(weight.shape) == 2
-            for axis, size in enumerate(weight.shape)
         )
 
     @cached_property
@@ -140,6 +164,10 @@ class Inventory(Mapping[str, Weight]):
                 use = model.moe_router_topk / (model.num_moe_experts or 1) if EXPERTS in name else 1.0
                 used[layer_of(name)].append((name, weight, use))
         return used
+
+
+def _sides(weight: Weight, tp: int) -> float:
+    return sum(size / (tp if axis == weight.split else 1) for axis, size in enumerate(weight.shape))
 
 
 def list_weights(model: Architecture) -> Inventory:

@@ -21,12 +21,12 @@ from framework.model.architecture import Architecture
 from framework.model.attention import PackedAttention
 from framework.model.consistency import KEY
 from framework.model.experts import Experts
-from framework.model.kernels import SwiGLU
 from framework.model.latent_attention import LatentAttention
 from framework.model.linears import ColumnLinear, RowLinear
-from framework.model.norms import NORMS, L2Norm
+from framework.model.norms import NORMS, L2Norm, Norm
+from framework.model.ops.kernels import RuntimeModule
+from framework.model.ops.recipes import with_recipe
 from framework.model.randomness import generator
-from framework.model.recipes import with_recipe
 from framework.model.transformer_config import varied
 
 
@@ -50,7 +50,10 @@ class Layer(TransformerLayer):
         self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=self.tp_group)
         for mlp in self.mlp.modules():
             if type(mlp) is MLP and _is_swiglu(mlp.config):  # Told that it has no gate, it hands over both halves.
-                mlp.config, mlp.activation_func = varied(mlp.config, gated_linear_unit=False), _swiglu
+                mlp.config, mlp.activation_func = varied(mlp.config, gated_linear_unit=False), _SwiGLU()
+        for norm, block in (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp):
+            if isinstance(norm, Norm):
+                norm.feeds_product = type(block) in (SelfAttention, MLP)
         for block, name in (self.self_attention, "self_attn_bda"), (self.mlp, "mlp_bda"):
             if not isinstance(block, IdentityOp):
                 delattr(self, name)
@@ -89,8 +92,9 @@ class Layer(TransformerLayer):
         return residual + output
 
 
-def _swiglu(both: Tensor) -> Tensor:
-    return with_recipe(SwiGLU.apply, both)
+class _SwiGLU(RuntimeModule):
+    def forward(self, both: Tensor) -> Tensor:
+        return with_recipe(self.runtime.kernels.swiglu, both)
 
 
 def _is_swiglu(config: TransformerConfig) -> bool:

@@ -1,4 +1,4 @@
-"""Megatron's linear layers, with a product that can wait, autocast on a CPU and take adapters."""
+"""Megatron's linear layers, with products of our own, whose weight gradients can wait and which take adapters."""
 
 import functools
 from typing import Any
@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from framework.model.adapters import Adapters
-from framework.model.gradients import GradientQueue, Linear, product_dtype
-from framework.model.recipes import recipe_for_rows
+from framework.model.ops.gradients import Linear, LinearCall
+from framework.model.ops.kernels import RuntimeModule
+from framework.model.ops.recipes import recipe_for_rows
 
 
-class QueuedLinear(nn.Module):
-    queue: GradientQueue
+class QueuedLinear(RuntimeModule):
     adapters: Adapters | None = None
+    keeps_precision = False
+    """Whether it computes in its weight's dtype, whatever the precision."""
 
     def _forward_impl(
         self,
@@ -29,14 +31,23 @@ class QueuedLinear(nn.Module):
         tp_group: ProcessGroup | None = None,
         **_: Any,
     ) -> Tensor:
-        inputs, submit = input.to(product_dtype(weight)), functools.partial(self.queue.submit, self)
+        runtime, kernels = self.runtime, self.runtime.kernels
+        dtype = weight.dtype if self.keeps_precision else runtime.dtype
+        kernel = kernels.fp8_linear if runtime.fp8 and not self.keeps_precision else kernels.linear
+        call = LinearCall(
+            kernel,
+            prepared=lambda: runtime.copies.get(weight, lambda: kernel.prepare(weight, dtype)),
+            submit=functools.partial(runtime.queue.submit, self),
+            sequence_group=tp_group if sequence_parallel else None,
+        )
+        inputs = input.to(dtype)
         recipe = recipe_for_rows(input, inputs)
         if sequence_parallel:
             inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
         elif allreduce_dgrad:
             inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
         rows = inputs.flatten(0, -2)
-        outputs = Linear.apply(rows, recipe, weight, bias, submit, tp_group if sequence_parallel else None)
+        outputs = Linear.apply(rows, recipe, weight, bias, call)
         if self.adapters:
             self.adapters.add_to(outputs, rows, recipe_for_rows(rows, rows) if sequence_parallel else recipe, self)
         return outputs.unflatten(0, inputs.shape[:-1])
@@ -53,8 +64,9 @@ class RowLinear(QueuedLinear, RowParallelLinear):
 class WholeLinear(QueuedLinear):
     """Each tensor-parallel rank has a duplicate."""
 
-    def __init__(self, inputs: int, outputs: int, config: TransformerConfig) -> None:
+    def __init__(self, inputs: int, outputs: int, config: TransformerConfig, keeps_precision: bool = False) -> None:
         super().__init__()
+        self.keeps_precision = keeps_precision
         self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
 
     def forward(self, inputs: Tensor) -> Tensor:

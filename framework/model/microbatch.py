@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from framework.devices import to_device
 
 LOAD_BALANCING, ROUTER_Z, MTP = "load_balancing_loss", "router_z_loss", "mtp_loss"
 AUXILIARY_LOSSES = LOAD_BALANCING, ROUTER_Z, MTP
@@ -24,7 +27,7 @@ class Past:
         if sample >= len(self.lengths):  # the filler of sequence parallelism
             return key, value
         if earlier := self.keys_and_values.get((layer, sample)):
-            key, value = torch.cat([earlier[0], key], dim=2), torch.cat([earlier[1], value], dim=2)
+            key, value = torch.cat([earlier[0], key]), torch.cat([earlier[1], value])
         self.keys_and_values[layer, sample] = key, value
         return key, value
 
@@ -49,11 +52,12 @@ class Microbatch:
         shares: Shares | None = None,
         token_ids: Tensor | None = None,
     ) -> None:
-        """`seed` is that of its dropout. Multi-token prediction alone needs `token_ids`."""
+        """`seed` is that of its dropout. Multi-token prediction alone needs `token_ids`, on the host."""
         self.lengths, self.seed, self.past, self.shares = list(lengths), seed, past, shares or Shares()
         self.tokens, self.token_ids = sum(lengths), token_ids
         self.losses: dict[tuple[str, int], Tensor] = {}
         """Auxiliary losses, summed over the tokens, by name and layer. To recompute a layer adds nothing."""
+        self._mean_weights: Tensor | None = None
 
     def spans(self, filler: int = 0) -> list[range]:
         """The positions of each sample's tokens. A `filler` is one more sample, of that length."""
@@ -62,6 +66,19 @@ class Microbatch:
         return [range(start, start + length) for start, length in zip(starts, lengths, strict=False)]
 
     def ahead(self, values: Tensor, distance: int, fill: int) -> Tensor:
-        """For each position, the value so much further on in its sample."""
-        padding = values.new_full((distance,), fill)
-        return torch.cat([torch.cat([sample, padding])[distance:] for sample in values.split(self.lengths)])
+        """For each position, the value so much further on in its sample. `values` is on the host."""
+        following = np.repeat(np.cumsum(self.lengths), self.lengths) - np.arange(self.tokens) - 1
+        return values.roll(-distance).masked_fill(torch.from_numpy(following < distance), fill)
+
+    def mean_weights(self, device: torch.device) -> Tensor:
+        """Samples x tokens, in fp32. Times a matrix with one row a token, it gives each sample's mean row."""
+        if self._mean_weights is None:
+            lengths = to_device(np.array(self.lengths)[:, None], device)
+            ends, tokens = lengths.cumsum(dim=0), torch.arange(self.tokens, device=device)
+            self._mean_weights = ((tokens >= ends - lengths) & (tokens < ends)) / lengths
+        return self._mean_weights
+
+
+def positions(spans: Sequence[range]) -> np.ndarray:
+    """Of the tokens of all the `spans`, end to end."""
+    return np.concatenate([np.arange(span.start, span.stop) for span in spans])

@@ -5,11 +5,14 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from framework.model import kernels
-from framework.model.recipes import with_recipe
+from framework.model.ops.kernels import RuntimeModule
+from framework.model.ops.recipes import with_recipe
 
 
-class _Norm(nn.Module):
+class Norm(RuntimeModule):
+    feeds_product = False
+    """Whether only a matrix product reads its output, which is then written in that product's dtype at once."""
+
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         self._zero_centered = config.layernorm_zero_centered_gamma
@@ -20,22 +23,22 @@ class _Norm(nn.Module):
     def _in_any_dtype(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Under autocast, queries and keys come in another dtype than the weight's."""
         gain = weight + 1 if self._zero_centered else weight
-        return self._normalise(inputs.to(gain.dtype), gain, bias).to(inputs.dtype)
+        return self._normalise(inputs, gain, bias, self.runtime.dtype if self.feeds_product else inputs.dtype)
 
-    def _normalise(self, inputs: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
+    def _normalise(self, inputs: Tensor, gain: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
 
-class RMSNorm(_Norm, nn.RMSNorm):
-    def _normalise(self, inputs: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
-        if inputs.is_cpu and inputs.dtype == torch.float32:
-            return kernels.RMSNorm.apply(inputs, gain, self.eps)
-        return F.rms_norm(inputs, self.normalized_shape, gain, self.eps)
+class RMSNorm(Norm, nn.RMSNorm):
+    eps: float
+
+    def _normalise(self, inputs: Tensor, gain: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self.runtime.kernels.rms_norm(inputs, gain, self.eps, dtype)
 
 
-class LayerNorm(_Norm, nn.LayerNorm):
-    def _normalise(self, inputs: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
-        return F.layer_norm(inputs, self.normalized_shape, gain, bias, self.eps)
+class LayerNorm(Norm, nn.LayerNorm):
+    def _normalise(self, inputs: Tensor, gain: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return F.layer_norm(inputs.to(gain.dtype), self.normalized_shape, gain, bias, self.eps).to(dtype)
 
 
 class L2Norm(nn.RMSNorm):
@@ -45,4 +48,4 @@ class L2Norm(nn.RMSNorm):
         super().__init__(hidden_size, eps=eps, elementwise_affine=False)
 
 
-NORMS: dict[str, type[_Norm]] = {"RMSNorm": RMSNorm, "LayerNorm": LayerNorm}
+NORMS: dict[str, type[Norm]] = {"RMSNorm": RMSNorm, "LayerNorm": LayerNorm}

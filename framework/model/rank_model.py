@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from framework.model.adapters import Adapters
 from framework.model.architecture import EMBEDDING, HEAD, StageLayers, layer_of
 from framework.model.chunk import Chunk, ChunkOptions
-from framework.model.gradients import GradientQueue
+from framework.model.grouped_mlp import GroupedMLP
 from framework.model.inventory import Inventory
 from framework.model.layers import Layer
 from framework.model.linears import QueuedLinear
@@ -24,10 +24,10 @@ class RankModel(nn.Module):
     def __init__(self, inventory: Inventory, parts: Mapping[int, StageLayers], options: ChunkOptions) -> None:
         """`parts` are this rank's stages, by their number."""
         super().__init__()
-        architecture, self.inventory, self.queue = inventory.architecture, inventory, GradientQueue()
+        architecture, self.inventory, self.runtime = inventory.architecture, inventory, options.runtime
         self._tied, self.sequence_parallel = architecture.share_embeddings_and_output_weights, options.sequence_parallel
         with torch.device("meta"):
-            self.chunks = {stage: Chunk(architecture, part, options, self.queue) for stage, part in parts.items()}
+            self.chunks = {stage: Chunk(architecture, part, options) for stage, part in parts.items()}
         self._modules.update({f"stage{stage}": chunk for stage, chunk in self.chunks.items()})
         self._share_the_embedding(self.chunks[min(parts)], self.chunks[max(parts)])
 
@@ -39,6 +39,12 @@ class RankModel(nn.Module):
             if isinstance(module, QueuedLinear) and adapted_parts(inventory, name):
                 module.adapters = Adapters(module, name, inventory, options.tp)
                 layers[layer_of(name)].listeners.append(module.adapters)
+            if inventory.is_frozen and isinstance(module, QueuedLinear) and not module.keeps_precision:
+                frozen = module.get_parameter(attribute)  # Products would only ever read its rounded copy.
+                frozen.data = frozen.data.to(self.runtime.dtype if attribute == "weight" else frozen.dtype)
+        groups = [module for module in self.modules() if isinstance(module, GroupedMLP) and module.stacks]
+        self.stacks = [stack for group in groups for stack in group.stacks]
+        self._groups = {module: group for group in groups for module in group.modules()}
 
     def _share_the_embedding(self, first: Chunk, last: Chunk) -> None:
         if not (first.part.has_embedding and last.part.has_head and (self._tied or last.mtp)):
@@ -63,6 +69,10 @@ class RankModel(nn.Module):
                     name = chunk.global_name(f"{path}.{attribute}")
                     yield EMBEDDING if self._tied and name == HEAD else name, module, attribute
 
+    def computed_with(self, module: nn.Module) -> nn.Module:
+        """The module whose forward pass reads the weights of this one: itself, or an expert's `GroupedMLP`."""
+        return self._groups.get(module, module)
+
     def classes_of(self, name: str, module: nn.Module) -> list[type]:
         """What the module of the parameter `name` counts as, in the terms of torch and of Megatron."""
         if isinstance(module, Table):
@@ -73,4 +83,4 @@ class RankModel(nn.Module):
     def finish_gradients(self) -> None:
         """Call once the step's last action has been played."""
         for chunk in self.chunks.values():
-            self.queue.finish(chunk.late_rows or [])
+            self.runtime.queue.finish(chunk.late_rows or [])

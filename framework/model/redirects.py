@@ -10,6 +10,8 @@ from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer import attention, transformer_block
 
+from framework import compat
+
 
 class _Except:
     """Stands in for a module, but for the given attributes."""
@@ -25,8 +27,8 @@ def redirect(device: torch.device) -> None:
     # Sequence parallelism allocates the outputs of its collectives on the current GPU.
     mappings.torch = _Except(torch, cuda=_Except(torch.cuda, current_device=lambda: device))
     # It calls them by names that torch has deprecated.
-    mappings.dist_all_gather_func = torch.distributed.all_gather_single
-    mappings.dist_reduce_scatter_func = torch.distributed.reduce_scatter_single
+    mappings.dist_all_gather_func = compat.all_gather_single
+    mappings.dist_reduce_scatter_func = compat.reduce_scatter_single
     # And it forks a CUDA generator that belongs to Megatron's global set-up, which we never run.
     tracker = SimpleNamespace(fork=contextlib.nullcontext)
     transformer_block.tensor_parallel = _Except(tensor_parallel, get_cuda_rng_tracker=lambda: tracker)

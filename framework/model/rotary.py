@@ -1,24 +1,23 @@
-"""Rotary positions: their wavelengths, the ways of stretching those, and the rotation itself."""
+"""Rotary positions: their wavelengths, and the ways of stretching those."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from framework.devices import to_device
 from framework.model.architecture import Architecture, RopeScaling
-from framework.model.kernels import Rotate
-
-Rotation = Callable[[Tensor], Tensor]
-"""Of the queries or the keys of one microbatch, which are tokens x heads x head size."""
+from framework.model.microbatch import positions
+from framework.model.ops.rotation import Angles
 
 
 class Rotary:
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
         size, base, scaling = architecture.rotary_size, architecture.rotary_base, architecture.rope_scaling
         self._head_size, self._short_length = architecture.head_size, architecture.max_sequence_length
-        neighbours, halves = (slice(0, size, 2), slice(1, size, 2)), (slice(size // 2), slice(size // 2, size))
-        self._pairs = neighbours if architecture.rotary_interleaved else halves
+        self._interleaved = architecture.rotary_interleaved
         with device:
             frequencies = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
             self._short = self._long = _stretched(frequencies, base, scaling) if scaling else frequencies
@@ -27,16 +26,14 @@ class Rotary:
                 self._long = frequencies / torch.tensor(scaling.long_factor)
         self._gain = _gain(scaling) if scaling else 1.0
 
-    def rotation(self, spans: Sequence[range]) -> Rotation:
+    def angles(self, spans: Sequence[range]) -> Angles:
         """For samples with these positions."""
-        angles = torch.cat([self._angles(span) for span in spans])[:, None, :]
-        cos, sin = angles.new_ones(len(angles), 1, self._head_size), angles.sin() * self._gain
-        cos[..., self._pairs[0]] = cos[..., self._pairs[1]] = angles.cos() * self._gain
-        return lambda heads: Rotate.apply(heads, cos, sin, self._pairs)
-
-    def _angles(self, span: range) -> Tensor:
-        positions = torch.arange(span.start, span.stop, dtype=torch.float32, device=self._short.device)
-        return torch.outer(positions, self._short if span.stop <= self._short_length else self._long)
+        device, frequencies = self._short.device, self._short
+        if self._long is not self._short:
+            is_long = np.repeat([span.stop > self._short_length for span in spans], list(map(len, spans)))
+            frequencies = torch.where(to_device(is_long[:, None], device), self._long, self._short)
+        radians = to_device(positions(spans).astype(np.float32)[:, None], device) * frequencies
+        return Angles.of(radians, self._head_size, self._interleaved, self._gain)
 
 
 def _stretched(frequencies: Tensor, base: float, scaling: RopeScaling) -> Tensor:

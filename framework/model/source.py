@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from framework.errors import UserError
 from framework.model.architecture import Architecture
 from framework.model.consistency import KEY, adjust_architecture, contradictions, read_architecture
+from framework.model.extensions import hiding_extensions
 from framework.model.families import FAMILIES, Family, tensor_names
 from framework.model.inventory import Inventory, list_weights
 from framework.model.peft import with_adapters
@@ -136,7 +137,8 @@ def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:
     architecture = read_architecture(fields)
     if family := next((family for family in FAMILIES.values() if family.has(architecture)), None):
         return ModelSource(list_weights(architecture), family, family.write_config(architecture), None)
-    from framework.model.survey import survey
+    with hiding_extensions():
+        from framework.model.survey import survey
 
     return ModelSource(survey(architecture), None, {}, None)
 

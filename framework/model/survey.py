@@ -14,7 +14,6 @@ from framework.model.architecture import HEAD, Architecture, StageLayers, layer_
 from framework.model.chunk import Chunk, ChunkOptions
 from framework.model.consistency import KEY
 from framework.model.experts import Experts
-from framework.model.gradients import GradientQueue
 from framework.model.inventory import COLUMNS, ROWS, Inventory, Weight
 from framework.model.latent_attention import LatentAttention
 from framework.model.vocabulary import Table
@@ -54,7 +53,7 @@ def _build(architecture: Architecture) -> Chunk:
         ChunkOptions(torch.device("cpu"), _ALONE, _ALONE),
     )
     with torch.device("meta"):
-        return Chunk(architecture, whole, options, GradientQueue())
+        return Chunk(architecture, whole, options)
 
 
 def _split(module: nn.Module, parameter: nn.Parameter) -> int | None:

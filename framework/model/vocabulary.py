@@ -5,32 +5,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.model.architecture import Architecture
-from framework.model.gradients import Lookup, Work, add_weight_gradient, product_dtype
+from framework.model.ops.gradients import Lookup, Work, add_weight_gradient
+from framework.model.ops.kernels import RuntimeModule
 from framework.model.pieces import share
 
-LOGITS_AT_ONCE = 1 << 25
-"""128 MiB in fp32: some 680 positions of a 49k vocabulary, which is enough for a fast matrix product."""
 
-
-class Table(nn.Module):
+class Table(RuntimeModule):
     """A tied table is one module that is called for both jobs, so that FSDP2 sees its weight once."""
 
     def __init__(
-        self,
-        architecture: Architecture,
-        group: dist.ProcessGroup,
-        dtype: torch.dtype,
-        logits_at_once: int = LOGITS_AT_ONCE,
+        self, architecture: Architecture, group: dist.ProcessGroup, dtype: torch.dtype, logit_rows: int
     ) -> None:
         super().__init__()
         size, padding_idx = architecture.vocab_size, architecture.padding_idx
         self._group, self._padding_idx = group, -1 if padding_idx is None else padding_idx % size
         self._start, self._stop = share(size, group.rank(), group.size())
-        self._positions_at_once = max(1, logits_at_once * group.size() // size)
+        self._positions_at_once = logit_rows
         self.weight = nn.Parameter(torch.empty(self._stop - self._start, architecture.hidden_size, dtype=dtype))
         self._room: Tensor | None = None
 
@@ -48,15 +41,16 @@ class Table(nn.Module):
 
     def _choose(self, hidden: Tensor) -> Tensor:
         """The likeliest token for each row, and of several the first."""
-        logits, rows = F.linear(hidden, self.weight).float().nan_to_num().max(dim=1)
+        weight = self._prepared_weight()
+        logits, rows = self.runtime.kernels.linear.matmul(hidden.to(weight.dtype), weight.T).float().nan_to_num().max(1)
         is_best = logits == self._reduce(logits.clone(), dist.ReduceOp.MAX)
         return self._reduce(torch.where(is_best, self._start + rows, torch.iinfo(rows.dtype).max), dist.ReduceOp.MIN)
 
     def _look_up(self, tokens: Tensor, submit: Callable[[Work], None]) -> Tensor:
         """Tokens of other ranks get zeros, so the sum over the group is the embedding."""
-        rows, ours = self._rows(tokens)
+        ours = (tokens >= self._start) & (tokens < self._stop)
         trained = ours & (tokens != self._padding_idx)
-        return Lookup.apply(rows, trained, self.weight, submit) * ours[:, None]
+        return Lookup.apply((tokens - self._start) * ours, trained, self.weight, submit) * ours[:, None]
 
     @torch.no_grad()
     def _loss(self, hidden: Tensor, targets: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
@@ -65,35 +59,30 @@ class Table(nn.Module):
         With a `scale`, it also differentiates `scale` times that sum while the logits are at hand: the
         weight's gradient is added to `weight.grad`, and that of `hidden` is returned.
         """
-        weight = self.weight.to(product_dtype(self.weight))
+        kernels, weight = self.runtime.kernels, self._prepared_weight()
         loss = hidden.new_zeros((), dtype=torch.float64)
         gradient = None if scale is None else torch.empty_like(hidden)
-        for start in range(0, len(hidden), self._positions_at_once):
-            positions = slice(start, start + self._positions_at_once)
-            inputs, (wanted, ours) = hidden[positions].to(weight.dtype), self._rows(targets[positions, None])
-            logits = torch.mm(inputs, weight.T, out=self._room_for_logits(weight)[: len(inputs)]).float()
-            logits -= self._reduce(logits.amax(dim=1, keepdim=True), dist.ReduceOp.MAX)
-            wanted_logits = logits.gather(1, wanted) * ours
-            wanted_logits, totals = self._reduce(torch.stack([wanted_logits, logits.exp_().sum(dim=1, keepdim=True)]))
-            loss += (totals.log() - wanted_logits).sum(dtype=torch.float64)
-            if gradient is not None and scale is not None:
-                logits *= scale / totals
-                slopes = logits.scatter_add_(1, wanted, ours * -scale).to(weight.dtype)
-                gradient[positions] = slopes @ weight
+        blocks = -(-len(hidden) // self._positions_at_once)
+        for block in range(blocks):
+            positions = slice(*share(len(hidden), block, blocks))
+            inputs = hidden[positions].to(weight.dtype)
+            logits = kernels.linear.matmul(inputs, weight.T, out=self._room_for_logits(weight, len(inputs)))
+            loss += kernels.cross_entropy(logits, targets[positions, None] - self._start, scale, self._reduce)
+            if gradient is not None:  # The logits have become their own gradient.
+                gradient[positions] = kernels.linear.input_gradient(logits, weight)
                 if self.weight.requires_grad:
-                    add_weight_gradient(self.weight, slopes, inputs)
+                    add_weight_gradient(kernels.linear, self.weight, logits, inputs)
         return loss, None if gradient is None else self._reduce(gradient)
 
-    def _room_for_logits(self, weight: Tensor) -> Tensor:
-        """Always the same. So large a block would rarely find a gap in the heap, which would grow by it."""
-        if self._room is None or self._room.dtype != weight.dtype:
-            self._room = weight.new_empty(self._positions_at_once, len(weight))
-        return self._room
+    def _prepared_weight(self) -> Tensor:
+        runtime = self.runtime
+        return runtime.copies.get(self.weight, lambda: runtime.kernels.linear.prepare(self.weight, runtime.dtype))
 
-    def _rows(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's row on this rank, or 0, and whether this rank has it."""
-        ours = (tokens >= self._start) & (tokens < self._stop)
-        return (tokens - self._start) * ours, ours
+    def _room_for_logits(self, weight: Tensor, positions: int) -> Tensor:
+        """Always the same memory. So large a block would rarely find a gap in the heap, which would grow by it."""
+        if self._room is None:
+            self._room = weight.new_empty(self._positions_at_once, len(weight))
+        return self._room[:positions]
 
     def _reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         if self._group.size() > 1:

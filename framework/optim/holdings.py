@@ -1,6 +1,7 @@
 """What one rank holds of each parameter, and how its gradient is summed with those of other ranks."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from framework.model.architecture import EMBEDDING
-from framework.model.gradients import gradient_of
 from framework.model.inventory import Weight
+from framework.model.ops.gradients import gradient_of
 from framework.model.pieces import Piece
 from framework.model.rank_model import RankModel
 from framework.model.weights import Initializer
@@ -20,13 +21,18 @@ from framework.pipeline.groups import Groups
 from framework.pipeline.site import Site
 from framework.placement import Placement
 
+_LOADING_THREADS = 8
+"""For a GPU's rank. One thread would take a minute to read or draw a model of 8B parameters."""
+
 
 @dataclass(frozen=True)
 class Holding:
     weight: Weight
     piece: Piece
     parameter: nn.Parameter
-    """The model's. Under ZeRO it is a `DTensor`."""
+    """The model's. Under ZeRO it is a `DTensor`, and in fp32 if it trains. Its gradient is always in fp32."""
+    dtype: torch.dtype
+    """In which the model computes with it."""
     master: nn.Parameter
     """The optimizer's: this piece in fp32. It shares the parameter's memory, unless that is of lower precision.
 
@@ -40,12 +46,12 @@ class Holding:
     @property
     def keeps_gradient(self) -> bool:
         """Whether one tensor serves the model and the optimizer, step after step. Fresh ones would riddle the heap."""
-        return self.parameter.dtype == self.master.dtype and not isinstance(self.parameter, DTensor)
+        return not isinstance(self.parameter, DTensor)
 
     @property
     def value(self) -> Tensor:
         """This piece, as the model computes with it."""
-        return _local(self.parameter.detach())
+        return _local(self.parameter.detach()).to(self.dtype)
 
 
 class Holdings(Mapping[str, Holding]):
@@ -54,20 +60,27 @@ class Holdings(Mapping[str, Holding]):
     def __init__(
         self, model: RankModel, placement: Placement, site: Site, groups: Groups, precision: Precision, zero_stage: int
     ) -> None:
-        self._model, self._groups = model, groups
+        self._model, self._groups, self._device = model, groups, site.device
         owners = list(model.owners())
         dtypes = {module: precision.communication_dtype(model.classes_of(name, module)) for name, module, _ in owners}
-        self.sharding = Sharding(model, dtypes, zero_stage, groups.shards, site.device)
+        self.sharding = Sharding(model, dtypes, precision.param_dtype, zero_stage, groups.shards, site.device)
         model.to_empty(device=site.device)
+        self._stacks = model.stacks if groups.shards.size() == 1 else []
+        for stack in self._stacks:
+            stack.allocate()
         self._holdings: dict[str, Holding] = {}
         for name, module, attribute in owners:
             parameter, piece = module.get_parameter(attribute), placement.piece(name, site.rank)
             weight, value = placement.inventory[name], _local(parameter.detach())
             master = nn.Parameter(value.float() if weight.learns else value, requires_grad=bool(weight.learns))
             assert master.shape == piece.shape, name
-            self._holdings[name] = Holding(
-                weight, piece, parameter, master, dtypes[module], site.rank in placement.owners(name)
+            if weight.learns:
+                parameter.grad_dtype = torch.float32
+            dtype, counted = (
+                precision.param_dtype if weight.learns else value.dtype,
+                site.rank in placement.owners(name),
             )
+            self._holdings[name] = Holding(weight, piece, parameter, dtype, master, dtypes[module], counted)
         self.trained = {name: holding for name, holding in self.items() if holding.weight.learns}
 
     def __getitem__(self, name: str) -> Holding:
@@ -79,18 +92,23 @@ class Holdings(Mapping[str, Holding]):
     def __len__(self) -> int:
         return len(self._holdings)
 
-    @torch.no_grad()
     def initialise(self, initial: Initializer, frozen_only: bool) -> None:
-        for name, holding in self.items():
-            if not (frozen_only and name in self.trained):
-                holding.piece.fill(holding.master, {Piece.whole(holding.weight.shape): initial(name)})
+        def fill(name: str) -> None:
+            holding = self[name]
+            holding.piece.fill(holding.master.detach(), {Piece.whole(holding.weight.shape): initial(name)})
+
+        names = [name for name in self if not (frozen_only and name in self.trained)]
+        with ThreadPoolExecutor(_LOADING_THREADS) as threads:
+            list((threads.map if self._device.type == "cuda" else map)(fill, names))
         self.follow_masters()
 
     def zero_gradients(self) -> None:
         """Call before the step's first action."""
-        for holding in self.trained.values():
-            if holding.keeps_gradient:
-                gradient_of(holding.parameter).zero_()
+        for stack in self._stacks:
+            if stack.first.requires_grad:
+                stack.gradient()
+        if kept := [gradient_of(holding.parameter) for holding in self.trained.values() if holding.keeps_gradient]:
+            torch._foreach_zero_(kept)
 
     @torch.no_grad()
     def sum_gradients(self) -> None:
@@ -111,14 +129,14 @@ class Holdings(Mapping[str, Holding]):
                 dist.broadcast(gradient, group=groups.tp, group_src=0)
             if name == EMBEDDING:
                 _sum(gradient, groups.tied, gradient.dtype)
-            holding.master.grad = gradient.float()
+            holding.master.grad = gradient
 
     @torch.no_grad()
     def follow_masters(self) -> None:
         """Call after the masters have changed."""
-        for holding in self.trained.values():
-            if holding.parameter.dtype != holding.master.dtype:
-                holding.value.copy_(holding.master)
+        if lower := [holding for holding in self.trained.values() if holding.parameter.dtype != holding.master.dtype]:
+            torch._foreach_copy_([holding.parameter for holding in lower], [holding.master for holding in lower])
+        self._model.runtime.copies.outdate()
 
 
 def _local(tensor: Tensor) -> Tensor:

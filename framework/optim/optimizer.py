@@ -1,5 +1,6 @@
 """Any `torch.optim` optimizer, driven by the leader's verdicts."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,19 +10,25 @@ from torch import nn
 from framework.components import build
 from framework.errors import UserError
 from framework.model.inventory import Weight
+from framework.model.ops import optimizer_step
 from framework.settings import Component
 
 
 class Updater:
     def __init__(
-        self, weights: Iterable[tuple[nn.Parameter, Weight]], algorithm: Component, local_lr: float = 0
+        self,
+        weights: Iterable[tuple[nn.Parameter, Weight]],
+        algorithm: Component,
+        local_lr: float = 0,
+        step: optimizer_step.OptimizerStep = optimizer_step.reference,
     ) -> None:
         """Those that learn locally have their direction in `grad`, and take plain steps of `local_lr` against it."""
         groups: dict[tuple[float, bool], list[nn.Parameter]] = {(1.0, True): [], (1.0, False): []}
-        self._local: dict[nn.Parameter, float] = {}
+        self._step = step
+        self._local: dict[float, list[nn.Parameter]] = {}  # by their learning rate
         for master, weight in weights:
             if weight.learns == "locally":
-                self._local[master] = local_lr * weight.lr_ratio
+                self._local.setdefault(local_lr * weight.lr_ratio, []).append(master)
             else:
                 groups.setdefault((weight.lr_ratio, master.ndim > 1), []).append(master)
         self._weights = [master for masters in groups.values() for master in masters]
@@ -37,14 +44,12 @@ class Updater:
 
     def apply(self, lr: float, divisor: float) -> None:
         """Divides the gradients by `divisor`, updates the weights, and forgets the gradients."""
-        if divisor != 1 and self._weights:
-            torch._foreach_div_([weight.grad for weight in self._weights if weight.grad is not None], divisor)
         for group, ratio in zip(self._optimizer.param_groups, self._lr_ratios, strict=True):
             group["lr"] = lr * ratio
-        self._optimizer.step()
-        for master, local_lr in self._local.items():
-            assert master.grad is not None
-            master.detach().sub_(master.grad, alpha=local_lr)
+        self._step(self._optimizer, divisor)
+        for local_lr, masters in self._local.items():
+            directions: list[Any] = [master.grad for master in masters]
+            torch._foreach_sub_([master.detach() for master in masters], directions, alpha=local_lr)
         self.discard()
 
     def state(self, weight: nn.Parameter) -> dict[str, Any]:
@@ -58,7 +63,7 @@ class Updater:
 
     def discard(self) -> None:
         self._optimizer.zero_grad(set_to_none=True)
-        for master in self._local:
+        for master in itertools.chain(*self._local.values()):
             master.grad = None
 
 

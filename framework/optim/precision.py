@@ -11,13 +11,11 @@ from framework.settings import PrecisionSettings
 
 class Precision:
     def __init__(self, settings: PrecisionSettings) -> None:
+        """In `settings`, `auto` has been resolved."""
+        self.settings = settings
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.param_dtype: torch.dtype = getattr(torch, settings.param_dtype)
         self._safe = tuple(map(_module_class, settings.lower_precision_safe_modules))
-
-    def autocast(self, device: torch.device) -> torch.autocast:
-        """For a forward pass."""
-        return torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def communication_dtype(self, classes: Iterable[type]) -> torch.dtype:
         """Of the gradients of a module that counts as any of `classes`."""

@@ -14,6 +14,7 @@ from framework.link.codecs import Codec
 from framework.link.frames import Frame
 from framework.link.gateway import Lane
 from framework.link.noise import Noise
+from framework.pipeline.site import post
 from framework.schedules import Transfer
 
 Arrival = Callable[[], Tensor]
@@ -51,17 +52,17 @@ class PeerChannel(Channel):
     _SENDS_UNDER_WAY = 8
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
-        self._group, self._device, self._dtype, self._peer = group, device, dtype, 1 - dist.get_rank(group)
+        self._group, self._device, self._dtype = group, device, dtype
         self._sends: deque[Any] = deque()
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
-        self._sends.append(dist.isend(tensor.contiguous(), group=self._group, group_dst=self._peer))
+        self._sends.append(post(dist.isend, tensor.contiguous(), self._group))
         if len(self._sends) > self._SENDS_UNDER_WAY:
             self._sends.popleft().wait()
 
     def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
-        work: Any = dist.irecv(tensor, group=self._group, group_src=self._peer)
+        work = post(dist.irecv, tensor, self._group)
 
         def arrival() -> Tensor:
             work.wait()

@@ -5,15 +5,18 @@ from collections.abc import Callable
 
 import torch
 
+from framework.model.ops import linear
+
 _LONG_ENOUGH_S = 4e-3
 """For one product, so that starting it counts for little."""
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """With as many threads as torch has been given."""
+    """With as many threads as torch has been given. The matrix is random, as a GPU multiplies constant ones faster."""
+    generator = torch.Generator(device).manual_seed(0)
     for size in 128, 256, 512, 1024, 2048, 4096, 8192:
-        matrix = torch.full((size, size), 1 / size, device=device, dtype=dtype)
-        if (seconds := fastest(matrix.mm, matrix)) > _LONG_ENOUGH_S:
+        matrix = torch.randn(size, size, generator=generator, device=device).to(dtype)
+        if (seconds := fastest(linear.fast.matmul, matrix, matrix)) > _LONG_ENOUGH_S:
             break
     return 2 * size**3 / seconds
 

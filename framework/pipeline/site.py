@@ -1,6 +1,7 @@
 """The ranks that share one `torch.distributed` world."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +14,18 @@ from framework.link.frames import Frame, receive_frame, send_frame
 _FOREVER = timedelta(days=365)
 
 
+def post(operation: Callable[..., Any], tensor: Tensor, pair: dist.ProcessGroup) -> Any:
+    """Starts `dist.isend` or `dist.irecv` in a group of two. Unbatched, NCCL would build another communicator."""
+    (work,) = dist.batch_isend_irecv([dist.P2POp(operation, tensor, group=pair, group_peer=1 - dist.get_rank(pair))])
+    return work
+
+
+def share_gpu(rank: int) -> None:
+    """NCCL refuses two ranks of one host on one device. As hosts of their own they talk over sockets, as gloo does."""
+    os.environ |= {"NCCL_HOSTID": f"horseshoe-rank-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
+
+
 class Site:
     """Ranks go by their number in the whole run. The site's first one is its root.
 
@@ -22,6 +35,9 @@ class Site:
     def __init__(self, ranks: range, rank: int, store: dist.Store, device: torch.device, timeout_s: float) -> None:
         self.ranks, self.rank, self.device = ranks, rank, device
         self._timeout = timedelta(seconds=timeout_s)
+        # At an error or a timeout, torch would abort a bystander before its state is saved. A rank's lifeline
+        # notices the stalled GPU instead. This overrides what torchrun sets.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         dist.init_process_group(
             "gloo", store=store, rank=ranks.index(rank), world_size=len(ranks), timeout=self._timeout
         )
@@ -39,17 +55,20 @@ class Site:
 
     def device_group(self, members: Sequence[int]) -> dist.ProcessGroup:
         """For tensors on this site's kind of device."""
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
-        group = dist.new_group([self.ranks.index(member) for member in members], self._timeout, backend)
+        backend, timeout = ("nccl", _FOREVER) if self.device.type == "cuda" else ("gloo", self._timeout)
+        group = dist.new_group([self.ranks.index(member) for member in members], timeout, backend)
         if self.rank in members and len(members) > 1:
             # NCCL connects at the first use and blocks meanwhile, which in mid-step could deadlock.
             greeting, side = torch.zeros(1, device=self.device), dist.get_rank(group)
             dist.all_reduce(greeting, group=group)
-            if side == 0:
-                dist.send(greeting, group=group, group_dst=1)
-            elif side == 1:
-                dist.recv(greeting, group=group, group_src=0)
+            for sender in range(2 * (len(members) == 2)):  # It connects each direction apart.
+                post(dist.isend if side == sender else dist.irecv, greeting, group).wait()
         return group
+
+    def least(self, numbers: Sequence[float]) -> list[float]:
+        """For each of these, the lowest that any rank of the site has."""
+        dist.all_reduce(lowest := torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.MIN, self._replies)
+        return lowest.tolist()
 
     def announce(self, command: Frame) -> None:
         """From the root to all other ranks, which `listen`."""

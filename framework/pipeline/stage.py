@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from framework.data.batches import IGNORED
-from framework.model.gradients import Deferred
+from framework.devices import autocast, to_device
 from framework.model.microbatch import AUXILIARY_LOSSES, MTP, Microbatch, Past, Shares
+from framework.model.ops.gradients import Deferred
 from framework.model.rank_model import RankModel
-from framework.optim.precision import Precision
 from framework.schedules import Action, Kind
 
 
@@ -54,8 +54,8 @@ class _Graph:
 class Stage:
     """Lives for one round."""
 
-    def __init__(self, model: RankModel, number: int, round: Round, precision: Precision, device: torch.device) -> None:
-        self._model, self._number, self._round, self._precision, self._device = model, number, round, precision, device
+    def __init__(self, model: RankModel, number: int, round: Round, device: torch.device) -> None:
+        self._model, self._number, self._round, self._device = model, number, round, device
         self._chunk = model.chunks[number].train(round.training)
         self._has_backward = round.training and model.inventory.has_backward(self._chunk.part)
         self._graphs: dict[int, _Graph] = {}
@@ -68,10 +68,10 @@ class Stage:
 
     def play(self, action: Action, received: Tensor | None) -> Tensor | None:
         """Returns what the neighbouring stage is waiting for."""
-        microbatch, queue = action.microbatch, self._model.queue
+        microbatch, queue = action.microbatch, self._model.runtime.queue
         match action.kind:
             case Kind.FORWARD:
-                with torch.set_grad_enabled(self._has_backward), self._precision.autocast(self._device):
+                with torch.set_grad_enabled(self._has_backward), autocast(self._device, self._model.runtime.dtype):
                     return self._forward(microbatch, received)
             case Kind.BACKWARD:
                 return self._backward(microbatch, received)
@@ -84,11 +84,13 @@ class Stage:
 
     def _forward(self, number: int, hidden: Tensor | None) -> Tensor:
         round = self._round.part(number, number + 1)
-        token_ids = round.data["tokens"].to(self._device) if hidden is None or self._chunk.mtp else None
-        inputs = token_ids if hidden is None else hidden.requires_grad_(self._has_backward)
-        assert inputs is not None
+        inputs = (
+            to_device(round.data["tokens"], self._device)
+            if hidden is None
+            else hidden.requires_grad_(self._has_backward)
+        )
         seed = round.seed, round.step, round.first
-        microbatch = Microbatch(round.lengths[0], seed, round.past, round.shares, token_ids)
+        microbatch = Microbatch(round.lengths[0], seed, round.past, round.shares, round.data.get("tokens"))
         outputs, gradient = self._model(self._number, inputs, microbatch), None
         for (name, _), loss in microbatch.losses.items():
             self.auxiliary[name] += loss
@@ -103,7 +105,7 @@ class Stage:
         head, depths = self._chunk.output_layer, len(hidden) // microbatch.tokens - 1
         ahead = torch.stack([microbatch.ahead(targets, depth, IGNORED) for depth in range(1 + depths)])
         supervised = ahead != IGNORED
-        hidden = hidden.index_select(0, supervised.flatten().nonzero().flatten().to(self._device))
+        hidden = hidden.index_select(0, to_device(supervised.flatten().nonzero().flatten(), self._device))
         if microbatch.past:
             self.chosen += head(hidden).tolist()
             return hidden, None
@@ -111,7 +113,7 @@ class Stage:
         gradients, factor = [], self._model.inventory.architecture.mtp_loss_scaling_factor
         for depth, rows in enumerate(hidden.detach().split(supervised.sum(dim=1).tolist())):
             scale = (self._round.scale or 0) * (factor / depths if depth else 1) if self._has_backward else None
-            loss, gradient = head(rows, ahead[depth, supervised[depth]].to(self._device), scale)
+            loss, gradient = head(rows, to_device(ahead[depth, supervised[depth]], self._device), scale)
             (self.auxiliary[MTP] if depth else self.loss).add_(loss)
             gradients.append(gradient)
         return hidden, torch.cat(gradients) if self._has_backward else None

@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
+from framework.devices import synchronize
 from framework.schedules.spans import Span
 
 
 class Stopwatch:
     def __init__(self, rank: int, device: torch.device) -> None:
-        self._rank, self._on_gpu = rank, device.type == "cuda"
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        self._epoch, self._origin = time.time(), self._mark()
+        self._rank, self._device, self._on_gpu = rank, device, device.type == "cuda"
         self._marks: list[tuple[str, Any, Any]] = []
 
     @contextmanager
@@ -25,10 +23,15 @@ class Stopwatch:
         self._marks.append((name, start, self._mark()))
 
     def spans(self) -> list[Span]:
-        """By this machine's wall clock."""
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        return [Span(self._rank, name, self._time(start), self._time(end)) for name, start, end in self._marks]
+        """By this machine's wall clock. Only this waits for the device."""
+        last = self._mark()
+        synchronize(self._device)
+        now = time.time()
+
+        def wall_time(mark: Any) -> float:
+            return now - (mark.elapsed_time(last) / 1e3 if self._on_gpu else last - mark)
+
+        return [Span(self._rank, name, wall_time(start), wall_time(end)) for name, start, end in self._marks]
 
     def _mark(self) -> Any:
         if not self._on_gpu:
@@ -36,6 +39,3 @@ class Stopwatch:
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
-
-    def _time(self, mark: Any) -> float:
-        return self._epoch + (self._origin.elapsed_time(mark) / 1e3 if self._on_gpu else mark - self._origin)

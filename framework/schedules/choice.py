@@ -42,11 +42,13 @@ def check_microbatches(settings: ParallelismSettings, schedule: Schedule, batch_
     raise UserError(f"parallelism.microbatches={wanted} {problem}. Try {' or '.join(map(str, nearest))}, or auto.")
 
 
-def count_microbatches(settings: ParallelismSettings, schedule: Schedule, samples: int, tokens: float) -> int:
+def count_microbatches(
+    settings: ParallelismSettings, schedule: Schedule, samples: int, tokens: float, microbatch_tokens: int
+) -> int:
     """Of each replica, for a step of so many samples and tokens."""
     if isinstance(settings.microbatches, int):
         return settings.microbatches
     samples, tokens = samples // settings.dp, tokens / settings.dp
-    wanted = max(schedule.preferred_microbatches(), math.ceil(tokens / settings.microbatch_tokens))
+    wanted = max(schedule.preferred_microbatches(), math.ceil(tokens / microbatch_tokens))
     counts = itertools.chain(range(wanted, samples + 1), range(min(wanted, samples), 0, -1))
     return next(filter(schedule.accepts, counts))

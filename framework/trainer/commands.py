@@ -9,6 +9,7 @@ import torch
 from framework.data.batches import Packed
 from framework.errors import LinkError
 from framework.link.frames import Frame, understood
+from framework.memory import Demand
 from framework.settings import Positive
 from framework.trainer.job import CLOUD_STOPPING, REGROWING
 from framework.trainer.rank import Rank
@@ -18,6 +19,7 @@ _ROWS = {
     "introduce": list[dict[str, str | int]],
     **dict.fromkeys(["step", "evaluate"], list[list[float]]),
     **dict.fromkeys(["describe", "open", "check", "probe", "load", "tidy"], list[tuple[str, str]]),
+    "demand": list[Demand],
     "gauge": list[Positive],
     "generate": list[int],
     "hash": list[tuple[str, int, str]],

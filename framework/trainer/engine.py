@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from framework.data.batches import Packed, pack_prompts
+from framework.devices import synchronize
 from framework.errors import LinkError
 from framework.link.frames import Frame
 from framework.link.handshake import LinkQuality, measure
+from framework.memory import Demand
 from framework.schedules import Order
 from framework.schedules.actions import format_order
 from framework.schedules.spans import Span
@@ -37,6 +39,15 @@ class Engine:
     @property
     def link_bytes(self) -> int:
         return self._gateway.bytes if self._gateway else 0
+
+    def demands(self, order: Order) -> list[Demand]:
+        """Each rank's free memory, and its needs for steps of this order."""
+        microbatches = 1 + max(action.microbatch for action in order[0])
+        return self.commands.ask("demand", order=format_order(order), microbatches=microbatches)
+
+    def synchronize(self) -> None:
+        """Waits until the leader's device has applied the update."""
+        synchronize(self._leader.site.device)
 
     def step(self, step: int, packed: Packed, order: Order, norm_type: float, loss_scale: float) -> StepReport:
         """Computes the gradients. `apply` must follow."""

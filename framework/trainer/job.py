@@ -56,6 +56,11 @@ class RankJob:
         return self.settings.link.site != "both"
 
     @property
+    def patience_s(self) -> float:
+        """How long a rank waits for a peer, which may wait for the link, first to come back and then to answer."""
+        return self.settings.trainer.timeout_s * (3 if self.is_apart else 1)
+
+    @property
     def started(self) -> range:
         """The ranks that this command starts."""
         return self.placement.grid.started(self.settings.link.site)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +20,7 @@ from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
 from framework.terminal import short_path
 from framework.trainer.callback import Callback
+from framework.trainer.clock import StepClock
 from framework.trainer.dispatcher import Dispatcher
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
@@ -30,7 +30,7 @@ from framework.trainer.start import start_from
 
 class Trainer:
     def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
-        self.job, self.engine, self.dispatcher = job, engine, Dispatcher(job, engine.link, engine.peak_flops)
+        self.job, self.engine = job, engine
         self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
         self.keeper = Keeper(job, engine.commands)
         self.step = 0
@@ -59,6 +59,8 @@ class Trainer:
         self.start = start_from(self.keeper.restore(), job)
         if self.start.state:
             self._load_state(self.start.state)
+        self.dispatcher = Dispatcher(job, engine, (self.start.state or {}).get("microbatch_tokens"))
+        self._clock = StepClock(engine.synchronize)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -82,7 +84,8 @@ class Trainer:
         """Writes a checkpoint of this step, unless there is one."""
         for callback in self._callbacks:
             callback.before_saving(self)
-        self.keeper.save(self._state(), in_background)
+        with self._clock.paused():
+            self.keeper.save(self._state(), in_background)
 
     def stop(self, reason: str) -> None:
         """Ends the run after this step, as `stopped`. It is still evaluated and exported."""
@@ -95,17 +98,19 @@ class Trainer:
         if (samples := self.job.dataset.parts.get(part)) is None:
             return None
         loss, done = 0.0, 0
-        for packed, count in self.dispatcher.evaluation_rounds(samples):
-            for callback in self._callbacks:
-                callback.during_evaluation(self, part, done, len(samples))
-            loss += self.engine.evaluate(self.step, packed)
-            done += count
+        with self._clock.paused():
+            for packed, count in self.dispatcher.evaluation_rounds(samples):
+                for callback in self._callbacks:
+                    callback.during_evaluation(self, part, done, len(samples))
+                loss += self.engine.evaluate(self.step, packed)
+                done += count
         return loss / samples.supervised_tokens
 
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
         """The greedy answers to these token ids, each up to and with its stop token."""
         room = self.job.ranks.source.longest - max(map(len, prompts))
-        return self.engine.generate(self.step, prompts, min(max_tokens, room), self.job.stop_tokens)
+        with self._clock.paused():
+            return self.engine.generate(self.step, prompts, min(max_tokens, room), self.job.stop_tokens)
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
         """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""
@@ -118,6 +123,7 @@ class Trainer:
     def _train(self, interruption: Callable[[], str | None]) -> None:
         if self.start.unseen:
             self._after_step()
+        self._clock.lap()
         while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
             self._publish()
             self._train_step()
@@ -137,7 +143,7 @@ class Trainer:
             callback.after_step(self)
 
     def _train_step(self) -> None:
-        step, started, link_bytes = self.step + 1, time.perf_counter(), self.engine.link_bytes
+        step, link_bytes = self.step + 1, self.engine.link_bytes
         packed, order = self.dispatcher.plan(self._batches[step])
         report = self.engine.step(step, packed, order, self._policy.norm_type, self._scaler.scale)
         norm = report.grad_norm
@@ -151,7 +157,7 @@ class Trainer:
             "step": step,
             **report.losses(self.job.ranks.source.architecture, len(packed.tokens), packed.supervised_tokens),
             "train/lr": lr,
-            **self._effort(packed, time.perf_counter() - started, self.engine.link_bytes - link_bytes),
+            **self._effort(packed, self._clock.lap(), self.engine.link_bytes - link_bytes),
             **replace(clip, weight_norm=report.weight_norm, num_zero_grad=report.zero_gradients).metrics(),
             **self._scaler.update(norm),
         }
@@ -166,6 +172,7 @@ class Trainer:
         return {
             "train/tokens": tokens,
             "train/supervised_tokens": packed.supervised_tokens,
+            "train/microbatch_tokens": self.dispatcher.microbatch_tokens,
             "perf/step_seconds": seconds,
             "perf/tokens_per_second": tokens / seconds,
             "perf/model_tflops": flops / 1e12,
@@ -176,10 +183,12 @@ class Trainer:
 
     def _state(self) -> dict[str, Any]:
         """The data position, the learning rate and all random numbers follow from the step and the seed."""
+        is_sized = self.job.settings.parallelism.microbatch_tokens == "auto"
         return {
             "step": self.step,
             "metrics": self.metrics,
             "stop_reason": self.stop_reason,
+            "microbatch_tokens": self.dispatcher.microbatch_tokens if is_sized else None,
             "clip": self._policy.state_dict(),
             "loss_scale": self._scaler.state_dict(),
             "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks.items()},

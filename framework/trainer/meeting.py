@@ -57,6 +57,9 @@ def shake_hands(gateway: Gateway, job: RankJob, on_hello: Callable[[bool], None]
     clouds_noise = noise if gateway.peer == "edge" else their_noise
     if clouds_noise:  # Only the edge adds any. A cloud that was given a level all the same must have the edge's.
         ours["link.noise"], theirs["link.noise"] = noise, their_noise
+    precisions = [ours["precision"], theirs.get("precision")]
+    if "auto" in precisions and "fp16" not in precisions:  # Only the loss scale and the hidden states concern both.
+        theirs["precision"] = ours["precision"]
     compare(gateway, ours, theirs)
     if reshaped:
         gateway.close()
@@ -77,7 +80,8 @@ def _terms(job: RankJob) -> dict[str, Any]:
             "parallelism": {key: getattr(settings.parallelism, key) for key in sizes}
             | {"layers": job.placement.layers},
             "optimizer": {key: value for key, value in settings.optimizer.algorithm.items() if key != "lr"},
-            "precision": {"dtype": settings.precision.dtype, "param_dtype": settings.precision.param_dtype},
+            "precision": settings.precision.name,
+            "precision.param_dtype": settings.precision.param_dtype,
             "link": {"codec": settings.link.codec},
         }
     )

@@ -16,11 +16,11 @@ from framework.link.handshake import answer_ping
 from framework.link.noise import Noise
 from framework.link.wire import Wire
 from framework.model.architecture import layer_of
-from framework.optim.precision import Precision
 from framework.pipeline.channels import Packaging
 from framework.pipeline.groups import Groups
-from framework.pipeline.site import Site
+from framework.pipeline.site import Site, share_gpu
 from framework.pipeline.wiring import Wiring, incoming_lanes
+from framework.trainer.compute import choose_compute
 from framework.trainer.job import REGROWING, RankJob
 from framework.trainer.meeting import connect_apart, shake_hands
 from framework.trainer.worker import Worker
@@ -50,18 +50,18 @@ class Rank:
         """Joins its site. The root has yet to `meet` the other."""
         placement, link, timeout_s = job.placement, job.settings.link, job.settings.trainer.timeout_s
         name, device = placement.grid.site(rank), torch.device(job.seats[rank].device)
-        # A rank may have to wait for a peer that waits for the link, first to come back and then to answer.
-        patience_s = timeout_s * (3 if job.is_apart else 1)
-        site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, patience_s)
+        site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, job.patience_s)
+        if job.settings.trainer.share_gpus:
+            share_gpu(rank)
         gateway = None
         if placement.topology.has_link and rank == site.root:
             wire = Wire(link, timeout_s, _frame_bytes(job, name))
             gateway = Gateway(wire, incoming_lanes(placement, site.ranks), "cloud" if name == "edge" else "edge")
-        groups, precision = Groups.create(placement, site), Precision(job.settings.precision)
+        compute, groups = choose_compute(job, site), Groups.create(placement, site)
         noise = Noise(link.noise, job.noise_key) if name == "edge" else Noise()
-        packaging = Packaging(device, precision.param_dtype, build(Codec, link.codec, "link.codec"), noise)
+        packaging = Packaging(device, compute.precision.param_dtype, build(Codec, link.codec, "link.codec"), noise)
         wiring = Wiring(placement, site, groups.tp, gateway, packaging)
-        return cls(site, gateway, wiring, Worker(job, site, groups, wiring, precision))
+        return cls(site, gateway, wiring, Worker(job, site, groups, wiring, compute))
 
     def meet(
         self, job: RankJob, rendezvous: Rendezvous, interruption: Interruption, on_hello: Callable[[bool], None]

@@ -18,6 +18,7 @@ from framework.checkpoints.files import Damaged
 from framework.checkpoints.folders import part_files, read_chunk
 from framework.checkpoints.parts import WEIGHT, Parts, State, on_host, write_part
 from framework.checkpoints.snapshots import Snapshots
+from framework.devices import SideStream
 from framework.link.frames import Frame, as_bytes, as_tensor, receive_frame, send_frame
 from framework.model.randomness import seed_default
 from framework.model.weights import initializer
@@ -47,6 +48,7 @@ class Storage:
         self._failure: str | None = None
         self._checked: Parts | None = None
         self._snapshots, self._attempt = Snapshots(), ""
+        self._rescue_stream = SideStream(site.device)
         self.enclosures: Mapping[str, bytes] = {}
         """The leader's own files for the next save."""
 
@@ -73,6 +75,7 @@ class Storage:
         else:
             with self._snapshots.changing(step, self._states):
                 yield
+                self._rescue_stream.catch_up()
 
     def rescue(self) -> None:
         """Call from any thread, whatever the others are doing."""
@@ -82,9 +85,11 @@ class Storage:
                 self._folders.part(files.rescue_name(self._attempt, step), self._site_name) / f"rank-{self._twin}.json"
             )
 
-        self._snapshots.rescue(
-            file_of, lambda file, step, states: write_part(file, files.stamp(self._attempt, step), self._pieces, states)
-        )
+        def write(file: Path, step: int, states: dict[str, State]) -> None:
+            write_part(file, files.stamp(self._attempt, step), self._pieces, states)
+
+        with self._rescue_stream.current():
+            self._snapshots.rescue(file_of, write)
 
     def _open(self, run_ids: Annotated[list[str], Field(min_length=1)], attempt: _Attempt) -> Frame:
         """A cloud of its own reports it if it has never heard of this run."""

@@ -13,17 +13,19 @@ from pydantic import Field
 from torch import Tensor
 
 from framework.data.batches import IGNORED
+from framework.devices import autocast, free_bytes, memory_id, synchronize
 from framework.errors import LinkError
+from framework.link.codecs import token_bytes
 from framework.link.frames import Frame, understood
+from framework.memory import Demand, Footprint
 from framework.model.chunk import ChunkOptions
 from framework.model.microbatch import Past, Shares
+from framework.model.ops.kernels import Runtime, WeightCopies
 from framework.model.pieces import Piece
 from framework.model.randomness import seed_default
 from framework.model.rank_model import RankModel
 from framework.optim.holdings import Holdings
-from framework.optim.norms import statistics
 from framework.optim.optimizer import Updater
-from framework.optim.precision import Precision
 from framework.pipeline.executor import Executor, Replica
 from framework.pipeline.gauge import peak_flops
 from framework.pipeline.groups import Groups
@@ -32,11 +34,12 @@ from framework.pipeline.stage import Round, Stage
 from framework.pipeline.stopwatch import Stopwatch
 from framework.pipeline.wiring import Wiring
 from framework.run_folder import rank_entry
-from framework.schedules.actions import forward_only, parse_order
+from framework.schedules.actions import Action, forward_only, parse_order
 from framework.schedules.checker import check
 from framework.schedules.programs import Program
 from framework.schedules.spans import NORM, UPDATE
 from framework.settings import Count, LuLora
+from framework.trainer.compute import Compute
 from framework.trainer.job import RankJob
 from framework.trainer.storage import Storage
 from framework.trainer.tallies import timings
@@ -47,21 +50,33 @@ _Lengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(mi
 class Worker:
     """All ranks of a site serve each command together. What the root returns is the site's reply."""
 
-    def __init__(self, job: RankJob, site: Site, groups: Groups, wiring: Wiring, precision: Precision) -> None:
+    def __init__(self, job: RankJob, site: Site, groups: Groups, wiring: Wiring, compute: Compute) -> None:
         placement, parallelism, architecture = job.placement, job.settings.parallelism, job.source.architecture
-        self._site, self._placement, self._wiring, self._precision = site, placement, wiring, precision
+        self._site, self._placement, self._wiring, self._compute = site, placement, wiring, compute
+        self._settings, precision = job.settings, compute.precision
+        self.largest: list[int] = []
+        """The lengths of the samples in the largest microbatch of the latest round."""
         self._frame_bytes = job.settings.link.max_frame_mb * 1e6
         self._position = placement.grid.position(site.rank)
 
         sequence_parallel = parallelism.sequence_parallel and groups.tp.size() > 1
+        copies = WeightCopies(keep=parallelism.zero_stage < 3 or groups.shards.size() == 1)
+        runtime = Runtime(compute.kernels, precision.dtype, precision.settings.fp8, copies)
         options = ChunkOptions(
-            site.device, groups.tp, groups.alone, precision.param_dtype, sequence_parallel, parallelism.recompute
+            site.device,
+            groups.tp,
+            groups.alone,
+            precision.param_dtype,
+            sequence_parallel,
+            parallelism.recompute,
+            runtime,
+            compute.logit_rows,
         )
         self.model = RankModel(placement.inventory, placement.parts(self._position.pp_rank), options)
         self.holdings = Holdings(self.model, placement, site, groups, precision, parallelism.zero_stage)
         trained = [(holding.master, holding.weight) for holding in self.holdings.trained.values()]
         local_lr = job.settings.peft.local_lr if isinstance(job.settings.peft, LuLora) else 0.0
-        self.updater = Updater(trained, job.settings.optimizer.algorithm, local_lr)
+        self.updater = Updater(trained, job.settings.optimizer.algorithm, local_lr, compute.kernels.optimizer_step)
         self.storage, self._seed = Storage(job, site, self.holdings, self.updater), job.settings.seed
 
         self._stopwatch = Stopwatch(site.rank, site.device)  # of the latest step
@@ -73,6 +88,7 @@ class Worker:
         handlers: dict[str, Callable[..., Frame | None]] = {
             "introduce": self._introduce,
             "gauge": self._gauge,
+            "demand": self._demand,
             "describe": self._describe,
             "step": functools.partial(self._step, command.tensors),
             "apply": self._apply,
@@ -88,16 +104,38 @@ class Worker:
         if command.kind != "generate":
             self._pasts = {}
         # A callback may have turned either on.
-        with torch.autocast(self._site.device.type, enabled=False), torch.inference_mode(False):
+        with autocast(self._site.device, None), torch.inference_mode(False):
             return handlers[command.kind](**_arguments(handlers[command.kind], command))
 
     def _introduce(self) -> Frame:
-        return self._site.collect(
-            [rank_entry(self._placement.grid.site(self._site.rank), self._site.rank, os.getpid())]
-        )
+        entry = rank_entry(self._placement.grid.site(self._site.rank), self._site.rank, os.getpid())
+        return self._site.collect([entry | {"precision": self._compute.precision.settings.name}])
 
     def _gauge(self) -> Frame:
-        return self._site.collect([peak_flops(self._site.device, self._precision.dtype)])
+        return self._site.collect([peak_flops(self._site.device, self._compute.precision.dtype)])
+
+    def _demand(self, order: list[str], microbatches: Count) -> Frame:
+        """What memory this rank has, and what it would need for steps of this order."""
+        pp_rank, device, settings = self._position.pp_rank, self._site.device, self._settings
+        footprint = Footprint(self._placement, pp_rank, settings.parallelism, self._compute.precision.settings)
+        actions = [step for step in self._program(microbatches, tuple(order)) if isinstance(step, Action)]
+        fixed = max(0, footprint.state_bytes() - self._held_bytes()) + footprint.workspace_bytes(
+            self._compute.logit_rows
+        )
+        frame_tokens = None
+        if self._placement.topology.has_link:
+            frame_tokens = self._frame_bytes / token_bytes(settings, self._placement.architecture.hidden_size)
+        room = memory_id(device), device.type == "cuda", free_bytes(device)
+        return self._site.collect([Demand(*room, fixed, footprint.token_bytes(actions), frame_tokens)])
+
+    def _held_bytes(self) -> int:
+        """Of the weights, their masters and the optimizer's state so far."""
+        held = 0
+        for holding in self.holdings.values():
+            state = [value for value in self.updater.state(holding.master).values() if isinstance(value, Tensor)]
+            held += holding.master.nbytes + sum(tensor.nbytes for tensor in state)
+            held += holding.parameter.nbytes * (holding.parameter.dtype != holding.master.dtype)
+        return held
 
     def _describe(self) -> Frame:
         return self._site.collect([(name, str(holding.communication_dtype)) for name, holding in self.holdings.items()])
@@ -112,8 +150,7 @@ class Worker:
         loss_scale: float,
     ) -> Frame:
         """Leaves the gradients, times `loss_scale`, in place for `apply`."""
-        last_update = [span for span in self._stopwatch.spans() if span.name == UPDATE]
-        self._stopwatch = Stopwatch(self._site.rank, self._site.device)
+        previous, self._stopwatch = self._stopwatch, Stopwatch(self._site.rank, self._site.device)
         supervised_tokens = int((data["targets"] != IGNORED).sum()) if data else 1
         shares = Shares(token=loss_scale / sum(map(sum, lengths)), microbatch=1 / len(lengths))
         round = Round(step, lengths, data, loss_scale / supervised_tokens, self._seed, shares)
@@ -122,11 +159,13 @@ class Worker:
         with self._stopwatch.span(NORM):
             self.holdings.sum_gradients()
             counted = [holding for holding in self.holdings.trained.values() if holding.counted]
-            gradients = [holding.master.grad for holding in counted if holding.weight.learns == "backprop"]
-            norms = statistics([holding.master for holding in counted], gradients, norm_type, self._site.device)
-            numbers = torch.cat([losses, norms]).tolist()
-        spans = [*last_update, *self._stopwatch.spans()]
-        return self._report(numbers + timings(spans, self._placement.topology.stages))
+            gradients: list[Any] = [holding.master.grad for holding in counted if holding.weight.learns == "backprop"]
+            weights = [holding.master for holding in counted]
+            numbers = torch.cat(
+                [losses, self._compute.kernels.statistics(weights, gradients, norm_type, self._site.device)]
+            )
+        spans = [*self._stopwatch.spans(), *(span for span in previous.spans() if span.name == UPDATE)]
+        return self._report(numbers.cpu().tolist() + timings(spans, self._placement.topology.stages))
 
     def _apply(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
         """Has no reply, so the leader can start the next step while the verdict is still on its way."""
@@ -142,6 +181,7 @@ class Worker:
         unread = Stopwatch(self._site.rank, self._site.device)
         loss = self._losses(self._play(Round(step, lengths, data, None), None, unread))[0]
         self.holdings.sharding.end_round()
+        synchronize(self._site.device)
         return self._report([float(loss)])
 
     def _generate(self, data: Mapping[str, Tensor], step: int, lengths: _Lengths, goes_on: bool) -> Frame:
@@ -164,7 +204,7 @@ class Worker:
         frames = {rank: self._site.fetch(Frame("weights", {}, own), rank) for rank in self._placement.owners(name)}
         if self._site.rank != self._site.root:
             return Frame("weights")
-        whole = torch.empty(self._placement.inventory[name].shape, dtype=self._precision.param_dtype)
+        whole = torch.empty(self._placement.inventory[name].shape, dtype=self._compute.precision.param_dtype)
         pieces = {self._placement.piece(name, rank): frame.tensors[name] for rank, frame in frames.items()}
         Piece.whole(whole.shape).fill(whole, pieces)
         return Frame("weights", {}, {name: whole})
@@ -185,15 +225,16 @@ class Worker:
 
     def _play(self, round: Round, order: tuple[str, ...] | None, stopwatch: Stopwatch) -> list[Stage]:
         microbatches, device = len(round.lengths) // self._placement.grid.replicas, self._site.device
+        self.largest = list(max(round.lengths, key=sum))
         # No codec takes less than a bit for a value.
-        largest = max(map(sum, round.lengths)) * self._placement.architecture.hidden_size / 8
+        largest = sum(self.largest) * self._placement.architecture.hidden_size / 8
         if len(round.lengths) % self._placement.grid.replicas or (not round.data and largest > self._frame_bytes):
             raise LinkError("The lengths of a round do not fit the replicas, or link.max_frame_mb.")
         replicas = []
         for replica, channels in self._wiring.channels.items():
             part = round.part(replica * microbatches, (replica + 1) * microbatches)
             part = replace(part, past=self._pasts.get(replica))
-            stages = {stage: Stage(self.model, stage, part, self._precision, device) for stage in self.model.chunks}
+            stages = {stage: Stage(self.model, stage, part, device) for stage in self.model.chunks}
             replicas.append(Replica(part, stages, channels))
         self.holdings.sharding.begin_round()
         self._executor.play(self._program(microbatches, order), replicas, stopwatch)

@@ -24,6 +24,7 @@ FIELDS = {
         "saved": set(),
         "probe": set(),
         "tidy": {"remove", "rescues"},
+        "demand": {"order", "microbatches"},
         "hash": set(),
         "generate": {"step", "lengths", "goes_on"},
         "apply": {"step", "lr", "divisor", "dropped"},

@@ -7,18 +7,18 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
-from framework.config import compose, read_settings, resolve
 from framework.model.export import describe, export
 from framework.model.microbatch import Microbatch
+from framework.model.ops.kernels import Runtime
 from framework.model.tokenizer import load_tokenizer
 from framework.model.vocabulary import Table
 from framework.model.weights import fuse
-from framework.optim.precision import Precision
 from framework.pipeline.stage import Round, Stage
 from framework.schedules import Action, Kind
 from tests import oracle
 
-FP32, CPU = Precision(read_settings(resolve(compose())).precision), torch.device("cpu")
+CPU = torch.device("cpu")
+PRODUCTS = torch.ops.aten.mm, torch.ops.aten.addmm
 
 
 @torch.no_grad()
@@ -47,7 +47,7 @@ def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
     theirs, ours = oracle.load(smollm2.path).double(), build(smollm2.path)
     torch.nn.functional.cross_entropy(theirs(tokens[None]).logits[0, :-1], tokens[1:]).backward()
     data = {"tokens": tokens, "targets": torch.cat([tokens[1:], torch.tensor([-100])])}
-    stage = Stage(ours, 0, Round(1, [[len(tokens)]], data, scale=1 / (len(tokens) - 1)), FP32, CPU)
+    stage = Stage(ours, 0, Round(1, [[len(tokens)]], data, scale=1 / (len(tokens) - 1)), CPU)
     for kind in Kind.FORWARD, Kind.BACKWARD:
         stage.play(Action(kind, 0, 0), None)
     ours.finish_gradients()
@@ -110,14 +110,17 @@ def test_a_tied_head_is_the_embedding_itself(build, models, name):
 def test_deferred_weight_gradients_wait_and_cost_no_extra_product(build, models):
     def play(*kinds):
         model = build(models["tied"], (1, 6, 1), (0, 1, 0), rank=1)
-        stage = Stage(model, 1, Round(1, [[5, 7]], {}, scale=1.0), FP32, CPU)
+        stage = Stage(model, 1, Round(1, [[5, 7]], {}, scale=1.0), CPU)
         generator = torch.Generator().manual_seed(0)
         stage.play(Action(Kind.FORWARD, 1, 0), torch.randn(12, 36, generator=generator))
         matrices = [weight for weight in model.parameters() if weight.ndim == 2]
         for kind in kinds:
             with FlopCounterMode(display=False) as counter:
                 stage.play(Action(kind, 1, 0), torch.randn(12, 36, generator=generator))
-            yield counter.get_flop_counts()["Global"][torch.ops.aten.mm], [weight.grad for weight in matrices]
+            yield (
+                sum(map(counter.get_flop_counts()["Global"].get, PRODUCTS, (0, 0))),
+                [weight.grad for weight in matrices],
+            )
 
     ((whole, expected),) = play(Kind.BACKWARD)
     (first, early), (second, late) = play(Kind.INPUT_GRADIENT, Kind.WEIGHT_GRADIENT)
@@ -136,7 +139,8 @@ def test_the_chunked_head_equals_cross_entropy(build, models, rows):
     expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     gradients = torch.autograd.grad(expected * 0.25, [hidden, weight])
     architecture = replace(build(models["tied"]).source.architecture, vocab_size=50, hidden_size=8)
-    head = Table(architecture, torch.distributed.group.WORLD, torch.float32, logits_at_once=50 * rows)
+    head = Table(architecture, torch.distributed.group.WORLD, torch.float32, rows)
+    head.runtime = Runtime()
     head.weight.detach().copy_(weight)
     loss, hidden_gradient = head(hidden, targets, 0.25)
     torch.testing.assert_close([loss.float(), hidden_gradient, head.weight.grad], [expected.detach(), *gradients])

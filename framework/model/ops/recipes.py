@@ -27,16 +27,20 @@ def with_recipe(make: Callable[..., Tensor], *ingredients: Tensor) -> Tensor:
     if torch.is_grad_enabled():
         # Under ZeRO 3, a parameter's memory is gone until its own module's backward pass.
         lasting = [part.detach().clone() if isinstance(part, nn.Parameter) else part.detach() for part in ingredients]
-        setattr(made, _ATTRIBUTE, (Recipe(make, lasting), made._version))
+        setattr(_whole(made), _ATTRIBUTE, (Recipe(make, lasting), made._version))
     return made
 
 
 def recipe_for_rows(source: Tensor, converted: Tensor) -> Recipe:
     """For `converted`, which is `source` in another dtype, with one row a token. Failing all else, it is kept."""
-    whole, dtype, width = source if source._base is None else source._base, converted.dtype, converted.shape[-1]
+    whole, dtype, width = _whole(source), converted.dtype, converted.shape[-1]
     recipe, version = getattr(whole, _ATTRIBUTE, (None, None))
     is_all_of_it = source.is_contiguous() and whole.is_contiguous() and source.numel() == whole.numel()
     if recipe is None or version != whole._version or not is_all_of_it:
         recipe = Recipe(Tensor.detach, [converted.detach()])
     make = recipe.make
     return Recipe(lambda *ingredients: make(*ingredients).to(dtype).reshape(-1, width), recipe.ingredients)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base

@@ -1,0 +1,77 @@
+"""What differs between a GPU and a CPU: copies, waits, autocast and memory."""
+
+import contextlib
+import socket
+import time
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+
+def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """Copies from the host without waiting for the device, as a plain `to` would."""
+    tensor = torch.as_tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def synchronize(device: torch.device, poll_s: float = 1e-4) -> None:
+    """Waits for the work that is queued on the device's default stream.
+
+    It polls, because under NCCL the wait for a dead peer never ends. Blocked inside CUDA, this thread would take no
+    signal, and could keep others from copying the state out.
+    """
+    if device.type == "cuda":
+        event = torch.cuda.default_stream(device).record_event()
+        while not event.query():
+            time.sleep(poll_s)
+
+
+class SideStream:
+    """Reads the device's tensors while its default stream is stuck, as it is in a collective with a dead peer."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def catch_up(self) -> None:
+        """Work on this stream will see the results of all that is queued so far, and wait for nothing later."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.default_stream(self._stream.device))
+
+    def current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """`torch.autocast`, turned off for fp32 and for `None`. The meta device has none."""
+    if device.type == "meta":
+        return contextlib.nullcontext()
+    return (
+        torch.autocast(device.type, enabled=False)
+        if dtype in (None, torch.float32)
+        else torch.autocast(device.type, dtype)
+    )
+
+
+def is_gpu_with_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def gpu_bytes(device: torch.device) -> int:
+    """The size of its memory, or 0 if it is no GPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
+def memory_id(device: torch.device) -> str:
+    """A name that is equal for the ranks that draw on the same memory."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

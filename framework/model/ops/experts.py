@@ -1,0 +1,96 @@
+"""The products of all the experts of a layer, and the permutation that sorts tokens by expert.
+
+Weights are experts x outputs x inputs. Rows are sorted by expert, and `ends` has each expert's last row plus one.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from framework.model.ops import linear
+
+
+class GroupedLinearKernel(Protocol):
+    def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        """Each expert's rows times its matrix."""
+
+    def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
+        """`total` is in fp32."""
+
+
+class _OneByOne(GroupedLinearKernel):
+    """The host waits for `ends`, and then makes one product an expert."""
+
+    def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        return torch.cat([part @ matrix for part, matrix in zip(_split(rows, ends), matrices, strict=True)])
+
+    def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
+        for parts in zip(_split(gradient, ends), _split(inputs, ends), total, strict=True):
+            linear.reference.weight_gradient(*parts, accumulate=True)
+
+
+class _Grouped(GroupedLinearKernel):
+    """One product for all. Its widths must be multiples of 16 bytes."""
+
+    def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
+
+    def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
+        products = F.grouped_mm(gradient.contiguous().T, inputs.contiguous(), offs=ends)
+        idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # Some GPUs leave an idle expert's result uninitialised.
+        total += products.masked_fill_(idle[:, None, None], 0)
+
+
+def _split(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
+    return rows.tensor_split(ends[:-1].tolist())
+
+
+reference, fast = _OneByOne(), _Grouped()
+
+
+@dataclass(frozen=True)
+class Permutation:
+    """Gives each token one row for each of its experts, sorted by expert. No size depends on the routing."""
+
+    order: Tensor
+    """Each row's place among all the tokens' choices."""
+    rows: Tensor
+    """Tokens x choices: the inverse of `order`."""
+    ends: Tensor
+
+    @classmethod
+    def of(cls, choices: Tensor, experts: int) -> "Permutation":
+        """`choices` has the numbers of each token's experts."""
+        ascending, order = choices.flatten().sort(stable=True)
+        ends = torch.searchsorted(ascending, torch.arange(experts, device=choices.device), right=True, out_int32=True)
+        rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        return cls(order, rows.view_as(choices), ends)
+
+    def permute(self, tokens: Tensor) -> Tensor:
+        return _Adjoint.apply(tokens, self._spread, self._collect)
+
+    def unpermute(self, rows: Tensor) -> Tensor:
+        """The sum of each token's rows."""
+        return _Adjoint.apply(rows, self._collect, self._spread)
+
+    def _spread(self, tokens: Tensor) -> Tensor:
+        return tokens.index_select(0, self.order // self.rows.shape[1])
+
+    def _collect(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape).sum(dim=1, dtype=rows.dtype)
+
+
+class _Adjoint(torch.autograd.Function):
+    """A linear map whose transpose is given. Autograd's own would scatter, which on CUDA sums in no fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, function: Any, transpose: Any) -> Tensor:
+        ctx.transpose = transpose
+        return function(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(gradient), None, None

@@ -1,0 +1,50 @@
+"""Fuses a small pure function into one or two kernels, with `torch.compile`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from framework.devices import autocast
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_VARIANTS = 256
+"""Each width and dtype compiles once. Beyond its limit, by default 8, torch would run the rest uncompiled."""
+_OPTIONS: dict[str, Any] = {
+    "compile_threads": 1,  # A pool of compiler processes takes longer to start than these kernels to compile.
+    # Since torch 2.10 this fusion, which applies to the backward pass of a norm, is known to give wrong gradients.
+    "triton.mix_order_reduction": False,
+}
+
+
+def fused(function: Callable[P, R]) -> Callable[P, R]:
+    """Compiles `function` at its first call, for any number of rows: axis 0 of each argument that has several axes.
+
+    The kernel is tuned for the rows of that call. The function is not differentiated. Its callers have backward
+    passes of their own, which say what is kept.
+    """
+
+    @functools.cache
+    def compiled() -> Callable[..., R]:
+        return torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> R:
+        first = arguments[0]
+        # Under each other layout, `requires_grad` or autocast, and for fewer than two rows, it would compile again.
+        plain: list[Any] = [part.detach().contiguous() if isinstance(part, Tensor) else part for part in arguments]
+        with torch.no_grad(), autocast(first.device, None):
+            if len(first) < 2 or first.is_meta:
+                return function(*plain)  # type: ignore[call-arg]
+            run = compiled()
+            for part in plain:
+                if isinstance(part, Tensor) and part.ndim > 1:
+                    torch._dynamo.mark_dynamic(part, 0)
+            with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
+                return run(*plain)
+
+    return call  # type: ignore[return-value]

@@ -1,0 +1,92 @@
+"""The list of the hot operations, and what a rank's modules compute with."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from framework.model.ops import (
+    attention,
+    cross_entropy,
+    experts,
+    fp8,
+    linear,
+    norm,
+    optimizer_step,
+    rotation,
+    statistics,
+    swiglu,
+)
+from framework.model.ops.gradients import GradientQueue
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of each operation."""
+
+    attention: attention.Attention
+    linear: linear.DenseLinear
+    fp8_linear: fp8.Fp8Linear
+    grouped_linear: experts.GroupedLinearKernel
+    rms_norm: norm.RMSNorm
+    rotation: rotation.Rotate
+    swiglu: swiglu.SwiGLU
+    cross_entropy: cross_entropy.CrossEntropy
+    statistics: statistics.Statistics
+    optimizer_step: optimizer_step.OptimizerStep
+
+    def with_fast(self, operations: Collection[str]) -> "Kernels":
+        return replace(self, **{name: getattr(FAST, name) for name in operations})
+
+
+OPERATIONS = [spec.name for spec in fields(Kernels)]
+_MODULES = attention, linear, fp8, experts, norm, rotation, swiglu, cross_entropy, statistics, optimizer_step
+REFERENCE = Kernels(*(module.reference for module in _MODULES))
+FAST = Kernels(*(module.fast for module in _MODULES))
+
+
+class WeightCopies:
+    """The low-precision copies of a rank's weights. Each is made at its first use after an update."""
+
+    def __init__(self, keep: bool = True) -> None:
+        """Under ZeRO 3 none is kept, since whole copies would undo the sharding."""
+        self._keep = keep
+        self._copies: dict[Tensor, Any] = {}
+        self._outdated: set[Tensor] = set()
+
+    def get(self, weight: Tensor, make: Callable[[], T]) -> T:
+        if not self._keep:
+            return make()
+        if weight in self._outdated:  # Freed only now, the old copy leaves its memory to the new one.
+            self._outdated.remove(weight)
+            del self._copies[weight]
+        if weight not in self._copies:
+            self._copies[weight] = make()
+        return self._copies[weight]
+
+    def outdate(self) -> None:
+        """Call when the weights that train have changed."""
+        self._outdated = {weight for weight in self._copies if weight.requires_grad}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What all the modules of one rank compute with."""
+
+    kernels: Kernels = REFERENCE
+    dtype: torch.dtype = torch.float32
+    """Of the inputs and the results of matrix products."""
+    fp8: bool = False
+    """Whether the layers' products round those inputs to fp8."""
+    copies: WeightCopies = field(default_factory=WeightCopies)
+    queue: GradientQueue = field(default_factory=GradientQueue)
+
+
+class RuntimeModule(nn.Module):
+    """A module that is given its rank's `runtime` once the chunk is built. Megatron's constructors pass nothing on."""
+
+    runtime: Runtime

@@ -1,0 +1,82 @@
+"""The three matrix products of a linear layer. Inputs and gradients have one row a token."""
+
+import functools
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from framework.devices import autocast
+
+
+class LinearKernel(Protocol):
+    def prepare(self, weight: Tensor, dtype: torch.dtype) -> Any:
+        """The copy of a weight that the next two take. It serves until the weight changes."""
+
+    def forward(self, inputs: Tensor, weight: Any, bias: Tensor | None) -> Tensor: ...
+
+    def input_gradient(self, gradient: Tensor, weight: Any) -> Tensor: ...
+
+    def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
+        """Adds it to `total`, which is in fp32, or overwrites that."""
+
+
+class DenseLinear(LinearKernel):
+    """Plain products in the dtype of the inputs."""
+
+    def prepare(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.detach().to(dtype)
+
+    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.matmul(inputs, weight.T, bias)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor) -> Tensor:
+        return self.matmul(gradient, weight)
+
+    def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
+        if inputs.dtype == total.dtype:
+            torch.addmm(total, gradient.T, inputs, beta=int(accumulate), out=total)
+        else:
+            (total.add_ if accumulate else total.copy_)(gradient.T @ inputs)
+
+    def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+
+
+class _FastLinear(DenseLinear):
+    """Sums a weight gradient in fp32 within the product, so that it is never rounded and takes no pass of its own.
+
+    A CPU without instructions for the dtype multiplies the same rounded values in fp32, several times as fast.
+    """
+
+    def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
+        if _is_emulated(inputs):
+            gradient, inputs = gradient.float(), inputs.float()
+        if inputs.dtype == total.dtype or inputs.is_cpu:  # A CPU has no product with a wider result.
+            super().weight_gradient(gradient, inputs, total, accumulate)
+        else:
+            torch.addmm(total, gradient.T, inputs, out_dtype=total.dtype, beta=int(accumulate), out=total)
+
+    def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        if not _is_emulated(left):
+            return super().matmul(left, right, bias, out)
+        with autocast(left.device, None):
+            product = super().matmul(left.float(), right.float(), None if bias is None else bias.float())
+        return product.to(left.dtype) if out is None else out.copy_(product)
+
+
+def _is_emulated(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in _emulated_dtypes()
+
+
+@functools.cache
+def _emulated_dtypes() -> list[torch.dtype]:
+    """Those for whose products this CPU has no instructions."""
+    needs = {
+        torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+        torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    }
+    return [dtype for dtype, names in needs.items() if not any(map(torch.cpu.get_capabilities().get, names))]
+
+
+reference, fast = DenseLinear(), _FastLinear()

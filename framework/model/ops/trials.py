@@ -1,0 +1,190 @@
+"""Runs an implementation of each operation on random inputs, forward and backward."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framework.model.architecture import Architecture
+from framework.model.ops.attention import AttentionOptions, SampleBounds
+from framework.model.ops.rotation import Angles
+
+Trial = Callable[[Any], Sequence[Tensor]]
+"""Takes an implementation and returns its results and gradients. It leaves its inputs as they were."""
+
+_EXPERTS, _LOGIT_ROWS = 5, 1021
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Draws inputs of the widths and dtypes that one rank trains with, so that a trial runs the same compiled code."""
+
+    model: Architecture
+    tp: int
+    tokens: int
+    dtype: torch.dtype
+    param_dtype: torch.dtype
+    device: torch.device
+
+    @functools.cached_property
+    def generator(self) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device).to(dtype or self.dtype)
+
+    def heads(self) -> tuple[int, int]:
+        """This rank's, for the queries and for the keys."""
+        queries, groups = self.model.num_attention_heads, self.model.num_query_groups
+        return max(1, queries // self.tp), max(1, (queries if self.model.multi_latent_attention else groups) // self.tp)
+
+    @property
+    def mlp_width(self) -> int:
+        return (self.model.moe_ffn_hidden_size or self.model.ffn_hidden_size) // self.tp
+
+
+def _differentiated(inputs: Inputs, call: Callable[..., Tensor], shape: Sequence[int], *leaves: Tensor) -> Trial:
+    """`call` takes an implementation and the `leaves`, and returns a tensor of this `shape`."""
+    gradient = inputs.normal(*shape)
+
+    @torch.enable_grad()
+    def trial(implementation: Any) -> list[Tensor]:
+        fresh = [leaf.detach().requires_grad_() for leaf in leaves]
+        output = call(implementation, *fresh)
+        return [output.detach(), *torch.autograd.grad(output, fresh, gradient)]
+
+    return trial
+
+
+def attention(inputs: Inputs) -> Iterator[Trial]:
+    model, tokens, (heads, groups) = inputs.model, inputs.tokens, inputs.heads()
+    cuts = sorted({0, 1, *range(38, tokens // 2, 211), tokens})  # one token, short samples and a long one
+    bounds = SampleBounds([stop - start for start, stop in itertools.pairwise(cuts)], inputs.device)
+    value_size = model.v_head_dim if model.multi_latent_attention else model.head_size
+    shapes = (heads, model.head_size), (groups, model.head_size), (groups, value_size)
+    for options in AttentionOptions(), AttentionOptions(scale=0.1, window=19):
+        yield _differentiated(
+            inputs,
+            lambda attend, *parts, options=options: attend(*parts, bounds, options),
+            (tokens, heads, value_size),
+            *(inputs.normal(tokens, *shape) for shape in shapes),
+        )
+
+
+def linear(inputs: Inputs) -> Iterator[Trial]:
+    hidden, width, size, (heads, groups) = (
+        inputs.model.hidden_size,
+        inputs.mlp_width,
+        inputs.model.head_size,
+        inputs.heads(),
+    )
+    for shape in ((heads + 2 * groups) * size, hidden), (hidden, heads * size), (2 * width, hidden), (hidden, width):
+        yield _linear(inputs, *shape)
+
+
+def _linear(inputs: Inputs, outputs: int, width: int) -> Trial:
+    rows, gradient = inputs.normal(inputs.tokens, width), inputs.normal(inputs.tokens, outputs)
+    weight, bias = inputs.normal(outputs, width, dtype=inputs.param_dtype) * width**-0.5, inputs.normal(outputs)
+
+    def trial(kernel: Any) -> list[Tensor]:
+        prepared, total = kernel.prepare(weight, inputs.dtype), torch.full_like(weight, torch.nan, dtype=torch.float32)
+        for accumulate in False, True:
+            kernel.weight_gradient(gradient, rows, total, accumulate)
+        return [kernel.forward(rows, prepared, bias), kernel.input_gradient(gradient, prepared), total]
+
+    return trial
+
+
+def grouped_linear(inputs: Inputs) -> Iterator[Trial]:
+    hidden, width, tokens = inputs.model.hidden_size, inputs.mlp_width, inputs.tokens
+    ends = torch.tensor([1, 1, tokens // 3, tokens - 5, tokens], dtype=torch.int32, device=inputs.device)  # one is idle
+    rows, gradient = inputs.normal(tokens, hidden), inputs.normal(tokens, width)
+    weights = inputs.normal(_EXPERTS, width, hidden)
+
+    def trial(kernel: Any) -> list[Tensor]:
+        total = torch.ones_like(weights, dtype=torch.float32)
+        kernel.add_weight_gradient(gradient, rows, ends, total)
+        return [kernel.matmul(rows, weights.mT, ends), kernel.matmul(gradient, weights, ends), total]
+
+    yield trial
+
+
+def rms_norm(inputs: Inputs) -> Iterator[Trial]:
+    model, tokens = inputs.model, inputs.tokens
+    of_heads = [((tokens, inputs.heads()[0], model.head_size), inputs.dtype)] * model.qk_layernorm
+    for shape, dtype in [((tokens, model.hidden_size), inputs.param_dtype), *of_heads]:
+        yield _differentiated(
+            inputs,
+            lambda norm, rows, gain: norm(rows, gain, model.layernorm_epsilon, inputs.dtype),
+            shape,
+            inputs.normal(*shape, dtype=dtype) * 3,
+            inputs.normal(shape[-1], dtype=inputs.param_dtype),
+        )
+
+
+def rotation(inputs: Inputs) -> Iterator[Trial]:
+    model = inputs.model
+    radians = inputs.normal(inputs.tokens, model.rotary_size // 2, dtype=torch.float32)
+    angles = Angles.of(radians, model.head_size, model.rotary_interleaved)
+    for heads in dict.fromkeys(inputs.heads()):
+        shape = inputs.tokens, heads, model.head_size
+        yield _differentiated(inputs, lambda rotate, part: rotate(part, angles), shape, inputs.normal(*shape))
+
+
+def swiglu(inputs: Inputs) -> Iterator[Trial]:
+    both = inputs.normal(inputs.tokens, 2 * inputs.mlp_width) * 2
+    yield _differentiated(inputs, lambda activate, both: activate(both), (inputs.tokens, inputs.mlp_width), both)
+
+
+def cross_entropy(inputs: Inputs) -> Iterator[Trial]:
+    columns = max(1, inputs.model.vocab_size // inputs.tp)
+    logits = inputs.normal(min(inputs.tokens, _LOGIT_ROWS), columns) * 4
+    targets = torch.randint(columns, (len(logits), 1), generator=inputs.generator, device=inputs.device)
+
+    def trial(function: Any) -> list[Tensor]:
+        gradient = logits.clone()
+        return [function(gradient, targets, 0.25, lambda tensor, operation: tensor), gradient]
+
+    yield trial
+
+
+def _weights(inputs: Inputs) -> list[Tensor]:
+    shapes = [(inputs.mlp_width, inputs.model.hidden_size), (inputs.model.hidden_size,)] * 4
+    return [inputs.normal(*shape, dtype=torch.float32) for shape in shapes]
+
+
+def statistics(inputs: Inputs) -> Iterator[Trial]:
+    weights = _weights(inputs)
+    gradients = [weight.relu() for weight in weights]
+    yield lambda function: function(weights, gradients, 2.0, inputs.device).unbind()
+
+
+def optimizer_step(inputs: Inputs) -> Iterator[Trial]:
+    gradients = _weights(inputs)
+
+    def trial(step: Any) -> list[Tensor]:
+        weights = [torch.zeros_like(gradient) for gradient in gradients]
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient.clone()
+        step(torch.optim.AdamW(weights, eps=1.0, fused=True), 3.0)  # With a small eps, the divisor would cancel out.
+        return weights
+
+    yield trial
+
+
+TRIALS: dict[str, Callable[[Inputs], Iterator[Trial]]] = {
+    "attention": attention,
+    "linear": linear,
+    "fp8_linear": linear,
+    "grouped_linear": grouped_linear,
+    "rms_norm": rms_norm,
+    "rotation": rotation,
+    "swiglu": swiglu,
+    "cross_entropy": cross_entropy,
+    "statistics": statistics,
+    "optimizer_step": optimizer_step,
+}

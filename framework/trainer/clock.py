@@ -1,0 +1,30 @@
+"""Times the steps of a run by the wall clock."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class StepClock:
+    """Each lap starts where the last one ended, so the laps add up to all the time that was not paused.
+
+    A GPU applies an update while the host goes on. That time falls into the next lap, and so into none twice.
+    """
+
+    def __init__(self, synchronize: Callable[[], None]) -> None:
+        self._synchronize, self._started = synchronize, time.perf_counter()
+
+    def lap(self) -> float:
+        """The seconds since the last call."""
+        started, self._started = self._started, time.perf_counter()
+        return self._started - started
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For evaluating, generating and saving. An update that is under way is waited for, and counts."""
+        self._synchronize()
+        so_far = time.perf_counter() - self._started
+        try:
+            yield
+        finally:
+            self._started = time.perf_counter() - so_far
