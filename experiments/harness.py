@@ -16,6 +16,23 @@ from typing import Any
 import psutil
 
 HORSESHOE = [sys.executable, "-m", "framework"]
+WARM_UP_STEPS = 2
+"""They fault in the optimizer's memory and compile kernels, and are left out of a speed."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    mfu: float
+
+    @classmethod
+    def of(cls, steps: Sequence[dict[str, Any]]) -> "Speed":
+        """From the metrics of a run's steps."""
+        timed = steps[WARM_UP_STEPS:]
+        tokens, seconds = (sum(step[key] for step in timed) for key in ("train/tokens", "perf/step_seconds"))
+        return cls(
+            tokens / seconds, sum(step.get("perf/mfu", 0) * step["perf/step_seconds"] for step in timed) / seconds
+        )
 
 
 @dataclass(frozen=True)

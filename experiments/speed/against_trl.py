@@ -13,10 +13,7 @@ from typing import Any
 
 import torch
 
-from experiments.harness import HORSESHOE, markdown, measure, read_lines
-
-WARM_UP_STEPS = 2
-"""They fault in the optimizer's memory, and are left out of the speed."""
+from experiments.harness import HORSESHOE, WARM_UP_STEPS, Speed, markdown, measure, read_lines
 
 TRL_SETTINGS = [{"per_device_train_batch_size": size} for size in (1, 2, 4, 8)]
 """Its packing and its padding-free mode need FlashAttention."""
@@ -33,10 +30,9 @@ class Result:
 
 def run(command: Sequence[object], folder: Path) -> Result:
     usage, steps = measure(command), read_lines(folder / "metrics.jsonl")
-    timed = steps[WARM_UP_STEPS:]
-    tokens, seconds = (sum(step[key] for step in timed) for key in ("train/tokens", "perf/step_seconds"))
-    mfu = sum(step.get("perf/mfu", 0) * step["perf/step_seconds"] for step in timed) / seconds
-    print(result := Result(tokens / seconds, usage.peak_bytes / 1e9, steps[-1]["train/loss"], mfu), flush=True)
+    speed = Speed.of(steps)
+    result = Result(speed.tokens_per_second, usage.peak_bytes / 1e9, steps[-1]["train/loss"], speed.mfu)
+    print(result, flush=True)
     return result
 
 

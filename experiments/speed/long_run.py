@@ -6,26 +6,19 @@ import statistics
 import tempfile
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
 import psutil
 import torch
 
 import framework
-from experiments.harness import markdown
 from framework.pipeline.gauge import peak_flops
 from framework.schedules.spans import NORM
-
-KINDS = {
-    "Matrix products": ("aten::mm", "aten::addmm"),
-    "Attention": ("attention",),
-    "AdamW": ("adamw",),
-}
 
 
 @dataclass
 class Meter(framework.Callback):
-    """Watching is the norms and counts, and all that the loop does between two steps."""
+    """Logging is all that the loop does between two steps. This callback's own time is taken out."""
 
     resident: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -33,23 +26,29 @@ class Meter(framework.Callback):
     stepping_s: float = 0.0
     norms_s: float = 0.0
     logging_s: float = 0.0
+    _own_s: float = 0.0
 
     priority = 9
 
     def after_step(self, trainer: framework.Trainer) -> None:
-        seconds, arrived = trainer.metrics["perf/step_seconds"], time.perf_counter()
+        arrived, lap = time.perf_counter(), trainer.metrics["perf/step_seconds"]
+        seconds = lap - self._own_s
         if trainer.step > 1:  # The first has waited for W&B to start.
             self.stepping_s += seconds
             self.norms_s += sum(span.end - span.start for span in trainer.engine.trace() if span.name == NORM)
-            self.logging_s += arrived - self._left - seconds
+            self.logging_s += self._logged - self._left
         self.resident.append(psutil.Process().memory_info().rss)
         self.tokens.append(int(trainer.metrics["train/tokens"]))
         peak = peak_flops(torch.device("cpu"), torch.float32)  # anew for each step, as the machine's speed drifts
-        self.shares_of_peak.append(trainer.metrics["perf/model_tflops"] * 1e12 / peak)
+        self.shares_of_peak.append(trainer.metrics["perf/model_tflops"] * 1e12 * lap / seconds / peak)
         self._left = time.perf_counter()
+        self._own_s = self._left - arrived
+
+    def on_metrics(self, trainer: framework.Trainer, metrics: object) -> None:
+        self._logged = time.perf_counter()
 
     def after_training(self, trainer: framework.Trainer) -> None:
-        total, tenth = self.stepping_s + self.logging_s, len(self.resident) // 10
+        total, tenth = self.stepping_s, len(self.resident) // 10
         early, late = max(self.resident[:tenth]), max(self.resident)
         low, median, high = statistics.quantiles(self.shares_of_peak)
         print(f"Share of the matrix-product peak: {median:.0%} (quartiles {low:.0%} and {high:.0%})")
@@ -59,24 +58,6 @@ class Meter(framework.Callback):
         print("Tokens by step:", *self.tokens)
 
 
-class Profile(framework.Callback):
-    def after_step(self, trainer: Any) -> None:
-        if trainer.step == 2:
-            self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
-            self._profiler.start()
-
-    def after_training(self, trainer: Any) -> None:
-        self._profiler.stop()
-        times = {event.key: event.self_cpu_time_total for event in self._profiler.key_averages()}
-        shares = {
-            kind: sum(spent for name, spent in times.items() if any(word in name for word in words))
-            / sum(times.values())
-            for kind, words in KINDS.items()
-        }
-        shares["All else"] = 1 - sum(shares.values())
-        print(markdown(list(shares), [[f"{share:.1%}" for share in shares.values()]]))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="any file that data.path takes")
@@ -84,15 +65,14 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="profile the steps after the second instead")
     options = parser.parse_intermixed_args()
     os.environ["WANDB_MODE"] = "offline"
-    meter = f"+callbacks.meter._target_=experiments.speed.long_run.{'Profile' if options.profile else 'Meter'}"
-    overrides = [
-        f"data.path={options.data}",
-        "callbacks=[wandb]",
-        meter,
-        f"trainer.steps={5 if options.profile else 30}",
-    ]
+    meter = ["+callbacks.meter._target_=experiments.speed.long_run.Meter", "trainer.steps=30"]
+    if options.profile:
+        meter = ["+callbacks.meter={_target_:experiments.speed.profiling.Profile,after:2}", "trainer.steps=5"]
+    overrides = [f"data.path={options.data}", "callbacks=[wandb]", *meter, *options.overrides]
     with tempfile.TemporaryDirectory() as folder:
-        framework.train(framework.compose([*overrides, *options.overrides]), folder)
+        framework.train(framework.compose(overrides), folder)
+        if options.profile:
+            print(Path(folder, "profile.md").read_text())
 
 
 if __name__ == "__main__":

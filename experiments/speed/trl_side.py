@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,53 @@ class Timer(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._started)
 
 
+def train(
+    model: Any, steps: Sequence[Sequence[dict[str, Any]]], setting: dict[str, Any], lora: bool, tokenizer: Any = None
+) -> list[dict[str, float]]:
+    """Takes each step's samples, and arguments of `SFTConfig`. Returns each step's metrics.
+
+    A step's samples are sorted by length, which spares TRL most of its padding.
+    """
+    cuda = torch.cuda.is_available()
+    samples = [sample for step in steps for sample in sorted(step, key=lambda sample: len(sample["input_ids"]))]
+    arguments = {
+        "max_steps": len(steps),
+        "gradient_accumulation_steps": len(steps[0]) // setting["per_device_train_batch_size"],
+        "train_sampling_strategy": "sequential",
+        "completion_only_loss": True,
+        "max_length": None,
+        "optim": "adamw_torch_fused",
+        "learning_rate": 1e-4,
+        "lr_scheduler_type": "constant",
+        "adam_beta2": 0.95,
+        "weight_decay": 0.01,
+        "max_grad_norm": 1.0,
+        "gradient_checkpointing": False,
+        "bf16": cuda,
+        "use_cpu": not cuda,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    rows = [{"input_ids": sample["input_ids"], "completion_mask": sample["mask"]} for sample in samples]
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = SFTTrainer(
+            model,
+            SFTConfig(folder, **arguments | setting),
+            train_dataset=Dataset.from_list(rows),
+            processing_class=tokenizer,
+            callbacks=[timer := Timer()],
+            peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora else None,
+        )
+        trainer.train()
+    tokens = [sum(len(sample["input_ids"]) for sample in step) for step in steps]
+    return [
+        {"train/loss": logged["loss"], "train/tokens": count, "perf/step_seconds": seconds}
+        for logged, count, seconds in zip(trainer.state.log_history, tokens, timer.seconds, strict=False)
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -40,44 +89,11 @@ def main() -> None:
     parser.add_argument("--lora", action="store_true", help="with the defaults of peft=lora")
     options = parser.parse_args()
 
-    samples, cuda = read_lines(options.samples), torch.cuda.is_available()
-    config = SFTConfig(
-        output_dir=str(options.folder),
-        max_steps=options.steps,
-        gradient_accumulation_steps=BATCH_SIZE // options.setting["per_device_train_batch_size"],
-        train_sampling_strategy="sequential",
-        completion_only_loss=True,
-        max_length=None,
-        optim="adamw_torch_fused",
-        learning_rate=1e-4,
-        lr_scheduler_type="constant",
-        adam_beta2=0.95,
-        weight_decay=0.01,
-        max_grad_norm=1.0,
-        gradient_checkpointing=False,
-        bf16=cuda,
-        use_cpu=not cuda,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        **options.setting,
-    )
-    trainer = SFTTrainer(
-        AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
-        config,
-        train_dataset=Dataset.from_list([{"input_ids": s["input_ids"], "completion_mask": s["mask"]} for s in samples]),
-        callbacks=[timer := Timer()],
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if options.lora else None,
-    )
-    trainer.train()
-
-    with (options.folder / "metrics.jsonl").open("w") as file:
-        for step, (seconds, logged) in enumerate(zip(timer.seconds, trainer.state.log_history, strict=False)):
-            tokens = sum(len(sample["input_ids"]) for sample in samples[step * BATCH_SIZE : (step + 1) * BATCH_SIZE])
-            print(
-                json.dumps({"train/loss": logged["loss"], "train/tokens": tokens, "perf/step_seconds": seconds}),
-                file=file,
-            )
+    samples = read_lines(options.samples)
+    steps = [samples[step * BATCH_SIZE : (step + 1) * BATCH_SIZE] for step in range(options.steps)]
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    metrics = train(model, steps, options.setting, options.lora)
+    (options.folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in metrics))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ COMMANDS = {
     "generate": "Answer a prompt from a checkpoint.",
     "certs": "Make certificates for an edge and a cloud.",
     "audit": "Measure how much of a run's text the cloud could read.",
+    "doctor": "Check this machine's kernels, devices and collectives.",
 }
 
 

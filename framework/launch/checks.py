@@ -16,7 +16,7 @@ from framework.optim.lr_schedules import LrSchedule
 from framework.schedules import Costs, Schedule, Topology
 from framework.schedules.checker import check
 from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
-from framework.settings import Component, Decay, NonNegative, Settings
+from framework.settings import Component, Decay, NonNegative, Settings, TrainerSettings
 from framework.trainer.callback import build_callbacks
 
 
@@ -60,11 +60,15 @@ def _check_usual_numbers(optimizer: Component) -> None:
             checked(kind, number, f"optimizer.{key}")
 
 
-def check_with_torch(settings: Settings, topology: Topology) -> None:
+def check_device(settings: TrainerSettings) -> None:
     import torch
 
-    if settings.trainer.device == "cuda" and not torch.cuda.device_count():
+    if settings.device == "cuda" and not torch.cuda.device_count():
         raise UserError("trainer.device=cuda, but torch finds no GPU on this machine. Set trainer.device=auto.")
+
+
+def check_with_torch(settings: Settings, topology: Topology) -> None:
+    check_device(settings.trainer)
 
     from framework.link.codecs import Codec
     from framework.optim.optimizer import check_optimizer

@@ -43,9 +43,8 @@ def assign_seats(
 ) -> tuple[Seat, ...]:
     """A site computes on GPUs if each of its ranks gets one, since NCCL refuses two ranks on one device.
 
-    The two sites are separate worlds, so the edge may share a GPU with the cloud. With `share_gpus`, any
-    ranks may. Ranks on the CPU get
-    threads in proportion to their work.
+    The two sites are separate worlds, so the edge may share a GPU with the cloud. With `share_gpus`, any ranks may.
+    Ranks on the CPU get threads in proportion to their work.
     """
     grid, flops = placement.grid, placement.rank_flops(workload)
     devices, threads = dict.fromkeys(grid.ranks, ELSEWHERE), dict.fromkeys(grid.ranks, 1)

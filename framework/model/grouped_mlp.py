@@ -26,6 +26,11 @@ class StackedWeight:
     def first(self) -> nn.Parameter:
         return self._linears[0].weight
 
+    @property
+    def weights(self) -> list[nn.Parameter]:
+        """Under FSDP2 these are whole only during a pass, so work that is deferred must keep hold of them."""
+        return [linear.weight for linear in self._linears]
+
     def allocate(self) -> None:
         """Makes the weights, which must be uninitialised, views of one block. Those that FSDP2 holds cannot be."""
         self._block = self.first.new_empty(len(self._linears), *self.first.shape)
@@ -33,17 +38,19 @@ class StackedWeight:
             linear.weight.data = view
 
     def value(self, dtype: torch.dtype) -> Tensor:
-        stacked = torch.stack([linear.weight for linear in self._linears]) if self._block is None else self._block
+        stacked = torch.stack([*self.weights]) if self._block is None else self._block
         return stacked.to(dtype)
 
-    def gradient(self) -> Tensor:
-        """The block of which the weights' gradients are views."""
-        if self.first.grad is None:
-            block = self.first.new_zeros(len(self._linears), *self.first.shape, dtype=self.first.grad_dtype)
-            for linear, view in zip(self._linears, block, strict=True):
-                linear.weight.grad = view
-        assert self.first.grad is not None and self.first.grad._base is not None
-        return self.first.grad._base
+
+def stacked_gradient(weights: Sequence[nn.Parameter]) -> Tensor:
+    """The block of which the gradients of these weights are views."""
+    first = weights[0]
+    if first.grad is None:
+        block = first.new_zeros(len(weights), *first.shape, dtype=first.grad_dtype)
+        for weight, view in zip(weights, block, strict=True):
+            weight.grad = view
+    assert first.grad is not None and first.grad._base is not None
+    return first.grad._base
 
 
 class GroupedMLP(RuntimeModule, SequentialMLP):
@@ -77,7 +84,7 @@ class GroupedMLP(RuntimeModule, SequentialMLP):
             prepared=make
             if stack.first.dtype == runtime.dtype
             else functools.partial(runtime.copies.get, stack.first, make),
-            total=stack.gradient if stack.first.requires_grad else None,
+            total=functools.partial(stacked_gradient, stack.weights) if stack.first.requires_grad else None,
             submit=functools.partial(runtime.queue.submit, self),
         )
         return GroupedLinear.apply(inputs.to(runtime.dtype), call), None

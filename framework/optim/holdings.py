@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from framework.model.architecture import EMBEDDING
+from framework.model.grouped_mlp import stacked_gradient
 from framework.model.inventory import Weight
 from framework.model.ops.gradients import gradient_of
 from framework.model.pieces import Piece
@@ -106,7 +107,7 @@ class Holdings(Mapping[str, Holding]):
         """Call before the step's first action."""
         for stack in self._stacks:
             if stack.first.requires_grad:
-                stack.gradient()
+                stacked_gradient(stack.weights)
         if kept := [gradient_of(holding.parameter) for holding in self.trained.values() if holding.keeps_gradient]:
             torch._foreach_zero_(kept)
 

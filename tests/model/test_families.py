@@ -86,7 +86,8 @@ def test_qwens_window_counts_only_where_a_layer_uses_it():
 
 
 @pytest.mark.parametrize(
-    ("preset", "billions"), [("qwen2.5_0.5b", 0.494), ("qwen3_0.6b", 0.596), ("qwen3_8b", 8.19), ("qwen3_32b", 32.76)]
+    ("preset", "billions"),
+    [("qwen2.5_0.5b", 0.494), ("qwen3_0.6b", 0.596), ("qwen3_1.7b", 1.721), ("qwen3_8b", 8.19), ("qwen3_32b", 32.76)],
 )
 def test_a_presets_shape_has_the_published_number_of_parameters(preset, billions):
     source = find_model(read_settings(resolve(compose([f"model={preset}", "model.path=null"]))).model)

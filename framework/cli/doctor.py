@@ -1,0 +1,126 @@
+"""Checks this machine: each fast kernel against its reference, and a round of collectives between its devices.
+
+It exits with 1 if a result is wrong or the collectives fail. A kernel that cannot run here is no fault.
+"""
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import metadata
+
+import psutil
+import torch
+
+from framework import exit_codes
+from framework.cli.overrides import parser_with_overrides, settings_from
+from framework.devices import gpu_bytes, is_gpu_with_bf16
+from framework.display.tables import amount, table
+from framework.launch.checks import check_device
+from framework.launch.children import warm_up
+from framework.launch.collectives import try_collectives
+from framework.model.architecture import Architecture
+from framework.model.ops.kernels import FAST, REFERENCE, Kernels
+from framework.model.ops.selection import CHECK_TOKENS, Comparison, Status, compare, operations_of
+from framework.model.ops.trials import TRIALS, Inputs
+from framework.model.source import find_model
+from framework.optim.precision import Precision
+from framework.pipeline.gauge import fastest, peak_flops
+from framework.settings import Settings
+from framework.terminal import complain, console, printable
+
+_PACKAGES = "horseshoe", "torch", "triton", "megatron-core", "transformers"
+_DEFAULTS = ["trainer.timeout_s=90"]
+_DEFAULT_MODEL = ["model=qwen3_0.6b", "model.path=null"]
+"""Real widths, and no download."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = parser_with_overrides("doctor", __doc__).parse_intermixed_args(arguments)
+    names_a_model = any(override.startswith(("model=", "model.path=", "+exp=")) for override in options.overrides)
+    options.overrides = [*_DEFAULTS, *_DEFAULT_MODEL * (not names_a_model), *options.overrides]
+    settings = settings_from(options)
+    model = find_model(settings.model).architecture
+    check_device(settings.trainer)
+    warm_up()
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * (settings.trainer.device != "cpu"))]
+    devices = gpus or ["cpu"]
+
+    say, kinds = console().print, {_describe(torch.device(device)): device for device in reversed(devices)}
+    say(printable(", ".join(_versions())), end="\n\n")
+    say(table(["device", "kind"], [(device, _describe(torch.device(device))) for device in devices]))
+    comparisons = [each for device in kinds.values() for each in _show_kernels(model, settings, torch.device(device))]
+    wrong = [f"the fast {each.operation}" for each in comparisons if each.status is Status.MISMATCH]
+    wrong += _show_collectives(devices * 2 if len(devices) == 1 else devices, settings.trainer.timeout_s)
+    if wrong:
+        complain(f"Wrong results came from {', '.join(wrong)}. A run replaces such a kernel, but no collective.")
+        return exit_codes.FAILED
+    say("\nEverything that can run here is right.")
+    return exit_codes.FINISHED
+
+
+def _versions() -> list[str]:
+    installed = {each.name: each.version for each in metadata.distributions() if each.name in _PACKAGES}
+    versions = {"Python": platform.python_version()} | {name: installed.get(name) for name in _PACKAGES}
+    if torch.cuda.device_count():
+        versions |= {"CUDA": torch.version.cuda, "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+    return [f"{name} {version}" for name, version in versions.items() if version]
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        return f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}, {amount(gpu_bytes(device), 'B')}"
+    cores, memory = len(os.sched_getaffinity(0)), amount(psutil.virtual_memory().total, "B")
+    return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {cores} cores, {memory}"
+
+
+def _show_kernels(model: Architecture, settings: Settings, device: torch.device) -> list[Comparison]:
+    """Those of the model, and also those for fp8 and for experts."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    say, precision = console().print, Precision(settings.precision.resolved(is_gpu_with_bf16(device)))
+    tokens = CHECK_TOKENS[device.type]
+    inputs = Inputs(model, settings.parallelism.tp, tokens, precision.dtype, precision.param_dtype, device)
+    peak = amount(peak_flops(device, precision.dtype), "FLOP/s")
+    say(f"\nKernels on {device} in {precision.settings.name}, whose products reach {peak}.")
+    say(f"Times are forward and backward, for {tokens:,} tokens of width {model.hidden_size:,}.\n", style="dim")
+
+    comparisons, rows = [], []
+    with console(stderr=True).status("") as progress:
+        for operation in dict.fromkeys([*operations_of(model, fp8=True), "grouped_linear"]):
+            progress.update(f"Compiling and comparing {operation}")
+            given = replace(inputs, dtype=torch.bfloat16) if operation == "fp8_linear" else inputs
+            comparisons.append(comparison := compare(operation, given))
+            rows.append(_row(comparison, given))
+    say(table(["operation", "fast", "error", "reference ms", "fast ms", "speed-up"], rows))
+    for comparison in comparisons:
+        if comparison.status is not Status.OK:
+            say(printable(f"Here {comparison}."), style="dim")
+    return comparisons
+
+
+def _row(comparison: Comparison, inputs: Inputs) -> list[str]:
+    def milliseconds(kernels: Kernels) -> float:
+        implementation, trials = getattr(kernels, comparison.operation), TRIALS[comparison.operation](inputs)
+        return 1e3 * sum(fastest(lambda trial: trial(implementation)[-1].flatten(), trial) for trial in trials)
+
+    reference = milliseconds(REFERENCE)
+    if comparison.status is Status.MISSING:
+        return [comparison.operation, comparison.status, "-", f"{reference:.2f}", "-", "-"]
+    fast = milliseconds(FAST)
+    figures = f"{comparison.error:.1e}", f"{reference:.2f}", f"{fast:.2f}", f"{reference / fast:.1f}x"
+    return [comparison.operation, comparison.status, *figures]
+
+
+def _show_collectives(devices: Sequence[str], timeout_s: float) -> list[str]:
+    """Returns the names of those that are wrong."""
+    say, backend = console().print, "gloo" if devices[0] == "cpu" else "NCCL"
+    say(f"\nCollectives by {backend}, between ranks on {', '.join(devices)}.\n")
+    collectives = try_collectives(devices, timeout_s)
+    rows = [
+        (each.name, Status.OK if each.is_right else Status.MISMATCH, f"{each.bytes_per_second / 1e9:.2f}")
+        for each in collectives
+    ]
+    say(table(["collective", "result", "GB/s"], rows))
+    return [each.name for each in collectives if not each.is_right]

@@ -1,0 +1,125 @@
+"""Runs one round of collectives between this machine's devices, in ranks that are started as a run's are."""
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from framework.compat import all_gather_single, reduce_scatter_single
+from framework.devices import synchronize
+from framework.errors import HorseshoeError
+from framework.launch.children import warm_up
+from framework.launch.process import take_seat
+from framework.launch.rendezvous import LocalRendezvous
+from framework.pipeline.site import Site, share_gpu
+from framework.trainer.job import Seat
+
+_SHARD_NUMBERS = 1 << 21
+
+
+class Collective(NamedTuple):
+    name: str
+    is_right: bool
+    bytes_per_second: float
+    """The size of a rank's whole buffer, over the time of the slowest rank."""
+
+
+def try_collectives(devices: Sequence[str], timeout_s: float) -> list[Collective]:
+    """One rank for each of the `devices`, which may repeat. Raises `HorseshoeError` if a rank fails or hangs."""
+    warm_up()
+    context, processes, pipes = multiprocessing.get_context("forkserver"), [], []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(len(devices)):
+                ours, theirs = context.Pipe(duplex=False)
+                process = context.Process(target=_run_rank, args=(devices, rank, Path(folder), timeout_s, theirs))
+                process.start()
+                theirs.close()
+                processes.append(process)
+                pipes.append(ours)
+            reports = _await_reports(pipes, timeout_s)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return [
+        Collective(each[0].name, all(one.is_right for one in each), min(one.bytes_per_second for one in each))
+        for each in zip(*reports, strict=True)
+    ]
+
+
+def _await_reports(pipes: Sequence[Any], timeout_s: float) -> list[list[Collective]]:
+    deadline = time.monotonic() + timeout_s
+    reports: dict[int, list[Collective]] = {}
+    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in reports]:
+        if not (ready := wait(waiting, deadline - time.monotonic())):
+            raise HorseshoeError(f"The collectives did not end within trainer.timeout_s={timeout_s:g}.")
+        rank = pipes.index(ready[0])
+        try:
+            report = pipes[rank].recv()
+        except EOFError:
+            report = "died"
+        if isinstance(report, str):
+            raise HorseshoeError(f"In the collectives, rank {rank} {report}")
+        reports[rank] = report
+    return list(reports.values())
+
+
+def _run_rank(devices: Sequence[str], rank: int, folder: Path, timeout_s: float, pipe: Connection) -> None:
+    try:
+        take_seat(Seat(devices[rank], threads=1), seed=0)
+        ranks, device = range(len(devices)), torch.device(devices[rank])
+        site = Site(ranks, rank, LocalRendezvous(folder, timeout_s).store("doctor"), device, timeout_s)
+        if len(set(devices)) < len(devices):
+            share_gpu(rank)
+        pipe.send(_round(site, site.device_group(ranks)))
+    except Exception as error:
+        pipe.send(f"raised {type(error).__name__}: {error}")
+    time.sleep(timeout_s)  # Its peers may still need it. It is killed once all have reported.
+
+
+def _round(site: Site, group: dist.ProcessGroup) -> list[Collective]:
+    """Each rank's numbers are its own multiple of one pattern, so that every result is known exactly."""
+    rank, size = site.rank, len(site.ranks)
+    pattern = (torch.arange(size * _SHARD_NUMBERS, device=site.device) % 251).float()
+    multiples = torch.arange(1, size + 1, device=site.device)
+    own, total, shards = pattern * (rank + 1), pattern * multiples.sum(), pattern.view(size, -1)
+
+    def pass_on(received: Tensor) -> None:
+        sending = dist.P2POp(dist.isend, own, (rank + 1) % size, group)
+        for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, received, (rank - 1) % size, group)]):
+            work.wait()
+
+    def timed(name: str, expected: Tensor, communicate: Callable[[Tensor], object]) -> Collective:
+        for _ in range(2):  # The first time, the backend may connect.
+            result = own[: len(expected)].clone()
+            synchronize(site.device)
+            site.wait_for_all()
+            started = time.perf_counter()
+            communicate(result)
+            synchronize(site.device)
+            seconds = time.perf_counter() - started
+        return Collective(name, torch.equal(result, expected), own.nbytes / seconds)
+
+    return [
+        timed("all_reduce", total, lambda result: dist.all_reduce(result, group=group)),
+        timed(
+            "reduce_scatter",
+            total.view(size, -1)[rank],
+            lambda result: reduce_scatter_single(result, own, group=group),
+        ),
+        timed(
+            "all_gather",
+            (shards * multiples[:, None]).flatten(),
+            lambda result: all_gather_single(result, own.view(size, -1)[rank], group),
+        ),
+        timed("broadcast", pattern, lambda result: dist.broadcast(result, 0, group)),
+        timed("send, recv", pattern * ((rank - 1) % size + 1), pass_on),
+    ]
