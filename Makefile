@@ -3,10 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 QUICK := tests/schedules tests/test_placement.py tests/optim/test_clipping.py tests/data/test_layouts.py \
-	tests/model/test_kernels.py tests/model/test_pieces.py tests/link/test_what_crosses.py \
+	tests/model/ops/test_attention.py tests/trainer/test_gpu_step.py \
+	tests/model/test_pieces.py tests/link/test_what_crosses.py \
 	tests/trainer/test_invariant.py::test_any_norm_under_any_layout
 
-.PHONY: run test test-quick test-cuda lint format install
+.PHONY: run test test-quick test-cuda gpu-check lint format install
 
 run: $(INSTALLED)
 	$(BIN)/python run.py +exp=ldt_sft $(ARGS)
@@ -18,7 +19,11 @@ test-quick: lint
 	$(BIN)/pytest $(QUICK) $(ARGS)
 
 test-cuda: $(INSTALLED)
-	$(BIN)/pytest -k "on_cuda or (across_the_link and cuda)" $(ARGS)
+	$(BIN)/pytest -m cuda $(ARGS)
+
+# It installs nothing, so that it needs no network. Without .venv, it takes the Python that is active.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m experiments.gpu.check $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

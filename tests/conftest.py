@@ -29,6 +29,11 @@ gc.set_threshold(200_000)  # as the command line does
 torch.set_num_threads(1)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Folders of small random Llamas that `transformers` made."""

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -33,8 +34,8 @@ class Command:
             start_new_session=True,
         )
 
-    def wait(self):
-        self.out, self.err = self.process.communicate(timeout=200)
+    def wait(self, seconds=200):
+        self.out, self.err = self.process.communicate(timeout=seconds)
         self.code = self.process.returncode
         return self
 
@@ -65,6 +66,11 @@ class Torchrun(Command):
 def plain_grid(topology):
     """Each pipeline rank is one rank."""
     return Grid(tuple(Block(rank, 1, 1, 1) for rank in range(topology.ranks)), topology.has_link)
+
+
+def replaced_kernels(capfd):
+    """The fast kernels that runs have warned of. A CPU has none for attention."""
+    return set(re.findall(r"the fast (\w+) (?:cannot run|differs)", capfd.readouterr().err))
 
 
 def wait_until(condition, seconds=120):

@@ -113,6 +113,11 @@ class HangsInTheCloud(FailsInTheCloud):
         time.sleep(1000 * (dist.get_rank() == 1))
 
 
+class AsksForTooMuchMemory(FailsInTheCloud):
+    def step(self, closure=None):
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+
 class DropStep(ClipPolicy):
     def __init__(self, step, **_):
         self.step, self.taken = step, 0
@@ -179,6 +184,31 @@ class ProfilingAdamW(torch.optim.AdamW):
                 event for event in self.profiler.profiler.kineto_results.events() if event.name() == "gloo:all_reduce"
             ]
             self.to.write_text(json.dumps([[math.prod(event.shapes()[0]), event.dtypes()[0]] for event in events]))
+
+
+@dataclass
+class ForbidSyncs(Callback):
+    """From the second step on, CUDA raises at each wait for the GPU but the one for the step's statistics."""
+
+    def after_step(self, trainer):
+        read = torch.Tensor.cpu
+
+        def read_once(tensor):
+            torch.Tensor.cpu = read
+            torch.cuda.set_sync_debug_mode("default")
+            numbers = read(tensor)
+            torch.cuda.set_sync_debug_mode("error")
+            return numbers
+
+        torch.Tensor.cpu = read_once
+        torch.cuda.set_sync_debug_mode("error" if trainer.step < trainer.total_steps else "default")
+
+
+class Clock(Callback):
+    """Notes the time at each step."""
+
+    def after_step(self, trainer):
+        trainer.metrics["clock"] = time.perf_counter()
 
 
 class Tally(Callback):

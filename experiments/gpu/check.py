@@ -44,7 +44,7 @@ def stages(suite_name: str, folder: Path, overrides: Sequence[str]) -> list[Stag
 
     run_folder = f"hydra.run.dir={json.dumps(str(folder / 'runs' / 'main-job'))}"
     checks = {
-        "cuda-tests": [sys.executable, "-m", "pytest", "tests/cuda", "-v", f"--numprocesses={min(workers, 6)}"],
+        "cuda-tests": [sys.executable, "-m", "pytest", "-m", "cuda", "-v", f"--numprocesses={min(workers, 6)}"],
         "main-job": [*HORSESHOE, "train", *suite.main_job, run_folder],
         **part("curves"),
     }

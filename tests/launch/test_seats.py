@@ -30,6 +30,8 @@ def seats(overrides, gpus, cores=8, device="auto"):
         ("parallelism=ldt parallelism.pp=3", 3, "cuda:2 cuda:0 cuda:1"),
         ("parallelism=pp parallelism.dp=2", [2, 2], "cuda:0 cuda:1 cuda:0 cuda:1"),
         ("parallelism=pp parallelism.dp=2", [2, 1], "cpu cpu cpu cpu"),
+        ("parallelism=pp parallelism.pp=3 trainer.share_gpus=true", 2, "cuda:0 cuda:1 cuda:0"),
+        ("parallelism=pp trainer.share_gpus=true", 0, "cpu cpu"),
     ],
 )
 def test_a_site_takes_gpus_only_if_each_rank_gets_its_own(overrides, gpus, devices):

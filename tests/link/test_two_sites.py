@@ -117,6 +117,22 @@ def test_the_edge_may_start_first_and_a_link_that_keeps_breaking_changes_nothing
     assert "data" not in RunFolder(tmp_path / "cloud").config()
 
 
+def test_sites_may_differ_in_precision_unless_one_scales_its_loss(sites, train):
+    """So an edge on a CPU works with a cloud on GPUs."""
+    common = [*TINY, "trainer.steps=3"]
+    cloud, edge = sites.start("cloud", *common, "precision=bf16"), sites.start("edge", *common)
+    assert edge.result()["status"] == cloud.result()["status"] == "finished"
+    ranks = json.loads((sites.run.path / "ranks.json").read_text())
+    assert [rank["precision"] for rank in ranks] == ["fp32", "bf16"]
+    mixed, exact = (run.metrics()[-1]["train/loss"] for run in (sites.run, train(*common)))
+    assert 0 < abs(mixed / exact - 1) < 2**-8
+
+    cloud, edge = sites.start("cloud", *common, "precision=fp16", folder="c"), sites.start("edge", *common, folder="e")
+    for site in edge, cloud:
+        with pytest.raises(UserError, match="precision"):
+            site.result()
+
+
 def test_a_long_outage_stops_both_at_a_step_that_they_share(sites, train, capfd):
     common = [*TINY, "parallelism.pp=3", "trainer.steps=8", "trainer.timeout_s=6", "trainer.resume=auto"]
     cloud = sites.start("cloud", *common)

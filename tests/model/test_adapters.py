@@ -72,6 +72,7 @@ def fine_tune(base, start, data, local_layers, microbatches):
     [
         (LORA, 0, "single", "recompute=true"),
         (LORA, 0, "ldt", "layers=[0,3,0] tp=2"),
+        ([*LORA, "trainer.kernels=fast"], 0, "single", ""),
         ([*LORA, "peft.target_modules=[v_proj,q_proj,up_proj]"], 0, "vpp", "tp=2 sequence_parallel=true"),
         (LORA, 0, "dualpipev", "dp=2 zero_stage=3"),
         (LU_LORA, 1, "single", "tp=2 sequence_parallel=true recompute=true microbatches=4"),

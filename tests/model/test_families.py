@@ -11,6 +11,7 @@ from framework.model.families import QWEN2
 from framework.model.source import find_model
 from framework.model.survey import survey
 from tests import oracle
+from tests.helpers import replaced_kernels
 from tests.model.test_chunks import assert_logits_match
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
@@ -32,10 +33,11 @@ CONFIGS = {
         ("llama", False, "parallelism=pp parallelism.tp=2 parallelism.sequence_parallel=true"),
         ("qwen3_moe", False, "parallelism=ldt parallelism.tp=2"),
         ("qwen3_moe", True, "parallelism=dualpipev parallelism.dp=2 parallelism.zero_stage=3"),
+        ("qwen3_moe", True, "parallelism=dualpipev parallelism.pp=1 trainer.kernels=fast"),
     ],
 )
 def test_a_family_computes_learns_and_exports_as_transformers_does(
-    build, train, uneven, tmp_path, family, tied, layout
+    build, train, uneven, tmp_path, capfd, family, tied, layout
 ):
     config = {"vocab_size": 264, "num_hidden_layers": 4, **CONFIGS.get((family, tied), {})}
     folder = oracle.save_llama(tmp_path / "model", tied, family=family, **config)
@@ -49,6 +51,7 @@ def test_a_family_computes_learns_and_exports_as_transformers_does(
         for row in expected.metrics[1:]:
             del row["clip/num_zero_grad"]
     oracle.assert_invariant(run, expected)
+    assert replaced_kernels(capfd) <= {"attention"}
     untrained = train(f"model.path={folder}", "trainer.skip_train=true", "callbacks=[export]")
     exported, original = (load_file(path / "model.safetensors") for path in (untrained.path / "hf", folder))
     torch.testing.assert_close(exported, original, rtol=0, atol=0)

@@ -57,13 +57,65 @@ def test_each_zero_stage_equals_ddp_with_autocast(train, models, uneven, under_d
     assert communication_dtypes(tmp_path, NORM) == {"float"}
 
 
-@pytest.mark.parametrize(("device", "sizes"), [("cpu", ["tp=2", "sequence_parallel=true"]), ("cuda", [])])
-def test_bf16_across_the_link(train, models, uneven, under_ddp, device, sizes):
-    if device == "cuda" and not torch.cuda.device_count():
-        pytest.skip("needs a GPU")
-    layout = ["parallelism=ldt", "parallelism.recompute=true", *(f"parallelism.{size}" for size in sizes)]
-    run = train(*oracle.overrides(models["shallow"], uneven), *layout, "precision=bf16", f"trainer.device={device}")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallelism.tp=2 parallelism.sequence_parallel=true",
+        "trainer.kernels=fast",
+        pytest.param("trainer.device=cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_bf16_across_the_link(train, models, uneven, under_ddp, settings):
+    layout = "parallelism=ldt", "parallelism.recompute=true", *settings.split()
+    run = train(*oracle.overrides(models["shallow"], uneven), *layout, "precision=bf16")
     assert_as_good_as_ddp(run, "bf16", under_ddp, oracle.fine_tune(models["shallow"], uneven))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallelism=dualpipev parallelism.pp=1 trainer.kernels=fast",
+        "parallelism=ldt parallelism.tp=2 parallelism.dp=2 parallelism.zero_stage=3",
+        pytest.param("trainer.device=cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_fp8_learns_what_fp32_does_up_to_its_rounding(train, models, uneven, settings):
+    """Its numbers have 3 bits where those of bf16 have 7."""
+    common, exact = oracle.overrides(models["shallow"], uneven), oracle.fine_tune(models["shallow"], uneven)
+    run, bf16 = train(*common, "precision=fp8", *settings.split()), train(*common, "precision=bf16")
+    for row, wanted in zip(run.metrics()[1:], exact.metrics[1:], strict=True):
+        assert row["train/loss"] == pytest.approx(wanted["train/loss"], rel=2**-6)
+        assert row["clip/max_grad_norm"] == pytest.approx(wanted["clip/max_grad_norm"], rel=2**-3)
+    assert 2 < (weights(run) - exact.end).norm() / (weights(bf16) - exact.end).norm() < 16
+
+
+def test_adapters_learn_beside_frozen_weights_in_fp8(train, models, uneven):
+    common = *oracle.overrides(models["shallow"], uneven), "peft=lora", "callbacks=[evaluate]"
+    runs = [train(*common, f"precision={precision}").metrics() for precision in ("fp32", "fp8")]
+    (start, gain), (rounded_start, rounded_gain) = (
+        (r[0]["val/loss"], r[0]["val/loss"] - r[-1]["val/loss"]) for r in runs
+    )
+    assert 1e-4 < abs(rounded_start / start - 1) < 2**-6 and rounded_gain == pytest.approx(gain, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "sizes", ["", "parallelism.dp=2 parallelism.zero_stage=1", "parallelism.dp=2 parallelism.zero_stage=3"]
+)
+def test_gradients_add_up_in_fp32_under_bf16_weights(train, tmp_path, sizes):
+    """Equal microbatches have equal gradients. Summed in bf16, 64 of them would be off by several percent."""
+    (data := tmp_path / "same.jsonl").write_text('{"question": "Why?", "answer": "So."}\n' * 128)
+    common = [f"data.path={data}", "model.architecture.num_layers=1", "trainer.steps=1", "precision=bf16"]
+    common += ["precision.param_dtype=bf16", "precision.lower_precision_safe_modules=[]"]
+    one = train(*common, "trainer.batch_size=1")
+    many = train(*common, "trainer.batch_size=128", "parallelism.microbatch_tokens=1", *sizes.split())
+    norms = [run.metrics()[0]["clip/max_grad_norm"] for run in (one, many)]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4)
+
+
+def test_auto_is_fp32_on_a_cpu_and_bf16_where_a_gpu_has_it(train):
+    assert [rank["precision"] for rank in json.loads((train().path / "ranks.json").read_text())] == ["fp32"]
+    auto, fp16 = (read_settings(resolve(compose(given))).precision for given in ([], ["precision=fp16"]))
+    assert (auto.resolved(has_bf16=True).name, fp16.resolved(has_bf16=True).name) == ("bf16", "fp16")
 
 
 def test_the_safe_modules_decide_the_wire_and_can_be_asked_for(train, models, tmp_path):

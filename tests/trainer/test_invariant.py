@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import oracle
+from tests.helpers import replaced_kernels
 
 LAYOUTS = [
     ("tied", "single", ""),
@@ -57,6 +58,24 @@ def test_every_layout_learns_what_transformers_does(train, models, uneven, model
 
 
 @pytest.mark.parametrize(
+    ("model", "name", "settings", "kernels"),
+    [
+        ("tied", "single", "recompute=true", "reference"),
+        ("untied", "dualpipev", "dp=2 zero_stage=2", "reference"),
+        ("tied", "single", "recompute=true microbatches=8", "fast"),
+        ("untied", "ldt", "pp=3", "fast"),
+        ("tied", "vpp", "", "fast"),
+        ("tied", "dualpipev", "pp=1 dp=2 zero_stage=3", "fast"),
+        ("untied", "pp", "tp=2 sequence_parallel=true", "fast"),
+    ],
+)
+def test_with_either_kernels(train, models, uneven, capfd, model, name, settings, kernels):
+    run = train(*oracle.overrides(models[model], uneven), *layout(name, settings), f"trainer.kernels={kernels}")
+    oracle.assert_invariant(run, oracle.fine_tune(models[model], uneven))
+    assert replaced_kernels(capfd) == ({"attention"} if kernels == "fast" else set())
+
+
+@pytest.mark.parametrize(
     ("norm_type", "name", "settings"),
     [
         ("1", "ldt", "pp=3"),
@@ -72,24 +91,6 @@ def test_any_norm_under_any_layout(train, models, uneven, norm_type, name, setti
         *oracle.overrides(models["tied"], uneven), *layout(name, settings), f"optimizer.clip.norm_type={norm_type}"
     )
     oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven, float(norm_type)))
-
-
-@pytest.mark.parametrize(
-    ("name", "settings", "gpus"),
-    [
-        ("single", "recompute=true", 1),
-        ("ldt", "", 1),
-        *((name, "", 2) for name in ("pp", "vpp", "dualpipev")),
-        *(("ldt", f"dp=2 zero_stage={stage}", 2) for stage in range(4)),
-        ("ldt", "tp=2 sequence_parallel=true", 2),
-        ("dualpipev", "dp=2 zero_stage=3", 4),
-    ],
-)
-def test_on_cuda(train, models, uneven, name, settings, gpus):
-    if torch.cuda.device_count() < gpus:
-        pytest.skip(f"needs {gpus} GPU(s)")
-    run = train(*oracle.overrides(models["tied"], uneven), *layout(name, settings), "trainer.device=cuda")
-    oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
 
 
 def test_a_dropped_step_leaves_weights_moments_and_decay_alone_on_both_sites(train, models, uneven):

@@ -1,8 +1,10 @@
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 
+from framework.trainer.clock import StepClock
 from framework.trainer.tallies import StepReport
 from tests.plugins import callback
 
@@ -75,6 +77,27 @@ def test_model_flops_are_those_that_a_paper_would_count(train, tmp_path, peft, p
     flops = 8 * tokens * layer + 2 * passes * 264 * 64 * row["train/supervised_tokens"]
     assert row["perf/model_tflops"] * 1e12 * row["perf/step_seconds"] == pytest.approx(flops)
     assert row["perf/mfu"] == pytest.approx(row["perf/model_tflops"] / (2 * 0.5))
+
+
+def test_the_speed_is_by_the_clock_with_all_that_callbacks_take(train):
+    rows = train("parallelism=ldt", "trainer.steps=5", *callback("Clock"), *callback("Slow", seconds=0.5)).metrics()
+    seconds = sum(row["train/tokens"] / row["perf/tokens_per_second"] for row in rows[1:])
+    assert seconds == pytest.approx(rows[-1]["clock"] - rows[0]["clock"], abs=0.25)  # half of one callback's sleep
+
+
+def test_the_steps_clock_stands_still_for_an_evaluation_but_not_for_the_update_before_it(monkeypatch):
+    now = [0.0]
+
+    def spend(seconds):
+        now[0] += seconds
+
+    monkeypatch.setattr("framework.trainer.clock.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    clock = StepClock(synchronize=lambda: spend(2))
+    spend(1)
+    with clock.paused():
+        spend(100)
+    spend(4)
+    assert (clock.lap(), clock.lap()) == (7, 0)
 
 
 def test_a_callback_may_evaluate_in_inference_mode(train):

@@ -1,0 +1,85 @@
+"""The norm, the rotation, SwiGLU and the cross-entropy."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from framework.model.ops.kernels import FAST
+from framework.model.ops.rotation import Angles
+from tests.model.ops.oracles import BOTH, assert_same, error
+
+both = pytest.mark.parametrize("kernels", BOTH.values(), ids=BOTH)
+
+
+def alone(tensor, operation):
+    return tensor
+
+
+@both
+@pytest.mark.parametrize("shape", [(7, 1, 12), (5, 3, 12), (1, 12)])
+def test_rms_norm_of_a_tensor_that_is_not_contiguous(kernels, shape):
+    def by_hand(x, gain):
+        return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * gain
+
+    assert_same(
+        lambda x, gain: kernels.rms_norm(x[..., :8].transpose(0, -2), gain, 0.1, torch.float32),
+        lambda x, gain: by_hand(x[..., :8].transpose(0, -2), gain),
+        *(torch.randn(shape), torch.randn(8)),
+    )
+
+
+@both
+def test_no_rows_are_no_fault(kernels):
+    rows, gain = torch.ones(0, 8, requires_grad=True), torch.ones(8, requires_grad=True)
+    kernels.swiglu(kernels.rms_norm(rows, gain, 0.1, torch.float32)).sum().backward()
+    assert (rows.grad.shape, gain.grad.tolist()) == ((0, 8), [0] * 8)
+
+
+@both
+def test_swiglu(kernels):
+    assert_same(kernels.swiglu, lambda x: x[..., :5] * x[..., :5].sigmoid() * x[..., 5:], torch.randn(7, 1, 10))
+
+
+@both
+@pytest.mark.parametrize(("interleaved", "real", "imaginary"), [(True, [0, 2], [1, 3]), (False, [0, 1], [2, 3])])
+def test_rotation_is_a_complex_product_and_leaves_the_other_channels_alone(kernels, interleaved, real, imaginary):
+    radians = torch.randn(7, 2)
+
+    def by_complex_numbers(x):
+        turned, result = torch.complex(x[..., real], x[..., imaginary]) * 1.5 * (1j * radians[:, None]).exp(), x.clone()
+        result[..., real], result[..., imaginary] = turned.real, turned.imag
+        return result
+
+    angles = Angles.of(radians, 6, interleaved, gain=1.5)
+    assert_same(lambda x: kernels.rotation(x, angles), by_complex_numbers, torch.randn(7, 3, 6))
+
+
+@both
+@pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
+def test_cross_entropy_of_large_logits_leaves_its_gradient_in_their_place(kernels, dtype, within):
+    logits, targets = (torch.randn(9, 50) * 5 + 100).to(dtype), torch.randint(50, (9, 1))
+    expected = F.cross_entropy(exact := logits.double().requires_grad_(), targets[:, 0], reduction="sum")
+    expected.mul(0.3).backward()
+    assert error(kernels.cross_entropy(logits.clone(), targets, None, alone), expected.detach()) < 1e-6
+    assert error(kernels.cross_entropy(logits, targets, 0.3, alone), expected.detach()) < 1e-6
+    assert error(logits, exact.grad) < within
+
+
+def test_the_fused_operations_compile_once_for_any_number_of_tokens():
+    def run(tokens):
+        rows = torch.randn(tokens, 8, requires_grad=True)
+        FAST.rms_norm(rows, torch.ones(8, requires_grad=True), 0.1, torch.float32).sum().backward()
+        FAST.swiglu(torch.randn(tokens, 10, requires_grad=True)).sum().backward()
+        heads = torch.randn(tokens, 3, 6, requires_grad=True)
+        FAST.rotation(heads, Angles.of(torch.randn(tokens, 2), 6, interleaved=True)).sum().backward()
+        FAST.cross_entropy(torch.randn(tokens, 50), torch.randint(50, (tokens, 1)), 1 / tokens, alone)
+        FAST.fp8_linear.quantize_rows(torch.randn(tokens, 16).bfloat16())
+        FAST.fp8_linear.quantize_columns(torch.randn(tokens, 16).bfloat16())
+
+    run(7)
+    run(5000)  # On a CPU, a sum over more than 4,096 rows gets a kernel of its own.
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for tokens in 1, 2, 3, 8, 10, 16, 50, 1001, 70_001:  # Some equal a width.
+            run(tokens)
+        with pytest.raises(RuntimeError, match="recompile"):
+            FAST.swiglu(torch.randn(7, 22))

@@ -1,0 +1,88 @@
+"""The products of linear layers: dense, in fp8, and for all the experts at once."""
+
+import pytest
+import torch
+
+from framework.model.ops.experts import Permutation
+from framework.model.ops.kernels import WeightCopies
+from tests.model.ops.oracles import BOTH, assert_same, error
+
+both = pytest.mark.parametrize("kernels", BOTH.values(), ids=BOTH)
+
+
+def errors(kernel, inputs, weight, gradient):
+    """Of the three products, against float64."""
+    bias, total = torch.randn(len(weight)).to(inputs.dtype), torch.full(weight.shape, torch.nan)
+    prepared = kernel.prepare(weight, inputs.dtype)
+    kernel.weight_gradient(gradient, inputs, total, accumulate=False)
+    kernel.weight_gradient(gradient, inputs, total, accumulate=True)
+    results = kernel.forward(inputs, prepared, bias), kernel.input_gradient(gradient, prepared), total
+    assert [result.dtype for result in results] == [inputs.dtype, inputs.dtype, torch.float32]
+    x, w, g = inputs.double(), weight.double(), gradient.double()
+    return list(map(error, results, (x @ w.T + bias, g @ w, 2 * g.T @ x)))
+
+
+def operands(dtype, tokens=45, width=72, outputs=40):
+    """No size is a multiple of 16."""
+    torch.manual_seed(0)
+    return torch.randn(tokens, width).to(dtype), torch.randn(outputs, width), torch.randn(tokens, outputs).to(dtype)
+
+
+@both
+@pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8), (torch.half, 2**-11)])
+def test_dense_products(kernels, dtype, within):
+    assert max(errors(kernels.linear, *operands(dtype))) < within
+
+
+@both
+def test_a_small_weight_gradient_is_not_lost_in_a_large_sum(kernels):
+    total, one = torch.full((1, 1), 4096.0), torch.ones(1, 1, dtype=torch.bfloat16)
+    kernels.linear.weight_gradient(one, one, total, accumulate=True)
+    assert total.item() == 4097
+
+
+@both
+@pytest.mark.parametrize("magnitude", [1.0, 1e-8, 1e6])
+def test_fp8_has_the_error_of_three_bits_at_any_magnitude(kernels, magnitude):
+    """Rounding to three bits is off by 2.7% in the mean square, and a product of two such numbers by 3.8%."""
+    inputs, weight, gradient = operands(torch.bfloat16)
+    measured = errors(kernels.fp8_linear, inputs * magnitude, weight / magnitude, gradient * magnitude)
+    assert measured == pytest.approx([0.038] * 3, abs=0.004)
+
+
+@both
+def test_in_fp8_an_outlier_or_a_row_of_zeros_harms_no_other_token(kernels):
+    inputs, weight, _ = operands(torch.bfloat16)
+    prepared, spoiled = kernels.fp8_linear.prepare(weight, torch.bfloat16), inputs.clone()
+    spoiled[0], spoiled[1] = 0, 1e9
+    plain, beside = (kernels.fp8_linear.forward(rows, prepared, None) for rows in (inputs, spoiled))
+    assert torch.equal(plain[2:], beside[2:]) and not beside[0].any() and beside[1].isfinite().all()
+
+
+@both
+@pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
+def test_each_row_meets_its_own_experts_matrix(kernels, dtype, within):
+    experts, ends = torch.tensor([1] * 3 + [2] * 14 + [4]), torch.tensor([0, 3, 17, 17, 18, 18], dtype=torch.int32)
+    rows, gradient, weights = (torch.randn(shape).to(dtype) for shape in ((18, 16), (18, 24), (6, 24, 16)))
+    expected = torch.einsum("ri,roi->ro", rows.double(), weights.double()[experts])
+    assert error(kernels.grouped_linear.matmul(rows, weights.mT, ends), expected) < within
+    kernels.grouped_linear.add_weight_gradient(gradient, rows, ends, total := torch.ones(6, 24, 16))
+    outer = torch.einsum("ro,ri->roi", gradient.double(), rows.double())
+    assert error(total, torch.ones_like(weights, dtype=torch.float64).index_add(0, experts, outer)) < within
+
+
+def test_the_permutation_sorts_by_expert_and_back():
+    permutation = Permutation.of(torch.tensor([[3, 0], [0, 1], [3, 1]]), experts=5)
+    tokens = torch.tensor([0, 1, 1, 2, 0, 2])
+    assert permutation.ends.tolist() == [2, 4, 4, 6, 6]
+    assert_same(permutation.permute, lambda x: x[tokens], torch.randn(3, 4))
+    assert_same(permutation.unpermute, lambda rows: rows[:3].mul(0).index_add(0, tokens, rows), torch.randn(6, 4))
+
+
+def test_a_weight_is_copied_once_an_update_and_a_frozen_one_once():
+    trained, frozen, copies, made = torch.ones(1, requires_grad=True), torch.ones(1), WeightCopies(), []
+    for _ in range(3):
+        for name, weight in [("trained", trained), ("frozen", frozen)] * 4:
+            copies.get(weight, lambda name=name: made.append(name))
+        copies.outdate()
+    assert made == ["trained", "frozen", "trained", "trained"]

@@ -1,0 +1,92 @@
+"""A fast kernel is used only where it agrees with its reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from framework.config import compose, read_settings, resolve
+from framework.model.ops import selection
+from framework.model.ops.kernels import FAST, OPERATIONS, REFERENCE
+from framework.model.ops.selection import Status, compare, select_kernels
+from framework.model.ops.trials import Inputs
+from framework.model.source import find_model
+
+
+@pytest.fixture
+def inputs():
+    model = find_model(read_settings(resolve(compose(["model=tiny_moe"]))).model).architecture
+    return Inputs(model, 1, 203, torch.float32, torch.float32, torch.device("cpu"))
+
+
+@pytest.fixture
+def offer(monkeypatch):
+    """Puts other implementations in the place of the fast ones. Those that are not given are the references."""
+    return lambda **implementations: monkeypatch.setattr(selection, "FAST", replace(REFERENCE, **implementations))
+
+
+def with_gradient_times(factor):
+    def swiglu(both):
+        return REFERENCE.swiglu(both * factor + both.detach() * (1 - factor))
+
+    return swiglu
+
+
+def forgets_the_window(query, key, value, bounds, options):
+    return REFERENCE.attention(query, key, value, bounds, replace(options, window=None))
+
+
+def joins_the_samples(query, key, value, bounds, options):
+    return REFERENCE.attention(query, key, value, replace(bounds, lengths=[len(query)]), options)
+
+
+class NeverAccumulates(type(REFERENCE.linear)):
+    def weight_gradient(self, gradient, inputs, total, accumulate):
+        super().weight_gradient(gradient, inputs, total, False)
+
+
+@pytest.mark.parametrize(
+    ("operation", "faulty"),
+    [
+        ("swiglu", with_gradient_times(1.001)),
+        ("swiglu", lambda both: REFERENCE.swiglu(both) * torch.nan),
+        ("attention", forgets_the_window),
+        ("attention", joins_the_samples),
+        ("linear", NeverAccumulates()),
+        ("rms_norm", lambda rows, gain, *rest: REFERENCE.rms_norm(rows, gain.detach() + gain * 0, *rest)),
+        ("rotation", lambda heads, angles: REFERENCE.rotation(heads, angles.inverse)),
+        ("cross_entropy", lambda logits, targets, _, reduce: REFERENCE.cross_entropy(logits, targets, 1.0, reduce)),
+        ("optimizer_step", lambda optimizer, divisor: optimizer.step()),
+    ],
+)
+def test_a_wrong_result_or_gradient_is_a_mismatch(inputs, offer, operation, faulty):
+    offer(**{operation: faulty})
+    assert compare(operation, inputs).status is Status.MISMATCH
+
+
+def fast_ones(kernels):
+    return {name for name in OPERATIONS if getattr(kernels, name) is getattr(FAST, name)}
+
+
+def test_what_fails_here_or_on_another_rank_is_left_to_its_reference(inputs, offer):
+    offer(swiglu=with_gradient_times(2), attention=FAST.attention)
+    kernels, failed = select_kernels("fast", inputs, False, lambda passed: [*passed[:-1], False])
+    assert fast_ones(kernels) == set(OPERATIONS) - {"swiglu", "attention", "fp8_linear", OPERATIONS[-1]}
+    assert [(each.operation, each.status) for each in failed] == [("attention", "missing"), ("swiglu", "mismatch")]
+
+
+@pytest.mark.parametrize(("setting", "fast"), [("reference", set()), ("auto", {"linear", "optimizer_step"})])
+def test_on_a_cpu_only_fast_needs_a_check(inputs, setting, fast):
+    kernels, failed = select_kernels(setting, inputs, False, all_agree=None)
+    assert (fast_ones(kernels), failed) == (fast, [])
+
+
+def test_a_run_without_a_compiler_names_each_missing_kernel_once_and_goes_on(train, monkeypatch, tmp_path, capfd):
+    common = "parallelism.dp=2", "model.architecture.num_layers=1"
+    reference = train(*common, "trainer.kernels=reference")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    run, warnings = train(*common, "trainer.kernels=fast"), capfd.readouterr().err
+    for operation in "attention", "rms_norm", "rotation", "swiglu", "cross_entropy":
+        assert warnings.count(f"the fast {operation} cannot run") == 1
+    assert run.metrics()[-1]["train/loss"] == pytest.approx(reference.metrics()[-1]["train/loss"], rel=1e-5)

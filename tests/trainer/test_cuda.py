@@ -1,0 +1,59 @@
+"""What only a GPU can show. Ranks that share one card talk by real NCCL, over sockets."""
+
+import json
+
+import pytest
+import torch
+
+from framework import RunFailed
+from framework.model.ops import attention
+from framework.model.ops.attention import AttentionOptions, SampleBounds
+from tests import oracle
+from tests.helpers import replaced_kernels
+from tests.model.ops import oracles
+from tests.plugins import callback
+from tests.trainer.test_invariant import layout
+
+pytestmark = pytest.mark.cuda
+CUDA = "trainer.device=cuda", "trainer.share_gpus=true"
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("single", "recompute=true"),
+        *((name, "") for name in ("ldt", "pp", "vpp", "dualpipev")),
+        *(("ldt", f"dp=2 zero_stage={stage}") for stage in range(4)),
+        ("ldt", "tp=2 sequence_parallel=true"),
+        ("dualpipev", "dp=2 zero_stage=3"),
+    ],
+)
+def test_every_layout_learns_what_transformers_does(train, models, uneven, capfd, name, settings):
+    run = train(*oracle.overrides(models["tied"], uneven), *layout(name, settings), *CUDA, "precision=fp32")
+    oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
+    assert replaced_kernels(capfd) <= {"attention"}  # FlashAttention takes no fp32.
+
+
+@pytest.mark.parametrize(("lengths", "key_size", "value_size", "options"), oracles.ATTENTION_CASES)
+def test_flash_attention(lengths, key_size, value_size, options):
+    bounds, shapes = SampleBounds(lengths, torch.device("cuda")), ((6, key_size), (2, key_size), (2, value_size))
+    oracles.assert_same(
+        lambda *parts: attention.fast(*parts, bounds, AttentionOptions(**options)),
+        lambda *parts: oracles.attention(*parts, lengths, **options),
+        *(torch.randn(sum(lengths), *shape, device="cuda", dtype=torch.bfloat16) for shape in shapes),
+        within=2**-6,  # a few roundings to 8 bits
+    )
+
+
+@pytest.mark.parametrize("settings", ["model=tiny", "model=tiny_moe", "peft=lora"])
+def test_a_step_waits_for_the_gpu_once(train, capfd, settings):
+    if torch.cuda.get_device_capability()[0] not in (9, 10) and "moe" in settings:
+        pytest.skip("on this GPU, torch's grouped product loops over the experts")
+    run = train(settings, *CUDA, "trainer.steps=4", *callback("ForbidSyncs"))
+    assert run.summary()["status"] == "finished" and not replaced_kernels(capfd)
+    assert json.loads((run.path / "ranks.json").read_text())[0]["precision"] == "bf16"
+
+
+def test_a_rank_that_dies_is_named_though_nccl_hangs(train):
+    with pytest.raises(RunFailed, match=r"ank 1.* was killed by SIGKILL"):
+        train("parallelism.dp=2", *CUDA, "trainer.kernels=reference", *callback("Signal", rank=1, name="SIGKILL"))
