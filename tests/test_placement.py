@@ -60,4 +60,4 @@ def test_auto_layers_keep_the_edge_thin():
 )
 def test_auto_microbatches(overrides, samples, tokens, expected):
     settings, schedule, _ = setup(overrides)
-    assert count_microbatches(settings, schedule, samples, tokens) == expected
+    assert count_microbatches(settings, schedule, samples, tokens, microbatch_tokens=1024) == expected

@@ -49,6 +49,7 @@ def stages(suite_name: str, folder: Path, overrides: Sequence[str]) -> list[Stag
         **part("curves"),
     }
     timed = [part(f"{side}-{model.name}") for model in suite.models for side in ("horseshoe", "trl")]
+    timed += [part(f"variants-{model.name}") for model in suite.models if model.variants]
     return [{"doctor": [*HORSESHOE, "doctor", *suite.doctor]}, checks, *timed]
 
 

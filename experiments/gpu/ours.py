@@ -25,10 +25,12 @@ class Memory(framework.Callback):
             trainer.metrics["used_gb"] = used_gb()
 
 
-def measure_speed(results: Results, suite: Suite, model: Model, overrides: Sequence[str]) -> None:
+def measure_speed(
+    results: Results, suite: Suite, model: Model, variants: Sequence[str], overrides: Sequence[str]
+) -> None:
     """Each run in bf16 takes one step more, for a profile."""
     failures = []
-    for variant in model.variants:
+    for variant in variants:
         for samples in suite.samples:
             if results.get(*(key := (model.name, samples.name, variant))):
                 continue

@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("part", help="curves, or horseshoe-MODEL or trl-MODEL")
+    parser.add_argument("part", help="curves, horseshoe-MODEL, trl-MODEL or variants-MODEL")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     results, suite = Results(options.folder), SUITES[options.suite]
@@ -23,8 +23,9 @@ def main() -> None:
     if side == "curves":
         ours.measure_curves(results, suite, options.overrides)
         sys.exit(not follows(results))
-    elif side == "horseshoe":
-        ours.measure_speed(results, suite, models[name], options.overrides)
+    elif side != "trl":
+        variants = ["bf16"] if side == "horseshoe" else models[name].variants
+        ours.measure_speed(results, suite, models[name], variants, options.overrides)
     else:
         from experiments.gpu import theirs  # Only this process is to import TRL, and to hold memory on the GPU.
 

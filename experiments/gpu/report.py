@@ -2,6 +2,8 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
 
 from experiments.gpu.ours import CURVES
 from experiments.gpu.results import Results
@@ -26,6 +28,7 @@ def report(results: Results, suite: Suite, parts: Sequence[str]) -> str:
         "# GPU check",
         markdown(["Part", "Outcome", "Seconds"], outcomes),
         "## Speed",
+        f"TRL's side has {', '.join(_versions('trl', 'liger_kernel', 'peft', 'flash_attn'))}.",
         markdown(
             ["Model", "Samples", "Run", "Tokens/s", "MFU", "GB", "Ratio", "Target", "Setting"],
             list(_speeds(results, suite)),
@@ -43,10 +46,14 @@ def report(results: Results, suite: Suite, parts: Sequence[str]) -> str:
     return "\n\n".join(sections) + "\n"
 
 
+def _versions(*modules: str) -> list[str]:
+    return [f"{module} {version(module)}" for module in modules if find_spec(module)]
+
+
 def _speeds(results: Results, suite: Suite) -> Iterator[list[str]]:
     for model in suite.models:
         for samples in suite.samples:
-            runs = {name: results.get(model.name, samples.name, name) for name in ("trl", *model.variants)}
+            runs = {name: results.get(model.name, samples.name, name) for name in ("trl", "bf16", *model.variants)}
             for name, run in runs.items():
                 if not run:
                     continue

@@ -16,7 +16,7 @@ class Model:
     name: str
     overrides: tuple[str, ...]
     variants: tuple[str, ...]
-    """Those of `VARIANTS` that it runs in."""
+    """Those of `VARIANTS` that it runs in, beside bf16."""
 
     @property
     def lora(self) -> bool:
@@ -60,8 +60,8 @@ ALIKE = ["callbacks=[]", "optimizer/clip=fixed", "optimizer/lr_schedule=constant
 
 REAL = Suite(
     models=(
-        Model("Qwen3-1.7B", ("model=qwen3_1.7b", "model.path=null"), ("bf16", "fp8", "ldt")),
-        Model("Qwen3-8B-LoRA", ("model=qwen3_8b", "model.path=null", "peft=lora"), ("bf16", "fp8")),
+        Model("Qwen3-1.7B", ("model=qwen3_1.7b", "model.path=null"), ("fp8", "ldt")),
+        Model("Qwen3-8B-LoRA", ("model=qwen3_8b", "model.path=null", "peft=lora"), ("fp8",)),
     ),
     samples=(Samples("short", 64, 216, 0.3, 0.55), Samples("4k", 4, 4096, 0.0, 0.9)),  # The short are like GSM8K's.
     curves=(
@@ -74,7 +74,7 @@ REAL = Suite(
 
 _TINY = "model=tiny", "model.architecture.num_layers=2", "model.architecture.qk_layernorm=true"
 TOY = Suite(
-    models=(Model("tiny", _TINY, ("bf16", "fp8", "ldt")), Model("tiny-LoRA", (*_TINY, "peft=lora"), ("bf16",))),
+    models=(Model("tiny", _TINY, ("fp8", "ldt")), Model("tiny-LoRA", (*_TINY, "peft=lora"), ())),
     samples=(Samples("short", 4, 40, 0.3, 0.55), Samples("long", 2, 128, 0.0, 0.9)),
     curves=(*_TINY, "optimizer.lr=3e-3", "trainer.batch_size=2", "trainer.steps=10"),
     doctor=_TINY,

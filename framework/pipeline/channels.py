@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from framework.devices import to_device
 from framework.errors import LinkError
 from framework.link.codecs import Codec
 from framework.link.frames import Frame
@@ -119,7 +120,7 @@ class LinkChannel(Channel):
         frame, due, packaging = self._endpoint.receive(self._lane), self._heading(step, transfer), self._packaging
         if (frame.kind, frame.fields) != due:
             raise LinkError(f"The link brought {(frame.kind, frame.fields)!s:.200} in place of {due}.")
-        parts = {name: part.to(packaging.device) for name, part in frame.tensors.items()}
+        parts = {name: to_device(part, packaging.device) for name, part in frame.tensors.items()}
         try:
             tensor = packaging.codec.decode(parts, torch.empty(shape, dtype=packaging.dtype, device="meta"))
             if tensor.shape != shape:

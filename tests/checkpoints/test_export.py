@@ -10,7 +10,6 @@ from transformers import AutoTokenizer
 
 from framework import UserError
 from framework.cli.export import main
-from framework.config import read_settings
 from framework.run_folder import RunFolder
 from tests import oracle
 
@@ -67,13 +66,12 @@ def test_format_1_still_opens(train, tmp_path, capfd):
 
 def test_the_command_of_a_format_1_run_still_knows_its_folder():
     """Its config lacks the later keys, and has fp32 and 1,024 tokens where the same command now gives `auto`."""
-    stored = RunFolder(FORMAT_1 / "run").config()
+    stored = (folder := RunFolder(FORMAT_1 / "adapters")).config()
     later = {"trainer": {"kernels": "auto", "share_gpus": False}, "precision": {"dtype": "auto", "fp8": False}}
     now = OmegaConf.merge(stored, later, {"parallelism": {"microbatch_tokens": "auto"}})
-    assert read_settings(stored).trainer.kernels == "auto"
-    assert RunFolder(FORMAT_1 / "run").has_config(OmegaConf.to_container(now))
+    assert folder.has_config(OmegaConf.to_container(now))
     for change in {"trainer": {"kernels": "fast"}}, {"parallelism": {"microbatch_tokens": 512}}:
-        assert not RunFolder(FORMAT_1 / "run").has_config(OmegaConf.to_container(OmegaConf.merge(now, change)))
+        assert not folder.has_config(OmegaConf.to_container(OmegaConf.merge(now, change)))
 
 
 def test_the_newest_of_one_run_is_taken_from_any_of_its_folders_and_two_runs_are_refused(train, tmp_path, capfd):

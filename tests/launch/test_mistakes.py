@@ -68,7 +68,7 @@ MISTAKES = {
     "+model.architecture.context_parallel_size=2": "context_parallel_size=2 asks for context parallelism",
     "model=tiny_moe +model.architecture.expert_model_parallel_size=2": "asks for expert parallelism",
     "+model.architecture.transformer_impl=transformer_engine": "needs TransformerEngine",
-    "+model.architecture.fp8=hybrid": "fp8=hybrid asks for FP8",
+    "+model.architecture.fp8=hybrid": "Choose precision=fp8",
     "+model.architecture.tensor_model_parallel_size=2": "Set parallelism.tp",
     "+model.architecture.window_size=[8,0]": "window_size=[8, 0] is not implemented",
     "+model.architecture.softmax_scal=1": "Did you mean model.architecture.softmax_scale?",

@@ -176,9 +176,9 @@ def test_a_flood_of_sound_frames_is_cut_off(connect):
 
 def test_another_protocol_is_named(connect):
     edge, cloud = (Gateway(wire, [], "peer") for wire in connect())
-    cloud.send(Frame("hello", {"protocol": 2}))
+    cloud.send(Frame("hello", {"protocol": 1}))
     threading.Thread(target=cloud.close).start()
-    with pytest.raises(Refused, match="protocol is 1 here and 2 there"):
+    with pytest.raises(Refused, match="protocol is 2 here and 1 there"):
         greet(edge, {})
 
 

@@ -19,6 +19,8 @@ from framework.model.ops.linear import LinearKernel
 _E4M3 = torch.float8_e4m3fn
 _ALIGNMENT = 16
 """The GPU's product needs every size but its number of rows to be a multiple of this."""
+_FEWEST_ROWS = 272
+"""On Hopper, cuBLAS has been reported to refuse wide products of 256 rows or fewer."""
 _SMALLEST_SCALE = 2.0**-60
 """For a row of zeros. The product of two scales is still a normal number."""
 
@@ -39,7 +41,9 @@ class QuantizedWeight(NamedTuple):
 @dataclass(frozen=True)
 class Fp8Linear(LinearKernel):
     quantize_rows: Callable[[Tensor], tuple[Tensor, Tensor]]
-    quantize_columns: Callable[[Tensor], tuple[Tensor, Tensor]]
+    column_scales: Callable[[Tensor], Tensor]
+    quantize_transposed: Callable[[Tensor, Tensor], Tensor]
+    """Apart from its scales, which a fused kernel would work out again for each number."""
     multiply: Callable[[Quantized, Quantized, bool], Tensor]
     """The first times the transpose of the second, in bf16. The flag allows a coarser, faster sum."""
 
@@ -62,7 +66,8 @@ class Fp8Linear(LinearKernel):
         return Quantized(*self.quantize_rows(_aligned(matrix, axis=1)))
 
     def _columns(self, matrix: Tensor) -> Quantized:
-        return Quantized(*self.quantize_columns(_aligned(matrix, axis=1)))
+        scales = self.column_scales(matrix := _aligned(matrix, axis=1))
+        return Quantized(self.quantize_transposed(matrix, scales), scales[:, None])
 
 
 def _aligned(matrix: Tensor, axis: int) -> Tensor:
@@ -85,11 +90,15 @@ def _quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return (matrix / scales).to(_E4M3), scales
 
 
-def _quantize_columns(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """`_quantize_rows` of the transpose, with zeros up to the alignment."""
-    scales, rows = _scales(matrix, axis=0), len(matrix)
-    padded = F.pad(matrix, (0, 0, 0, (rows + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT - rows))
-    return (padded / scales).to(_E4M3).T.contiguous(), scales.view(-1, 1)
+def _column_scales(matrix: Tensor) -> Tensor:
+    return _scales(matrix, axis=0).flatten()
+
+
+def _quantize_transposed(matrix: Tensor, scales: Tensor) -> Tensor:
+    """With zeros up to the alignment. Only from explicit strides can the compiler tell that its stores are aligned."""
+    rows = (len(matrix) + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    transposed = torch.empty_strided((matrix.shape[1], rows), (rows, 1), dtype=_E4M3, device=matrix.device)
+    return transposed.copy_((F.pad(matrix, (0, 0, 0, rows - len(matrix))) / scales).to(_E4M3).T)
 
 
 def _emulated_product(left: Quantized, right: Quantized, fast_sum: bool) -> Tensor:
@@ -98,9 +107,13 @@ def _emulated_product(left: Quantized, right: Quantized, fast_sum: bool) -> Tens
 
 
 def _scaled_product(left: Quantized, right: Quantized, fast_sum: bool) -> Tensor:
+    if (rows := len(left.values)) < _FEWEST_ROWS:
+        below = 0, 0, 0, _FEWEST_ROWS - rows
+        padded = Quantized(F.pad(left.values.view(torch.uint8), below).view(_E4M3), F.pad(left.scales, below))
+        return _scaled_product(padded, right, fast_sum)[:rows].clone()
     scales = left.scales, right.scales.view(1, -1)
     return torch._scaled_mm(left.values, right.values.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=fast_sum)
 
 
-reference = Fp8Linear(_quantize_rows, _quantize_columns, _emulated_product)
-fast = Fp8Linear(fused(_quantize_rows), fused(_quantize_columns), _scaled_product)
+reference = Fp8Linear(_quantize_rows, _column_scales, _quantize_transposed, _emulated_product)
+fast = Fp8Linear(fused(_quantize_rows), fused(_column_scales), fused(_quantize_transposed), _scaled_product)

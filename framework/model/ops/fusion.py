@@ -24,8 +24,8 @@ _OPTIONS: dict[str, Any] = {
 def fused(function: Callable[P, R]) -> Callable[P, R]:
     """Compiles `function` at its first call, for any number of rows: axis 0 of each argument that has several axes.
 
-    The kernel is tuned for the rows of that call. The function is not differentiated. Its callers have backward
-    passes of their own, which say what is kept.
+    The kernel is tuned for the rows of that call, and far more of them may take one kernel more, such as for indices
+    of 64 bits. The function is not differentiated. Its callers have backward passes of their own.
     """
 
     @functools.cache
@@ -44,7 +44,7 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
             for part in plain:
                 if isinstance(part, Tensor) and part.ndim > 1:
                     torch._dynamo.mark_dynamic(part, 0)
-            with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
-                return run(*plain)
+            torch._dynamo.config.recompile_limit = _VARIANTS  # It may hold for one thread only, and CUDA has two.
+            return run(*plain)
 
     return call  # type: ignore[return-value]

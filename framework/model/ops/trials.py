@@ -76,18 +76,15 @@ def attention(inputs: Inputs) -> Iterator[Trial]:
 
 
 def linear(inputs: Inputs) -> Iterator[Trial]:
-    hidden, width, size, (heads, groups) = (
-        inputs.model.hidden_size,
-        inputs.mlp_width,
-        inputs.model.head_size,
-        inputs.heads(),
-    )
+    hidden, width, size = inputs.model.hidden_size, inputs.mlp_width, inputs.model.head_size
+    heads, groups = inputs.heads()
     for shape in ((heads + 2 * groups) * size, hidden), (hidden, heads * size), (2 * width, hidden), (hidden, width):
-        yield _linear(inputs, *shape)
+        yield _linear(inputs, inputs.tokens, *shape)
+    yield _linear(inputs, 3, hidden, width)  # For a few tokens, as in generation, a GPU takes other kernels.
 
 
-def _linear(inputs: Inputs, outputs: int, width: int) -> Trial:
-    rows, gradient = inputs.normal(inputs.tokens, width), inputs.normal(inputs.tokens, outputs)
+def _linear(inputs: Inputs, tokens: int, outputs: int, width: int) -> Trial:
+    rows, gradient = inputs.normal(tokens, width), inputs.normal(tokens, outputs)
     weight, bias = inputs.normal(outputs, width, dtype=inputs.param_dtype) * width**-0.5, inputs.normal(outputs)
 
     def trial(kernel: Any) -> list[Tensor]:

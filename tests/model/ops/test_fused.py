@@ -73,8 +73,8 @@ def test_the_fused_operations_compile_once_for_any_number_of_tokens():
         heads = torch.randn(tokens, 3, 6, requires_grad=True)
         FAST.rotation(heads, Angles.of(torch.randn(tokens, 2), 6, interleaved=True)).sum().backward()
         FAST.cross_entropy(torch.randn(tokens, 50), torch.randint(50, (tokens, 1)), 1 / tokens, alone)
-        FAST.fp8_linear.quantize_rows(torch.randn(tokens, 16).bfloat16())
-        FAST.fp8_linear.quantize_columns(torch.randn(tokens, 16).bfloat16())
+        FAST.fp8_linear.quantize_rows(matrix := torch.randn(tokens, 16).bfloat16())
+        FAST.fp8_linear.quantize_transposed(matrix, FAST.fp8_linear.column_scales(matrix))
 
     run(7)
     run(5000)  # On a CPU, a sum over more than 4,096 rows gets a kernel of its own.
