@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-QUICK := tests/schedules tests/test_placement.py tests/optim/test_clipping.py tests/data/test_layouts.py \
-	tests/model/ops/test_attention.py tests/trainer/test_gpu_step.py \
-	tests/model/test_pieces.py tests/link/test_what_crosses.py \
+QUICK := tests/schedules tests/layout/test_placement.py tests/optim/test_clipping.py tests/data/test_layouts.py \
+	tests/model/ops/test_attention.py tests/worker/test_gpu_step.py \
+	tests/model/test_tensor_shard.py tests/link/test_what_crosses.py \
 	tests/trainer/test_invariant.py::test_any_norm_under_any_layout
 
 .PHONY: run test test-quick test-cuda gpu-check lint format install

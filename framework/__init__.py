@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from framework.config import compose
     from framework.errors import RunFailed, UserError
+    from framework.launch.config import compose
     from framework.launch.run import train
     from framework.link.codecs import Codec
     from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
     from framework.schedules import Action, Costs, Kind, Schedule
     from framework.trainer.callback import Callback
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 __all__ = [
     "Action",
@@ -34,11 +34,11 @@ _HOMES = (
     "errors",
     "optim.clipping",
     "schedules",
-    "config",
+    "launch.config",
     "trainer.callback",
     "launch.run",
     "link.codecs",
-    "trainer.loop",
+    "trainer.trainer",
 )
 
 

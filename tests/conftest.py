@@ -22,7 +22,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start a hundred int
 
 import framework  # noqa: E402
 from framework.cli import main  # noqa: E402
-from framework.run_folder import RunFolder  # noqa: E402
+from framework.runs.folder import RunFolder  # noqa: E402
 from tests import oracle  # noqa: E402
 
 gc.set_threshold(200_000)  # as the command line does
@@ -89,7 +89,7 @@ def horseshoe(monkeypatch):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    from framework.model.source import find_model
+    from framework.model.hf.source import find_model
     from framework.settings import ModelSettings
 
     try:

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from wandb.proto import wandb_internal_pb2
 
-from framework.grid import Block, Grid
+from framework.layout.grid import Block, Grid
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from framework.model.tokenizer import byte_tokenizer
+from framework.model.hf.tokenizer import byte_tokenizer
 
 LR, WEIGHT_DECAY, MAX_NORM, STEPS, BATCH_SIZE = 3e-3, 0.1, 1.0, 5, 8
 

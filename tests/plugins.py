@@ -235,7 +235,7 @@ class FillDisk(Callback):
 
     def after_step(self, trainer):
         if trainer.step == self.step:
-            trainer.keeper.look(wait=True)
+            trainer.checkpoint_manager.look(wait=True)
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from framework.config import compose, read_settings, resolve
-from framework.run_folder import RunFolder
+from framework.launch.config import compose, read_settings, resolve
+from framework.runs.folder import RunFolder
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("experiments/**/*.md"))]

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from experiments.harness import HORSESHOE, markdown, measure
-from framework import exit_codes
-from framework.metrics import was_clipped
-from framework.run_folder import RunFolder
+from framework.runs import exit_codes
+from framework.runs.folder import RunFolder
+from framework.runs.metrics import was_clipped
 
 POLICIES = {
     **{name: [f"optimizer/clip={name}"] for name in ("fixed", "adaptive", "none", "reference", "zclip")},

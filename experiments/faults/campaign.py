@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import framework
 from experiments.faults.injection import KINDS, MOMENTS, injecting
 from experiments.harness import markdown
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 
 STEPS, TIMEOUT_S = 7, 8
 COMMON = [

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from framework import Callback, Trainer
 from framework.checkpoints import files
-from framework.optim import holdings
+from framework.distributed import sharded_parameters
 from framework.pipeline.stage import Stage
-from framework.trainer.worker import Worker
+from framework.worker.worker import Worker
 
 KINDS = "SIGKILL", "SIGSTOP", "exception"
 MOMENTS = "forward", "backward", "reduction", "optimizer", "save"
@@ -32,7 +32,7 @@ class FaultyAdamW(torch.optim.AdamW):
         self._before(Worker, "serve", lambda worker, command: self._now.update(command.fields, rank=worker._site.rank))
         self._before(Stage, "_forward", lambda *_: self._strike("forward"))
         self._before(Stage, "_backward", lambda *_: self._strike("backward"))
-        self._before(holdings, "_sum", lambda *_: self._strike("reduction"))
+        self._before(sharded_parameters, "_sum", lambda *_: self._strike("reduction"))
         self._before(files, "digest", lambda file: ".partial" in str(file) and self._strike("save"))
 
     def step(self) -> None:

@@ -12,11 +12,11 @@ from experiments.gpu.results import Results, used_gb
 from experiments.gpu.workloads import ALIKE, STEPS, Model, Samples, Suite
 from experiments.harness import Speed
 from experiments.speed.trl_side import train
-from framework.config import compose, read_settings, resolve
 from framework.data.dataset import load_dataset
 from framework.data.sources import find_sources
-from framework.model.source import find_model
-from framework.model.tokenizer import load_tokenizer
+from framework.launch.config import compose, read_settings, resolve
+from framework.model.hf.source import find_model
+from framework.model.hf.tokenizer import load_tokenizer
 
 
 def measure_speed(results: Results, suite: Suite, model: Model) -> None:
@@ -33,7 +33,7 @@ def _fastest(results: Results, model: Model, samples: Samples) -> dict[str, Any]
     tokenizer = load_tokenizer(source)
     dataset = load_dataset(settings.data, find_sources(settings.data), tokenizer, settings.data.max_length)
     rows = [
-        {"input_ids": tokens.tolist(), "mask": mask.astype(int).tolist()} for tokens, mask in dataset.parts["train"]
+        {"input_ids": tokens.tolist(), "mask": mask.astype(int).tolist()} for tokens, mask in dataset.splits["train"]
     ]
     steps = [rows[step * samples.batch_size :][: samples.batch_size] for step in range(STEPS)]
 

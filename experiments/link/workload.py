@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import framework
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 
 VALIDATION_SAMPLES = 48
 _EVALUATION = "callbacks=[evaluate]", "callbacks.evaluate.before=false"

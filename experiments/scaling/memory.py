@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from experiments.harness import HORSESHOE, markdown, measure, read_lines
-from framework.model.vocabulary import Table
-from framework.optim.holdings import Holdings
+from framework.distributed.sharded_parameters import ShardedParameters
+from framework.model.nn.vocab_embedding import Table
 
 COMMON = ["parallelism.dp=2", "parallelism.microbatches=2", "trainer.batch_size=4", "trainer.steps=4", "callbacks=[]"]
 GROUPS = {
@@ -32,22 +32,22 @@ class WeighingAdamW(torch.optim.AdamW):
         super().__init__(params, **settings)
         if not (dist.is_initialized() and dist.get_rank() == 1):
             return
-        sum_gradients = Holdings.sum_gradients
+        reduce_gradients = ShardedParameters.reduce_gradients
 
-        def weigh_first(holdings: Holdings) -> None:
+        def weigh_first(params: ShardedParameters) -> None:
             tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter)]
             tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
             storages = {storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}
             storages.pop(0, None)  # of the meta device
-            for table in holdings._model.modules():
+            for table in params._model.modules():
                 if isinstance(table, Table) and table._room is not None:  # Logits are activations.
                     del storages[table._room.data_ptr()]
             del tensors
             peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{os.getpid()}/status").read_text())
             Path(to).write_text(json.dumps([sum(storages.values()), int(peak[1]) * 1024]))
-            sum_gradients(holdings)
+            reduce_gradients(params)
 
-        Holdings.sum_gradients = weigh_first
+        ShardedParameters.reduce_gradients = weigh_first
 
 
 def run(overrides: list[str]) -> tuple[int, int, float]:

@@ -19,19 +19,19 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from experiments.schedules.workload import MICROBATCHES, PP, common_overrides
-from framework.config import compose, resolve
 from framework.data.batches import IGNORED, pack
-from framework.launch.crew import Crew
+from framework.launch.config import compose, resolve
+from framework.launch.launcher_group import LauncherGroup
 from framework.launch.preparation import prepare
-from framework.launch.process import take_seat
+from framework.launch.process import bind_device
 from framework.launch.rendezvous import LocalRendezvous
 from framework.link.frames import Frame
 from framework.optim import norms
-from framework.run_folder import Identity, RunFolder
+from framework.runs.folder import Identity, RunFolder
 from framework.schedules import Costs, OneFOneB
 from framework.schedules.actions import format_order
 from framework.trainer.job import Job
-from framework.trainer.rank import Rank
+from framework.worker.rank import Rank
 
 CPU = torch.device("cpu")
 
@@ -47,12 +47,12 @@ class FixedShape(nn.Module):
         return self.chunk(inputs.squeeze(0), [inputs.shape[1]])[None]
 
 
-def work(rank: int, job: Job, meeting: Path, pairs: int) -> None:
-    take_seat(job.ranks.seats[rank], job.settings.seed)
-    worker = Rank.join(job.ranks, rank, LocalRendezvous(meeting, job.settings.trainer.timeout_s)).worker
+def work(rank: int, job: Job, rendezvous: Path, pairs: int) -> None:
+    bind_device(job.ranks.assignments[rank], job.settings.seed)
+    worker = Rank.join(job.ranks, rank, LocalRendezvous(rendezvous, job.settings.trainer.timeout_s)).worker
     worker.serve(Frame("load", {"step": 0, "initial": True}))
-    model, packed = worker.model, pack(list(job.dataset.parts["train"]), MICROBATCHES)
-    counted = [holding.master for holding in worker.holdings.values() if holding.counted]
+    model, packed = worker.model, pack(list(job.dataset.splits["train"]), MICROBATCHES)
+    counted = [param.master for param in worker.params.values() if param.counted]
     data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}
     order = format_order(OneFOneB(2).order(MICROBATCHES, Costs.from_forward([1, 1])))
 
@@ -71,11 +71,11 @@ def work(rank: int, job: Job, meeting: Path, pairs: int) -> None:
     def theirs() -> None:
         tokens, targets = (tensor.view(MICROBATCHES, -1) for tensor in data.values())
         schedule.step(*([] if rank else [tokens]), target=targets if rank else None, return_outputs=False)
-        worker.holdings.sum_gradients()
+        worker.params.reduce_gradients()
         dist.all_reduce(norms.statistics(counted, 2.0, CPU))
 
     def timed(step: Callable[[], None]) -> tuple[float, float]:
-        worker.updater.discard()
+        worker.optimizer.discard()
         dist.barrier()
         started = time.perf_counter()
         step()
@@ -102,6 +102,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         config = resolve(compose([*common_overrides(scratch), *PP]))
-        preparation = prepare(config, RunFolder(scratch), Identity("pp"), Crew())
-        _, prepared = preparation.jobs(preparation.settings.parallelism, Crew())
+        preparation = prepare(config, RunFolder(scratch), Identity("pp"), LauncherGroup())
+        _, prepared = preparation.jobs(preparation.settings.parallelism, LauncherGroup())
         torch.multiprocessing.start_processes(work, (prepared, scratch, pairs), 2, start_method="forkserver")

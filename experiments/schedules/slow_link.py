@@ -11,8 +11,8 @@ from pathlib import Path
 from experiments.harness import HORSESHOE, markdown, measure, read_lines
 from experiments.schedules.workload import LDT, PP, SAMPLE_TOKENS, common_overrides
 from framework import Callback, Trainer
+from framework.protocol.step_statistics import slowest, timings
 from framework.schedules.simulator import simulate
-from framework.trainer.tallies import slowest, timings
 
 WARM_UP_STEPS = 2
 PREDICT = "+callbacks.predict._target_=experiments.schedules.slow_link.Predict"
@@ -25,7 +25,7 @@ class Predict(Callback):
         topology, spans = trainer.job.ranks.placement.topology, trainer.engine.trace()
         ranks = [[span for span in spans if span.rank == rank] for rank in range(topology.ranks)]
         seconds = slowest([timings(own, topology.stages) for own in ranks])
-        costs = replace(trainer.dispatcher.costs(SAMPLE_TOKENS), update=seconds.update)
+        costs = replace(trainer.planner.costs(SAMPLE_TOKENS), update=seconds.update)
         order = [[span.action for span in own if span.action] for own in ranks]
         trainer.metrics["predicted_seconds"] = simulate(order, topology, costs).step_seconds
         trainer.metrics["cloud_forward_seconds"] = costs.forward[1]

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from framework.model.source import find_model
-from framework.model.tokenizer import load_tokenizer
+from framework.model.hf.source import find_model
+from framework.model.hf.tokenizer import load_tokenizer
 from framework.settings import ModelSettings
 
 MODEL, MICROBATCHES, SAMPLE_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 72

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 import framework
-from framework.pipeline.gauge import peak_flops
+from framework.pipeline.peak_flops import peak_flops
 from framework.schedules.spans import NORM
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from framework.audit.crossings import Crossings
 from framework.data.batches import IGNORED, Packed
-from framework.model.architecture import EMBEDDING, HEAD
+from framework.model.spec.architecture import EMBEDDING, HEAD
 
 _RIDGE = 1e-3
 """Of the mean variance of the features."""

@@ -13,12 +13,12 @@ from torch import Tensor
 from framework.data.batches import IGNORED, Packed
 from framework.link.codecs import Codec
 from framework.link.noise import Noise
-from framework.model.architecture import EMBEDDING, StageLayers
-from framework.model.chunk import ChunkOptions
-from framework.model.inventory import Inventory
-from framework.model.microbatch import Microbatch
-from framework.model.rank_model import RankModel
-from framework.model.weights import Initializer
+from framework.model.hf.weights import Initializer
+from framework.model.nn.chunk import ChunkOptions
+from framework.model.nn.microbatch import Microbatch
+from framework.model.nn.rank_model import RankModel
+from framework.model.spec.architecture import EMBEDDING, StageLayers
+from framework.model.spec.parameter_index import ParameterIndex
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ class LastCut:
 
 @dataclass(frozen=True)
 class Crossings:
-    inventory: Inventory
+    param_index: ParameterIndex
     initial: Initializer
     codec: Codec
     noise: Noise
     device: torch.device
 
     def table(self, name: str) -> Tensor:
-        return self.initial(name if name in self.inventory else EMBEDDING).to(self.device, torch.float32)
+        return self.initial(name if name in self.param_index else EMBEDDING).to(self.device, torch.float32)
 
     @torch.no_grad()
     def first_cut(self, microbatches: Sequence[Packed], layers: int) -> list[Tensor]:
@@ -53,7 +53,7 @@ class Crossings:
 
     def last_cut(self, microbatches: Sequence[Packed], received: Sequence[Tensor], first: int, last: int) -> LastCut:
         """`received` is the first cut. The edge holds so many `first` and `last` layers."""
-        total, hidden = self.inventory.architecture.num_layers, list(received)
+        total, hidden = self.param_index.architecture.num_layers, list(received)
         for layer in range(first, total - last):
             cloud = self._load(StageLayers(range(layer, layer + 1), False, False)).chunks[0]
             with torch.no_grad():
@@ -78,7 +78,7 @@ class Crossings:
     def _load(self, part: StageLayers) -> RankModel:
         group = dist.group.WORLD
         assert group is not None
-        model = RankModel(self.inventory, {0: part}, ChunkOptions(self.device, group, group))
+        model = RankModel(self.param_index, {0: part}, ChunkOptions(self.device, group, group))
         model.to_empty(device=self.device).requires_grad_(False).eval()
         for name, module, attribute in model.owners():
             module.get_parameter(attribute).copy_(self.initial(name))

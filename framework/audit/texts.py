@@ -9,7 +9,7 @@ import numpy as np
 
 from framework.data.batches import IGNORED, Packed, pack
 from framework.data.samples import Sample
-from framework.model.tokenizer import Tokenizer
+from framework.model.hf.tokenizer import Tokenizer
 
 _WINDOW, _MICROBATCH_TOKENS = 128, 768
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from framework.data.dataset import PART_NAMES
-from framework.display.tables import number, placement_table, table
-from framework.metrics import was_clipped, was_dropped
+from framework.data.dataset import SPLIT_NAMES
+from framework.protocol.job import ELSEWHERE, DeviceAssignment
+from framework.reports.tables import number, placement_table, table
+from framework.runs.metrics import was_clipped, was_dropped
 from framework.settings import Count
-from framework.terminal import console, printable, short_path
+from framework.system.terminal import console, printable, short_path
 from framework.trainer.callback import Callback
-from framework.trainer.job import ELSEWHERE, Seat
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 
 class Console(Callback):
@@ -38,12 +38,18 @@ class Console(Callback):
         say(printable(f"Data   {samples}\n       {layout}"))
         for warning in job.dataset.warnings():
             say(printable(f"       {warning}"), style="yellow")
-        packing = f", in microbatches of up to about {trainer.dispatcher.microbatch_tokens:,} tokens"
+        packing = f", in microbatches of up to about {trainer.planner.microbatch_tokens:,} tokens"
         packing *= job.settings.parallelism.microbatches == "auto"
         say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples{packing}\n")
-        seats = [_seats(job.ranks.seats[rank] for rank in block.ranks) for block in job.ranks.placement.grid.blocks]
+        assignments = [
+            _assignments(job.ranks.assignments[rank] for rank in block.ranks)
+            for block in job.ranks.placement.grid.blocks
+        ]
         precisions = {rank.get("rank"): str(rank.get("precision")) for rank in trainer.engine.ranks}
-        columns = {"device": seats, "precision": [precisions.get(b.first, "") for b in job.ranks.placement.grid.blocks]}
+        columns = {
+            "device": assignments,
+            "precision": [precisions.get(b.first, "") for b in job.ranks.placement.grid.blocks],
+        }
         say(placement_table(job.ranks.placement, columns), "")
         self._started = time.monotonic()
         self._bar.update(self._task, total=trainer.total_steps or None, completed=trainer.step)
@@ -66,7 +72,7 @@ class Console(Callback):
             self._console.print(f"step {step}/{trainer.total_steps}  {line}{verdict}")
 
     def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
-        line = f"evaluating: {done:,} of {total:,} {PART_NAMES[part]} samples"
+        line = f"evaluating: {done:,} of {total:,} {SPLIT_NAMES[part]} samples"
         self._bar.update(self._task, description=line)
         if done and not self._console.is_terminal:
             self._console.print(line)
@@ -82,7 +88,10 @@ class Console(Callback):
         say = self._console.print
         if summary["status"] != "failed":
             losses = [
-                [PART_NAMES[part], *(number(summary[when].get(f"{part}/loss"), ".3f") for when in ("initial", "final"))]
+                [
+                    SPLIT_NAMES[part],
+                    *(number(summary[when].get(f"{part}/loss"), ".3f") for when in ("initial", "final")),
+                ]
                 for part in ("val", "test")
                 if f"{part}/loss" in summary["final"]
             ]
@@ -98,8 +107,8 @@ class Console(Callback):
             say(printable(f"{name:<11} {where}"))
 
 
-def _seats(seats: Iterable[Seat]) -> str:
-    devices, threads = zip(*((seat.device, seat.threads) for seat in seats), strict=True)
+def _assignments(assignments: Iterable[DeviceAssignment]) -> str:
+    devices, threads = zip(*((assignment.device, assignment.threads) for assignment in assignments), strict=True)
     if ELSEWHERE in devices:
         return ELSEWHERE
     return f"{' '.join(dict.fromkeys(devices))}, {max(threads)} thread{'s' * (max(threads) > 1)}"

@@ -7,7 +7,7 @@ from framework.settings import Count
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 
 @dataclass

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from framework.errors import BadState
 from framework.settings import Count
-from framework.terminal import complain
+from framework.system.terminal import print_problem
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 _NOTHING = "nothing to compare: in this layout, no two ranks hold the same weights"
 
@@ -28,9 +28,9 @@ class Parity(Callback):
 
     def before_training(self, trainer: Trainer) -> None:
         placement = trainer.job.ranks.placement
-        if not any(map(placement.has_copies, placement.inventory)):
+        if not any(map(placement.has_copies, placement.param_index)):
             trainer.results["Parity"] = _NOTHING
-            complain(f"The parity callback has {_NOTHING}.", "Warning")
+            print_problem(f"The parity callback has {_NOTHING}.", "Warning")
 
     def after_step(self, trainer: Trainer) -> None:
         if trainer.step % self.every == 0:
@@ -46,7 +46,7 @@ class Parity(Callback):
         placement = trainer.job.ranks.placement
         copies: defaultdict[tuple[str, object], dict[int, str]] = defaultdict(dict)
         for name, rank, digest in trainer.engine.hashes():
-            copies[name, placement.piece(name, rank)][rank] = digest
+            copies[name, placement.shard(name, rank)][rank] = digest
         faults = [(name, digests) for (name, _), digests in copies.items() if len(set(digests.values())) > 1]
         if faults:
             name, digests = faults[0]
@@ -64,7 +64,7 @@ class Parity(Callback):
             return
         self._steps.add(trainer.step)
         trainer.metrics["parity/parameters"] = compared = len({name for name, _ in copies})
-        total = len(placement.inventory)
+        total = len(placement.param_index)
         trainer.results["Parity"] = (
             f"the copies of {compared} of {total} parameters agreed at {len(self._steps)} "
             f"step{'s' * (len(self._steps) > 1)}, the last being {trainer.step}"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from framework.data.samples import Sample
-from framework.run_folder import SAMPLES
+from framework.runs.folder import SAMPLES
 from framework.settings import Count
-from framework.terminal import console, printable
+from framework.system.terminal import console, printable
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Samples(Callback):
 
     def _ask(self, trainer: Trainer) -> list[tuple[str, str, str]]:
         """Each prompt, what the data has next, and what the model says. Without validation data, of training data."""
-        parts, tokenizer = trainer.job.dataset.parts, trainer.tokenizer
+        parts, tokenizer = trainer.job.dataset.splits, trainer.tokenizer
         samples = parts.get("val") or parts["train"]
         prompts, expected = zip(*(_cut(samples[n]) for n in range(min(self.count, len(samples)))), strict=True)
         triples = zip(prompts, expected, trainer.generate(prompts, self.max_tokens), strict=True)

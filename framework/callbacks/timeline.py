@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from framework.schedules.spans import Span
 from framework.settings import Count
-from framework.terminal import short_path
+from framework.system.terminal import short_path
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 
 class Timeline(Callback):
@@ -38,7 +38,7 @@ class Timeline(Callback):
         self._earlier = {step: [Span(*span) for span in spans] for step, spans in state["steps"]}
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
-        from framework.display.timeline import draw_timeline, write_trace
+        from framework.reports.timeline import draw_timeline, write_trace
 
         if self._steps:
             placement, step, picture = (trainer.job.ranks.placement, max(self._steps), trainer.folder / "timeline.png")

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from framework import exit_codes
-from framework.display.tracking import Tracking, end_run, start_run
+from framework.reports.tracking import Tracking, end_run, start_run
+from framework.runs import exit_codes
 from framework.settings import flatten
-from framework.terminal import complain
+from framework.system.terminal import print_problem
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 _SUMMARIES = {
     "val/loss": "last,min",
@@ -71,4 +71,4 @@ class Wandb(Tracking, Callback):
             yield
         except Exception as error:
             self._run = None
-            complain(f"W&B has failed, so the rest is in metrics.jsonl only: {error!r}", "Warning")
+            print_problem(f"W&B has failed, so the rest is in metrics.jsonl only: {error!r}", "Warning")

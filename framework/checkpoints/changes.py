@@ -6,7 +6,7 @@ from typing import Any
 
 from framework.components import checked
 from framework.errors import UserError
-from framework.model.architecture import TRAINING_ONLY, Architecture
+from framework.model.spec.architecture import TRAINING_ONLY, Architecture
 from framework.settings import flatten
 
 _FIXED = {

@@ -25,11 +25,11 @@ def step_name(step: int) -> str:
     return f"step-{step:06}"
 
 
-def rescue_name(attempt: str, step: int) -> str:
+def emergency_name(attempt: str, step: int) -> str:
     return f"rescue-{attempt}-{step:06}"
 
 
-def is_rescue(name: str) -> bool:
+def is_emergency(name: str) -> bool:
     return name.startswith("rescue")
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.checkpoints import files
+from framework.checkpoints.directory import CheckpointDirectory
 from framework.checkpoints.files import Damaged
-from framework.checkpoints.folders import Folders
-from framework.checkpoints.record import Record, checkpoints_in
+from framework.checkpoints.metadata import CheckpointMetadata, checkpoints_in
 from framework.errors import UserError
-from framework.run_folder import Identity, RunFolder
+from framework.runs.folder import Identity, RunFolder
 from framework.settings import TrainerSettings
 
 
@@ -17,7 +17,7 @@ from framework.settings import TrainerSettings
 class Resume:
     """Where to look. A run's own checkpoints always count, since it may be started again after a failure."""
 
-    folders: dict[str, Folders]
+    folders: dict[str, CheckpointDirectory]
     """By site."""
     origin: RunFolder | None = None
     """The other run that it goes on from."""
@@ -34,12 +34,12 @@ class Resume:
         own, others = self.folders[site].own, self.folders[site].others
         found = [path for root in (own, *(() if self.only else others)) for path in checkpoints_in(root)]
         found = list(dict.fromkeys([*found, *filter(None, [self.only])]))
-        return sorted(found, key=lambda path: (-_step(path), files.is_rescue(path.name)))
+        return sorted(found, key=lambda path: (-_step(path), files.is_emergency(path.name)))
 
-    def records(self, site: str) -> Iterator[tuple[Path, Record | Damaged]]:
+    def records(self, site: str) -> Iterator[tuple[Path, CheckpointMetadata | Damaged]]:
         for path in self.candidates(site):
             try:
-                record = Record.read(path)
+                record = CheckpointMetadata.read(path)
             except Damaged as error:
                 yield path, error
                 continue
@@ -59,13 +59,13 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity
         given = asked
     required = asked is not None or given != folder.path
     origin, only, origin_id, known = RunFolder(given), None, run_id, {}
-    if origin.holds_a_run:
+    if origin.has_run:
         origin_id, known = origin.identity().id, origin.checkpoints().get("folders", {})
     elif required:
         only = given.parent if (given / files.TRAINER).exists() else given
         content = _given_record(only, given).content
         homes = (RunFolder(path) for path in (only.parent.parent, Path(content["run_folder"])))
-        origin = next((run for run in homes if run.holds_a_run and run.identity().id == content["run_id"]), origin)
+        origin = next((run for run in homes if run.has_run and run.identity().id == content["run_id"]), origin)
         origin_id, known = content["run_id"], content["folders"]
         if origin == folder and _step(only) < max(map(_step, checkpoints_in(only.parent))):
             raise UserError(
@@ -74,7 +74,7 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity
             )
 
     folders = _folders(settings, (folder, run_id), (origin, origin_id), only, known)
-    other = origin if origin != folder and origin.holds_a_run else None
+    other = origin if origin != folder and origin.has_run else None
     return Resume(folders, other, (run_id, origin_id), only, required, forks=bool(identity.sweep or only))
 
 
@@ -84,7 +84,7 @@ def _folders(
     origin: tuple[RunFolder, str],
     only: Path | None,
     known: dict[str, str],
-) -> dict[str, Folders]:
+) -> dict[str, CheckpointDirectory]:
     """By site. A run comes with its id, and `known` is where the origin is on record as having saved."""
 
     def root(base: str | None, run: RunFolder, run_id: str) -> Path:
@@ -95,13 +95,13 @@ def _folders(
     far = [root(settings.cloud_checkpoint_dir, *origin)] if settings.cloud_checkpoint_dir else []
     far += [Path(known["cloud"])] if "cloud" in known else []
     home = root(settings.checkpoint_dir, *own)
-    both = cloud = Folders(home, (*near, *far))
+    both = cloud = CheckpointDirectory(home, (*near, *far))
     if settings.cloud_checkpoint_dir:
-        cloud = Folders(root(settings.cloud_checkpoint_dir, *own), tuple(far))
-    return {"edge": Folders(home, tuple(near)), "cloud": cloud, "local": both}
+        cloud = CheckpointDirectory(root(settings.cloud_checkpoint_dir, *own), tuple(far))
+    return {"edge": CheckpointDirectory(home, tuple(near)), "cloud": cloud, "local": both}
 
 
-def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> Folders:
+def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> CheckpointDirectory:
     """Of a cloud with a command of its own. Each holds a folder for every run that an edge has brought.
 
     That command gets a new run folder each time, so it also looks in the run folders beside its own.
@@ -112,16 +112,16 @@ def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> Folders:
     asked = [RunFolder(path).checkpoint_root for path in filter(None, [asked_for(settings)])]
     beside = folder.path.parent.glob(f"*/{folder.checkpoint_root.name}")
     bases = [*chosen, folder.checkpoint_root, *asked, *beside]
-    return Folders(bases[0], tuple(bases[1:]))
+    return CheckpointDirectory(bases[0], tuple(bases[1:]))
 
 
-def _given_record(folder: Path, given: Path) -> Record:
+def _given_record(folder: Path, given: Path) -> CheckpointMetadata:
     if not files.NAME.fullmatch(folder.name) or not folder.is_dir():
         raise UserError(
             f"trainer.resume={given} is neither a run folder nor a checkpoint, such as RUN/checkpoints/step-000100."
         )
     try:
-        return Record.read(folder)
+        return CheckpointMetadata.read(folder)
     except Damaged as error:
         raise UserError(
             f"trainer.resume={given} is damaged: {error}. Name its run folder to get the one before."

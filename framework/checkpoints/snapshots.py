@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from framework.checkpoints.parts import State, on_host
+from framework.checkpoints.shard_files import State, on_host
 
 
 class Snapshots:
@@ -31,7 +31,9 @@ class Snapshots:
             yield
             self._live = {step: states}
 
-    def rescue(self, file_of: Callable[[int], Path], write: Callable[[Path, int, dict[str, State]], None]) -> None:
+    def emergency_save(
+        self, file_of: Callable[[int], Path], write: Callable[[Path, int, dict[str, State]], None]
+    ) -> None:
         """Uses no collective. Ranks that hold the same pieces have the same file, and the first to come writes it."""
         with self._lock:
             live = {step: states() for step, states in self._live.items()}

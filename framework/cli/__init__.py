@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from framework import exit_codes
+from framework.cli.errors import report_error
 from framework.errors import HorseshoeError, Terminated, UserError
+from framework.runs import exit_codes
 
 COMMANDS = {
     "train": "Train, or sweep with --multirun. `python run.py` is the same.",
@@ -41,21 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             raise UserError(f"There is no command {command!r}. There are: {', '.join(COMMANDS)}.")
         sys.exit(import_module(f"framework.cli.{command}").main(rest))
     except HorseshoeError as error:
-        sys.exit(report(error))
+        sys.exit(report_error(error))
     except KeyboardInterrupt as interruption:
         print(str(interruption) or "\nInterrupted.", file=sys.stderr)
         sys.exit(exit_codes.of_signal(signal.SIGTERM if isinstance(interruption, Terminated) else signal.SIGINT))
     except BrokenPipeError:  # as in `horseshoe data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(exit_codes.of_signal(signal.SIGPIPE))
-
-
-def report(error: HorseshoeError, aloud: bool = True) -> int:
-    """Prints the error, and returns the exit code that goes with it."""
-    from framework.terminal import complain, printable
-
-    if aloud:
-        for rank_traceback in getattr(error, "__notes__", ()):
-            print(printable(rank_traceback), file=sys.stderr)
-        complain(error)
-    return exit_codes.MISTAKE if isinstance(error, UserError) else exit_codes.FAILED

@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from framework.audit.texts import Truth, microbatches, unrelated_samples
-from framework.balance import place
 from framework.cli.overrides import parser_with_overrides, picture, settings_from
 from framework.components import build
 from framework.data.batches import IGNORED, epoch_order
 from framework.data.dataset import load_dataset
-from framework.display.tables import table
 from framework.errors import UserError
 from framework.launch.checks import check_settings, checked_weight_files
-from framework.model.tokenizer import Tokenizer, load_tokenizer
+from framework.layout.balance import place
+from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
+from framework.reports.tables import table
 from framework.settings import NoPeft
-from framework.terminal import complain, console, printable
+from framework.system.terminal import console, print_problem, printable
 
 COLUMNS = {
     "probe": "text, by a learned probe",
@@ -42,8 +42,8 @@ def main(arguments: Sequence[str]) -> int:
     tokenizer = load_tokenizer(model)
     dataset = load_dataset(settings.data, checked.data, tokenizer, model.architecture.max_sequence_length)
     samples, layers = (
-        dataset.parts["train"],
-        place(model.inventory, topology, settings.parallelism, dataset.workload).layers,
+        dataset.splits["train"],
+        place(model.param_index, topology, settings.parallelism, dataset.workload).layers,
     )
     data = microbatches([samples[number] for number in epoch_order(len(samples), settings.seed, 0)[: options.samples]])
     unrelated = microbatches(unrelated_samples(tokenizer, options.practice_tokens, _read(options.practice_text)))
@@ -57,12 +57,12 @@ def main(arguments: Sequence[str]) -> int:
     from framework.audit.crossings import Crossings, alone
     from framework.link.codecs import Codec
     from framework.link.noise import Noise
-    from framework.model.weights import initializer
+    from framework.model.hf.weights import initializer
     from framework.reports.leakage import draw_leakage
 
     on_gpu = settings.trainer.device != "cpu" and torch.cuda.is_available()
     crossings = Crossings(
-        model.inventory,
+        model.param_index,
         initializer(model, checked_weight_files(model), settings.seed),
         build(Codec, settings.link.codec, "link.codec"),
         Noise(settings.link.noise, samples.fingerprint()),
@@ -71,7 +71,9 @@ def main(arguments: Sequence[str]) -> int:
     say(printable(f"Model  {model.name}"))
     say(f"Text   {truth.counted.sum():,} tokens, without the opening that all samples share")
     if options.practice_tokens < (enough := 16 * model.architecture.hidden_size):
-        complain(f"With so little practice the probes understate. Give --practice-tokens {enough} or more.", "Warning")
+        print_problem(
+            f"With so little practice the probes understate. Give --practice-tokens {enough} or more.", "Warning"
+        )
     guesses = {}
     with alone():
         for cut in cuts:

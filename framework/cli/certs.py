@@ -6,7 +6,7 @@ from pathlib import Path
 
 from framework.errors import UserError
 from framework.link.certificates import issue, write_credentials
-from framework.terminal import console, printable
+from framework.system.terminal import console, printable
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework.display.tracking import Tracking
 from framework.reports.comparison import Comparison
+from framework.reports.tracking import Tracking
 
 
 def main(arguments: Sequence[str]) -> int:

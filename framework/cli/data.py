@@ -8,20 +8,20 @@ import numpy as np
 from rich.text import Text
 
 from framework.cli.overrides import parser_with_overrides, settings_from
-from framework.data.dataset import PART_NAMES, load_dataset
-from framework.data.samples import Sample, Samples
+from framework.data.dataset import SPLIT_NAMES, load_dataset
+from framework.data.samples import Sample, TokenizedSamples
 from framework.data.sources import find_sources
 from framework.errors import UserError
-from framework.model.source import find_model
-from framework.model.tokenizer import Tokenizer, load_tokenizer
-from framework.terminal import complain, console, printable
+from framework.model.hf.source import find_model
+from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
+from framework.system.terminal import console, print_problem, printable
 
 _BINS, _BAR = 10, 40
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = parser_with_overrides("data", __doc__)
-    parser.add_argument("--part", choices=PART_NAMES, default="train")
+    parser.add_argument("--part", choices=SPLIT_NAMES, default="train")
     parser.add_argument("--samples", type=int, metavar="N", help="how many to show; default: 3, or all with --json")
     parser.add_argument("--json", action="store_true", help="print each sample's token ids and mask, one a line")
     options = parser.parse_intermixed_args(arguments)
@@ -31,11 +31,11 @@ def main(arguments: Sequence[str]) -> int:
     sources, model = find_sources(settings.data), find_model(settings.model)
     tokenizer = load_tokenizer(model)
     dataset = load_dataset(settings.data, sources, tokenizer, model.architecture.max_sequence_length)
-    if (samples := dataset.parts.get(options.part)) is None:
-        raise UserError(f"This run has no {PART_NAMES[options.part]} data. Set data.{options.part}_path.")
+    if (samples := dataset.splits.get(options.part)) is None:
+        raise UserError(f"This run has no {SPLIT_NAMES[options.part]} data. Set data.{options.part}_path.")
 
     for warning in dataset.warnings():
-        complain(warning, "Note")
+        print_problem(warning, "Note")
     if options.json:
         for tokens, mask in itertools.islice(samples, options.samples):
             print(json.dumps({"input_ids": tokens.tolist(), "mask": mask.astype(int).tolist()}))
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _lengths(samples: Samples) -> Iterator[str]:
+def _lengths(samples: TokenizedSamples) -> Iterator[str]:
     lengths = samples.lengths
     yield (
         f"{lengths.sum():,} tokens, of which {samples.supervised_tokens:,} are supervised. A sample has "

@@ -12,22 +12,22 @@ from importlib import metadata
 import psutil
 import torch
 
-from framework import exit_codes
 from framework.cli.overrides import parser_with_overrides, settings_from
-from framework.devices import gpu_bytes, is_gpu_with_bf16
-from framework.display.tables import amount, table
+from framework.distributed.precision import Precision
 from framework.launch.checks import check_device
-from framework.launch.children import warm_up
+from framework.launch.children import start_fork_server
 from framework.launch.collectives import try_collectives
-from framework.model.architecture import Architecture
+from framework.model.hf.source import find_model
 from framework.model.ops.kernels import FAST, REFERENCE, Kernels
 from framework.model.ops.selection import CHECK_TOKENS, Comparison, Status, compare, operations_of
 from framework.model.ops.trials import TRIALS, Inputs
-from framework.model.source import find_model
-from framework.optim.precision import Precision
-from framework.pipeline.gauge import fastest, peak_flops
+from framework.model.spec.architecture import Architecture
+from framework.pipeline.peak_flops import fastest, peak_flops
+from framework.reports.tables import amount, table
+from framework.runs import exit_codes
 from framework.settings import Settings
-from framework.terminal import complain, console, printable
+from framework.system.devices import gpu_bytes, is_gpu_with_bf16
+from framework.system.terminal import console, print_problem, printable
 
 _PACKAGES = "horseshoe", "torch", "triton", "megatron-core", "transformers"
 _DEFAULTS = ["trainer.timeout_s=90"]
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     settings = settings_from(options)
     model = find_model(settings.model).architecture
     check_device(settings.trainer)
-    warm_up()
+    start_fork_server()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * (settings.trainer.device != "cpu"))]
     devices = gpus or ["cpu"]
 
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     wrong = [f"the fast {each.operation}" for each in comparisons if each.status is Status.MISMATCH]
     wrong += _show_collectives(devices * 2 if len(devices) == 1 else devices, settings.trainer.timeout_s)
     if wrong:
-        complain(f"Wrong results came from {', '.join(wrong)}. A run replaces such a kernel, but no collective.")
+        print_problem(f"Wrong results came from {', '.join(wrong)}. A run replaces such a kernel, but no collective.")
         return exit_codes.FAILED
     say("\nEverything that can run here is right.")
     return exit_codes.FINISHED

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework.checkpoints.files import TRAINER, Damaged
-from framework.checkpoints.record import Record, checkpoints_at, newest_first, pass_over
+from framework.checkpoints.metadata import CheckpointMetadata, checkpoints_at, newest_first, warn_skipped
 from framework.components import checked
 from framework.errors import UserError
-from framework.model.pieces import Piece
-from framework.model.source import ModelSource, find_model, fingerprint
+from framework.model.hf.source import ModelSource, find_model, fingerprint
+from framework.model.spec.tensor_shard import TensorShard
 from framework.settings import DType, ModelSettings, Peft, Positive
-from framework.terminal import console, printable
+from framework.system.terminal import console, printable
 
 if TYPE_CHECKING:
-    from framework.checkpoints.parts import Parts
-    from framework.model.weights import Initializer
+    from framework.checkpoints.shard_files import ShardReader
+    from framework.model.hf.weights import Initializer
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -42,19 +42,19 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(f"--to {options.to} exists already. Name a new or empty folder.")
     record, source, parts = _newest_whole([found for path in options.checkpoints for found in checkpoints_at(path)])
 
-    from framework.checkpoints.parts import WEIGHT
-    from framework.model.export import export, export_adapter, merged
+    from framework.checkpoints.shard_files import WEIGHT
+    from framework.model.hf.export import export, export_adapter, merged
 
-    if (options.adapter or options.model) and not source.inventory.is_frozen:
+    if (options.adapter or options.model) and not source.param_index.is_frozen:
         raise UserError("This checkpoint has no adapters, so --adapter and --model are not for it.")
-    weights = ((name, parts.read(name, piece, only=WEIGHT)[WEIGHT]) for name, piece in _wholes(source))
+    weights = ((name, parts.read(name, shard, only=WEIGHT)[WEIGHT]) for name, shard in _wholes(source))
     model_files = {file.name: file.read_bytes() for file in record.model_folder.iterdir()}
     try:
         if options.adapter:
             base = replace(source, path=options.model or record.content["config"]["model"]["path"])
             export_adapter(options.to, base, model_files, dict(weights), dtype)
-        elif source.inventory.is_frozen:
-            whole = merged(source.inventory, _frozen_weights(record, options.model), dict(weights))
+        elif source.param_index.is_frozen:
+            whole = merged(source.param_index, _frozen_weights(record, options.model), dict(weights))
             export(options.to, source, model_files, whole, dtype, shard_bytes)
         else:
             export(options.to, source, model_files, weights, dtype, shard_bytes)
@@ -64,25 +64,25 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _newest_whole(folders: Sequence[Path]) -> tuple[Record, ModelSource, "Parts"]:
-    from framework.checkpoints.parts import Parts
+def _newest_whole(folders: Sequence[Path]) -> tuple[CheckpointMetadata, ModelSource, "ShardReader"]:
+    from framework.checkpoints.shard_files import ShardReader
 
     clouds = [folder for folder in folders if not any(folder.glob(f"*/{TRAINER}"))]
     for record in newest_first(folders):
         source, same_step = _source(record), (folder for folder in folders if folder.name == record.name)
-        parts = Parts([*same_step, *clouds], record.content["stamp"])
+        parts = ShardReader([*same_step, *clouds], record.content["stamp"])
         try:
-            for name, piece in _wholes(source):
-                parts.check(name, piece)
+            for name, shard in _wholes(source):
+                parts.check(name, shard)
         except Damaged as error:
-            pass_over(record.folder.parent, error)
+            warn_skipped(record.folder.parent, error)
         else:
             return record, source, parts
     raise UserError("There is no whole checkpoint. If the cloud's part lies elsewhere, name that too.")
 
 
-def _source(record: Record) -> ModelSource:
-    from framework.model.export import NO_FAMILY
+def _source(record: CheckpointMetadata) -> ModelSource:
+    from framework.model.hf.export import NO_FAMILY
 
     if "model_type" not in json.loads((record.model_folder / "config.json").read_bytes()):
         raise UserError(f"This checkpoint cannot be exported: {NO_FAMILY}.")
@@ -90,8 +90,8 @@ def _source(record: Record) -> ModelSource:
     return find_model(ModelSettings(str(record.model_folder), None), peft)
 
 
-def _frozen_weights(record: Record, moved: str | None) -> "Initializer":
-    from framework.model.weights import initializer
+def _frozen_weights(record: CheckpointMetadata, moved: str | None) -> "Initializer":
+    from framework.model.hf.weights import initializer
 
     config = record.content["config"]
     path = moved or config["model"]["path"]
@@ -107,6 +107,6 @@ def _frozen_weights(record: Record, moved: str | None) -> "Initializer":
     return initializer(base, files, config["seed"])
 
 
-def _wholes(source: ModelSource) -> Iterator[tuple[str, Piece]]:
-    for name in source.inventory.trained:
-        yield name, Piece.whole(source.inventory[name].shape)
+def _wholes(source: ModelSource) -> Iterator[tuple[str, TensorShard]]:
+    for name in source.param_index.trained:
+        yield name, TensorShard.whole(source.param_index[name].shape)

@@ -14,17 +14,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from framework.checkpoints.record import checkpoints_at, newest_first
+from framework.checkpoints.metadata import checkpoints_at, newest_first
 from framework.cli.overrides import parser_with_overrides
-from framework.config import compose, resolve
 from framework.errors import UserError
+from framework.launch.config import compose, resolve
 from framework.launch.run import launch
-from framework.run_folder import Identity, RunFolder
-from framework.terminal import printable
+from framework.runs.folder import Identity, RunFolder
+from framework.system.terminal import printable
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from framework.config import compose, read_settings, resolve
+from framework.launch.config import compose, read_settings, resolve
 from framework.settings import Settings
 
 

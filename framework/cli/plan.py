@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from framework.balance import place
 from framework.cli.overrides import parser_with_overrides, picture, settings_from
 from framework.data.dataset import load_dataset
-from framework.display.tables import amount, placement_table
 from framework.errors import UserError
-from framework.forecast import Forecast, Rates, forecast
 from framework.launch.checks import Checked, check_settings
-from framework.launch.seats import assign_seats, this_machine
-from framework.model.tokenizer import load_tokenizer
-from framework.placement import Placement, Workload
+from framework.launch.device_assignment import assign_devices, this_machine
+from framework.launch.forecast import Forecast, Rates, forecast
+from framework.layout.balance import place
+from framework.layout.placement import Placement, Workload
+from framework.model.hf.tokenizer import load_tokenizer
+from framework.reports.tables import amount, placement_table
 from framework.settings import Settings
-from framework.terminal import console, printable
+from framework.system.terminal import console, printable
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     settings = settings_from(options)
     checked = check_settings(settings)
     workload = _workload(options, settings, checked)
-    placement = place(checked.model.inventory, checked.schedule.topology, settings.parallelism, workload)
+    placement = place(checked.model.param_index, checked.schedule.topology, settings.parallelism, workload)
     rates = _rates(options, settings, placement, workload)
     predicted = forecast(settings, checked.schedule, placement, workload, rates)
 
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     _show(predicted, rates)
 
-    from framework.display.timeline import draw_timeline
+    from framework.reports.timeline import draw_timeline
 
     title = f"{predicted.microbatches} microbatches, {predicted.simulation.step_seconds:.3g} s a step, as simulated"
     try:
@@ -97,8 +97,8 @@ def _rates(options: argparse.Namespace, settings: Settings, placement: Placement
     else:
         from framework.launch.probe import probe
 
-        seats = assign_seats(placement, workload, settings.trainer, [this_machine(placement.grid.ranks)])
-        rates = [probe(seats[block.first], settings.precision) for block in placement.grid.blocks]
+        assignments = assign_devices(placement, workload, settings.trainer, [this_machine(placement.grid.ranks)])
+        rates = [probe(assignments[block.first], settings.precision) for block in placement.grid.blocks]
     if options.edge_tflops:
         rates[0] = replace(rates[0], flops=options.edge_tflops * 1e12)
     return rates

@@ -12,14 +12,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from framework import exit_codes
 from framework.components import build, checked
-from framework.display.tracking import Tracking
 from framework.errors import UserError
 from framework.reports.comparison import Comparison
-from framework.run_folder import Identity
+from framework.reports.tracking import Tracking
+from framework.runs import exit_codes
+from framework.runs.folder import Identity
 from framework.settings import LinkSettings
-from framework.terminal import console
+from framework.system.terminal import console
 
 _SWEEPS: ContextVar[list[Path]] = ContextVar("sweeps")
 
@@ -65,7 +65,7 @@ def finish_sweep(folder: Path) -> int:
 def _dismiss_clouds(comparison: Comparison) -> None:
     links = (run.config["link"] for run in comparison.runs if run.config.get("link", {}).get("site") == "edge")
     for link in {link["address"]: link for link in links}.values():
-        from framework.launch.farewells import dismiss
+        from framework.launch.shutdown_notices import dismiss
 
         with suppress(UserError):
             dismiss(checked(LinkSettings, link, "link"))

@@ -18,36 +18,36 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from framework import exit_codes
-from framework.cli import report
+from framework.cli.errors import report_error
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
-from framework.config import CONF, choices, explain, resolve
 from framework.errors import HorseshoeError, Stopped, UserError
-from framework.launch.crew import find_crew, under_torchrun
-from framework.launch.run import launch
-from framework.run_folder import Identity, RunFolder
-from framework.terminal import complain, console, printable, short_path
+from framework.launch.config import CONF, choices, explain, resolve
+from framework.launch.launcher_group import under_torchrun
+from framework.launch.run import find_launcher_group, launch
+from framework.runs import exit_codes
+from framework.runs.folder import Identity, RunFolder
+from framework.system.terminal import console, print_problem, printable, short_path
 
 _PROGRAM = sys.argv[0]
 
 
 def main(arguments: Sequence[str]) -> int:
-    crew = find_crew()
+    launchers = find_launcher_group()
     try:
-        if crew.leads:
+        if launchers.is_leader:
             return _run_hydra(arguments)
         with tempfile.TemporaryDirectory() as scratch:  # Hydra makes folders, and the leader's are the run's.
             return _run_hydra([*arguments, f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"])
     except HorseshoeError as error:
-        return report(error)
+        return report_error(error)
     except Stopped as stopped:
         if stopped.summary["status"] == "finished" and stopped.place.startswith("hydra.run"):
             return exit_codes.FINISHED
-        if crew.leads:
-            complain(f"{stopped} To go on:\n  {_resuming_command(arguments, stopped.place)}", "Stopped")
+        if launchers.is_leader:
+            print_problem(f"{stopped} To go on:\n  {_resuming_command(arguments, stopped.place)}", "Stopped")
         return exit_codes.STOPPED
     finally:
-        crew.leave()
+        launchers.leave()
 
 
 def _run_hydra(arguments: Sequence[str]) -> int:
@@ -71,23 +71,23 @@ def _run_hydra(arguments: Sequence[str]) -> int:
         except Exception as error:
             if not sweeps:
                 raise
-            complain(error)  # A job raised, or a launcher plugin lost it. The others still get compared.
+            print_problem(error)  # A job raised, or a launcher plugin lost it. The others still get compared.
             code = exit_codes.FAILED
-    return (finish_sweep(sweeps[0]) or code) if sweeps and find_crew().leads else code
+    return (finish_sweep(sweeps[0]) or code) if sweeps and find_launcher_group().is_leader else code
 
 
 def _run_job(config: DictConfig) -> tuple[int, float | None]:
-    details, crew = HydraConfig.get(), find_crew()
+    details, launchers = HydraConfig.get(), find_launcher_group()
     folder = RunFolder(Path(details.runtime.output_dir))
     in_sweep, resolved = details.mode == RunMode.MULTIRUN, {}
     identity = job_identity(details) if in_sweep else Identity(folder.path.name, None, list(details.overrides.task))
-    if in_sweep and crew.leads:
+    if in_sweep and launchers.is_leader:
         console().print(printable(f"\nJob {details.job.num}: {identity.name}"), style="bold")
     try:
-        with crew.together():
+        with launchers.together():
             resolved = resolve(config)
         identity.choices.update(choices(resolved))
-        if crew.world_size and resolved.get("parallelism", {}).get("elastic"):
+        if launchers.world_size and resolved.get("parallelism", {}).get("elastic"):
             _check_restartable(resolved, details)
         summary = launch(resolved, folder, identity)
     except Stopped as stopped:
@@ -96,16 +96,16 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
         )
         raise
     except Exception as error:
-        if in_sweep and not folder.holds_a_run:
+        if in_sweep and not folder.has_run:
             with folder.claimed(identity, resolved):
                 folder.write_summary("failed", str(error), None)
         with contextlib.suppress(OSError):
             folder.path.rmdir()  # Hydra made it, and a run that never started has left it empty.
         if not isinstance(error, HorseshoeError):
             raise
-        return report(error, aloud=crew.speaks), None
-    if summary["reason"] and crew.speaks:
-        complain(summary["reason"], "Stopped")
+        return report_error(error, aloud=launchers.prints_errors), None
+    if summary["reason"] and launchers.prints_errors:
+        print_problem(summary["reason"], "Stopped")
     return exit_codes.of_status(summary["status"]), summary["final"].get("val/loss")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from framework.data.samples import Sample, Samples
+from framework.data.samples import Sample, TokenizedSamples
 
 IGNORED = -100
 _DUMMY = Sample(np.zeros(1, np.int64), np.zeros(1, bool))
@@ -17,7 +17,7 @@ class Batches:
 
     def __init__(
         self,
-        samples: Samples,
+        samples: TokenizedSamples,
         batch_size: int,
         seed: int,
         shuffle: bool,

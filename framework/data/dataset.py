@@ -15,23 +15,23 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from framework.data.masks import Renderer
-from framework.data.samples import Samples, write_samples
+from framework.data.samples import TokenizedSamples, write_samples
 from framework.data.sources import Source
 from framework.data.templates import choose_template, knows_chatml
-from framework.data.tokenising import Ledger, SampleMaker
+from framework.data.tokenising import RecordCounts, SampleMaker
 from framework.errors import UserError
-from framework.model.tokenizer import Tokenizer
-from framework.placement import Workload
+from framework.layout.placement import Workload
+from framework.model.hf.tokenizer import Tokenizer
 from framework.settings import DataSettings
 
-PART_NAMES = {"train": "training", "val": "validation", "test": "test"}
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
 class Dataset:
-    parts: Mapping[str, Samples]
+    splits: Mapping[str, TokenizedSamples]
     """`train` and, where there are any, `val` and `test`."""
-    ledgers: Mapping[str, Ledger]
+    record_counts: Mapping[str, RecordCounts]
     """Of the parts that have files of their own."""
     template: str
     template_text: str | dict[str, str]
@@ -39,34 +39,37 @@ class Dataset:
 
     @property
     def workload(self) -> Workload:
-        train = self.parts["train"]
+        train = self.splits["train"]
         return Workload(float(train.lengths.mean()), train.supervised_tokens / int(train.lengths.sum()))
 
     def summary(self) -> dict[str, Any]:
         """The training part's counts, with those of the other parts under their names."""
         parts: dict[str, dict[str, Any]] = {}
-        for part, samples in self.parts.items():
-            parts[part] = {**(vars(self.ledgers[part]) if part in self.ledgers else {}), "samples": len(samples)}
+        for part, samples in self.splits.items():
+            parts[part] = {
+                **(vars(self.record_counts[part]) if part in self.record_counts else {}),
+                "samples": len(samples),
+            }
             if part != "train":
-                parts[part]["also_in_training"] = samples.count_shared_with(self.parts["train"])
+                parts[part]["also_in_training"] = samples.count_shared_with(self.splits["train"])
         return {**parts.pop("train"), **parts}
 
     def describe(self) -> list[str]:
-        counts = ", ".join(f"{len(samples):,} {PART_NAMES[part]}" for part, samples in self.parts.items())
-        train = self.ledgers["train"]
+        counts = ", ".join(f"{len(samples):,} {SPLIT_NAMES[part]}" for part, samples in self.splits.items())
+        train = self.record_counts["train"]
         unused = f"; columns not used: {', '.join(train.unused_columns)}" if train.unused_columns else ""
         return [f"{counts} samples", f"{'; '.join(train.layouts)}{unused}; chat template: {self.template}"]
 
     def warnings(self) -> list[str]:
         lines = []
-        for part, ledger in self.ledgers.items():
-            lines += ledger.remarks
-            of_all = f"of {ledger.records:,} {PART_NAMES[part]} records"
-            lines += [f"Dropped {count:,} {of_all}: {reason}." for reason, count in ledger.dropped.items()]
-            lines += [f"{count:,} {of_all}: {note}." for note, count in ledger.notes.items()]
-        for part, samples in self.parts.items():
-            if part != "train" and (shared := samples.count_shared_with(self.parts["train"])):
-                name, count = PART_NAMES[part], f"{shared:,} of {len(samples):,}"
+        for part, counts in self.record_counts.items():
+            lines += counts.remarks
+            of_all = f"of {counts.records:,} {SPLIT_NAMES[part]} records"
+            lines += [f"Dropped {count:,} {of_all}: {reason}." for reason, count in counts.dropped.items()]
+            lines += [f"{count:,} {of_all}: {note}." for note, count in counts.notes.items()]
+        for part, samples in self.splits.items():
+            if part != "train" and (shared := samples.count_shared_with(self.splits["train"])):
+                name, count = SPLIT_NAMES[part], f"{shared:,} of {len(samples):,}"
                 lines.append(f"{count} {name} samples also occur in training, which flatters the {name} loss.")
         return lines
 
@@ -76,24 +79,24 @@ def load_dataset(
 ) -> Dataset:
     template = choose_template(tokenizer, settings.template)
     max_length = min(settings.max_length, model_max_length)
-    recipe = _recipe(settings, tokenizer, max_length)
+    recomputation = _recipe(settings, tokenizer, max_length)
     advice = f"data.template={'chatml' if knows_chatml(tokenizer) else 'plain'}, a template that can"
     cache = Path(settings.cache_dir or platformdirs.user_cache_path("horseshoe") / "samples").expanduser()
 
-    parts, ledgers = {}, {}
+    parts, record_counts = {}, {}
     for part, files in sources.items():
 
         def fill(folder: Path, part: str = part) -> None:
             maker = SampleMaker(Renderer(tokenizer, settings.template_args), settings, max_length, advice)
-            _tokenise(maker, sources[part], PART_NAMES[part], folder)
+            _tokenise(maker, sources[part], SPLIT_NAMES[part], folder)
 
-        key = hashlib.sha256(json.dumps([recipe, [file.fingerprint() for file in files]]).encode()).hexdigest()
+        key = hashlib.sha256(json.dumps([recomputation, [file.fingerprint() for file in files]]).encode()).hexdigest()
         folder = _cached(cache / key[:32], fill)
-        parts[part] = Samples.open(folder)
-        ledgers[part] = Ledger(**json.loads((folder / "ledger.json").read_bytes()))
+        parts[part] = TokenizedSamples.open(folder)
+        record_counts[part] = RecordCounts(**json.loads((folder / "ledger.json").read_bytes()))
     if settings.val_fraction:
         parts = _hold_out(parts.pop("train"), settings.val_fraction) | parts
-    return Dataset(parts, ledgers, template, tokenizer.chat_template)
+    return Dataset(parts, record_counts, template, tokenizer.chat_template)
 
 
 def _recipe(settings: DataSettings, tokenizer: Tokenizer, max_length: int) -> list[Any]:
@@ -140,17 +143,17 @@ def _tokenise(maker: SampleMaker, sources: Sequence[Source], name: str, folder: 
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(f"Tokenising the {name} data", total=None)
         write_samples(folder, maker.samples(sources, lambda records: progress.update(task, completed=records)))
-    ledger = maker.ledger
-    if not ledger.used:
-        reasons = "; ".join(f"{count:,} with {reason}" for reason, count in ledger.dropped.items())
+    counts = maker.counts
+    if not counts.used:
+        reasons = "; ".join(f"{count:,} with {reason}" for reason, count in counts.dropped.items())
         raise UserError(
-            f"No {name} sample is left of the {ledger.records:,} records of {sources[0]}: {reasons}. "
+            f"No {name} sample is left of the {counts.records:,} records of {sources[0]}: {reasons}. "
             "Check the file, data.columns and data.max_length."
         )
-    (folder / "ledger.json").write_text(json.dumps(vars(ledger)))
+    (folder / "ledger.json").write_text(json.dumps(vars(counts)))
 
 
-def _hold_out(samples: Samples, fraction: float) -> dict[str, Samples]:
+def _hold_out(samples: TokenizedSamples, fraction: float) -> dict[str, TokenizedSamples]:
     """The choice does not depend on the run's seed, so that runs of different seeds can be compared."""
     count = max(1, round(fraction * len(samples)))
     if count >= len(samples):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.records import BadRecord
-from framework.model.tokenizer import Tokenizer
+from framework.model.hf.tokenizer import Tokenizer
 
 _ALIAS, _BREAK, PLACEHOLDER = "\ufdd0", "\ufdd1", "\ufdd2"
 _FORBIDDEN = re.compile("[\ufdd0-\ufdd2\ud800-\udfff]")

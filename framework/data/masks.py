@@ -24,7 +24,7 @@ from framework.data.records import Unrenderable
 from framework.data.samples import Sample
 from framework.data.templates import adds_bos
 from framework.errors import UserError
-from framework.model.tokenizer import Tokenizer
+from framework.model.hf.tokenizer import Tokenizer
 
 _RESERVED = "messages", "tools", "tokenize", "add_generation_prompt"
 _PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]

@@ -19,12 +19,12 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Samples:
+class TokenizedSamples:
     folder: Path
     index: np.ndarray
 
     @classmethod
-    def open(cls, folder: Path) -> "Samples":
+    def open(cls, folder: Path) -> "TokenizedSamples":
         return cls(folder, np.fromfile(folder / "index.bin", dtype=_INDEX))
 
     def fingerprint(self) -> str:
@@ -43,9 +43,9 @@ class Samples:
 
     def __reduce__(self) -> tuple[type, tuple[Path, np.ndarray]]:
         """The leader's process maps the files for itself."""
-        return Samples, (self.folder, self.index)
+        return TokenizedSamples, (self.folder, self.index)
 
-    def select(self, chosen: np.ndarray) -> "Samples":
+    def select(self, chosen: np.ndarray) -> "TokenizedSamples":
         return replace(self, index=self.index[chosen])
 
     @property
@@ -56,7 +56,7 @@ class Samples:
     def supervised_tokens(self) -> int:
         return int(self.index["supervised"].sum())
 
-    def count_shared_with(self, other: "Samples") -> int:
+    def count_shared_with(self, other: "TokenizedSamples") -> int:
         return int(np.isin(self.index["digest"], other.index["digest"]).sum())
 
     @cached_property

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from framework.errors import UserError
-from framework.model.tokenizer import Tokenizer
+from framework.model.hf.tokenizer import Tokenizer
 
 # Both built-in templates write tools and their calls as JSON between tags. They differ only in how a turn
 # opens and closes.

@@ -17,7 +17,7 @@ _BATCH_CHARACTERS = 500_000
 
 
 @dataclass
-class Ledger:
+class RecordCounts:
     """`records` is `used` plus all of `dropped`."""
 
     records: int = 0
@@ -36,7 +36,7 @@ class SampleMaker:
     settings: DataSettings
     max_length: int
     template_advice: str
-    ledger: Ledger = field(default_factory=Ledger)
+    counts: RecordCounts = field(default_factory=RecordCounts)
 
     def samples(self, sources: Sequence[Source], on_progress: Callable[[int], None]) -> Iterator[Sample]:
         batch: list[Rendered] = []
@@ -47,7 +47,7 @@ class SampleMaker:
                 characters += len(rendered.text)
                 if characters >= _BATCH_CHARACTERS:
                     yield from self._encode(batch)
-                    on_progress(self.ledger.records)
+                    on_progress(self.counts.records)
                     batch, characters = [], 0
         yield from self._encode(batch)
 
@@ -57,8 +57,8 @@ class SampleMaker:
             try:
                 if layout is None:
                     layout = recognise(record.fields, self.settings.columns)
-                    _add_new(self.ledger.layouts, [str(layout)])
-                    _add_new(self.ledger.remarks, [record.remark] if record.remark else [])
+                    _add_new(self.counts.layouts, [str(layout)])
+                    _add_new(self.counts.remarks, [record.remark] if record.remark else [])
                 yield from self._render_record(record, layout)
             except BadRecord as error:
                 raise UserError(f"{record.where} {error}") from None
@@ -67,15 +67,15 @@ class SampleMaker:
 
     def _render_record(self, record: Record, layout: Layout) -> Iterator[Rendered]:
         picked, unused = layout.pick(record.fields)
-        _add_new(self.ledger.unused_columns, unused)
+        _add_new(self.counts.unused_columns, unused)
         for values in instances(picked):
-            self.ledger.records += 1
+            self.counts.records += 1
             try:
                 if record.dropped:
                     raise Dropped(record.dropped)
                 yield self.renderer.render(to_example(values))
             except Dropped as reason:
-                self.ledger.dropped[str(reason)] += 1
+                self.counts.dropped[str(reason)] += 1
             except Unrenderable as part:
                 if self.settings.unrenderable == "refuse":
                     advice = "" if str(part).startswith("images") else f"{self.template_advice}, or "
@@ -83,18 +83,18 @@ class SampleMaker:
                         f"has {part}, which the chat template cannot render. Set {advice}data.unrenderable=drop "
                         "to leave such records out."
                     ) from None
-                self.ledger.dropped[f"the template cannot render {part}"] += 1
+                self.counts.dropped[f"the template cannot render {part}"] += 1
 
     def _encode(self, batch: Sequence[Rendered]) -> Iterator[Sample]:
         for rendered, sample in zip(batch, self.renderer.encode(batch), strict=True):
             try:
                 samples = self._windows(sample) if rendered.spans is None else [self._fit(sample, rendered.notes)]
             except Dropped as reason:
-                self.ledger.dropped[str(reason)] += 1
+                self.counts.dropped[str(reason)] += 1
                 continue
-            self.ledger.used += 1
+            self.counts.used += 1
             for note in rendered.notes:
-                self.ledger.notes[note] += 1
+                self.counts.notes[note] += 1
             yield from samples
 
     def _fit(self, sample: Sample, notes: set[str]) -> Sample:

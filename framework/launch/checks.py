@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from framework.balance import check_layers
 from framework.components import build, checked
 from framework.data.sources import Source, find_sources
 from framework.data.templates import read_template
 from framework.errors import UserError
-from framework.grid import Grid, check_replicas, check_tensor_split
+from framework.layout.balance import check_layers
+from framework.layout.grid import Grid, check_replicas, check_tensor_split
 from framework.link.addresses import check_link
-from framework.model.source import ModelSource, find_model
+from framework.model.hf.source import ModelSource, find_model
 from framework.optim.clipping import ClipPolicy
 from framework.optim.lr_schedules import LrSchedule
 from framework.schedules import Costs, Schedule, Topology
@@ -70,18 +70,18 @@ def check_device(settings: TrainerSettings) -> None:
 def check_with_torch(settings: Settings, topology: Topology) -> None:
     check_device(settings.trainer)
 
+    from framework.distributed.precision import Precision
     from framework.link.codecs import Codec
     from framework.optim.optimizer import check_optimizer
-    from framework.optim.precision import Precision
 
     Precision(settings.precision.resolved(has_bf16=False))
     build(Codec, settings.link.codec, "link.codec")
     blocks = Grid.of(topology, settings.parallelism).blocks
-    check_optimizer(settings.optimizer.algorithm, in_pieces=any(block.tp * block.shards > 1 for block in blocks))
+    check_optimizer(settings.optimizer.algorithm, is_sharded=any(block.tp * block.shards > 1 for block in blocks))
 
 
 def checked_weight_files(model: ModelSource) -> dict[str, Path] | None:
-    from framework.model.weights import check_weights
+    from framework.model.hf.weights import check_weights
 
     if files := model.weight_files():
         check_weights(model, files)

@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
-from framework.launch.lifeline import SILENT, Abort, Beat, Failure, Hello, Stop
-from framework.launch.process import Assignment, run_rank
+from framework.launch.process import RankSpec, run_rank
 from framework.launch.signals import handling_stops
+from framework.launch.watchdog import SILENT, Abort, Failure, Heartbeat, Hello, Stop
 
 _MALLOC = (
     # glibc hands large blocks back to the kernel as soon as they are freed, and every fresh page costs a fault.
@@ -28,7 +28,7 @@ _LONGEST_LOOK_S = 1.0
 
 
 @functools.cache
-def warm_up() -> None:
+def start_fork_server() -> None:
     """Starts the server that imports torch and Megatron once, and forks every rank of every job."""
     multiprocessing.set_forkserver_preload(["framework.launch.preload"])
     # A signal often reaches the whole process group. These helpers leave it to the launcher.
@@ -41,24 +41,24 @@ def warm_up() -> None:
 
 
 class Child:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, spec: RankSpec) -> None:
         context = multiprocessing.get_context("forkserver")
-        self.rank, (self.pipe, theirs) = assignment.rank, context.Pipe()
+        self.rank, (self.pipe, theirs) = spec.rank, context.Pipe()
         handed = theirs, Connection(os.dup(1)), Connection(os.dup(2))
-        self.process = context.Process(target=run_rank, args=(assignment, *handed), name=f"rank-{self.rank}")
+        self.process = context.Process(target=run_rank, args=(spec, *handed), name=f"rank-{self.rank}")
         self.process.start()
         for connection in handed:
             connection.close()
         self.failure: Failure | None = None
         self.hellos: set[bool] = set()
-        self.beat = Beat(None, None)
+        self.heartbeat = Heartbeat(None, None)
         self.silent_s = 0.0
         self._looked = self._moved = time.monotonic()
 
     @property
     def stuck_s(self) -> float:
         """For how long it has been at one line of code, without waiting for a peer."""
-        return time.monotonic() - self._moved if self.beat.place else 0.0
+        return time.monotonic() - self._moved if self.heartbeat.place else 0.0
 
     def listen(self) -> bool:
         """Takes in what it has said. Returns whether it is still running."""
@@ -72,8 +72,8 @@ class Child:
                     self.failure = self.failure or message
                 elif isinstance(message, Hello):
                     self.hellos.add(message.comes_back)
-                elif message != self.beat:
-                    self.beat, self._moved = message, self._looked
+                elif message != self.heartbeat:
+                    self.heartbeat, self._moved = message, self._looked
         if code and not self.failure:
             hint = " The machine may be out of memory: try a lower parallelism.microbatch_tokens." * (
                 code == -signal.SIGKILL

@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.compat import all_gather_single, reduce_scatter_single
-from framework.devices import synchronize
+from framework.distributed.site import Site, share_gpu
 from framework.errors import HorseshoeError
-from framework.launch.children import warm_up
-from framework.launch.process import take_seat
+from framework.launch.children import start_fork_server
+from framework.launch.process import bind_device
 from framework.launch.rendezvous import LocalRendezvous
-from framework.pipeline.site import Site, share_gpu
-from framework.trainer.job import Seat
+from framework.protocol.job import DeviceAssignment
+from framework.system.compat import all_gather_single, reduce_scatter_single
+from framework.system.devices import synchronize
 
 _SHARD_NUMBERS = 1 << 21
 
@@ -33,7 +33,7 @@ class Collective(NamedTuple):
 
 def try_collectives(devices: Sequence[str], timeout_s: float) -> list[Collective]:
     """One rank for each of the `devices`, which may repeat. Raises `HorseshoeError` if a rank fails or hangs."""
-    warm_up()
+    start_fork_server()
     context, processes, pipes = multiprocessing.get_context("forkserver"), [], []
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -74,7 +74,7 @@ def _await_reports(pipes: Sequence[Any], timeout_s: float) -> list[list[Collecti
 
 def _run_rank(devices: Sequence[str], rank: int, folder: Path, timeout_s: float, pipe: Connection) -> None:
     try:
-        take_seat(Seat(devices[rank], threads=1), seed=0)
+        bind_device(DeviceAssignment(devices[rank], threads=1), seed=0)
         ranks, device = range(len(devices)), torch.device(devices[rank])
         site = Site(ranks, rank, LocalRendezvous(folder, timeout_s).store("doctor"), device, timeout_s)
         if len(set(devices)) < len(devices):
@@ -101,7 +101,7 @@ def _round(site: Site, group: dist.ProcessGroup) -> list[Collective]:
         for _ in range(2):  # The first time, the backend may connect.
             result = own[: len(expected)].clone()
             synchronize(site.device)
-            site.wait_for_all()
+            site.barrier()
             started = time.perf_counter()
             communicate(result)
             synchronize(site.device)

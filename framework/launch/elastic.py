@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass, field, replace
 
 from framework.errors import UserError
-from framework.grid import Grid
-from framework.launch.lifeline import Cause, Failure
+from framework.launch.watchdog import Cause, Failure
+from framework.layout.grid import Grid
+from framework.protocol.job import REGROWING, RankJob
 from framework.schedules import Topology
 from framework.settings import ParallelismSettings
-from framework.trainer.job import REGROWING, RankJob
 
 
 def with_replicas(settings: ParallelismSettings, dp: int) -> ParallelismSettings:
@@ -46,7 +46,7 @@ class Capacity:
         ):
             return False
         self.lost_replicas, self._since = self.lost_replicas + 1, time.monotonic()
-        self.lost_devices.add(ranks.seats[failure.rank].device)
+        self.lost_devices.add(ranks.assignments[failure.rank].device)
         return True
 
     def follow(self, replicas: str) -> None:

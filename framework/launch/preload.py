@@ -6,7 +6,7 @@ import threading
 
 from tqdm import tqdm
 
-from framework.model.extensions import hiding_extensions
+from framework.model.nn.extensions import hiding_extensions
 
 # Asking whether there is a GPU then leaves CUDA uninitialised, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -20,7 +20,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 gc.disable()
 with hiding_extensions():
     import framework.launch.rendezvous
-    import framework.trainer.loop  # noqa: F401
+    import framework.trainer.trainer  # noqa: F401
 
 gc.freeze()
 gc.enable()

@@ -7,28 +7,29 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from framework.balance import place
 from framework.checkpoints.changes import changes
-from framework.checkpoints.folders import Folders
-from framework.checkpoints.record import Record
+from framework.checkpoints.directory import CheckpointDirectory
+from framework.checkpoints.metadata import CheckpointMetadata
 from framework.checkpoints.resume import Resume, asked_for, cloud_folders, find_resume
-from framework.config import read_settings
 from framework.data.dataset import Dataset, load_dataset
 from framework.data.masks import Renderer
 from framework.errors import UserError
-from framework.grid import check_world
 from framework.launch.checks import Checked, check_settings, check_with_torch, checked_weight_files
-from framework.launch.children import warm_up
-from framework.launch.crew import Crew
+from framework.launch.children import start_fork_server
+from framework.launch.config import read_settings
+from framework.launch.device_assignment import assign_devices, find_machines
 from framework.launch.elastic import fit_world
-from framework.launch.seats import assign_seats, find_machines
-from framework.model.source import ModelSource, fingerprint
-from framework.model.tokenizer import load_tokenizer
-from framework.placement import Workload
-from framework.run_folder import Identity, RunFolder
+from framework.launch.launcher_group import LauncherGroup
+from framework.layout.balance import place
+from framework.layout.grid import check_world
+from framework.layout.placement import Workload
+from framework.model.hf.source import ModelSource, fingerprint
+from framework.model.hf.tokenizer import load_tokenizer
+from framework.protocol.job import RankJob
+from framework.runs.folder import Identity, RunFolder
 from framework.schedules import Topology
 from framework.settings import DataSettings, ParallelismSettings, Settings, flatten
-from framework.trainer.job import Job, RankJob
+from framework.trainer.job import Job
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
 """For a cloud of its own. How its layers are split does not depend on the data."""
@@ -53,29 +54,31 @@ class Preparation:
     """Only the launcher that leads has it."""
 
     def jobs(
-        self, parallelism: ParallelismSettings, crew: Crew, lost_devices: Collection[str] = ()
+        self, parallelism: ParallelismSettings, launchers: LauncherGroup, lost_devices: Collection[str] = ()
     ) -> tuple[RankJob, Job | None]:
         """For one set of ranks, and for their leader."""
         known = None
         if self.resume:
             paths = {site: list(map(str, [f.own, *f.others])) for site, f in self.resume.folders.items()}
-            key = self.dataset.parts["train"].fingerprint() if self.dataset and self.settings.link.noise else ""
+            key = self.dataset.splits["train"].fingerprint() if self.dataset and self.settings.link.noise else ""
             known = asdict(self.dataset.workload if self.dataset else _ANY_WORKLOAD), paths, key
-        fields, paths, noise_key = crew.share(known)[0]
-        folders = {site: Folders(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()}
+        fields, paths, noise_key = launchers.share(known)[0]
+        folders = {
+            site: CheckpointDirectory(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()
+        }
 
         settings, workload = replace(self.settings, parallelism=parallelism), Workload(**fields)
-        placement = place(self.model.inventory, self.topology, parallelism, workload)
+        placement = place(self.model.param_index, self.topology, parallelism, workload)
         machines = [
             replace(machine, gpus=[gpu for gpu in machine.gpus if f"cuda:{gpu}" not in lost_devices])
-            for machine in find_machines(crew, placement.grid.started(settings.link.site))
+            for machine in find_machines(launchers, placement.grid.started(settings.link.site))
         ]
         ranks = RankJob(
             settings.for_ranks(),
             self.model,
             self.weight_files,
             placement,
-            assign_seats(placement, workload, settings.trainer, machines),
+            assign_devices(placement, workload, settings.trainer, machines),
             folders,
             weights_fingerprint=self.weights_fingerprint,
             noise_key=noise_key,
@@ -92,38 +95,40 @@ class Preparation:
         return self.folder.write_summary(status, reason, self.dataset.summary() if self.dataset else None)
 
 
-def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew: Crew) -> Preparation:
+def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launchers: LauncherGroup) -> Preparation:
     """Checks first what is quickest to check. The server that forks the ranks starts up meanwhile."""
-    with crew.together():
-        settings, in_place, resume = read_settings(config), crew.leads and folder.holds_a_run, None
+    with launchers.together():
+        settings, in_place, resume = read_settings(config), launchers.is_leader and folder.has_run, None
         site = settings.link.site
         if site == "cloud":  # It has no use for these, and keeps no record of them.
             config = {key: value for key, value in config.items() if key not in ("data", "callbacks")}
             settings = replace(settings, callbacks={})
-        if crew.leads:
+        if launchers.is_leader:
             identity, resume = _find_past(settings, folder, identity)
-        has_data = crew.leads and site != "cloud"
+        has_data = launchers.is_leader and site != "cloud"
         checked = check_settings(settings, with_data=has_data)
         model, topology = checked.model, checked.schedule.topology
-        if crew.world_size and settings.parallelism.elastic:
-            settings = replace(settings, parallelism=fit_world(settings.parallelism, topology, site, crew.world_size))
-        check_world(settings.parallelism, topology, site, crew.world_size)
-        warm_up()
+        if launchers.world_size and settings.parallelism.elastic:
+            settings = replace(
+                settings, parallelism=fit_world(settings.parallelism, topology, site, launchers.world_size)
+            )
+        check_world(settings.parallelism, topology, site, launchers.world_size)
+        start_fork_server()
         check_with_torch(settings, topology)
         files = checked_weight_files(model)
         mark = fingerprint(files or {})
-    with crew.together(instead="The data cannot be used; its output says why."):  # which may quote a record
+    with launchers.together(instead="The data cannot be used; its output says why."):  # which may quote a record
         dataset, described = _read_data(settings.data, checked) if has_data else (None, {})
-    if crew.world_size:
+    if launchers.world_size:
         terms = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
         terms |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
-        crew.agree(terms | {"the fingerprint of the model's weights": mark})
+        launchers.agree(terms | {"the fingerprint of the model's weights": mark})
 
     preparation = Preparation(
         config, settings, folder, identity, in_place, model, files, mark, topology, dataset, described, resume
     )
-    _, job = preparation.jobs(settings.parallelism, crew)
-    with crew.together():
+    _, job = preparation.jobs(settings.parallelism, launchers)
+    with launchers.together():
         if job:
             _check_resume(job, in_place)
     return preparation
@@ -131,7 +136,7 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, crew:
 
 def _read_data(settings: DataSettings, checked: Checked) -> tuple[Dataset, dict[str, bytes]]:
     """The model's files are made here too, so that the leader need not import `transformers` to save or export."""
-    from framework.model.export import describe
+    from framework.model.hf.export import describe
 
     tokenizer = load_tokenizer(checked.model)
     dataset = load_dataset(settings, checked.data, tokenizer, checked.model.architecture.max_sequence_length)
@@ -142,11 +147,11 @@ def _find_past(all_settings: Settings, folder: RunFolder, identity: Identity) ->
     """A folder that holds a run is only for that run to go on in."""
     settings = all_settings.trainer
     if all_settings.link.site == "cloud":  # The edge decides what resumes, so a cloud may always have its folder back.
-        if folder.holds_a_run and flatten(folder.config()).get("link.site") != "cloud":
+        if folder.has_run and flatten(folder.config()).get("link.site") != "cloud":
             raise folder.taken()
         return identity, Resume({"cloud": cloud_folders(settings, folder)})
     asked = asked_for(settings)
-    if not folder.holds_a_run:
+    if not folder.has_run:
         identity = replace(identity, resumes=str(asked) if asked else None)
         return identity, find_resume(settings, folder, identity)
     folder.check_idle()
@@ -164,10 +169,10 @@ def _find_past(all_settings: Settings, folder: RunFolder, identity: Identity) ->
 def _check_resume(job: Job, in_place: bool) -> None:
     """By the newest checkpoint that can be read. Whether its tensors are whole is for the ranks to find."""
     records = [record for _, record in job.resume.records(job.ranks.placement.grid.site(0))]
-    if newest := next((record for record in records if isinstance(record, Record)), None):
+    if newest := next((record for record in records if isinstance(record, CheckpointMetadata)), None):
         changes(newest.content, job.terms)
         home = RunFolder(Path(newest.content["run_folder"]))
-        shares_folders = newest.content["folders"] and home != job.folder and home.holds_a_run
+        shares_folders = newest.content["folders"] and home != job.folder and home.has_run
         if shares_folders and home.identity().id == job.identity.id:
             raise UserError(
                 f"{job.folder.path} is a copy of {home.path}, and would overwrite its checkpoints. Give one of them as "

@@ -4,24 +4,24 @@ import functools
 
 import torch
 
-from framework.devices import free_bytes, is_gpu_with_bf16
-from framework.forecast import Rates
-from framework.pipeline.gauge import fastest, peak_flops
+from framework.launch.forecast import Rates
+from framework.pipeline.peak_flops import fastest, peak_flops
+from framework.protocol.job import DeviceAssignment
 from framework.settings import PrecisionSettings
-from framework.trainer.job import Seat
+from framework.system.devices import free_bytes, is_gpu_with_bf16
 
 _PRODUCT_SHARE = 0.75
 """Of a stage's time, about this much goes to matrix products, and the rest to what lies between them."""
 
 
-def probe(seat: Seat, precision: PrecisionSettings) -> Rates:
-    return _probe(seat, precision.resolved(is_gpu_with_bf16(torch.device(seat.device))).dtype)
+def probe(assignment: DeviceAssignment, precision: PrecisionSettings) -> Rates:
+    return _probe(assignment, precision.resolved(is_gpu_with_bf16(torch.device(assignment.device))).dtype)
 
 
 @functools.cache
-def _probe(seat: Seat, dtype: str) -> Rates:
-    torch.set_num_threads(seat.threads)
-    device, block = torch.device(seat.device), torch.ones(1 << 25, device=seat.device)
+def _probe(assignment: DeviceAssignment, dtype: str) -> Rates:
+    torch.set_num_threads(assignment.threads)
+    device, block = torch.device(assignment.device), torch.ones(1 << 25, device=assignment.device)
     return Rates(
         flops=_PRODUCT_SHARE * peak_flops(device, getattr(torch, dtype)),
         memory_bytes_per_second=2 * block.nbytes / fastest(block.mul_, 1.0),

@@ -9,16 +9,17 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from framework.errors import BadState, HorseshoeError, UserError
-from framework.launch.lifeline import Cause, Failure, Lifeline
+from framework.launch.watchdog import Cause, Failure, Watchdog
+from framework.protocol.job import DeviceAssignment, RankJob
 from framework.trainer.callback import Callback, build_callbacks
-from framework.trainer.job import Job, RankJob, Seat
+from framework.trainer.job import Job
 
 if TYPE_CHECKING:
-    from framework.trainer.rank import Rank, Rendezvous
+    from framework.worker.rank import Rank, Rendezvous
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RankSpec:
     rank: int
     job: RankJob
     leader_job: Job | None
@@ -27,62 +28,62 @@ class Assignment:
     """The launcher's, as it is now. A fork would have the one that its server started with."""
 
 
-def run_rank(assignment: Assignment, launcher: Connection, *outputs: Connection) -> None:
+def run_rank(spec: RankSpec, launcher: Connection, *outputs: Connection) -> None:
     """`outputs` are the launcher's stdout and stderr as they are now."""
     for descriptor, output in enumerate(outputs, start=1):
         os.dup2(output.fileno(), descriptor)
-    lifeline, failure = Lifeline(launcher), None
+    watchdog, failure = Watchdog(launcher), None
     os.environ.clear()
-    os.environ.update(assignment.environment)
+    os.environ.update(spec.environment)
     try:
-        _work(assignment, lifeline)
+        _work(spec, watchdog)
     except BaseException as error:
-        failure = _failure(assignment.rank, error, assignment.job.is_apart)
-    lifeline.end(failure)
+        failure = _failure(spec.rank, error, spec.job.sites_are_separate)
+    watchdog.end(failure)
 
 
-def _work(assignment: Assignment, lifeline: Lifeline) -> None:
+def _work(spec: RankSpec, watchdog: Watchdog) -> None:
     import torch
 
     from framework import devices
-    from framework.trainer.out_of_memory import explaining_out_of_memory
-    from framework.trainer.rank import Rank
+    from framework.worker.out_of_memory import explaining_out_of_memory
+    from framework.worker.rank import Rank
 
-    job, leader_job = assignment.job, assignment.leader_job
-    take_seat(job.seats[assignment.rank], job.settings.seed)
-    device = torch.device(job.seats[assignment.rank].device)
-    lifeline.watch_device(lambda: devices.synchronize(device, poll_s=0.05), assignment.rank, job.patience_s)
+    job, leader_job = spec.job, spec.leader_job
+    bind_device(job.assignments[spec.rank], job.settings.seed)
+    device = torch.device(job.assignments[spec.rank].device)
+    watchdog.watch_device(lambda: devices.synchronize(device, poll_s=0.05), spec.rank, job.patience_s)
     callbacks = build_callbacks(leader_job.settings.callbacks) if leader_job else {}
     with explaining_out_of_memory(device, lambda: []):
-        rank = Rank.join(job, assignment.rank, assignment.rendezvous)
+        rank = Rank.join(job, spec.rank, spec.rendezvous)
     with explaining_out_of_memory(device, lambda: rank.worker.largest):
-        _serve(assignment, rank, callbacks, lifeline)
+        _serve(spec, rank, callbacks, watchdog)
 
 
-def _serve(assignment: Assignment, rank: "Rank", callbacks: dict[str, Callback], lifeline: Lifeline) -> None:
+def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdog: Watchdog) -> None:
     from framework.trainer.engine import Engine
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
-    job, leader_job = assignment.job, assignment.leader_job
-    lifeline.rescue = rank.worker.storage.rescue
-    if rank.gateway and job.is_apart:
-        lifeline.on_stop = rank.gateway.wire.give_up_if_down
+    job, leader_job = spec.job, spec.leader_job
+    watchdog.emergency_save = rank.worker.checkpointer.emergency_save
+    if rank.gateway and job.sites_are_separate:
+        watchdog.on_stop = rank.gateway.wire.give_up_if_down
 
     def interruption() -> str | None:
-        return lifeline.stop_reason
+        return watchdog.stop_reason
 
-    rank.meet(job, assignment.rendezvous, interruption, lifeline.hello)
+    rank.meet(job, spec.rendezvous, interruption, watchdog.hello)
     if leader_job is None:
-        rank.follow(interruption, lifeline.hello)
+        rank.follow(interruption, watchdog.hello)
         return
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)
-    with lifeline.unwinding():
+    with watchdog.unwinding():
         Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.commands.interruption)
 
 
-def _failure(rank: int, error: BaseException, is_apart: bool) -> Failure:
-    if is_apart and type(error).__name__ in set(Cause):
+def _failure(rank: int, error: BaseException, sites_are_separate: bool) -> Failure:
+    if sites_are_separate and type(error).__name__ in set(Cause):
         return Failure(time.time(), rank, str(error), cause=Cause(type(error).__name__))
     if isinstance(error, UserError):
         return Failure(time.time(), rank, str(error), cause=Cause.MISTAKE)
@@ -92,13 +93,13 @@ def _failure(rank: int, error: BaseException, is_apart: bool) -> Failure:
     return Failure(time.time(), rank, f"raised {type(error).__name__}: {error}", traceback.format_exc())
 
 
-def take_seat(seat: Seat, seed: int) -> None:
+def bind_device(assignment: DeviceAssignment, seed: int) -> None:
     import torch
 
     torch.manual_seed(seed)
-    torch.set_num_threads(seat.threads)
-    if seat.device != "cpu":
-        torch.cuda.set_device(seat.device)
+    torch.set_num_threads(assignment.threads)
+    if assignment.device != "cpu":
+        torch.cuda.set_device(assignment.device)
     elif os.sched_getscheduler(0) == os.SCHED_OTHER:
         # Woken on a busy core, gloo's thread would displace the one that holds its lock, and then spin on that lock.
         with contextlib.suppress(OSError):

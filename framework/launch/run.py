@@ -1,20 +1,21 @@
 """One run, from its config to its summary."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
-from framework.config import choices, resolve
 from framework.errors import RunFailed, Stopped, UserError
-from framework.launch.attempts import Attempts
-from framework.launch.crew import find_crew
+from framework.launch.config import choices, resolve
+from framework.launch.launcher_group import LauncherGroup, under_torchrun
 from framework.launch.preparation import prepare
+from framework.launch.restart_loop import RestartLoop
 from framework.launch.signals import StopRequest, handling_stops
-from framework.run_folder import Identity, RunFolder
+from framework.runs.folder import Identity, RunFolder
 from framework.settings import flatten
-from framework.terminal import console, printable, short_path
+from framework.system.terminal import console, printable, short_path
 
 
 def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
@@ -30,29 +31,29 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
 
 def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dict[str, Any]:
     """Under torchrun, the leader's `folder` is the one that counts."""
-    crew = find_crew()
-    crew.agree(flatten(config))
-    with crew.together():
-        done = _finished_before(config, folder) if crew.leads else None
-    if done := crew.share(done)[0]:
-        if crew.leads:
+    launchers = find_launcher_group()
+    launchers.agree(flatten(config))
+    with launchers.together():
+        done = _finished_before(config, folder) if launchers.is_leader else None
+    if done := launchers.share(done)[0]:
+        if launchers.is_leader:
             console().print(printable(f"{short_path(folder.path)} has finished already."))
         return done
-    preparation = prepare(config, folder, identity, crew)
+    preparation = prepare(config, folder, identity, launchers)
     with contextlib.ExitStack() as claims:
-        with crew.together():
-            if crew.leads:
+        with launchers.together():
+            if launchers.is_leader:
                 claims.enter_context(
                     folder.claimed(preparation.identity, preparation.config, again=preparation.in_place)
                 )
-        attempts = Attempts(preparation, crew, StopRequest())
+        restart_loop = RestartLoop(preparation, launchers, StopRequest())
         try:
-            with handling_stops(attempts.request.handle):
-                return attempts.serve() if preparation.settings.link.site == "cloud" else attempts.lead()
+            with handling_stops(restart_loop.request.handle):
+                return restart_loop.serve() if preparation.settings.link.site == "cloud" else restart_loop.lead()
         except Stopped:
             raise
         except (RunFailed, UserError, KeyboardInterrupt) as error:
-            if crew.leads:  # The leader may have died, or have seen only a symptom.
+            if launchers.is_leader:  # The leader may have died, or have seen only a symptom.
                 preparation.summarise("failed", str(error) or "Interrupted.")
             raise
 
@@ -62,7 +63,19 @@ def _finished_before(config: dict[str, Any], folder: RunFolder) -> dict[str, Any
     flat = flatten(config)
     if flat.get("trainer.resume") is None or flat.get("link.site") == "cloud":
         return None
-    if not folder.holds_a_run or not folder.has_config(config):
+    if not folder.has_run or not folder.has_config(config):
         return None
     summary = folder.summary()
     return summary if summary and summary["status"] == "finished" else None
+
+
+def find_launcher_group() -> LauncherGroup:
+    """The launchers of this job: this process alone, or all of torchrun's workers."""
+    return _torchrun_group() if under_torchrun() else LauncherGroup()
+
+
+@functools.cache
+def _torchrun_group() -> LauncherGroup:
+    from framework.launch.torchrun import TorchrunLauncherGroup
+
+    return TorchrunLauncherGroup()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from framework.errors import Terminated
-from framework.launch.crew import under_torchrun
+from framework.launch.launcher_group import under_torchrun
 
 STOPPING = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 _ECHO_S = 0.05

@@ -15,25 +15,28 @@ from typing import Any
 import torch.distributed as dist
 
 from framework.errors import RunFailed, UserError
-from framework.launch.crew import Crew
+from framework.launch.launcher_group import LauncherGroup
 from framework.launch.rendezvous import StoreRendezvous, own_address
 
-_POLL_S, _BEAT_S, _SILENCE_S = 0.02, 0.25, 60.0
+_POLL_S, _HEARTBEAT_S, _SILENCE_S = 0.02, 0.25, 60.0
 _ARRIVAL_S = 600.0
 """torchrun starts its workers together, so they differ only in how long their imports take."""
 _FAREWELL_S = 5.0
 
 
-class TorchrunCrew(Crew):
+class TorchrunLauncherGroup(LauncherGroup):
     def __init__(self) -> None:
         store, self.rank, self.world_size = next(dist.rendezvous("env://"))
         self._ranks = range(self.world_size)
-        self.speaks = os.environ["LOCAL_RANK"] == "0"
+        self.prints_errors = os.environ["LOCAL_RANK"] == "0"
         self._prefix = f"horseshoe/{self._find_generation(store)}"
         self._store: Any = dist.PrefixStore(self._prefix, store)
         self._exchanges = self._meeting = 0
         self._heard: dict[int, tuple[int, float]] = {}
-        self._left, self._heart = threading.Event(), threading.Thread(target=self._beat, name="crew-beat", daemon=True)
+        self._left, self._heart = (
+            threading.Event(),
+            threading.Thread(target=self._send_heartbeat, name="crew-beat", daemon=True),
+        )
         self._heart.start()
 
     def ours(self, ranks: range) -> range:
@@ -66,7 +69,7 @@ class TorchrunCrew(Crew):
             return self._read(f"notices/{self._meeting}/{topic}")
 
     @contextlib.contextmanager
-    def meeting(self, timeout_s: float) -> Iterator[StoreRendezvous]:
+    def rendezvous(self, timeout_s: float) -> Iterator[StoreRendezvous]:
         self._meeting += 1
         self._store.set_timeout(timedelta(seconds=timeout_s))
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -75,7 +78,7 @@ class TorchrunCrew(Crew):
         address = own_address(others[0] if others and ip_address(own_address(host)).is_loopback else host)
         yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._meeting}", address, timeout_s)
 
-    def silent_neighbour(self, limit_s: float) -> int | None:
+    def silent_neighbor(self, limit_s: float) -> int | None:
         neighbour = (self.rank + 1) % len(self._ranks)
         with self._reaching():
             return neighbour if self._silent_s(neighbour) > limit_s else None
@@ -89,9 +92,9 @@ class TorchrunCrew(Crew):
         self._left.set()
         self._heart.join()
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         with contextlib.suppress(dist.DistError):
-            while not self._left.wait(_BEAT_S):
+            while not self._left.wait(_HEARTBEAT_S):
                 self._store.add(f"beats/{self.rank}", 1)
 
     def _silent_s(self, rank: int) -> float:
@@ -109,7 +112,7 @@ class TorchrunCrew(Crew):
         So each rank asks with a fresh token, and trusts only the answer to that.
         """
         token = secrets.token_hex(8)
-        if not self.leads:
+        if not self.is_leader:
             store.set(f"horseshoe/question/{self.rank}", token)
             if _wait(lambda: store.check([f"horseshoe/answer/{token}"]), _ARRIVAL_S):
                 generation = store.get(f"horseshoe/answer/{token}").decode()

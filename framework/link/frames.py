@@ -61,7 +61,7 @@ def receive_frame(group: ProcessGroup, peer: int) -> Frame:
     return decode(bytes(data))[0]
 
 
-def understood(annotation: Any, value: Any, what: str) -> Any:
+def validated(annotation: Any, value: Any, what: str) -> Any:
     """Something from the other site, as its annotated type."""
     try:
         return _adapter(annotation).validate_python(value)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from framework.errors import Refused
-from framework.link.frames import Frame, understood
+from framework.link.frames import Frame, validated
 from framework.link.gateway import Gateway
 
 PROTOCOL = 2
@@ -49,7 +49,7 @@ def measure(gateway: Gateway) -> LinkQuality:
     def ping(padding: int) -> tuple[float, float]:
         start = time.time()
         gateway.send(Frame("ping", {}, {"padding": torch.zeros(padding, dtype=torch.uint8)}))
-        their_time = understood(float, gateway.receive().fields.get("time"), "The reply to a ping")
+        their_time = validated(float, gateway.receive().fields.get("time"), "The reply to a ping")
         end = time.time()
         return end - start, their_time - (start + end) / 2
 

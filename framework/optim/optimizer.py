@@ -9,15 +9,15 @@ from torch import nn
 
 from framework.components import build
 from framework.errors import UserError
-from framework.model.inventory import Weight
 from framework.model.ops import optimizer_step
+from framework.model.spec.parameter_index import ParameterSpec
 from framework.settings import Component
 
 
-class Updater:
+class OptimizerWrapper:
     def __init__(
         self,
-        weights: Iterable[tuple[nn.Parameter, Weight]],
+        weights: Iterable[tuple[nn.Parameter, ParameterSpec]],
         algorithm: Component,
         local_lr: float = 0,
         step: optimizer_step.OptimizerStep = optimizer_step.reference,
@@ -67,13 +67,15 @@ class Updater:
             master.grad = None
 
 
-def check_optimizer(algorithm: Component, in_pieces: bool) -> None:
+def check_optimizer(algorithm: Component, is_sharded: bool) -> None:
     """Builds it for toy weights. It takes no step, which would initialise CUDA."""
     try:
-        updater = Updater([(nn.Parameter(torch.ones(shape)), Weight(shape)) for shape in ((2, 2), (2,))], algorithm)
+        optimizer = OptimizerWrapper(
+            [(nn.Parameter(torch.ones(shape)), ParameterSpec(shape)) for shape in ((2, 2), (2,))], algorithm
+        )
     except RuntimeError as error:
         raise UserError(f"optimizer: {error}") from None
-    if in_pieces and isinstance(updater._optimizer, torch.optim.Adafactor):
+    if is_sharded and isinstance(optimizer._optimizer, torch.optim.Adafactor):
         raise UserError(
             f"optimizer._target_={algorithm['_target_']} works on whole matrices, and would learn something else "
             "from their pieces. Set parallelism.tp=1 and parallelism.zero_stage=0."

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.devices import to_device
+from framework.distributed.site import post
 from framework.errors import LinkError
 from framework.link.codecs import Codec
 from framework.link.frames import Frame
 from framework.link.gateway import Lane
 from framework.link.noise import Noise
-from framework.pipeline.site import post
 from framework.schedules import Transfer
+from framework.system.devices import to_device
 
 Arrival = Callable[[], Tensor]
 """Waits for a tensor whose receive has been posted. To be called once."""
@@ -85,7 +85,7 @@ class Endpoint(Protocol):
 
 
 @dataclass(frozen=True)
-class Packaging:
+class LinkEncoding:
     """What happens to a tensor on its way over the link."""
 
     device: torch.device
@@ -97,13 +97,13 @@ class Packaging:
 class LinkChannel(Channel):
     """Between the sites. It holds each frame against the one that is due, and trusts nothing else in it."""
 
-    def __init__(self, endpoint: Endpoint, lane: Lane, replica: int, packaging: Packaging) -> None:
-        self._endpoint, self._lane, self._replica, self._packaging = endpoint, lane, replica, packaging
+    def __init__(self, endpoint: Endpoint, lane: Lane, replica: int, link_encoding: LinkEncoding) -> None:
+        self._endpoint, self._lane, self._replica, self._link_encoding = endpoint, lane, replica, link_encoding
         self._due: deque[tuple[int, Transfer, tuple[int, ...]]] = deque()
         self._arrived: dict[Transfer, Tensor] = {}
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
-        parts = self._packaging.codec.encode(self._packaging.noise.add_to(tensor))
+        parts = self._link_encoding.codec.encode(self._link_encoding.noise.add_to(tensor))
         self._endpoint.send(Frame(*self._heading(step, transfer), parts), self._lane)
 
     def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
@@ -117,17 +117,21 @@ class LinkChannel(Channel):
         return arrival
 
     def _take(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> None:
-        frame, due, packaging = self._endpoint.receive(self._lane), self._heading(step, transfer), self._packaging
+        frame, due, link_encoding = (
+            self._endpoint.receive(self._lane),
+            self._heading(step, transfer),
+            self._link_encoding,
+        )
         if (frame.kind, frame.fields) != due:
             raise LinkError(f"The link brought {(frame.kind, frame.fields)!s:.200} in place of {due}.")
-        parts = {name: to_device(part, packaging.device) for name, part in frame.tensors.items()}
+        parts = {name: to_device(part, link_encoding.device) for name, part in frame.tensors.items()}
         try:
-            tensor = packaging.codec.decode(parts, torch.empty(shape, dtype=packaging.dtype, device="meta"))
+            tensor = link_encoding.codec.decode(parts, torch.empty(shape, dtype=link_encoding.dtype, device="meta"))
             if tensor.shape != shape:
                 raise ValueError(f"it comes to {list(tensor.shape)} in place of {list(shape)}")
         except Exception as error:  # A user's codec may raise anything at what it did not expect.
             raise LinkError(f"The frame {due} cannot be decoded: {error}.") from error
-        self._arrived[transfer] = tensor.to(packaging.dtype).contiguous()
+        self._arrived[transfer] = tensor.to(link_encoding.dtype).contiguous()
 
     def _heading(self, step: int, transfer: Transfer) -> tuple[str, dict[str, Any]]:
         fields = {"step": step, "replica": self._replica, "microbatch": transfer.microbatch, "stage": transfer.target}

@@ -8,7 +8,7 @@ from torch import Tensor
 from framework.link.gateway import Lane
 from framework.pipeline.channels import Arrival, Channel
 from framework.pipeline.stage import Round, Stage
-from framework.pipeline.stopwatch import Stopwatch
+from framework.pipeline.timer import SpanTimer
 from framework.schedules import Action, Topology, Transfer
 from framework.schedules.programs import Program, Receive, Send
 from framework.schedules.spans import WAIT
@@ -30,7 +30,7 @@ class Executor:
     topology: Topology
     hidden_size: int
 
-    def play(self, program: Program, replicas: Sequence[Replica], stopwatch: Stopwatch) -> None:
+    def execute(self, program: Program, replicas: Sequence[Replica], timer: SpanTimer) -> None:
         """A rank that serves several replicas plays each action for all of them in turn."""
         for instruction, following in zip(program, [*program[1:], None], strict=True):
             for replica in replicas:
@@ -40,7 +40,7 @@ class Executor:
                         shape = sum(replica.round.lengths[transfer.microbatch]), self.hidden_size
                         replica.arrivals[transfer] = self._channel(replica, transfer).receive(step, transfer, shape)
                     case Action() as action:
-                        output = self._act(action, replica, stopwatch)
+                        output = self._act(action, replica, timer)
                         if isinstance(following, Send):  # always right behind the action that made the tensor
                             assert output is not None
                             self._channel(replica, following.transfer).send(step, following.transfer, output)
@@ -48,13 +48,13 @@ class Executor:
             for channel in replica.channels.values():
                 channel.flush()
 
-    def _act(self, action: Action, replica: Replica, stopwatch: Stopwatch) -> Tensor | None:
+    def _act(self, action: Action, replica: Replica, timer: SpanTimer) -> Tensor | None:
         received = None
         if needed := self.topology.input_of(action):
-            with stopwatch.span(WAIT):
+            with timer.span(WAIT):
                 received = replica.arrivals.pop(needed)()
-        with stopwatch.span(str(action)):
-            return replica.stages[action.stage].play(action, received)
+        with timer.span(str(action)):
+            return replica.stages[action.stage].execute(action, received)
 
     def _channel(self, replica: Replica, transfer: Transfer) -> Channel:
         return replica.channels[self.topology.ends(transfer)]

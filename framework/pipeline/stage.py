@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from framework.data.batches import IGNORED
-from framework.devices import autocast, to_device
-from framework.model.microbatch import AUXILIARY_LOSSES, MTP, Microbatch, Past, Shares
+from framework.model.nn.microbatch import AUXILIARY_LOSSES, MTP, KVCache, LossWeights, Microbatch
+from framework.model.nn.rank_model import RankModel
 from framework.model.ops.gradients import Deferred
-from framework.model.rank_model import RankModel
 from framework.schedules import Action, Kind
+from framework.system.devices import autocast, to_device
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Round:
     scale: float | None
     """What the summed loss is multiplied by for its gradient. An evaluation has none."""
     seed: int = 0
-    shares: Shares | None = None
+    loss_weights: LossWeights | None = None
     first: int = 0
     """The number of its first microbatch, among those of all replicas."""
-    past: Past | None = None
+    kv_cache: KVCache | None = None
     """Only in generation, where the head chooses a token at each target's position."""
 
     @property
@@ -57,7 +57,7 @@ class Stage:
     def __init__(self, model: RankModel, number: int, round: Round, device: torch.device) -> None:
         self._model, self._number, self._round, self._device = model, number, round, device
         self._chunk = model.chunks[number].train(round.training)
-        self._has_backward = round.training and model.inventory.has_backward(self._chunk.part)
+        self._has_backward = round.training and model.param_index.has_backward(self._chunk.part)
         self._graphs: dict[int, _Graph] = {}
         self._deferred: dict[int, Deferred] = {}
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
@@ -66,7 +66,7 @@ class Stage:
         """Summed over the tokens and the layers so far."""
         self.chosen: list[int] = []
 
-    def play(self, action: Action, received: Tensor | None) -> Tensor | None:
+    def execute(self, action: Action, received: Tensor | None) -> Tensor | None:
         """Returns what the neighbouring stage is waiting for."""
         microbatch, queue = action.microbatch, self._model.runtime.queue
         match action.kind:
@@ -90,7 +90,7 @@ class Stage:
             else hidden.requires_grad_(self._has_backward)
         )
         seed = round.seed, round.step, round.first
-        microbatch = Microbatch(round.lengths[0], seed, round.past, round.shares, round.data.get("tokens"))
+        microbatch = Microbatch(round.lengths[0], seed, round.kv_cache, round.loss_weights, round.data.get("tokens"))
         outputs, gradient = self._model(self._number, inputs, microbatch), None
         for (name, _), loss in microbatch.losses.items():
             self.auxiliary[name] += loss
@@ -106,11 +106,11 @@ class Stage:
         ahead = torch.stack([microbatch.ahead(targets, depth, IGNORED) for depth in range(1 + depths)])
         supervised = ahead != IGNORED
         hidden = hidden.index_select(0, to_device(supervised.flatten().nonzero().flatten(), self._device))
-        if microbatch.past:
+        if microbatch.kv_cache:
             self.chosen += head(hidden).tolist()
             return hidden, None
 
-        gradients, factor = [], self._model.inventory.architecture.mtp_loss_scaling_factor
+        gradients, factor = [], self._model.param_index.architecture.mtp_loss_scaling_factor
         for depth, rows in enumerate(hidden.detach().split(supervised.sum(dim=1).tolist())):
             scale = (self._round.scale or 0) * (factor / depths if depth else 1) if self._has_backward else None
             loss, gradient = head(rows, to_device(ahead[depth, supervised[depth]], self._device), scale)

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from framework.reports.comparison import Comparison
-from framework.terminal import short_path
+from framework.system.terminal import short_path
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 
 class Report(Callback):

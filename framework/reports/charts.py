@@ -6,10 +6,10 @@ import textwrap
 import matplotlib
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from framework.display.drawing import figure, render
-from framework.metrics import was_clipped, was_dropped
 from framework.reports.comparison import Comparison, Run
-from framework.terminal import printable
+from framework.reports.drawing import figure, render
+from framework.runs.metrics import was_clipped, was_dropped
+from framework.system.terminal import printable
 
 
 def loss_chart(comparison: Comparison, file_format: str) -> bytes:

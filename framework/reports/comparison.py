@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from framework.display.tables import number
 from framework.errors import UserError
-from framework.metrics import figures
-from framework.run_folder import RunFolder
+from framework.reports.tables import number
+from framework.runs.folder import RunFolder
+from framework.runs.metrics import figures
 from framework.settings import flatten
 
 _UNSET = "-"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.ticker import PercentFormatter
 
-from framework.display.drawing import figure, render
+from framework.reports.drawing import figure, render
 
 _PANELS = {"Text, at the first cut": ("probe", "lookup"), "Answers, at the last cut": ("gradient", "prediction")}
 

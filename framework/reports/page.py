@@ -7,7 +7,7 @@ import jinja2
 
 from framework.reports.charts import clipping_chart, loss_chart
 from framework.reports.comparison import Comparison
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 
 
 def write_page(comparison: Comparison, file: Path) -> None:

@@ -3,13 +3,13 @@
 import io
 from pathlib import Path
 
-from framework.display.tables import table
-from framework.display.tracking import Tracking, end_run, start_run
 from framework.errors import UserError
 from framework.reports.charts import clipping_chart, loss_chart
 from framework.reports.comparison import Comparison
 from framework.reports.page import write_page
-from framework.terminal import console, printable, short_path
+from framework.reports.tables import table
+from framework.reports.tracking import Tracking, end_run, start_run
+from framework.system.terminal import console, printable, short_path
 
 
 def publish(comparison: Comparison, page: Path, tracking: Tracking | None) -> None:

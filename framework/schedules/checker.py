@@ -21,11 +21,11 @@ def check(order: Order, topology: Topology, microbatches: int, *, training: bool
     programs = place_transfers(order, topology)
     stuck = []
     for rank, (actions, program) in enumerate(zip(order, programs, strict=True)):
-        played = sum(isinstance(instruction, Action) for instruction in program)
-        if played < len(actions):
-            needed = topology.input_of(actions[played])
+        timed_actions = sum(isinstance(instruction, Action) for instruction in program)
+        if timed_actions < len(actions):
+            needed = topology.input_of(actions[timed_actions])
             assert needed is not None
-            stuck.append(f"rank {rank} waits at {actions[played]} for stage {needed.source}")
+            stuck.append(f"rank {rank} waits at {actions[timed_actions]} for stage {needed.source}")
     if stuck:
         raise ScheduleError(f"The order deadlocks: {'; '.join(stuck)}.")
     check_programs(programs, topology)

@@ -30,9 +30,9 @@ def place_transfers(order: Order, topology: Topology) -> list[Program]:
     tensor is due: early enough to overlap with compute, and no earlier.
     """
     programs: list[Program] = [[] for _ in order]
-    for played in simulate(order, topology, Costs.from_forward([1.0] * topology.stages)).played:
-        programs[played.rank].append(played.action)
-        if transfer := topology.output_of(played.action):
+    for timed_actions in simulate(order, topology, Costs.from_forward([1.0] * topology.stages)).timed_actions:
+        programs[timed_actions.rank].append(timed_actions.action)
+        if transfer := topology.output_of(timed_actions.action):
             sender, receiver = topology.ends(transfer)
             programs[sender].append(Send(transfer))
             programs[receiver].append(Receive(transfer))

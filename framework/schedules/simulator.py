@@ -10,7 +10,7 @@ from framework.schedules.actions import Action, Kind, Order, Topology, Transfer
 from framework.schedules.costs import Costs
 
 
-class Played(NamedTuple):
+class TimedAction(NamedTuple):
     rank: int
     action: Action
     start: float
@@ -21,25 +21,25 @@ class Played(NamedTuple):
 class Simulation:
     topology: Topology
     costs: Costs
-    played: list[Played]
+    timed_actions: list[TimedAction]
     """In the order in which the actions end, so that each comes after all that it waits for."""
 
     @property
     def order(self) -> Order:
-        return [[p.action for p in self.played if p.rank == rank] for rank in range(self.topology.ranks)]
+        return [[p.action for p in self.timed_actions if p.rank == rank] for rank in range(self.topology.ranks)]
 
     @property
     def step_seconds(self) -> float:
         """The leader decides once every rank has reported, and the cloud's report crosses the link."""
-        reports = (p.end + self.costs.link_delay * self.topology.crosses_link(p.rank, 0) for p in self.played)
+        reports = (p.end + self.costs.link_delay * self.topology.crosses_link(p.rank, 0) for p in self.timed_actions)
         return max(reports) + self.costs.update
 
     def idle_share(self, rank: int) -> float:
-        busy = sum(p.end - p.start for p in self.played if p.rank == rank) + self.costs.update
+        busy = sum(p.end - p.start for p in self.timed_actions if p.rank == rank) + self.costs.update
         return 1 - busy / self.step_seconds
 
     def peak_activations(self, rank: int, sizes: Sequence[float], deferred: Sequence[float]) -> float:
-        return peak_held((p.action for p in self.played if p.rank == rank), sizes, deferred)
+        return peak_held((p.action for p in self.timed_actions if p.rank == rank), sizes, deferred)
 
 
 def peak_held(actions: Iterable[Action], sizes: Sequence[float], deferred: Sequence[float]) -> float:
@@ -72,14 +72,14 @@ def simulate(order: Order, topology: Topology, costs: Costs) -> Simulation:
 
 def play(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
     """Runs the clock until no rank has anything left that it can start."""
-    events: list[tuple[float, int, Played | Transfer]] = []  # an action ends, or a tensor arrives
+    events: list[tuple[float, int, TimedAction | Transfer]] = []  # an action ends, or a tensor arrives
     arrived: set[Transfer | None] = {None}
     wire_free = {True: 0.0, False: 0.0}  # by direction
     idle = set(range(topology.ranks))
-    played: list[Played] = []
+    timed_actions: list[TimedAction] = []
     now, serial = 0.0, 0
 
-    def expect(time: float, event: Played | Transfer) -> None:
+    def expect(time: float, event: TimedAction | Transfer) -> None:
         nonlocal serial
         serial += 1
         heapq.heappush(events, (time, serial, event))
@@ -96,9 +96,9 @@ def play(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
         for rank in sorted(woken & idle):
             if action := choose(rank, lambda action: topology.input_of(action) in arrived):
                 idle.remove(rank)
-                expect(end := now + costs.of(action), Played(rank, action, now, end))
+                expect(end := now + costs.of(action), TimedAction(rank, action, now, end))
         if not events:
-            return Simulation(topology, costs, played)
+            return Simulation(topology, costs, timed_actions)
         now, woken = events[0][0], set()
         while events and events[0][0] <= now:
             event = heapq.heappop(events)[2]
@@ -106,7 +106,7 @@ def play(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
                 arrived.add(event)
                 woken.add(topology.stage_ranks[event.target])
                 continue
-            played.append(event)
+            timed_actions.append(event)
             idle.add(event.rank)
             woken.add(event.rank)
             if transfer := topology.output_of(event.action):

@@ -7,7 +7,7 @@ from framework.components import build
 from framework.settings import Component
 
 if TYPE_CHECKING:
-    from framework.trainer.loop import Trainer
+    from framework.trainer.trainer import Trainer
 
 
 class Callback:

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from framework.data.batches import Packed, pack_prompts
-from framework.devices import synchronize
 from framework.errors import LinkError
+from framework.layout.memory import Demand
 from framework.link.frames import Frame
 from framework.link.handshake import LinkQuality, measure
-from framework.memory import Demand
+from framework.protocol.job import RankJob
+from framework.protocol.step_statistics import StepStatistics
 from framework.schedules import Order
 from framework.schedules.actions import format_order
 from framework.schedules.spans import Span
-from framework.trainer.commands import Commands
-from framework.trainer.job import RankJob
-from framework.trainer.rank import Rank
-from framework.trainer.tallies import StepReport
+from framework.system.devices import synchronize
+from framework.trainer.command_client import CommandClient
+from framework.worker.rank import Rank
 
 _EXPORTS_UNDER_WAY = 8
 
@@ -27,13 +27,13 @@ _EXPORTS_UNDER_WAY = 8
 class Engine:
     def __init__(self, job: RankJob, leader: Rank) -> None:
         self._job, self._leader, self._gateway = job, leader, leader.gateway
-        self.peak_lr = leader.worker.updater.peak_lr
-        self.commands = Commands(leader, len(job.seats))
+        self.peak_lr = leader.worker.optimizer.peak_lr
+        self.commands = CommandClient(leader, len(job.assignments))
         self.ranks: list[dict[str, Any]] = self.commands.ask("introduce")
         # By now every rank has built its model, and the link has the machine to itself.
         self.link = measure(self._gateway) if self._gateway else LinkQuality()
         given = job.settings.trainer.peak_tflops
-        self.peak_flops: float = given * 1e12 * len(job.seats) if given else sum(self.commands.ask("gauge"))
+        self.peak_flops: float = given * 1e12 * len(job.assignments) if given else sum(self.commands.ask("gauge"))
         """Of all the ranks together."""
 
     @property
@@ -49,11 +49,11 @@ class Engine:
         """Waits until the leader's device has applied the update."""
         synchronize(self._leader.site.device)
 
-    def step(self, step: int, packed: Packed, order: Order, norm_type: float, loss_scale: float) -> StepReport:
+    def step(self, step: int, packed: Packed, order: Order, norm_type: float, loss_scale: float) -> StepStatistics:
         """Computes the gradients. `apply` must follow."""
         lines = format_order(order)
         rows = self.commands.ask("step", packed, step=step, order=lines, norm_type=norm_type, loss_scale=loss_scale)
-        return StepReport.combine(rows, norm_type, loss_scale)
+        return StepStatistics.combine(rows, norm_type, loss_scale)
 
     def apply(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
         """`divisor` both unscales and clips the gradients."""
@@ -79,7 +79,7 @@ class Engine:
         fresh, unfinished = prompts, set(range(len(prompts)))
         for number in range(max_tokens):
             packed = pack_prompts(fresh, self._job.placement.grid.replicas)
-            chosen = self.commands.ask("generate", packed, step=step, goes_on=number > 0)[: len(prompts)]
+            chosen = self.commands.ask("generate", packed, step=step, continues=number > 0)[: len(prompts)]
             for index in unfinished:
                 answers[index].append(chosen[index])
             if not (unfinished := {index for index in unfinished if chosen[index] not in stops}):
@@ -97,8 +97,8 @@ class Engine:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """All that trains, by global name and in model order. Give no other command until it is exhausted."""
-        inventory, dtype = self._job.source.inventory, getattr(torch, self._job.settings.precision.param_dtype)
-        names = inventory.trained
+        param_index, dtype = self._job.source.param_index, getattr(torch, self._job.settings.precision.param_dtype)
+        names = param_index.trained
         remote = [name for name in names if self._job.placement.owners(name)[0] not in self._leader.site.ranks]
         requests = (Frame("export", {"name": name}) for name in remote)
         for name in names:
@@ -110,7 +110,7 @@ class Engine:
             else:
                 reply = self._leader.serve(Frame("export", {"name": name}))
             shapes = {key: (tensor.shape, tensor.dtype) for key, tensor in reply.tensors.items()} if reply else {}
-            if reply is None or shapes != {name: (inventory[name].shape, dtype)}:
+            if reply is None or shapes != {name: (param_index[name].shape, dtype)}:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
             yield name, reply.tensors[name]
 

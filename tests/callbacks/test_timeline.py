@@ -17,8 +17,10 @@ def recorded(run, step):
 def test_it_records_the_order_that_was_really_played(train):
     run = train("parallelism=dualpipev", "callbacks=[timeline]", "trainer.steps=3", "callbacks.timeline.every=2")
     for step in 2, 3:
-        played = [" ".join(s["name"] for s in spans if "stage" in s["args"]) for spans in recorded(run, step).values()]
-        assert played == format_order(DualPipeV(2).order(4, None))
+        timed_actions = [
+            " ".join(s["name"] for s in spans if "stage" in s["args"]) for spans in recorded(run, step).values()
+        ]
+        assert timed_actions == format_order(DualPipeV(2).order(4, None))
     assert (run.path / "timeline.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from framework import UserError
 from framework.cli.export import main
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests import oracle
 
 FORMAT_1 = Path(__file__).parent / "format1"

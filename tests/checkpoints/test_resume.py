@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from framework import RunFailed, UserError
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests import oracle
 from tests.helpers import read_all_wandb
 from tests.plugins import callback

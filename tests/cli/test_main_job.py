@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from framework import AdaptiveGradClipInfo
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests import oracle
 from tests.helpers import ROOT, Command, read_wandb
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests.helpers import Command, read_wandb, wait_until
 from tests.plugins import callback
 
@@ -103,7 +103,7 @@ def test_ctrl_c_ends_the_whole_sweep_and_its_repetition_skips_the_finished_jobs(
     wait_until(second.metrics)
     os.killpg(command.process.pid, signal.SIGINT)
     assert command.wait().code == 3
-    assert (second.summary()["status"], third.holds_a_run) == ("stopped", False)
+    assert (second.summary()["status"], third.has_run) == ("stopped", False)
     assert command.survivors() == []
 
     before = first.metrics(), second.metrics()

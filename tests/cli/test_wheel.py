@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import venv
 
-from framework.config import CONF
+from framework.launch.config import CONF
 from tests.helpers import ROOT, Command
 
 POLICY = """

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from framework.config import compose, read_settings, resolve
 from framework.data.dataset import load_dataset
 from framework.data.sources import find_sources
-from framework.model.tokenizer import byte_tokenizer
+from framework.launch.config import compose, read_settings, resolve
+from framework.model.hf.tokenizer import byte_tokenizer
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def load(tmp_path):
         )
         run.tokenizer = tokenizer or byte_tokenizer()
         run.dataset = load_dataset(chosen, find_sources(chosen), run.tokenizer, model_max_length=100_000)
-        return [show(sample, run.tokenizer) for sample in run.dataset.parts["train"]]
+        return [show(sample, run.tokenizer) for sample in run.dataset.splits["train"]]
 
     return run
 

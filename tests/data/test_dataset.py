@@ -35,9 +35,9 @@ def test_long_text_is_cut_into_windows_that_predict_each_token_once(load):
 
 def test_nothing_is_held_out_unless_asked(load):
     everything = load(NUMBERED)
-    assert list(load.dataset.parts) == ["train"]
+    assert list(load.dataset.splits) == ["train"]
     kept = load(NUMBERED, val_fraction=0.3)
-    assert (len(kept), len(load.dataset.parts["val"])) == (7, 3)
+    assert (len(kept), len(load.dataset.splits["val"])) == (7, 3)
     assert set(kept) < set(everything)
     assert load.dataset.warnings() == []
 
@@ -52,7 +52,7 @@ def test_validation_samples_that_occur_in_training_are_counted(load, tmp_path):
 def test_the_cache_goes_by_content_tokenizer_template_and_settings(load):
     def entry(*content, **settings):
         load(*content, **settings)
-        folder = load.dataset.parts["train"].folder
+        folder = load.dataset.splits["train"].folder
         return folder, (folder / "tokens.bin").stat().st_mtime_ns
 
     first = entry([SHORT])
@@ -77,7 +77,7 @@ def numbers(batch):
 
 def test_the_order_depends_on_seed_and_epoch_alone(load):
     load(NUMBERED[:9])
-    samples = load.dataset.parts["train"]
+    samples = load.dataset.splits["train"]
 
     def stream(batch_size, seed=0, shuffle=True):
         batches = Batches(samples, batch_size, seed, shuffle, (), 258)
@@ -92,7 +92,7 @@ def test_the_order_depends_on_seed_and_epoch_alone(load):
 def test_corruption_is_reproducible_and_touches_only_the_answers_of_its_steps(load):
     load([LONG_ANSWER])
     healthy, corrupted, again = (
-        Batches(load.dataset.parts["train"], 1, 0, True, steps, 258) for steps in ([], [2], [2])
+        Batches(load.dataset.splits["train"], 1, 0, True, steps, 258) for steps in ([], [2], [2])
     )
     (tokens, mask), (changed, same_mask) = healthy[2][0], corrupted[2][0]
     assert np.array_equal(changed, again[2][0].tokens)
@@ -103,7 +103,7 @@ def test_corruption_is_reproducible_and_touches_only_the_answers_of_its_steps(lo
 
 def test_microbatches_are_even_and_no_sample_predicts_the_next(load):
     load(NUMBERED[:8])
-    packed = pack(list(load.dataset.parts["train"]), 4)
+    packed = pack(list(load.dataset.splits["train"]), 4)
     assert len({sum(lengths) for lengths in packed.lengths}) == 1
     assert packed.supervised_tokens == 16
     supervised = np.flatnonzero(packed.targets != IGNORED)

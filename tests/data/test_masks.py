@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 from framework import UserError
 from framework.data.conversations import Conversation
 from framework.data.masks import Renderer
-from framework.model.tokenizer import byte_tokenizer
+from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data.chatml import learned, pair, turn
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)

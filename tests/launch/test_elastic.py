@@ -10,7 +10,7 @@ import pytest
 import framework
 from experiments.faults.campaign import COMMON, STEPS, Reference, trial
 from experiments.faults.injection import injecting
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests.helpers import Torchrun, read_all_wandb, wait_until
 from tests.plugins import callback
 
@@ -81,8 +81,8 @@ def test_it_grows_back(reference, tmp_path):
 
 def test_under_torchruns_agent_a_machine_goes_and_comes_back(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}", "--rdzv-id=test"]
-    options = [*meeting, "--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=5", "--local-addr=127.0.0.1"]
+        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{probe.getsockname()[1]}", "--rdzv-id=test"]
+    options = [*rendezvous, "--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=5", "--local-addr=127.0.0.1"]
     patience = "last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=3"
     run = RunFolder(tmp_path / "run")
     common = ["model=tiny", "model.architecture.num_layers=2", "trainer.steps=500", "optimizer/lr_schedule=constant"]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from framework import RunFailed, UserError
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests.helpers import Command, read_wandb, wait_until
 from tests.plugins import callback
 

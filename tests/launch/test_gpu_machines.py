@@ -7,7 +7,7 @@ import time
 import pytest
 
 from framework.launch.children import _tuned_allocator
-from framework.launch.lifeline import Beat, Failure, Lifeline
+from framework.launch.watchdog import Failure, Heartbeat, Watchdog
 from tests.helpers import Command
 
 
@@ -34,7 +34,7 @@ def test_the_tunables_have_no_empty_entry_and_the_users_come_last(monkeypatch, o
 
 def behind_a_stalled_device(pipe):
     """As under NCCL with a dead peer: the device finishes nothing, and the host waits at some line of ours."""
-    Lifeline(pipe).watch_device(lambda: time.sleep(1000), rank=3, timeout_s=2)
+    Watchdog(pipe).watch_device(lambda: time.sleep(1000), rank=3, timeout_s=2)
     time.sleep(1000)
 
 
@@ -48,5 +48,5 @@ def test_a_rank_whose_device_stalls_is_not_taken_for_the_culprit_and_times_out()
             messages.append(ours.recv())
     finally:
         process.kill()
-    assert messages[0].place and messages[-2] == Beat(None, None)
+    assert messages[0].place and messages[-2] == Heartbeat(None, None)
     assert (messages[-1].rank, "its GPU has finished nothing for 2 s" in messages[-1].description) == (3, True)

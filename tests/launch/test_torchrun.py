@@ -4,19 +4,19 @@ import json
 import shutil
 import socket
 
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests import oracle
 from tests.helpers import Torchrun, read_wandb
 
 
 def two_agents(tmp_path, ranks, overrides, address="127.0.0.1", prefixes=((), ()), prepare=lambda folder: None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = ["--nnodes=2", f"--master-addr={address}", f"--master-port={probe.getsockname()[1]}"]
+        rendezvous = ["--nnodes=2", f"--master-addr={address}", f"--master-port={probe.getsockname()[1]}"]
     agents = []
     for node in range(2):
         (folder := tmp_path / f"machine{node}").mkdir()
         prepare(folder)
-        options = [*meeting, f"--node-rank={node}", f"--nproc-per-node={ranks[node]}"]
+        options = [*rendezvous, f"--node-rank={node}", f"--nproc-per-node={ranks[node]}"]
         agents.append(Torchrun(options, *overrides[node], cwd=folder, prefix=prefixes[node]))
     return [agent.wait() for agent in agents]
 

@@ -6,7 +6,7 @@ import torch
 
 from framework import Codec
 from framework.components import build
-from framework.config import compose, resolve
+from framework.launch.config import compose, resolve
 from framework.link.noise import Noise
 from tests import oracle
 

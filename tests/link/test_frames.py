@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from framework.config import compose, read_settings, resolve
 from framework.errors import LinkError
+from framework.launch.config import compose, read_settings, resolve
 from framework.link.frames import Frame, decode
 from framework.link.wire import HEADER, Wire
-from framework.trainer.worker import Worker, _arguments
+from framework.worker.worker import Worker, _arguments
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 SOUND = Frame("hidden", {"step": 1}, {"values": torch.ones(3, 2), "scales": torch.ones(2).bfloat16()}).encode(

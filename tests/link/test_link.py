@@ -12,8 +12,8 @@ from datetime import timedelta
 import pytest
 import torch
 
-from framework.config import compose, read_settings, resolve
 from framework.errors import LinkError, Outage, PeerGone, Refused
+from framework.launch.config import compose, read_settings, resolve
 from framework.link import certificates
 from framework.link.codecs import Plain
 from framework.link.frames import Frame
@@ -22,7 +22,7 @@ from framework.link.handshake import greet
 from framework.link.noise import Noise
 from framework.link.transport import Access, Dialer, Listener
 from framework.link.wire import Wire
-from framework.pipeline.channels import LinkChannel, Packaging
+from framework.pipeline.channels import LinkChannel, LinkEncoding
 from framework.schedules import Transfer
 from tests.helpers import wait_until
 from tests.link.forward import Forward
@@ -187,8 +187,8 @@ def test_another_protocol_is_named(connect):
     [(1, 0, torch.ones(3, 5)), (1, 0, torch.ones(3, 4).double()), (2, 0, torch.ones(3, 4)), (1, 1, torch.ones(3, 4))],
 )
 def test_a_tensor_that_is_not_the_one_due_is_refused(connect, step, microbatch, tensor):
-    packaging = Packaging(torch.device("cpu"), torch.float32, Plain(), Noise())
-    edge, cloud = (LinkChannel(Gateway(wire, [(0, 1)], "peer"), (0, 1), 0, packaging) for wire in connect())
+    link_encoding = LinkEncoding(torch.device("cpu"), torch.float32, Plain(), Noise())
+    edge, cloud = (LinkChannel(Gateway(wire, [(0, 1)], "peer"), (0, 1), 0, link_encoding) for wire in connect())
     edge.send(step, Transfer(0, 1, microbatch), tensor)
     with pytest.raises(LinkError, match="in place of"):
         cloud.receive(1, Transfer(0, 1, 0), (3, 4))()

@@ -20,7 +20,7 @@ from framework import RunFailed, UserError
 from framework.cli.certs import main as make_certs
 from framework.errors import Stopped
 from framework.link import certificates
-from framework.run_folder import RunFolder
+from framework.runs.folder import RunFolder
 from tests import oracle
 from tests.helpers import Command, Torchrun, wait_until
 from tests.link.forward import Forward, free_port

@@ -2,11 +2,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from framework.model.chunk import ChunkOptions
-from framework.model.rank_model import RankModel
-from framework.model.source import ModelSource, find_model
-from framework.model.weights import initializer
-from framework.placement import Placement
+from framework.layout.placement import Placement
+from framework.model.hf.source import ModelSource, find_model
+from framework.model.hf.weights import initializer
+from framework.model.nn.chunk import ChunkOptions
+from framework.model.nn.rank_model import RankModel
 from framework.schedules import Topology
 from framework.settings import ModelSettings
 from tests.helpers import plain_grid
@@ -21,9 +21,9 @@ def build():
         source = path if isinstance(path, ModelSource) else find_model(ModelSettings(str(path), None))
         layers = layers or (source.architecture.num_layers,)
         topology = Topology(stage_ranks or (0,) * len(layers))
-        placement = Placement(source.inventory, topology, layers, plain_grid(topology))
+        placement = Placement(source.param_index, topology, layers, plain_grid(topology))
         options = ChunkOptions(torch.device("cpu"), dist.group.WORLD, dist.group.WORLD)
-        model = RankModel(source.inventory, placement.parts(rank), options).to_empty(device="cpu")
+        model = RankModel(source.param_index, placement.parts(rank), options).to_empty(device="cpu")
         model.weights = {name: module.get_parameter(attribute) for name, module, attribute in model.owners()}
         initial = initializer(source, files or source.weight_files(), seed=0)
         for name, weight in model.weights.items():

@@ -8,7 +8,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from framework.model.weights import initializer
+from framework.model.hf.weights import initializer
 from tests import oracle
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "squared_relu": lambda x: F.relu(x) ** 2}
@@ -17,7 +17,7 @@ ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "squared_relu": lambda x: F.relu(
 class Plain:
     def __init__(self, source):
         self.model, initial = source.architecture, initializer(source, None, seed=0)
-        self.weights = {name: initial(name).requires_grad_() for name in source.inventory}
+        self.weights = {name: initial(name).requires_grad_() for name in source.param_index}
         self.training, self.dropped = True, 0
 
     def parameters(self):
@@ -68,7 +68,7 @@ class Plain:
         model, logits = self.model, self.linear(f"{name}.router", x)
         count, top = model.num_moe_experts, model.moe_router_topk
         chosen = logits >= logits.topk(top).values[:, -1:]
-        shares = logits.masked_fill(~chosen, -math.inf).softmax(-1)
+        loss_weights = logits.masked_fill(~chosen, -math.inf).softmax(-1)
         units = lengths if model.moe_router_load_balancing_type == "seq_aux_loss" else [len(x)]
         for unit, picks in zip(logits.split(units), chosen.split(units), strict=True):
             self.sums["load_balancing"] += len(unit) * count * picks.float().mean(0) / top @ unit.softmax(-1).mean(0)
@@ -77,12 +77,12 @@ class Plain:
         for expert in range(count):
             rows = chosen[:, expert].nonzero().flatten()
             if model.moe_token_drop_policy == "probs":
-                rows = rows[shares[rows, expert].argsort(descending=True)]
+                rows = rows[loss_weights[rows, expert].argsort(descending=True)]
             if model.moe_expert_capacity_factor and self.training:
                 capacity = math.ceil(len(x) * top / count * model.moe_expert_capacity_factor)
                 rows, self.dropped = rows[:capacity], self.dropped + len(rows[capacity:])
             served = self.mlp(f"{name}.experts.local_experts.{expert}", x[rows])
-            output = output.index_add(0, rows, served * shares[rows, expert, None])
+            output = output.index_add(0, rows, served * loss_weights[rows, expert, None])
         return output
 
     def layer(self, name, x, lengths):
@@ -95,7 +95,7 @@ class Plain:
             return x + self.mlp(f"{name}.mlp", self.norm(f"{name}.pre_mlp_layernorm", x))
         return x
 
-    def play(self, samples):
+    def execute(self, samples):
         table, lengths = self.weights["embedding.word_embeddings.weight"], [len(tokens) for tokens, _ in samples]
 
         def embedded(ahead):
@@ -119,7 +119,7 @@ class Plain:
         """The objective, and the metrics."""
         model, self.sums = self.model, dict.fromkeys(["main", "mtp", "load_balancing", "router_z"], 0)
         for microbatch in oracle.deal(samples, microbatches):
-            self.play(microbatch)
+            self.execute(microbatch)
         tokens = sum(len(tokens) for tokens, _ in samples)
         supervised = sum(int((labels != -100).sum()) for _, labels in samples)
         objective = self.sums["main"] / supervised

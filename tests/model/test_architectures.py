@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import UserError
 from framework.cli import export, generate
-from framework.config import compose, read_settings, resolve
-from framework.model.consistency import _megatrons_fields
-from framework.model.microbatch import Microbatch, Past
-from framework.model.source import find_model
-from framework.model.weights import initializer, split
+from framework.launch.config import compose, read_settings, resolve
+from framework.model.hf.source import find_model
+from framework.model.hf.weights import initializer, split
+from framework.model.nn.microbatch import KVCache, Microbatch
+from framework.model.spec.validation import _megatrons_fields
 from tests import oracle
 from tests.model.plain import Plain
 from tests.trainer.test_invariant import layout
@@ -186,7 +186,7 @@ def test_an_architecture_gives_the_logits_of_its_like_in_transformers(build, pee
     for name, tensors in ours.source.base_tensors().items():
         if (weight := ours.weights[name]).ndim == 1:
             weight.uniform_(0.5, 1.5)
-        for tensor, part in zip(tensors, split(weight, ours.source.inventory[name]), strict=True):
+        for tensor, part in zip(tensors, split(weight, ours.source.param_index[name]), strict=True):
             for old, new in renamed.items():
                 tensor = tensor.replace(old, new)
             tensor = tensor.replace("decoder.final_layernorm", "model.norm")
@@ -197,9 +197,9 @@ def test_an_architecture_gives_the_logits_of_its_like_in_transformers(build, pee
     torch.testing.assert_close(logits, torch.cat([theirs(s[None]).logits[0] for s in samples]), rtol=0, atol=2e-5)
 
     # Generation gives each sample's last token to a model that remembers the others.
-    ours(0, torch.cat([sample[:-1] for sample in samples]), Microbatch([29, 6], past=(past := Past([0, 0]))))
-    past.lengths = [29, 6]
-    last = ours(0, torch.stack([sample[-1] for sample in samples]), Microbatch([1, 1], past=past))
+    ours(0, torch.cat([sample[:-1] for sample in samples]), Microbatch([29, 6], kv_cache=(kv_cache := KVCache([0, 0]))))
+    kv_cache.lengths = [29, 6]
+    last = ours(0, torch.stack([sample[-1] for sample in samples]), Microbatch([1, 1], kv_cache=kv_cache))
     torch.testing.assert_close(last @ ours.chunks[0].output_layer.weight.T, logits[[29, 36]], rtol=0, atol=2e-5)
 
 
@@ -213,7 +213,7 @@ def test_each_kind_of_weight_is_drawn_as_its_method_says():
 
 def test_what_is_switched_off_or_at_its_default_is_no_mistake():
     fields = "context_parallel_size=1 fp8=null transformer_impl=local attention_softmax_in_fp32=true"
-    assert dict(source_of(model("tiny", fields)).inventory) == dict(source_of(model("tiny")).inventory)
+    assert dict(source_of(model("tiny", fields)).param_index) == dict(source_of(model("tiny")).param_index)
     with pytest.raises(UserError, match="attention_softmax_in_fp32=False is not implemented"):
         source_of(model("tiny", "attention_softmax_in_fp32=false"))
 

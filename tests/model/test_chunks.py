@@ -7,12 +7,12 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
-from framework.model.export import describe, export
-from framework.model.microbatch import Microbatch
+from framework.model.hf.export import describe, export
+from framework.model.hf.tokenizer import load_tokenizer
+from framework.model.hf.weights import fuse
+from framework.model.nn.microbatch import Microbatch
+from framework.model.nn.vocab_embedding import Table
 from framework.model.ops.kernels import Runtime
-from framework.model.tokenizer import load_tokenizer
-from framework.model.vocabulary import Table
-from framework.model.weights import fuse
 from framework.pipeline.stage import Round, Stage
 from framework.schedules import Action, Kind
 from tests import oracle
@@ -49,11 +49,11 @@ def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):
     data = {"tokens": tokens, "targets": torch.cat([tokens[1:], torch.tensor([-100])])}
     stage = Stage(ours, 0, Round(1, [[len(tokens)]], data, scale=1 / (len(tokens) - 1)), CPU)
     for kind in Kind.FORWARD, Kind.BACKWARD:
-        stage.play(Action(kind, 0, 0), None)
+        stage.execute(Action(kind, 0, 0), None)
     ours.finish_gradients()
     for name, weight in ours.weights.items():
         parts = [theirs.get_parameter(tensor).grad for tensor in smollm2.base_tensors()[name]]
-        expected = fuse(parts, smollm2.inventory[name].groups)
+        expected = fuse(parts, smollm2.param_index[name].groups)
         assert (weight.grad - expected).norm() < 1e-4 * expected.norm(), name
 
 
@@ -108,22 +108,22 @@ def test_a_tied_head_is_the_embedding_itself(build, models, name):
 
 
 def test_deferred_weight_gradients_wait_and_cost_no_extra_product(build, models):
-    def play(*kinds):
+    def execute(*kinds):
         model = build(models["tied"], (1, 6, 1), (0, 1, 0), rank=1)
         stage = Stage(model, 1, Round(1, [[5, 7]], {}, scale=1.0), CPU)
         generator = torch.Generator().manual_seed(0)
-        stage.play(Action(Kind.FORWARD, 1, 0), torch.randn(12, 36, generator=generator))
+        stage.execute(Action(Kind.FORWARD, 1, 0), torch.randn(12, 36, generator=generator))
         matrices = [weight for weight in model.parameters() if weight.ndim == 2]
         for kind in kinds:
             with FlopCounterMode(display=False) as counter:
-                stage.play(Action(kind, 1, 0), torch.randn(12, 36, generator=generator))
+                stage.execute(Action(kind, 1, 0), torch.randn(12, 36, generator=generator))
             yield (
                 sum(map(counter.get_flop_counts()["Global"].get, PRODUCTS, (0, 0))),
                 [weight.grad for weight in matrices],
             )
 
-    ((whole, expected),) = play(Kind.BACKWARD)
-    (first, early), (second, late) = play(Kind.INPUT_GRADIENT, Kind.WEIGHT_GRADIENT)
+    ((whole, expected),) = execute(Kind.BACKWARD)
+    (first, early), (second, late) = execute(Kind.INPUT_GRADIENT, Kind.WEIGHT_GRADIENT)
     assert early == [None] * 24
     assert first == second == whole / 2 == 2 * 12 * sum(gradient.numel() for gradient in late)
     torch.testing.assert_close(late, expected, rtol=0, atol=0)

@@ -6,10 +6,10 @@ from safetensors.torch import load_file
 
 from framework import UserError
 from framework.cli import generate
-from framework.config import compose, read_settings, resolve
-from framework.model.families import QWEN2
-from framework.model.source import find_model
-from framework.model.survey import survey
+from framework.launch.config import compose, read_settings, resolve
+from framework.model.hf.families import QWEN2
+from framework.model.hf.source import find_model
+from framework.model.nn.meta_inspection import inspect_on_meta
 from tests import oracle
 from tests.helpers import replaced_kernels
 from tests.model.test_chunks import assert_logits_match
@@ -42,7 +42,7 @@ def test_a_family_computes_learns_and_exports_as_transformers_does(
     config = {"vocab_size": 264, "num_hidden_layers": 4, **CONFIGS.get((family, tied), {})}
     folder = oracle.save_llama(tmp_path / "model", tied, family=family, **config)
     model = build(folder, layers=(1, 3))
-    assert dict(model.source.inventory) == dict(survey(model.source.architecture))
+    assert dict(model.source.param_index) == dict(inspect_on_meta(model.source.architecture))
     assert_logits_match(model, [torch.randint(260, (length,)) for length in (30, 7)], 2e-5)
     run = train(*oracle.overrides(folder, uneven), *layout.split())
     expected = oracle.fine_tune(folder, uneven)
@@ -94,4 +94,4 @@ def test_qwens_window_counts_only_where_a_layer_uses_it():
 )
 def test_a_presets_shape_has_the_published_number_of_parameters(preset, billions):
     source = find_model(read_settings(resolve(compose([f"model={preset}", "model.path=null"]))).model)
-    assert sum(weight.size for weight in source.inventory.values()) == pytest.approx(billions * 1e9, rel=1e-3)
+    assert sum(weight.size for weight in source.param_index.values()) == pytest.approx(billions * 1e9, rel=1e-3)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from framework.launch.children import warm_up
+from framework.launch.children import start_fork_server
 from tests import oracle
 
 SCALE = 1024.0
@@ -44,7 +44,7 @@ def _work(rank, model_folder, data_folder, scratch):
 
 def fine_tune(model_folder, data_folder, scratch):
     """By precision: the metrics of each step, and the weights at the end."""
-    warm_up()
+    start_fork_server()
     torch.multiprocessing.start_processes(_work, (model_folder, data_folder, scratch), 2, start_method="forkserver")
     return {
         name: (json.loads((scratch / f"{name}.json").read_text()), load_file(scratch / name)["end"])

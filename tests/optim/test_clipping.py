@@ -7,7 +7,7 @@ import pytest
 
 from framework import ClipPolicy
 from framework.components import build
-from framework.config import compose, resolve
+from framework.launch.config import compose, resolve
 
 TRACE = json.loads((Path(__file__).parent / "sft_norms.json").read_text())
 VECTORS = json.loads((Path(__file__).parent / "reference_vectors.json").read_text())

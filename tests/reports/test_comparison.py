@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 import pytest
 
 from framework import UserError
-from framework.config import choices, compose, resolve
+from framework.launch.config import choices, compose, resolve
 from framework.reports.comparison import Comparison
 from framework.reports.publish import publish
-from framework.run_folder import Identity, RunFolder
+from framework.runs.folder import Identity, RunFolder
 
 
 @pytest.fixture

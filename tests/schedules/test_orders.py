@@ -51,8 +51,8 @@ def test_every_generator_passes_the_checker(pp, microbatches, chunks, data):
         topology = schedule.topology
         assert len(check(forward_only(topology, microbatches), topology, microbatches, training=False)) == pp
         if schedule.accepts(microbatches):
-            played = run(schedule, microbatches, data.draw(random_costs(topology.stages))).played
-            assert len(played) >= 2 * microbatches * topology.stages
+            timed_actions = run(schedule, microbatches, data.draw(random_costs(topology.stages))).timed_actions
+            assert len(timed_actions) >= 2 * microbatches * topology.stages
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_planned_is_never_slower_than_fixed_and_keeps_each_stage_ascending(pp, m
     planned, fixed = (run(UShaped(pp, order, None), microbatches, costs) for order in ("planned", "fixed"))
     assert planned.step_seconds <= fixed.step_seconds
     for kind, stage in itertools.product(Kind, range(pp + 1)):
-        taken = [p.action.microbatch for p in planned.played if p.action[:2] == (kind, stage)]
+        taken = [p.action.microbatch for p in planned.timed_actions if p.action[:2] == (kind, stage)]
         assert taken == sorted(taken)
 
 
@@ -118,8 +118,8 @@ def test_1f1b_holds_as_many_microbatches_as_there_are_ranks_ahead():
 def test_tensors_queue_for_a_narrow_link():
     costs = Costs([0] * 3, [0] * 3, [0] * 3, link_delay=100, link_transfer=1)
     topology = UShaped(2, "fixed", None).topology
-    played = simulate(forward_only(topology, 3), topology, costs).played
-    assert [p.start for p in played if p.rank == 1] == [101, 102, 103]
+    timed_actions = simulate(forward_only(topology, 3), topology, costs).timed_actions
+    assert [p.start for p in timed_actions if p.rank == 1] == [101, 102, 103]
 
 
 def pytorch_order(theirs, topology, microbatches):

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from framework import UserError
 from framework.cli import generate
 from framework.cli.generate import main
-from framework.terminal import printable
+from framework.system.terminal import printable
 from tests import oracle
 from tests.helpers import read_wandb
 

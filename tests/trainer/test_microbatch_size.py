@@ -3,8 +3,8 @@
 import pytest
 
 from framework import RunFailed
-from framework.config import compose, read_settings, resolve
-from framework.memory import Demand, size_microbatches
+from framework.launch.config import compose, read_settings, resolve
+from framework.layout.memory import Demand, size_microbatches
 from framework.schedules import Costs
 from framework.schedules.choice import build_schedule
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from framework.devices import to_device
-from framework.model.ops.recipes import with_recipe
+from framework.model.ops.recomputation import recomputable
+from framework.system.devices import to_device
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """cuDNN makes a plan for each new length, which takes seconds for a pack."""
@@ -51,7 +51,7 @@ class Attention(Protocol):
 def reference(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, options: AttentionOptions) -> Tensor:
     """One call a sample."""
     samples = zip(*(part.split(bounds.lengths) for part in (query, key, value)), strict=True)
-    return with_recipe(lambda *each: torch.cat(each), *(attend_sample(q, k, v, options) for q, k, v in samples))
+    return recomputable(lambda *each: torch.cat(each), *(attend_sample(q, k, v, options) for q, k, v in samples))
 
 
 def attend_sample(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

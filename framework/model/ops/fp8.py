@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.devices import autocast
 from framework.model.ops.fusion import fused
 from framework.model.ops.linear import LinearKernel
+from framework.system.devices import autocast
 
 _E4M3 = torch.float8_e4m3fn
 _ALIGNMENT = 16

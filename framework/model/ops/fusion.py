@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from framework.devices import autocast
+from framework.system.devices import autocast
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -16,10 +16,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from framework.compat import all_gather_single
 from framework.model.ops.experts import GroupedLinearKernel
 from framework.model.ops.linear import LinearKernel
-from framework.model.ops.recipes import Recipe
+from framework.model.ops.recomputation import Recomputation
+from framework.system.compat import all_gather_single
 
 Work = Callable[[], None]
 Deferred = list[tuple[nn.Module, Work]]
@@ -90,11 +90,11 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, recipe: Recipe, weight: Tensor, bias: Tensor | None, call: LinearCall
+        ctx: Any, inputs: Tensor, recomputation: Recomputation, weight: Tensor, bias: Tensor | None, call: LinearCall
     ) -> Tensor:
-        ctx.make, ctx.weight, ctx.bias, ctx.call = recipe.make, weight, bias, call
+        ctx.make, ctx.weight, ctx.bias, ctx.call = recomputation.make, weight, bias, call
         if weight.requires_grad:
-            ctx.save_for_backward(*recipe.ingredients)
+            ctx.save_for_backward(*recomputation.saved_inputs)
         return call.kernel.forward(inputs, call.prepared(), None if bias is None else bias.to(inputs.dtype))
 
     @staticmethod
@@ -110,8 +110,8 @@ class Linear(torch.autograd.Function):
             if bias is not None:
                 gradient_of(bias).add_(gradient.sum(dim=0, dtype=bias.grad_dtype))
 
-        if ingredients := ctx.saved_tensors:
-            call.submit(functools.partial(add, ctx.make(*ingredients)))
+        if saved_inputs := ctx.saved_tensors:
+            call.submit(functools.partial(add, ctx.make(*saved_inputs)))
         return call.kernel.input_gradient(gradient, call.prepared()), None, None, None, None
 
 

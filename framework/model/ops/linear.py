@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from framework.devices import autocast
+from framework.system.devices import autocast
 
 
 class LinearKernel(Protocol):

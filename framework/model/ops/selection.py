@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from framework.model.architecture import Architecture
 from framework.model.ops.kernels import FAST, OPERATIONS, REFERENCE, Kernels
 from framework.model.ops.trials import TRIALS, Inputs
+from framework.model.spec.architecture import Architecture
 
 CHECK_TOKENS = {"cpu": 203, "cuda": 4099}
 """Multiples of no kernel's block. The check compiles the fused kernels, which a GPU tunes for the size that it sees."""

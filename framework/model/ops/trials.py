@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.model.architecture import Architecture
 from framework.model.ops.attention import AttentionOptions, SampleBounds
 from framework.model.ops.rotation import Angles
+from framework.model.spec.architecture import Architecture
 
 Trial = Callable[[Any], Sequence[Tensor]]
 """Takes an implementation and returns its results and gradients. It leaves its inputs as they were."""

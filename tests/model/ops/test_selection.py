@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from framework.config import compose, read_settings, resolve
+from framework.launch.config import compose, read_settings, resolve
+from framework.model.hf.source import find_model
 from framework.model.ops import selection
 from framework.model.ops.kernels import FAST, OPERATIONS, REFERENCE
 from framework.model.ops.selection import Status, compare, select_kernels
 from framework.model.ops.trials import Inputs
-from framework.model.source import find_model
 
 
 @pytest.fixture

@@ -1,0 +1,128 @@
+"""The ranks' parts of a checkpoint: pieces of the weights, and the optimizer's state for those pieces."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from framework.checkpoints import files
+from framework.checkpoints.files import Damaged
+from framework.model.spec.tensor_shard import TensorShard
+from framework.system import disk
+
+WEIGHT = "weight"
+State = dict[str, Any]
+"""Of one parameter: its `WEIGHT` in fp32, and whatever tensors and numbers the optimizer keeps for it."""
+
+
+def write_shard(file: Path, stamp: str, tensor_shards: Mapping[str, TensorShard], states: Mapping[str, State]) -> None:
+    """`file` is the JSON file, which comes last. All the files of one checkpoint have the same `stamp`."""
+    flat = {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
+    tensors, tensor_file = {key: value for key, value in flat.items() if isinstance(value, Tensor)}, _tensor_file(file)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        save_file({key: tensor.cpu() for key, tensor in tensors.items()}, tensor_file)
+    except SafetensorError as error:
+        raise OSError(f"{tensor_file}: {error}") from None
+    disk.sync(tensor_file)
+    content = {
+        "stamp": stamp,
+        "sha256": files.digest(tensor_file),
+        "pieces": {name: shard.axes for name, shard in tensor_shards.items()},
+        "numbers": {key: value for key, value in flat.items() if key not in tensors},
+    }
+    disk.write(file, files.seal(content))
+
+
+@dataclass
+class _ShardFile:
+    file: Path
+    content: dict[str, Any]
+
+    @cached_property
+    def fault(self) -> Damaged | None:
+        try:
+            files.check_digest(self.file, self.content["sha256"])
+        except Damaged as error:
+            return error
+        return None
+
+
+class ShardReader:
+    """Reads any piece of any parameter, from the parts with this `stamp` in or under `folders`.
+
+    A file is held against its checksum when it is first needed.
+    """
+
+    def __init__(self, folders: Iterable[Path], stamp: str) -> None:
+        self._folders = list(dict.fromkeys(folders))
+        self._unreadable: list[Damaged] = []
+        self._tensor_shards: defaultdict[str, list[tuple[TensorShard, _ShardFile]]] = defaultdict(list)
+        for file in (file for folder in self._folders for file in sorted(folder.rglob("rank-*.json"))):
+            try:
+                part = _ShardFile(_tensor_file(file), files.read_sealed(file))
+            except Damaged as error:
+                self._unreadable.append(error)
+                continue
+            for name, axes in part.content["pieces"].items() if part.content["stamp"] == stamp else ():
+                self._tensor_shards[name].append((TensorShard.from_json(axes), part))
+
+    def check(self, name: str, shard: TensorShard) -> dict[TensorShard, _ShardFile]:
+        """Raises `Damaged` unless all of `piece` can be read."""
+        sources: dict[TensorShard, _ShardFile] = {}
+        faults = []
+        for stored, part in self._tensor_shards[name]:
+            if stored not in sources and any(shard.overlaps(stored)):
+                if part.fault:
+                    faults.append(part.fault)
+                else:
+                    sources[stored] = part
+        boxes = (box for stored in sources for box, _ in shard.overlaps(stored))
+        if sum(math.prod(side.stop - side.start for side in box) for box in boxes) < math.prod(shard.shape):
+            lacking = Damaged(f"{name} is not all there in {' or '.join(map(str, self._folders))}")
+            raise [*faults, *self._unreadable, lacking][0]
+        return sources
+
+    def read(self, name: str, shard: TensorShard, only: str | None = None) -> State:
+        """What has the shape of its weight is cut to `piece`. Anything else, such as a count of steps, is whole."""
+        state: State = {WEIGHT: torch.empty(shard.shape)}
+        for stored, part in self.check(name, shard).items():
+            with safe_open(part.file, framework="pt") as file:
+                for entry in file.keys() + list(part.content["numbers"]):
+                    owner, _, key = entry.partition("/")
+                    if owner != name or only not in (None, key):
+                        continue
+                    value = (
+                        part.content["numbers"][entry] if entry in part.content["numbers"] else file.get_tensor(entry)
+                    )
+                    if isinstance(value, Tensor) and value.shape == stored.shape:
+                        shard.fill(state.setdefault(key, value.new_empty(shard.shape)), {stored: value})
+                    else:
+                        state[key] = value.clone() if isinstance(value, Tensor) else value
+        return state
+
+
+def on_host(states: Mapping[str, State], reuse: Mapping[str, State]) -> dict[str, State]:
+    """A copy that the next update leaves alone. It takes the memory of `reuse`, an earlier one."""
+
+    def copied(value: Any, old: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return (old if isinstance(old, Tensor) else torch.empty_like(value, device="cpu")).copy_(value)
+
+    return {
+        name: {key: copied(value, reuse.get(name, {}).get(key)) for key, value in state.items()}
+        for name, state in states.items()
+    }
+
+
+def _tensor_file(file: Path) -> Path:
+    return file.with_suffix(".safetensors")

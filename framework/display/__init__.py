@@ -1,1 +1,0 @@
-"""What callbacks and commands both show results with: tables, pictures and W&B."""

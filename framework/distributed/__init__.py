@@ -1,0 +1,1 @@
+"""Communication within a site: process groups, ZeRO sharding and the reduction of gradients."""

@@ -1,0 +1,104 @@
+"""From Hydra's config to typed settings. What is built from those knows nothing of Hydra."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from framework.components import checked, unknown_key
+from framework.errors import UserError
+from framework.settings import OptimizerSettings, ParallelismSettings, Settings, flatten
+
+_PACKAGE = Path(__file__).parent.parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""A wheel has the configs inside the package, and a checkout has them beside it."""
+
+
+def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
+    """The config that `horseshoe train` would make of these overrides and this `--config-dir`."""
+    search = [] if config_dir is None else [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"]
+    try:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            return hydra.compose("config", [*search, *overrides])
+    except (HydraException, OmegaConfBaseException) as error:
+        raise explain(error) from None
+
+
+def explain(error: BaseException) -> UserError:
+    """Hydra's complaint, without its advice to add an unknown key with `+`, and without its search path."""
+    cause = error.__cause__
+    if str(error).startswith("Could not override") and (key := getattr(cause, "full_key", None)):
+        parent = getattr(cause, "parent_node", None)
+        hint = " To add a template argument, put + before it." * key.startswith("data.template_args")
+        return UserError(unknown_key(key, map(str, parent) if isinstance(parent, DictConfig) else ()) + hint)
+    if isinstance(error, OverrideParseException):
+        return UserError(
+            f"The override {error.override} does not parse: {str(error).splitlines()[0]}. A value with commas, "
+            "brackets or spaces needs quotes that reach Hydra, as in KEY=\"'a, b'\"."
+        )
+    message = str(error).split("Config search path:")[0].strip()
+    return UserError(f"{message}\n{cause}" if isinstance(cause, OmegaConfBaseException) else message)
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    try:
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    return resolved
+
+
+def read_settings(config: dict[str, Any]) -> Settings:
+    """Checks every key and type of the fixed sections. Components are checked where they are built."""
+    sections = {
+        "parallelism": _gather_rest(config.get("parallelism"), ParallelismSettings, "schedule"),
+        "optimizer": _gather_rest(config.get("optimizer"), OptimizerSettings, "algorithm"),
+    }
+    settings = checked(Settings, config | sections, "")
+    trainer = settings.trainer
+    if trainer.steps and trainer.epochs:
+        raise UserError(
+            f"trainer.steps={trainer.steps} and trainer.epochs={trainer.epochs:g} both set the length of the "
+            "run. Set one of them to null."
+        )
+    precision = settings.precision
+    if precision.param_dtype not in ("float32", precision.dtype):
+        raise UserError(
+            f"precision.param_dtype={precision.param_dtype} must be float32, or the dtype of autocast, which is "
+            f"{precision.dtype}. Choose precision={'bf16' if precision.param_dtype == 'bfloat16' else 'fp16'} for it."
+        )
+    if precision.fp8 and precision.dtype != "bfloat16":
+        raise UserError(
+            f"precision.fp8=true needs bfloat16, and not precision.dtype={precision.dtype}. Choose precision=fp8."
+        )
+    if (scale := precision.loss_scale).initial < scale.minimum:
+        raise UserError(f"precision.loss_scale.initial={scale.initial:g} is under its minimum of {scale.minimum:g}.")
+    return settings
+
+
+def choices(config: dict[str, Any]) -> dict[str, str]:
+    """Names each component by the shipped option that has its `_target_`, or else by its class."""
+    flat, named = flatten(config), {}
+    for group in "parallelism", "optimizer", "optimizer/clip", "optimizer/lr_schedule":
+        target = str(flat.get(f"{group.replace('/', '.')}._target_"))
+        options = (file.stem for file in (CONF / group).glob("*.yaml") if f"_target_: {target}\n" in file.read_text())
+        named[group] = next(options, target.rpartition(".")[2])
+    codec = {key.removeprefix("link.codec."): value for key, value in flat.items() if key.startswith("link.codec.")}
+    # Two codecs share a class, so all their keys count.
+    options = (file.stem for file in (CONF / "link/codec").glob("*.yaml") if OmegaConf.load(file) == codec)
+    named["link/codec"] = next(options, str(codec.get("_target_")).rpartition(".")[2])
+    return named
+
+
+def _gather_rest(section: Any, shape: type, name: str) -> Any:
+    """Some sections mix fixed keys with a component's. This moves the component's keys under `name`."""
+    if not isinstance(section, dict):
+        return section
+    fixed = {field.name for field in fields(shape)} - {name}
+    rest = {key: value for key, value in section.items() if key not in fixed}
+    return {**{key: value for key, value in section.items() if key in fixed}, name: rest}

@@ -1,0 +1,202 @@
+"""A rank's line to its launcher. A thread of its own serves it, so it works while the rank waits for a dead peer."""
+
+import contextlib
+import enum
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from framework.errors import Terminated
+from framework.system.terminal import print_problem
+
+GRACE_S = 6.0
+"""How long the leader gets to close its callbacks, after a failure."""
+_HEARTBEAT_S = 0.25
+_STALLED_S = 1.0
+"""A device that takes so long over its queue is taken to be waiting for a peer."""
+_UNWIND = signal.SIGUSR2
+_WAITING_FOR_PEERS = (
+    "torch/distributed/",
+    "framework/link/",
+    "framework/pipeline/channels.py",
+    "framework/system/devices.py",
+)
+
+
+class Cause(enum.StrEnum):
+    FAULT = "fault"
+    """A rank died, froze or raised. The state of the others is sound."""
+    MISTAKE = "mistake"
+    """Of the user's."""
+    BAD_STATE = "bad state"
+    # The rest come about only between sites that have a command each. They are named after their errors.
+    OUTAGE = "Outage"
+    PEER_GONE = "PeerGone"
+    DISMISSED = "Dismissed"
+    INTERRUPTED = "Interrupted"
+    RESHAPED = "Reshaped"
+
+
+SILENT, ABSENT, STUCK = 0.0, 0.5, 1.0
+"""Times before any that a rank reports: of one that died or froze, went with its launcher, or kept others waiting."""
+
+
+@dataclass(frozen=True, order=True)
+class Failure:
+    time: float
+    """The earliest failure is the cause of the others. What a launcher finds has one of the times above."""
+    rank: int
+    description: str
+    traceback: str = ""
+    cause: Cause = Cause.FAULT
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    place: str | None
+    """Where the rank's main thread is, unless it is waiting for a peer."""
+    signal: str | None
+    """That has asked this rank to stop."""
+
+
+@dataclass(frozen=True)
+class Hello:
+    """The other site has come."""
+
+    comes_back: bool
+
+
+@dataclass(frozen=True)
+class Stop:
+    """To the root of a site: finish the step, save and end."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Abort:
+    emergency_save: bool
+
+
+class _Stall:
+    """Counts for how long a rank's device has finished nothing."""
+
+    def __init__(self, rank: int, timeout_s: float) -> None:
+        self.seconds, self._rank, self._timeout_s, self._ticked = 0.0, rank, timeout_s, time.monotonic()
+
+    def tick(self) -> Failure | None:
+        """A longer gap between two ticks means that the process was suspended, which counts for little."""
+        ticked, self._ticked = self._ticked, time.monotonic()
+        self.seconds += min(self._ticked - ticked, 2 * _HEARTBEAT_S)
+        if self.seconds <= max(self._timeout_s, _STALLED_S):
+            return None
+        advice = "If a step is merely slow, raise trainer.timeout_s."
+        return Failure(
+            time.time(), self._rank, f"timed out: its GPU has finished nothing for {self._timeout_s:g} s. {advice}"
+        )
+
+
+class Watchdog:
+    def __init__(self, pipe: Connection) -> None:
+        self.stop_reason: str | None = None
+        self.emergency_save: Callable[[], None] = lambda: None
+        self.on_stop: Callable[[], None] = lambda: None
+        self._pipe, self._sending, self._aborted = pipe, threading.Lock(), threading.Event()
+        self._signal: str | None = None
+        self._unwinds = False
+        self._stall: _Stall | None = None
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too.
+        for number in signal.SIGTERM, signal.SIGUSR1:
+            signal.signal(number, self._note)
+            signal.siginterrupt(number, False)
+        threading.Thread(target=self._serve, name="lifeline", daemon=True).start()
+
+    @contextlib.contextmanager
+    def unwinding(self) -> Iterator[None]:
+        """In here, an abort raises, so that the leader closes its callbacks, unless it is doing so already."""
+
+        def unwind(number: int, frame: object) -> None:
+            if self._unwinds and sys.exception() is None:
+                raise Terminated
+
+        signal.signal(_UNWIND, unwind)
+        self._unwinds = True
+        try:
+            yield
+        finally:
+            self._unwinds = False
+
+    def watch_device(self, synchronize: Callable[[], None], rank: int, timeout_s: float) -> None:
+        """Under NCCL, a rank whose peer is gone or stuck raises nothing. Its GPU stalls, and the host at any line."""
+        self._stall = stall = _Stall(rank, timeout_s)
+
+        def watch() -> None:
+            with contextlib.suppress(RuntimeError):  # The main thread gets the device's error too.
+                while True:
+                    synchronize()
+                    stall.seconds = 0.0
+                    time.sleep(_HEARTBEAT_S)
+
+        threading.Thread(target=watch, name="device", daemon=True).start()
+
+    def hello(self, comes_back: bool) -> None:
+        self._send(Hello(comes_back))
+
+    def end(self, failure: Failure | None) -> NoReturn:
+        """After a failure, it waits to hear from the launcher whether the state is to be rescued."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if failure:
+            self._send(failure)
+            self._aborted.wait()
+        os._exit(int(failure is not None))  # Other threads may be blocked on peers that will never answer.
+
+    def _serve(self) -> None:
+        with contextlib.suppress(EOFError, OSError):  # The launcher has gone.
+            while True:
+                self._send_heartbeat()
+                match self._pipe.recv() if self._pipe.poll(_HEARTBEAT_S) else None:
+                    case Stop(reason):
+                        self.stop_reason = reason
+                        self.on_stop()
+                    case Abort(emergency_save):
+                        threading.Thread(target=self._abort, args=(emergency_save,), name="abort", daemon=True).start()
+        os._exit(1)
+
+    def _send_heartbeat(self) -> None:
+        stall = self._stall
+        self._send(Heartbeat(None if stall and stall.seconds > _STALLED_S else _place(), self._signal))
+        if stall and (failure := stall.tick()):
+            self._send(failure)
+
+    def _abort(self, emergency_save: bool) -> None:
+        try:
+            if emergency_save:
+                self.emergency_save()
+        except Exception as error:
+            print_problem(f"The latest state could not be written out, so the run will fall back: {error}", "Warning")
+        finally:
+            self._aborted.set()
+            if self._unwinds:
+                signal.pthread_kill(threading.main_thread().ident or 0, _UNWIND)
+                time.sleep(GRACE_S)  # A collective that waits for a dead peer lets no signal through.
+            os._exit(1)
+
+    def _send(self, message: Heartbeat | Hello | Failure) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._pipe.send(message)
+
+    def _note(self, number: int, frame: object) -> None:
+        self._signal = signal.Signals(number).name
+
+
+def _place() -> str | None:
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    file = frame.f_code.co_filename
+    return None if any(part in file for part in _WAITING_FOR_PEERS) else f"{file}:{frame.f_lineno}"

@@ -1,0 +1,93 @@
+"""Decides how many layers each stage gets."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from framework.errors import UserError
+from framework.layout.grid import Grid
+from framework.layout.placement import Placement, Workload, stage_layers
+from framework.model.spec.parameter_index import ParameterIndex
+from framework.schedules import Topology
+from framework.settings import ParallelismSettings
+
+
+def check_layers(layers: Sequence[int] | str, topology: Topology, total: int) -> None:
+    """The stages at either end may be left without a layer, since they have the embedding or the head."""
+    if total < topology.stages - 2:
+        raise UserError(f"The model's {total} layers cannot fill {topology.stages} stages. Lower parallelism.pp.")
+    if isinstance(layers, str):
+        return
+    if len(layers) != topology.stages:
+        problem = f"has {len(layers)} entries, but this schedule has {topology.stages} stages"
+    elif sum(layers) != total:
+        problem = f"adds up to {sum(layers)}, but the model has {total} layers"
+    elif 0 in layers[1:-1]:
+        problem = "leaves a stage empty. Only the first and the last may have 0 layers"
+    else:
+        return
+    example = _deal(topology, total, head=0.0)
+    raise UserError(f"parallelism.layers={_listed(layers)} {problem}. Try {_listed(example)}, or auto.")
+
+
+def place(
+    param_index: ParameterIndex, topology: Topology, settings: ParallelismSettings, workload: Workload
+) -> Placement:
+    layers = _balance(param_index, topology, workload) if isinstance(settings.layers, str) else settings.layers
+    topology = replace(topology, forward_only=sum(not param_index.has_backward(part) for part in stage_layers(layers)))
+    return Placement(param_index, topology, tuple(layers), Grid.of(topology, settings))
+
+
+def _balance(param_index: ParameterIndex, topology: Topology, workload: Workload) -> list[int]:
+    """Deals the layers out as if they were alike. If they are not, it moves them while that evens the ranks out."""
+    total = param_index.architecture.num_layers
+    tokens = 0 if topology.has_link else workload.sample_tokens  # A cloud of its own knows no workload.
+    costs = [sum(param_index.layer_flops(layer, tokens)) for layer in range(total)]
+    head = param_index.head_flops * workload.supervised_share + sum(param_index.layer_flops(None, tokens))
+    layers, last = _deal(topology, total, head * total / sum(costs)), topology.stages - 1
+
+    def burdens(counts: Sequence[int]) -> list[float]:
+        stages = [sum(costs[layer] for layer in part.layers) + head * part.has_head for part in stage_layers(counts)]
+        ranks = range(topology.has_link, topology.ranks)
+        return sorted((sum(stages[stage] for stage in topology.stages_of(rank)) for rank in ranks), reverse=True)
+
+    if len(set(costs)) == 1:
+        return layers
+    while True:
+        moves = (
+            [count - (stage == giver) + (stage == taker) for stage, count in enumerate(layers)]
+            for giver, taker in itertools.permutations(_takers(topology), 2)
+            if layers[giver] > (0 < giver < last)
+        )
+        if (best := min([layers, *moves], key=burdens)) == layers:
+            return layers
+        layers = best
+
+
+def _takers(topology: Topology) -> range:
+    """The stages that take as many layers as they can bear. The edge's do not."""
+    return range(topology.has_link, topology.stages - topology.has_link)
+
+
+def _deal(topology: Topology, total: int, head: float) -> list[int]:
+    """Gives each layer to the lightest stage of the lightest rank. The head weighs as much as `head` layers."""
+    last = topology.stages - 1
+    layers = [int(0 < stage < last) for stage in range(topology.stages)]
+    if topology.has_link:
+        # A thin edge: one layer at either end, if the model can spare them.
+        layers[0] = int(sum(layers) < total)
+        layers[last] = int(sum(layers) < total)
+
+    def weight(stage: int) -> float:
+        return layers[stage] + head * (stage == last)
+
+    def burden(stage: int) -> tuple[float, float]:
+        return sum(map(weight, topology.stages_of(topology.stage_ranks[stage]))), weight(stage)
+
+    while sum(layers) < total:
+        layers[min(_takers(topology), key=burden)] += 1
+    return layers
+
+
+def _listed(layers: Sequence[int]) -> str:
+    return f"[{','.join(map(str, layers))}]"

@@ -1,0 +1,177 @@
+"""What a rank holds in memory during a step, worked out on paper, and the size of microbatch that follows from it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from framework.layout.placement import Placement
+from framework.model.spec.architecture import EMBEDDING, HEAD, StageLayers, layer_of
+from framework.model.spec.parameter_index import EXPERTS, ROUTER, ParameterSpec
+from framework.schedules import Action, Order, Schedule
+from framework.schedules.choice import count_microbatches
+from framework.schedules.planner import in_flight
+from framework.schedules.simulator import peak_held
+from framework.settings import NonNegative, ParallelismSettings, Positive, PrecisionSettings
+
+_FP32_BYTES = 4
+_STREAMS = 2
+"""Of the tensors that a layer keeps, so many are as wide as the residual stream."""
+_PASSING_STREAMS = 4
+"""So many more are there for a moment: the stage's output, the rows of it that the head takes, and their gradients."""
+_MOST_LOGIT_ROWS = 8192
+
+_USABLE_SHARE = 0.85
+"""Of the free memory. The rest is for fragmentation, and for the workspaces of libraries."""
+_FEWEST_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 256, 1024, 65536
+"""The size of a microbatch is a multiple of the first. Beyond the other two, such a device gets no faster."""
+_HEAVY_STEP = 1.25
+"""A step's tokens, as a multiple of the mean, for which the count of microbatches is foreseen."""
+
+
+def logit_rows(vocab_size: int, tp: int, gpu_bytes: float | None) -> int:
+    """For how many positions the head holds logits at a time. `gpu_bytes` is the size of the card, if it has one.
+
+    In 16 bits they take a 64th of a GPU. A CPU gets 128 MiB in fp32, which is enough for a fast matrix product.
+    """
+    logits = int(gpu_bytes) // 128 if gpu_bytes else 1 << 25
+    return min(max(1, logits * tp // vocab_size), _MOST_LOGIT_ROWS)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory of each of the ranks of one pipeline rank. The optimizer is taken to be AdamW."""
+
+    placement: Placement
+    pp_rank: int
+    parallelism: ParallelismSettings
+    precision: PrecisionSettings
+    """With `auto` resolved."""
+
+    def state_bytes(self) -> float:
+        """The weights and their low-precision copies, the gradients, and the optimizer's masters and moments."""
+        return sum(weight.size * self._bytes_a_number(name, weight) for name, weight in self._weights()) / self._tp
+
+    def workspace_bytes(self, logit_rows: int) -> float:
+        """What a step needs for a moment, whatever its tokens: a layer's weights or their gradients, and logits."""
+        layers: defaultdict[int | None, int] = defaultdict(int)
+        for name, weight in self._weights():
+            layers[layer_of(name)] += weight.size * (weight.split is not None and name not in (EMBEDDING, HEAD))
+        has_head = self.pp_rank == self.placement.topology.stage_ranks[-1]
+        # The reference's cross-entropy has a copy of the logits in fp32.
+        logits = logit_rows * self.placement.architecture.vocab_size * has_head
+        return (max(layers.values()) * _FP32_BYTES + logits * (self.precision.product_bytes + _FP32_BYTES)) / self._tp
+
+    def token_bytes(self, actions: Iterable[Action]) -> float:
+        """The peak of the activations while it executes these actions, for each token of a microbatch."""
+        param_index, grid = self.placement.param_index, self.placement.grid
+        held = peak_held(actions, *zip(*map(self._in_stage, self.placement.stages), strict=True))
+        layers = range(param_index.architecture.num_layers)
+        recomputed = self.parallelism.recompute or param_index.forward_only_layers > 0
+        in_products = (
+            max(param_index.largest_product(layer, self._tp) for layer in layers) * self.precision.product_bytes
+        )
+        passing = max(map(self._in_layer, layers)) * recomputed + 2 * in_products + _PASSING_STREAMS * self._stream()
+        return held * grid.replicas / grid.blocks[self.pp_rank].dp + passing
+
+    @property
+    def _tp(self) -> int:
+        return self.placement.grid.blocks[self.pp_rank].tp
+
+    def _weights(self) -> list[tuple[str, ParameterSpec]]:
+        rank, param_index = self.placement.grid.blocks[self.pp_rank].first, self.placement.param_index
+        return [(name, weight) for name, weight in param_index.items() if rank in self.placement.holders(name)]
+
+    def _bytes_a_number(self, name: str, weight: ParameterSpec) -> float:
+        precision, shards = self.precision, self.placement.grid.blocks[self.pp_rank].shards
+        stage = self.parallelism.zero_stage if shards > 1 else 0
+        is_table = name in (EMBEDDING, HEAD)
+        in_layer = len(weight.shape) == 2 and name.endswith(".weight") and not is_table and ROUTER not in name
+        stored = precision.product_bytes if in_layer and not weight.learns else precision.param_bytes
+
+        copy = 0
+        if in_layer and precision.fp8 and EXPERTS not in name:
+            copy = 2  # by rows, and by columns
+        elif (in_layer or name == self.placement.param_index.head) and stored != precision.product_bytes:
+            copy = precision.product_bytes
+        whole = (stored + copy) * (stage < 3)
+        if not weight.learns:
+            return whole + stored / shards * (stage > 0)
+        has_master = stage > 0 or stored < _FP32_BYTES
+        whole_gradient = stage == 1 or (stage > 1 and is_table)
+        return whole + _FP32_BYTES * ((3 + has_master) / shards + whole_gradient)
+
+    def _stream(self) -> float:
+        sharded = self._tp if self.parallelism.sequence_parallel else 1
+        return self.placement.architecture.hidden_size * self.precision.param_bytes / sharded
+
+    def _in_layer(self, layer: int | None) -> float:
+        inner = self.placement.param_index.inner_activations(layer, self._tp)
+        return _STREAMS * self._stream() + inner * self.precision.product_bytes
+
+    def _in_stage(self, part: StageLayers) -> tuple[float, float]:
+        """What a stage keeps of a token before its input gradient, and after."""
+        param_index = self.placement.param_index
+        layers: list[int | None] = [layer for layer in part.layers if layer >= param_index.forward_only_layers]
+        layers += [None] * (part.has_head and param_index.architecture.mtp_num_layers > 0)
+        kept = len(layers) * self._stream() if self.parallelism.recompute else sum(map(self._in_layer, layers))
+        kept += self._stream() * (1 + _PASSING_STREAMS * param_index.architecture.mtp_num_layers * part.has_head)
+        deferred = sum(param_index.deferred_activations(layer, self._tp) for layer in layers)
+        return kept * param_index.has_backward(part), deferred * self.precision.product_bytes
+
+
+class Demand(NamedTuple):
+    """What one rank has, and what it needs for steps of a given order."""
+
+    memory: str
+    """Equal for the ranks that share a device's memory."""
+    is_gpu: bool
+    free_bytes: NonNegative
+    fixed_bytes: NonNegative
+    """What it has yet to allocate, whatever the size of a microbatch."""
+    token_bytes: Positive
+    frame_tokens: Positive | None
+    """So many fit into a frame of the link, if there is one."""
+
+
+@dataclass(frozen=True)
+class MicrobatchSize:
+    tokens: int
+    """For `parallelism.microbatch_tokens`."""
+    fitting: float
+    """The most that the memory would allow."""
+    most_in_flight: float
+    """How many microbatches a stage may hold at once, if the order is planned anew."""
+
+
+def size_microbatches(
+    settings: ParallelismSettings,
+    schedule: Schedule,
+    samples: int,
+    sample_tokens: float,
+    longest: int,
+    order: Callable[[int], Order],
+    demands: Callable[[Order], Sequence[Demand]],
+) -> MicrobatchSize:
+    """The largest that fit, for steps of so many `samples`. Smaller ones are more, and more may be in flight."""
+    step_tokens, tokens, microbatches = _HEAVY_STEP * samples * sample_tokens, _GPU_TOKENS, 0
+    while (needed := count_microbatches(settings, schedule, samples, step_tokens, tokens)) > microbatches:
+        microbatches = needed
+        ranks = demands(planned := order(microbatches))
+        capacity = _capacity(ranks)
+        # The setting bounds the mean. Packing exceeds that by less than a sample, and by less than the mean itself.
+        fitting = max(capacity - longest, capacity / 2)
+        most = min(fitting, tokens, _GPU_TOKENS if any(rank.is_gpu for rank in ranks) else _CPU_TOKENS)
+        tokens = _FEWEST_TOKENS * max(1, int(most // _FEWEST_TOKENS))
+    spare = fitting / min(tokens, step_tokens / settings.dp / microbatches)
+    return MicrobatchSize(tokens, fitting, in_flight(planned, schedule.topology) * max(1, spare))
+
+
+def _capacity(ranks: Sequence[Demand]) -> float:
+    """The tokens of the largest microbatch that all the ranks can take."""
+    limits = [rank.frame_tokens for rank in ranks if rank.frame_tokens]
+    for memory in {rank.memory for rank in ranks}:
+        sharing = [rank for rank in ranks if rank.memory == memory]
+        room = _USABLE_SHARE * min(rank.free_bytes for rank in sharing) - sum(rank.fixed_bytes for rank in sharing)
+        limits.append(room / sum(rank.token_bytes for rank in sharing))
+    return max(0, min(limits))

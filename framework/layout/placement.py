@@ -1,0 +1,108 @@
+"""Which rank holds what, and how much it has to compute."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from framework.layout.grid import Block, Grid
+from framework.model.spec.architecture import EMBEDDING, Architecture, StageLayers
+from framework.model.spec.parameter_index import ParameterIndex
+from framework.model.spec.tensor_shard import TensorShard
+from framework.schedules import Costs, Topology
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a typical sample looks like. It decides how heavy attention and the head are."""
+
+    sample_tokens: float
+    supervised_share: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    param_index: ParameterIndex
+    topology: Topology
+    layers: tuple[int, ...]
+    """How many each stage holds."""
+    grid: Grid
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.param_index.architecture
+
+    @cached_property
+    def stages(self) -> list[StageLayers]:
+        return stage_layers(self.layers)
+
+    def parts(self, pp_rank: int) -> dict[int, StageLayers]:
+        return {stage: self.stages[stage] for stage in self.topology.stages_of(pp_rank)}
+
+    def shard(self, parameter: str, rank: int) -> TensorShard:
+        """What `rank`, which is one of its `holders`, has of the parameter with this global name."""
+        block, position = self.grid.block(rank), self.grid.position(rank)
+        shard = TensorShard.of(self.param_index[parameter], position.tp_rank, block.tp)
+        return shard.shard(position.dp_rank % block.shards, block.shards)
+
+    def holders(self, parameter: str) -> list[int]:
+        """All the ranks that have a piece of it."""
+        copies = [last for _, last in self.tied_pairs()] if parameter == EMBEDDING else []
+        return [*self._home(parameter).ranks, *copies]
+
+    def owners(self, parameter: str) -> list[int]:
+        """Ranks whose pieces have each of its elements just once."""
+        block = self._home(parameter)
+        tp_ranks = range(1 if self.param_index[parameter].split is None else block.tp)
+        return [block.rank(dp_rank, tp_rank) for dp_rank in range(block.shards) for tp_rank in tp_ranks]
+
+    def has_copies(self, parameter: str) -> bool:
+        return len(self.holders(parameter)) > len(self.owners(parameter))
+
+    def tied_pairs(self) -> list[tuple[int, int]]:
+        """Each rank with a piece of the embedding, and the rank that has a copy of that piece at the model's end."""
+        first, last = self.grid.blocks[0], self.grid.blocks[self.topology.stage_ranks[-1]]
+        needed = self.architecture.share_embeddings_and_output_weights or self.architecture.mtp_num_layers
+        return list(zip(first.ranks, last.ranks, strict=True)) if needed and first != last else []
+
+    def _home(self, parameter: str) -> Block:
+        stage = next(stage for stage, part in enumerate(self.stages) if part.holds(parameter))
+        return self.grid.blocks[self.topology.stage_ranks[stage]]
+
+    def parameters(self, pp_rank: int, *, trained: bool = False) -> int:
+        """Before they are split or sharded."""
+        names, rank = self.param_index.trained if trained else self.param_index, self.grid.blocks[pp_rank].first
+        return sum(self.param_index[name].size for name in names if rank in self.holders(name))
+
+    def flops(self, workload: Workload) -> Costs:
+        """For one token. The head does its forward pass and its gradients in the forward action."""
+        stages = []
+        for part in self.stages:
+            layers = [self.param_index.layer_flops(layer, workload.sample_tokens) for layer in part.layers]
+            if part.has_head:
+                layers.append(self.param_index.layer_flops(None, workload.sample_tokens))
+            head = self.param_index.head_flops * workload.supervised_share * part.has_head
+            stages.append([sum(passes) for passes in zip((head, 0, 0), *layers, strict=True)])
+        forward, input_gradient, weight_gradient = map(list, zip(*stages, strict=True))
+        return Costs(forward, input_gradient, weight_gradient)
+
+    def model_flops(self, lengths: Sequence[int], supervised_tokens: int) -> float:
+        """What a step on samples of these lengths must compute. To recompute counts for nothing."""
+        tokens = sum(lengths)
+        workload = Workload(sum(length**2 for length in lengths) / tokens, supervised_tokens / tokens)
+        return tokens * sum(self.flops(workload).per_stage())
+
+    def rank_flops(self, workload: Workload) -> list[float]:
+        """For each pipeline rank: what one of its ranks computes for a token of every replica."""
+        stages = self.shared_flops(workload).per_stage()
+        return [sum(stages[s] for s in self.topology.stages_of(rank)) for rank in range(self.topology.ranks)]
+
+    def shared_flops(self, workload: Workload) -> Costs:
+        """`flops` of one rank. Tensor-parallel ranks share them, and an edge rank may serve several replicas."""
+        blocks = (self.grid.blocks[pp_rank] for pp_rank in self.topology.stage_ranks)
+        return self.flops(workload).times([self.grid.replicas / len(block.ranks) for block in blocks])
+
+
+def stage_layers(layers: Sequence[int]) -> list[StageLayers]:
+    bounds = itertools.pairwise(itertools.accumulate(layers, initial=0))
+    return [StageLayers(range(*bound), stage == 0, stage == len(layers) - 1) for stage, bound in enumerate(bounds)]

@@ -1,0 +1,164 @@
+"""Writes folders that `transformers` and `peft` load."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from framework.model.hf.families import tensor_names
+from framework.model.hf.source import ModelSource
+from framework.model.hf.tokenizer import Tokenizer, stop_tokens
+from framework.model.hf.weights import Initializer
+from framework.model.ops.fused_weights import fuse, split
+from framework.model.spec.parameter_index import ParameterIndex
+from framework.model.spec.peft import adapted_parts, adapter_names
+from framework.settings import Lora
+
+SHARD_BYTES = 2 * 10**9
+NO_FAMILY = "none of the Hugging Face families that Horseshoe writes has this architecture"
+
+
+def describe(source: ModelSource, tokenizer: Tokenizer, end_of_turn: int | None = None) -> dict[str, bytes]:
+    """The files of the folder that hold no weights."""
+    config = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, **source.config}
+    with tempfile.TemporaryDirectory() as name:
+        tokenizer.save_pretrained(folder := Path(name))
+        _write_json(folder / "config.json", config)
+        _write_json(folder / "generation_config.json", _generation_config(source, config, end_of_turn))
+        return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def export(
+    folder: Path,
+    source: ModelSource,
+    description: Mapping[str, bytes],
+    weights: Iterable[tuple[str, Tensor]],
+    dtype: str,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Holds one shard of `weights` at a time."""
+    with _filling(folder, last="config.json") as partial:
+        _write_weights(partial, _shards(source, weights, getattr(torch, dtype), shard_bytes))
+        for name, content in description.items():
+            (partial / name).write_bytes(content)
+        config = json.loads(description["config.json"]) | {"dtype": dtype}
+        if "torch_dtype" in config:  # the same key, as transformers 4 spelled it
+            config["torch_dtype"] = dtype
+        _write_json(partial / "config.json", config)
+
+
+def merged(
+    param_index: ParameterIndex, base: Initializer, adapters: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """The frozen weights, with the products of their adapters added."""
+    for name, weight in param_index.items():
+        if weight.learns is None:
+            parts = dict(zip(weight.parts or [name], split(base(name).float(), weight), strict=True))
+            for part in adapted_parts(param_index, name):
+                a, b = (adapters[matrix].float() for matrix in adapter_names(name, part))
+                parts[part] = torch.addmm(parts[part], b, a, alpha=param_index.adapter_scale)
+            yield name, fuse(list(parts.values()), weight.groups)
+
+
+def export_adapter(
+    folder: Path, source: ModelSource, description: Mapping[str, bytes], adapters: Mapping[str, Tensor], dtype: str
+) -> None:
+    """For the `peft` library, with the tokenizer and the chat template beside it."""
+    assert isinstance(source.peft, Lora)
+    param_index, tensors, targets = source.param_index, {}, []
+    for name, weight in param_index.items():
+        modules = dict(zip(weight.parts, tensor_names(name, weight), strict=False))
+        for part in adapted_parts(param_index, name):
+            targets.append(module := modules[part].removesuffix(".weight"))
+            for letter, matrix in zip("AB", adapter_names(name, part), strict=True):
+                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = adapters[matrix].to(getattr(torch, dtype))
+    config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.path}
+    config |= {"r": source.peft.rank, "lora_alpha": source.peft.alpha, "target_modules": targets}
+    with _filling(folder, last="adapter_config.json") as partial:
+        save_file(tensors, partial / "adapter_model.safetensors", metadata={"format": "pt"})
+        for name in description.keys() - {"config.json"}:
+            (partial / name).write_bytes(description[name])
+        _write_json(partial / "adapter_config.json", config)
+
+
+@contextmanager
+def _filling(folder: Path, last: str) -> Iterator[Path]:
+    """Gives a folder to write in. `folder` appears, or is replaced, only once that one is whole."""
+    folder = folder.resolve()
+    # An empty folder may be a mount point or somebody's working folder, so it stays, and one file comes `last`.
+    inside = folder.is_dir() and not any(folder.iterdir())
+    partial, old = folder / ".partial" if inside else _hidden(folder, "partial"), _hidden(folder, "old")
+    for leftover in partial, old:
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if inside:
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == last):
+            file.rename(folder / file.name)
+        partial.rmdir()
+        return
+    if folder.exists():
+        folder.rename(old)
+    partial.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _hidden(folder: Path, suffix: str) -> Path:
+    return folder.with_name(f".{folder.name}.{suffix}")
+
+
+def _generation_config(source: ModelSource, config: dict[str, Any], end_of_turn: int | None) -> dict[str, Any]:
+    """The model's own, made to stop also at the token with which it has learned to end a turn."""
+    generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
+    if source.folder and (own := source.folder / "generation_config.json").exists():
+        generation = json.loads(own.read_bytes())
+    if end_of_turn is not None and end_of_turn not in (stops := stop_tokens(generation)):
+        generation["eos_token_id"] = [*stops, end_of_turn]
+    return generation
+
+
+def _shards(
+    source: ModelSource, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, shard_bytes: int
+) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    for name, value in weights:
+        if sum(tensor.nbytes for tensor in shard.values()) >= shard_bytes:
+            yield shard
+            shard.clear()
+        parts = split(value, source.param_index[name])
+        for tensor, part in zip(tensor_names(name, source.param_index[name]), parts, strict=True):
+            # safetensors refuses tensors that share their memory.
+            shard[tensor] = part.to(dtype, copy=len(parts) > 1).contiguous()
+    yield shard
+
+
+def _write_weights(folder: Path, shards: Iterable[dict[str, Tensor]]) -> None:
+    contents: list[list[str]] = []
+    total = 0
+    for shard in shards:
+        contents.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
+    if len(contents) == 1:
+        (folder / "1").rename(folder / "model.safetensors")
+        return
+    files: dict[str, str] = {}
+    for number, tensors in enumerate(contents, start=1):
+        file = (folder / str(number)).rename(folder / f"model-{number:05}-of-{len(contents):05}.safetensors")
+        files |= dict.fromkeys(tensors, file.name)
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

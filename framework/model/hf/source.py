@@ -1,0 +1,185 @@
+"""Finds the model that the settings name, on disk or on the Hugging Face Hub."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from framework.errors import UserError
+from framework.model.hf.families import FAMILIES, Family, tensor_names
+from framework.model.nn.extensions import hiding_extensions
+from framework.model.spec.architecture import Architecture
+from framework.model.spec.parameter_index import ParameterIndex, list_parameters
+from framework.model.spec.peft import with_adapters
+from framework.model.spec.validation import KEY, adjust_architecture, contradictions, read_architecture
+from framework.settings import ModelSettings, NoPeft, Peft
+from framework.system.terminal import print_problem
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json")
+_WEIGHT_FILES = "model*.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    param_index: ParameterIndex
+    family: Family | None
+    """A random model may be of none."""
+    config: dict[str, Any]
+    """What the export's config.json starts from."""
+    path: str | None
+    """A Hugging Face id or a folder. `None` stands for random weights."""
+    folder: Path | None = None
+    """Where its files are. Of a model on the Hub, only those that have been fetched."""
+    peft: Peft = NoPeft()  # noqa: RUF009
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.param_index.architecture
+
+    def base_tensors(self) -> dict[str, list[str]]:
+        """The Hugging Face tensors of each weight that is no adapter."""
+        return {name: tensor_names(name, weight) for name, weight in self.param_index.items() if ".lora_" not in name}
+
+    @property
+    def name(self) -> str:
+        return self.path or "a random model"
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sequence. A sliding window is not implemented, so none may take effect."""
+        window = self.family.window(self.config) if self.family else None
+        return min(self.architecture.max_sequence_length, window or self.architecture.max_sequence_length)
+
+    def check_length(self, max_length: int) -> None:
+        if (window := self.longest) < min(max_length, self.architecture.max_sequence_length):
+            raise UserError(
+                f"model.path={self.path} has sliding_window={window}, which Horseshoe does not implement and which "
+                f"longer samples would feel. Set data.max_length={window} or less."
+            )
+
+    def fetch_tokenizer(self) -> None:
+        self._fetch(_TOKENIZER_FILES)
+
+    def weight_files(self) -> dict[str, Path] | None:
+        """The file of each Hugging Face tensor. Downloads them if need be."""
+        if self.path is None or self.folder is None:
+            return None
+        self._fetch(_WEIGHT_FILES, with_bar=not any(self.folder.glob("*.safetensors")))
+        files = _list_tensors(self.folder, self.path)
+        needed = [tensor for tensors in self.base_tensors().values() for tensor in tensors]
+        if missing := [name for name in needed if name not in files]:
+            raise UserError(f"model.path={self.path} lacks {len(missing)} tensors, such as {missing[0]}.")
+        # Some files hold a copy of a tied head, or the rotary frequencies, which follow from the config.
+        spare = {name for name in files if name == "lm_head.weight" or name.endswith("rotary_emb.inv_freq")}
+        if unknown := sorted(files.keys() - spare - set(needed)):
+            raise UserError(
+                f"model.path={self.path} holds {len(unknown)} tensors for which its config.json has no "
+                f"place, such as {unknown[0]}."
+            )
+        return files
+
+    def _fetch(self, patterns: Sequence[str], *, with_bar: bool = False) -> None:
+        if self.path and self.folder and not Path(self.path).expanduser().is_dir():
+            # A snapshot's folder is named after its commit, so all files are of the config's revision.
+            _download(self.path, patterns, self.folder.name, with_bar)
+
+
+def find_model(settings: ModelSettings, peft: Peft = NoPeft()) -> ModelSource:  # noqa: B008
+    """Reads the model's config, and no weights."""
+    source = _from_architecture(settings.architecture) if settings.path is None else _from_path(settings)
+    return replace(source, param_index=with_adapters(source.param_index, peft), peft=peft)
+
+
+def _from_path(settings: ModelSettings) -> ModelSource:
+    assert settings.path is not None
+    folder = _locate(settings.path)
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.path={settings.path} has no readable config.json: {error}") from None
+    family = FAMILIES.get(config.get("model_type"))
+    if family is None:
+        raise UserError(
+            f"model.path={settings.path} is of the family {config.get('model_type')}, which Horseshoe "
+            f"cannot run. It runs: {', '.join(FAMILIES)}."
+        )
+    try:
+        architecture = family.read_config(config)
+    except UserError as error:
+        raise UserError(f"model.path={settings.path} cannot be run: {error}") from None
+    architecture, overruled = adjust_architecture(architecture, settings.architecture or {})
+    if overruled:
+        more = f" and {len(overruled) - 3} more" * (len(overruled) > 3)
+        print_problem(f"The config of {settings.path} overrules {KEY}: {', '.join(overruled[:3])}{more}.", "Warning")
+    if contradiction := next(contradictions(architecture), None):
+        raise UserError(f"model.path={settings.path} cannot be run: {contradiction}.")
+    return ModelSource(list_parameters(architecture), family, config, settings.path, folder)
+
+
+def fingerprint(files: Mapping[str, Path]) -> str:
+    """Tells two models apart in a moment, by 256 samples of each file's bytes."""
+    digest = hashlib.sha256()
+    for path in sorted(set(files.values())):
+        with path.open("rb") as file:
+            for sample in range(256):
+                file.seek(path.stat().st_size * sample // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()[:12]
+
+
+def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:
+    if fields is None:
+        raise UserError("model.path is null. Name a Hugging Face id or folder, or choose model=tiny.")
+    architecture = read_architecture(fields)
+    if family := next((family for family in FAMILIES.values() if family.has(architecture)), None):
+        return ModelSource(list_parameters(architecture), family, family.write_config(architecture), None)
+    with hiding_extensions():
+        from framework.model.nn.meta_inspection import inspect_on_meta
+
+    return ModelSource(inspect_on_meta(architecture), None, {}, None)
+
+
+def _locate(path: str) -> Path:
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder
+    if path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():
+        raise UserError(f"model.path={path} is not a folder. Name one that holds config.json, or a Hugging Face id.")
+    return _download(path, ["config.json"], revision=None, with_bar=False)
+
+
+def _download(path: str, patterns: Sequence[str], revision: str | None, with_bar: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    (enable_progress_bars if with_bar else disable_progress_bars)()
+    try:
+        return Path(snapshot_download(path, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # The Hub's client and its HTTP library raise errors of many unrelated types.
+        raise UserError(
+            f"model.path={path} is not a folder, and could not be had from the Hugging Face Hub "
+            f"({str(error).strip().splitlines()[0]}). Check the spelling and the network; a gated model "
+            "needs `hf auth login`. model=tiny needs no download."
+        ) from None
+
+
+def _list_tensors(folder: Path, path: str) -> dict[str, Path]:
+    index = folder / "model.safetensors.index.json"
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{index} is damaged ({error!r}). Fetch it again.") from None
+    files: dict[str, Path] = {}
+    for file in (folder / name for name in sorted(names)):
+        if not file.exists():
+            raise UserError(f"model.path={path} has no {file.name}. Horseshoe reads weights from safetensors only.")
+        try:
+            with safe_open(file, framework="numpy") as tensors:
+                files |= dict.fromkeys(tensors.keys(), file)
+        except SafetensorError as error:
+            raise UserError(f"{file} is damaged ({error}). Fetch it again.") from None
+    return files

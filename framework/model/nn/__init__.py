@@ -1,0 +1,1 @@
+"""The torch modules of a model. Only this package imports Megatron."""

@@ -1,0 +1,144 @@
+"""Megatron's transformer layer, with the parts that we plug into it."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from framework.components import imported
+from framework.errors import UserError
+from framework.model.nn.attention import PackedAttention
+from framework.model.nn.experts import Experts
+from framework.model.nn.latent_attention import LatentAttention
+from framework.model.nn.linears import ColumnLinear, RowLinear
+from framework.model.nn.norms import NORMS, L2Norm, Norm
+from framework.model.nn.transformer_config import varied
+from framework.model.ops.kernels import RuntimeModule
+from framework.model.ops.randomness import generator
+from framework.model.ops.recomputation import recomputable
+from framework.model.spec.architecture import Architecture
+from framework.model.spec.validation import KEY
+
+
+class Layer(TransformerLayer):
+    """Has its own sizes, and knows its index in the whole model."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: TransformerLayerSubmodules,
+        layer: Architecture,
+        index: int,
+        **arguments: Any,
+    ) -> None:
+        config = varied(config, num_attention_heads=layer.num_attention_heads, num_query_groups=layer.num_query_groups)
+        if index >= layer.num_layers:
+            config.no_rope_freq = None
+        # Megatron hands its group to no MLP but its own, and gives all of them one width.
+        super().__init__(config, replace(submodules, mlp=IdentityOp), **arguments | {"layer_number": index + 1})
+        mlp_config = varied(config, ffn_hidden_size=layer.ffn_hidden_size, add_bias_linear=layer.add_mlp_bias)
+        self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=self.tp_group)
+        for mlp in self.mlp.modules():
+            if type(mlp) is MLP and _is_swiglu(mlp.config):  # Told that it has no gate, it hands over both halves.
+                mlp.config, mlp.activation_func = varied(mlp.config, gated_linear_unit=False), _SwiGLU()
+        for norm, block in (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp):
+            if isinstance(norm, Norm):
+                norm.feeds_product = type(block) in (SelfAttention, MLP)
+        for block, name in (self.self_attention, "self_attn_bda"), (self.mlp, "mlp_bda"):
+            if not isinstance(block, IdentityOp):
+                delattr(self, name)
+                setattr(self, name, lambda training, fused: self._add_to_residual)
+
+        self.recomputes = self.forward_only = False
+        self.listeners: list[Any] = [self.mlp] * isinstance(self.mlp, Experts)
+        """Parts that need the microbatch, and that Megatron does not pass it to."""
+
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
+        if self.forward_only:
+            with torch.no_grad():
+                return self._forward(hidden_states.detach(), **arguments)
+        if torch.is_grad_enabled() and not hidden_states.requires_grad:  # The backward pass ends here.
+            hidden_states = hidden_states.detach().requires_grad_()
+        if self.recomputes and self.training:  # by torch's checkpoint, as Megatron's needs CUDA
+            return checkpoint(self._forward, hidden_states, use_reentrant=False, preserve_rng_state=False, **arguments)
+        return self._forward(hidden_states, **arguments)
+
+    def _forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
+        microbatch = arguments["packed_seq_params"].microbatch
+        for listener in self.listeners:
+            listener.microbatch = microbatch
+        if self.hidden_dropout and self.training:
+            tokens = self.pg_collection.tp.rank() if self.config.sequence_parallel else 0
+            self._generator = generator(hidden_states.device, *microbatch.seed, "hidden", self.layer_number, tokens)
+        return super().forward(hidden_states, **arguments)
+
+    def _add_to_residual(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, rate: float) -> Tensor:
+        """Megatron's own rounds the residual stream to the dtype of autocast."""
+        output, bias = output_and_bias
+        if bias is not None:
+            output = output + bias
+        if rate and self.training:
+            output = output * torch.empty_like(output).bernoulli_(1 - rate, generator=self._generator) / (1 - rate)
+        return residual + output
+
+
+class _SwiGLU(RuntimeModule):
+    def forward(self, both: Tensor) -> Tensor:
+        return recomputable(self.runtime.kernels.swiglu, both)
+
+
+def _is_swiglu(config: TransformerConfig) -> bool:
+    plain = not config.glu_linear_offset and config.activation_func_clamp_value is None
+    return plain and config.gated_linear_unit and config.activation_func is F.silu
+
+
+def layer_spec(architecture: Architecture, index: int) -> ModuleSpec:
+    layer, submodules = architecture.of_layer(index), TransformerLayerSubmodules()
+    if layer.num_attention_heads:
+        submodules.input_layernorm, submodules.self_attention = NORMS[layer.normalization], _attention_spec(layer)
+    if layer.ffn_hidden_size:
+        submodules.pre_mlp_layernorm, submodules.mlp = NORMS[layer.normalization], _mlp_spec(layer, index)
+    spec = ModuleSpec(Layer, {"layer": layer, "index": index}, submodules)
+    if architecture.layer_spec is None:
+        return spec
+    function = imported(architecture.layer_spec, key := f"{KEY}.layer_spec")
+    try:
+        inspect.signature(function).bind(spec, index)
+    except TypeError:
+        raise UserError(
+            f"{key}={architecture.layer_spec} must be a function of a layer's spec and its index."
+        ) from None
+    return function(spec, index)
+
+
+def _attention_spec(layer: Architecture) -> ModuleSpec:
+    if layer.multi_latent_attention:
+        return ModuleSpec(LatentAttention, {"layer": layer})
+    norm = (
+        NORMS[layer.normalization] if layer.qk_layernorm else L2Norm if layer.other_fields.get("qk_l2_norm") else None
+    )
+    submodules = SelfAttentionSubmodules(
+        linear_qkv=ColumnLinear,
+        core_attention=PackedAttention,
+        linear_proj=RowLinear,
+        q_layernorm=norm,
+        k_layernorm=norm,
+    )
+    return ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, submodules)
+
+
+def _mlp_spec(layer: Architecture, index: int) -> ModuleSpec:
+    submodules = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
+    if layer.num_moe_experts:
+        return ModuleSpec(Experts, {"layer": index}, submodules)
+    return ModuleSpec(MLP, {"ffn_hidden_size": layer.ffn_hidden_size}, submodules)

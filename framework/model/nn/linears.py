@@ -1,0 +1,90 @@
+"""Megatron's linear layers, with products of our own, whose weight gradients can wait and which take adapters."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, mappings
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from framework.model.nn.adapters import Adapters
+from framework.model.ops.gradients import Linear, LinearCall
+from framework.model.ops.kernels import RuntimeModule
+from framework.model.ops.recomputation import recomputation_for_rows
+
+
+class QueuedLinear(RuntimeModule):
+    adapters: Adapters | None = None
+    keeps_precision = False
+    """Whether it computes in its weight's dtype, whatever the precision."""
+
+    def _forward_impl(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        allreduce_dgrad: bool = False,
+        sequence_parallel: bool = False,
+        tp_group: ProcessGroup | None = None,
+        **_: Any,
+    ) -> Tensor:
+        runtime, kernels = self.runtime, self.runtime.kernels
+        dtype = weight.dtype if self.keeps_precision else runtime.dtype
+        kernel = kernels.fp8_linear if runtime.fp8 and not self.keeps_precision else kernels.linear
+        call = LinearCall(
+            kernel,
+            prepared=lambda: runtime.copies.get(weight, lambda: kernel.prepare(weight, dtype)),
+            submit=functools.partial(runtime.queue.submit, self),
+            sequence_group=tp_group if sequence_parallel else None,
+        )
+        inputs = input.to(dtype)
+        recomputation = recomputation_for_rows(input, inputs)
+        if sequence_parallel:
+            inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
+        elif allreduce_dgrad:
+            inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
+        rows = inputs.flatten(0, -2)
+        outputs = Linear.apply(rows, recomputation, weight, bias, call)
+        if self.adapters:
+            self.adapters.add_to(
+                outputs, rows, recomputation_for_rows(rows, rows) if sequence_parallel else recomputation, self
+            )
+        return outputs.unflatten(0, inputs.shape[:-1])
+
+
+class ColumnLinear(QueuedLinear, ColumnParallelLinear):
+    pass
+
+
+class RowLinear(QueuedLinear, RowParallelLinear):
+    pass
+
+
+class WholeLinear(QueuedLinear):
+    """Each tensor-parallel rank has a duplicate."""
+
+    def __init__(self, inputs: int, outputs: int, config: TransformerConfig, keeps_precision: bool = False) -> None:
+        super().__init__()
+        self.keeps_precision = keeps_precision
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._forward_impl(inputs, self.weight)
+
+
+def enter_tensor_parallel(hidden: Tensor, config: TransformerConfig, group: ProcessGroup) -> Tensor:
+    """All tokens, for a block of which each tensor-parallel rank computes a part. Their gradients add up."""
+    if config.sequence_parallel:
+        return mappings.gather_from_sequence_parallel_region(hidden, group=group)
+    return mappings.copy_to_tensor_model_parallel_region(hidden, group=group)
+
+
+def leave_tensor_parallel(part: Tensor, rows: int, config: TransformerConfig, group: ProcessGroup) -> Tensor:
+    """The sum of the ranks' parts, filled up to so many `rows`."""
+    part = F.pad(part, (0, 0, 0, rows - len(part)))[:, None]
+    if config.sequence_parallel:
+        return mappings.reduce_scatter_to_sequence_parallel_region(part, group=group)
+    return mappings.reduce_from_tensor_model_parallel_region(part, group=group)

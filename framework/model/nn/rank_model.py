@@ -1,0 +1,86 @@
+"""All the chunks that one rank holds, as one module."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
+from torch import Tensor, nn
+
+from framework.model.nn.adapters import Adapters
+from framework.model.nn.chunk import Chunk, ChunkOptions
+from framework.model.nn.grouped_mlp import GroupedMLP
+from framework.model.nn.layers import Layer
+from framework.model.nn.linears import QueuedLinear
+from framework.model.nn.microbatch import Microbatch
+from framework.model.nn.vocab_embedding import VocabEmbedding
+from framework.model.spec.architecture import EMBEDDING, HEAD, StageLayers, layer_of
+from framework.model.spec.parameter_index import ParameterIndex
+from framework.model.spec.peft import adapted_parts
+
+
+class RankModel(nn.Module):
+    """Its weights are on the meta device, so that they can be sharded before they take any memory."""
+
+    def __init__(self, param_index: ParameterIndex, parts: Mapping[int, StageLayers], options: ChunkOptions) -> None:
+        """`parts` are this rank's stages, by their number."""
+        super().__init__()
+        architecture, self.param_index, self.runtime = param_index.architecture, param_index, options.runtime
+        self._tied, self.sequence_parallel = architecture.share_embeddings_and_output_weights, options.sequence_parallel
+        with torch.device("meta"):
+            self.chunks = {stage: Chunk(architecture, part, options) for stage, part in parts.items()}
+        self._modules.update({f"stage{stage}": chunk for stage, chunk in self.chunks.items()})
+        self._share_the_embedding(self.chunks[min(parts)], self.chunks[max(parts)])
+
+        layers = {module.layer_number - 1: module for module in self.modules() if isinstance(module, Layer)}
+        for index, layer in layers.items():
+            layer.recomputes, layer.forward_only = options.recompute, index < param_index.forward_only_layers
+        for name, module, attribute in list(self.owners()):
+            module.get_parameter(attribute).requires_grad_(param_index[name].learns is not None)
+            if isinstance(module, QueuedLinear) and adapted_parts(param_index, name):
+                module.adapters = Adapters(module, name, param_index, options.tp)
+                layers[layer_of(name)].listeners.append(module.adapters)
+            if param_index.is_frozen and isinstance(module, QueuedLinear) and not module.keeps_precision:
+                frozen = module.get_parameter(attribute)  # Products would only ever read its rounded copy.
+                frozen.data = frozen.data.to(self.runtime.dtype if attribute == "weight" else frozen.dtype)
+        groups = [module for module in self.modules() if isinstance(module, GroupedMLP) and module.stacks]
+        self.stacks = [stack for group in groups for stack in group.stacks]
+        self._groups = {module: group for group in groups for module in group.modules()}
+
+    def _share_the_embedding(self, first: Chunk, last: Chunk) -> None:
+        if not (first.part.has_embedding and last.part.has_head and (self._tied or last.mtp)):
+            return
+        if self._tied:
+            last.output_layer = first.embedding["word_embeddings"]
+        else:
+            last.embedding["word_embeddings"] = first.embedding["word_embeddings"]
+        # The head's gradients are summed first and each stage's lookups after them, so that it makes no
+        # difference, not even in rounding, how a schedule interleaves the two stages.
+        first.late_rows, last.late_rows = [], []
+
+    def forward(self, stage: int, inputs: Tensor, microbatch: Microbatch) -> Tensor:
+        return self.chunks[stage](inputs, microbatch)
+
+    def owners(self) -> Iterator[tuple[str, nn.Module, str]]:
+        """Each parameter's global name, its module, and its name there. A tied head goes by the embedding's name."""
+        seen: set[nn.Module] = set()
+        for chunk in self.chunks.values():
+            for path, module in chunk.named_modules(seen):
+                for attribute, _ in module.named_parameters(recurse=False):
+                    name = chunk.global_name(f"{path}.{attribute}")
+                    yield EMBEDDING if self._tied and name == HEAD else name, module, attribute
+
+    def computed_with(self, module: nn.Module) -> nn.Module:
+        """The module whose forward pass reads the weights of this one: itself, or an expert's `GroupedMLP`."""
+        return self._groups.get(module, module)
+
+    def classes_of(self, name: str, module: nn.Module) -> list[type]:
+        """What the module of the parameter `name` counts as, in the terms of torch and of Megatron."""
+        if isinstance(module, VocabEmbedding):
+            embedding, head = [nn.Embedding, VocabParallelEmbedding], [nn.Linear, ColumnParallelLinear]
+            return [*embedding * (name == EMBEDDING), *head * (name == HEAD or self._tied)]
+        return [type(module), *[nn.Linear] * isinstance(module, QueuedLinear)]
+
+    def finish_gradients(self) -> None:
+        """Call once the step's last action has been played."""
+        for chunk in self.chunks.values():
+            self.runtime.queue.finish(chunk.late_rows or [])

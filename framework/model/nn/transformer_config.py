@@ -1,0 +1,76 @@
+"""From our architecture to Megatron's `TransformerConfig`."""
+
+import copy
+import typing
+from dataclasses import fields
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from framework.components import checked
+from framework.errors import UserError
+from framework.model.spec.architecture import Architecture
+from framework.model.spec.validation import KEY
+
+_OURS = {"mtp_num_layers", "multi_latent_attention", "init_method", "output_layer_init_method", "embedding_init_method"}
+"""Fields of both that we act on ourselves."""
+_READ = {
+    *("softmax_scale", "qk_l2_norm", "attention_output_gate", "no_rope_freq"),
+    *("glu_linear_offset", "activation_func_clamp_value"),
+    *("moe_router_num_groups", "moe_router_group_topk", "moe_router_topk_scaling_factor"),
+}
+"""The `other_fields` that our layers act on."""
+
+
+def _squared_relu(inputs: Tensor) -> Tensor:
+    return F.relu(inputs).square()
+
+
+_ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu, "squared_relu": _squared_relu}
+
+
+def transformer_config(
+    architecture: Architecture, tp: int, sequence_parallel: bool, dtype: torch.dtype
+) -> TransformerConfig:
+    shared = {spec.name for spec in fields(TransformerConfig)} - _OURS
+    arguments = {name: value for name, value in vars(architecture).items() if name in shared} | {
+        "activation_func": _ACTIVATIONS[architecture.activation_func],
+        "tensor_model_parallel_size": tp,
+        "expert_tensor_parallel_size": 1,  # Experts are handed their group.
+        "sequence_parallel": sequence_parallel,
+        "params_dtype": dtype,
+        "use_cpu_initialization": True,
+        "perform_initialization": False,
+        "cuda_graph_scope": [],  # Its own default earns a deprecation warning.
+    }
+    if architecture.multi_latent_attention:  # which has no groups
+        arguments["num_query_groups"] = architecture.num_attention_heads
+    try:
+        config = TransformerConfig(**arguments | _other_fields(architecture, TransformerConfig(**arguments)))
+    except (AssertionError, ValueError) as error:
+        raise UserError(f"{KEY}: megatron-core refuses it: {error}") from None
+    if (groups := config.moe_router_group_topk) and config.moe_router_topk not in range(
+        groups, groups * config.num_moe_experts // config.moe_router_num_groups + 1
+    ):
+        raise UserError(f"{KEY}: moe_router_topk={config.moe_router_topk} experts do not fit {groups} chosen groups.")
+    return config
+
+
+def varied(config: TransformerConfig, **changes: Any) -> TransformerConfig:
+    """For a layer or a block that differs from the rest."""
+    vars(changed := copy.copy(config)).update(changes)
+    return changed
+
+
+def _other_fields(architecture: Architecture, usual: TransformerConfig) -> dict[str, Any]:
+    annotations, others = typing.get_type_hints(TransformerConfig) if architecture.other_fields else {}, {}
+    for name, value in architecture.other_fields.items():
+        others[name] = checked(annotations[name], value, f"{KEY}.{name}")
+        if name not in _READ and others[name] != getattr(usual, name) and not architecture.layer_spec:
+            raise UserError(
+                f"{KEY}.{name}={value} is not implemented by Horseshoe's layers. A layer_spec of your own may read it."
+            )
+    return others

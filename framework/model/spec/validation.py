@@ -1,0 +1,153 @@
+"""Reads `model.architecture`, and refuses what contradicts itself or is not run."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields, replace
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+from framework.components import checked, unknown_key
+from framework.errors import UserError
+from framework.model.spec.architecture import TRAINING_ONLY, Architecture
+
+KEY = "model.architecture"
+
+_NOT_RUN = "which Horseshoe does not run yet"
+_REFUSED = {
+    r"context_parallel|cp_comm|_cp_rank": f"asks for context parallelism, {_NOT_RUN}",
+    r"expert_(model|tensor)?_?parallel|deepep|hybridep|moe_extended": f"asks for expert parallelism, {_NOT_RUN}",
+    r"fp8": "is not for here. Choose precision=fp8 for FP8",
+    r"fp4": f"asks for FP4, {_NOT_RUN}",
+    r"transformer_impl|use_te_|tp_comm_overlap$|grouped_gemm|(rope|permute|router)_fusion|cpu_offloading$": (
+        f"needs TransformerEngine, {_NOT_RUN}"
+    ),
+    r"tensor_model_parallel_size": "is not for here. Set parallelism.tp",
+    r"^sequence_parallel": "is not for here. Set parallelism.sequence_parallel",
+    r"pipeline": "is not for here. Choose parallelism, and set parallelism.pp and parallelism.layers",
+    r"recompute": "is not for here. Set parallelism.recompute",
+    r"^(fp16|bf16|params_dtype)$|autocast": "is not for here. Choose precision",
+}
+_OFF = "None", "False", "1", "local"
+_ONLY_WITH = {
+    "num_moe_experts": r"moe_.*",
+    "multi_latent_attention": r"(q|kv)_lora_rank|(qk|qk_pos_emb|v)_head_dim",
+    "mtp_num_layers": r"mtp_loss_scaling_factor",
+}
+
+
+def read_architecture(given: Mapping[str, Any]) -> Architecture:
+    """Of a random model."""
+    own, others = _sorted_out(given)
+    own.setdefault("add_mlp_bias", own.get("add_bias_linear", False))
+    if "num_moe_experts" in own:
+        own.setdefault("moe_ffn_hidden_size", own.get("ffn_hidden_size"))
+    architecture = checked(Architecture, own | {"other_fields": others}, KEY)
+    if contradiction := next(_needless(architecture), None) or next(contradictions(architecture), None):
+        raise UserError(f"{KEY}: {contradiction}.")
+    return architecture
+
+
+def adjust_architecture(pretrained: Architecture, given: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
+    """Applies the fields for training. Also returns the settings that the model's config overrules."""
+    own, others = _sorted_out(given)
+    if foreign := [*others, *own.keys() & {"layer_spec"}]:
+        raise UserError(f"{KEY}.{foreign[0]} is not for a pretrained model. Leave it out, or set model.path=null.")
+    wished = checked(Architecture, asdict(pretrained) | own, KEY)
+    usable = [name for name in TRAINING_ONLY if pretrained.num_moe_experts or not name.startswith("moe_")]
+    adjusted = replace(pretrained, **{name: getattr(wished, name) for name in usable})
+    return adjusted, [f"{name}={own[name]}" for name in own if getattr(wished, name) != getattr(adjusted, name)]
+
+
+def _sorted_out(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of `Architecture`, and the others. A null stands for the default."""
+    own = {name: value for name, value in given.items() if value is not None}
+    if factor := own.pop("seq_len_interpolation_factor", None):
+        if "rope_scaling" in own:
+            raise UserError(f"{KEY}: seq_len_interpolation_factor and rope_scaling both stretch positions. Set one.")
+        own["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+    known, others = {spec.name for spec in fields(Architecture)} - {"other_fields"}, {}
+    for name in [name for name in own if name not in known]:
+        value, reason = own.pop(name), next((why for like, why in _REFUSED.items() if re.search(like, name)), None)
+        if name not in (offered := _megatrons_fields()):
+            raise UserError(
+                unknown_key(f"{KEY}.{name}", known | offered | {"seq_len_interpolation_factor"}, listed=False)
+            )
+        if reason is None:
+            others[name] = value
+        elif str(value) not in _OFF:
+            raise UserError(f"{KEY}.{name}={value} {reason}.")
+    return own, others
+
+
+@functools.cache
+def _megatrons_fields() -> set[str]:
+    """Those of `TransformerConfig`, from its source. To import it would take ten seconds to find a typing error."""
+    folder = Path(str(distribution("megatron-core").locate_file("megatron/core")))
+    files = folder / "model_parallel_config.py", folder / "transformer/transformer_config.py"
+    nodes = (node for file in files for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef))
+    lines = (line for node in nodes if node.name in ("ModelParallelConfig", "TransformerConfig") for line in node.body)
+    return {ast.unparse(line.target) for line in lines if isinstance(line, ast.AnnAssign)}
+
+
+def contradictions(model: Architecture) -> Iterator[str]:
+    if isinstance(model.moe_layer_freq, tuple) and len(model.moe_layer_freq) != model.num_layers:
+        yield f"moe_layer_freq has {len(model.moe_layer_freq)} entries, but num_layers={model.num_layers}"
+    for number in (number for variation in model.heterogeneous_layers for number in variation.layers):
+        if number >= model.num_layers:
+            yield f"heterogeneous_layers names layer {number}, but the last is {model.num_layers - 1}"
+    for number in range(model.num_layers):
+        layer = model.of_layer(number)
+        if (heads := layer.num_attention_heads) % layer.num_query_groups:
+            where = f" in layer {number}" * bool(model.heterogeneous_layers)
+            yield f"num_attention_heads={heads} is no multiple of num_query_groups={layer.num_query_groups}{where}"
+        if not heads and not layer.ffn_hidden_size:
+            yield f"heterogeneous_layers leaves layer {number} with neither attention nor an MLP"
+
+    if model.position_embedding_type == "rope" and (model.rotary_size % 2 or not model.rotary_size):
+        key = "qk_pos_emb_head_dim" if model.multi_latent_attention else "kv_channels"
+        share = f" times rotary_percent={model.rotary_percent}" * (model.rotary_percent != 1)
+        yield f"{key}={getattr(model, key)}{share} must be even"
+    if (scaling := model.rope_scaling) and scaling.rope_type == "longrope":
+        waves = model.rotary_size // 2
+        if not len(scaling.short_factor) == len(scaling.long_factor) == waves:
+            yield f"longrope needs {waves} entries in both short_factor and long_factor"
+
+    if scaling and scaling.rope_type == "llama3" and scaling.low_freq_factor >= scaling.high_freq_factor:
+        yield "llama3 needs a low_freq_factor under its high_freq_factor"
+    if not -model.vocab_size <= (model.padding_idx or 0) < model.vocab_size:
+        yield f"padding_idx={model.padding_idx} is outside vocab_size={model.vocab_size}"
+
+    if model.num_moe_experts:
+        if model.moe_router_topk > model.num_moe_experts:
+            yield f"moe_router_topk={model.moe_router_topk} is more than num_moe_experts={model.num_moe_experts}"
+        if (model.moe_router_topk, model.moe_router_score_function, model.moe_router_pre_softmax) == (1, "softmax", 0):
+            yield "with moe_router_topk=1 the router learns nothing, unless moe_router_pre_softmax=true"
+        if model.moe_pad_expert_input_to_capacity and not model.moe_expert_capacity_factor:
+            yield "moe_pad_expert_input_to_capacity needs a moe_expert_capacity_factor"
+        if model.add_mlp_bias:
+            yield "experts have no biases. Set add_mlp_bias=false"
+
+
+def _needless(model: Architecture) -> Iterator[str]:
+    """Settings that would be ignored."""
+    for name in [*model.unusual(), *model.other_fields]:
+        for switch, pattern in _ONLY_WITH.items():
+            if re.fullmatch(pattern, name) and not getattr(model, switch):
+                yield f"{name} has no effect without {switch}"
+        if re.fullmatch("rope_scaling|rotary_.*|no_rope_freq", name) and not model.rotary_size:
+            yield f"{name} has no effect with position_embedding_type={model.position_embedding_type}"
+        if re.fullmatch("qk_layernorm|qk_l2_norm|add_qkv_bias|rotary_percent|attention_output_gate", name):
+            yield from [f"{name} has no effect with multi_latent_attention"] * model.multi_latent_attention
+        if re.fullmatch("glu_linear_offset|activation_func_clamp_value", name) and not model.gated_linear_unit:
+            yield f"{name} has no effect without gated_linear_unit"
+    if model.moe_router_pre_softmax and model.moe_router_score_function == "sigmoid":
+        yield "moe_router_pre_softmax has no effect with moe_router_score_function=sigmoid"
+    if "moe_router_num_groups" in model.other_fields and "moe_router_group_topk" not in model.other_fields:
+        yield "moe_router_num_groups has no effect without moe_router_group_topk"
+    if model.qk_layernorm and model.other_fields.get("qk_l2_norm"):
+        yield "qk_l2_norm and qk_layernorm are both the norm of queries and keys. Turn one off"
+    if model.moe_aux_loss_coeff and model.moe_router_load_balancing_type == "none":
+        yield "moe_aux_loss_coeff has no effect with moe_router_load_balancing_type=none"

@@ -1,0 +1,82 @@
+"""Gives a rank its channels to all its neighbours."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from torch.distributed import ProcessGroup
+
+from framework.distributed.site import Site
+from framework.layout.placement import Placement
+from framework.link.gateway import Gateway, Lane
+from framework.link.relay import Relay, RelayedGateway
+from framework.pipeline.channels import (
+    Channel,
+    Endpoint,
+    LinkChannel,
+    LinkEncoding,
+    LocalChannel,
+    PeerChannel,
+    SharedChannel,
+)
+
+
+def incoming_lanes(placement: Placement, ranks: range) -> list[Lane]:
+    """The lanes that lead over the link to the site with these ranks."""
+    return [lane for _, _, lane in _crossings(placement, ranks)]
+
+
+def _crossings(placement: Placement, ranks: range) -> Iterator[tuple[int, Lane, Lane]]:
+    """For each of `incoming_lanes`: its replica, the pipeline ranks that it joins, and the lane itself."""
+    grid, topology = placement.grid, placement.topology
+    for replica, (sender, receiver) in itertools.product(range(grid.replicas), topology.neighbours()):
+        if topology.crosses_link(sender, receiver) and grid.server(receiver, replica) in ranks:
+            yield replica, (sender, receiver), (grid.server(sender, replica), grid.server(receiver, replica))
+
+
+class RankChannels:
+    def __init__(
+        self, placement: Placement, site: Site, tp: ProcessGroup, gateway: Gateway | None, link_encoding: LinkEncoding
+    ) -> None:
+        """All ranks of the site take part. Only its root has the `gateway`."""
+        grid, topology = placement.grid, placement.topology
+        dtype = link_encoding.dtype
+        here = grid.position(site.rank)
+        self.by_replica: dict[int, dict[Lane, Channel]] = {
+            replica: {(here.pp_rank, here.pp_rank): LocalChannel()} for replica in grid.served(site.rank)
+        }
+        """For each replica that this rank serves, by the pipeline ranks that they join."""
+        self._closers: list[Callable[[], None]] = [gateway.close] if gateway else []
+
+        for ends in topology.neighbours():
+            senders, receivers = (grid.blocks[pp_rank].ranks for pp_rank in ends)
+            if senders[0] in site.ranks and receivers[0] in site.ranks:
+                for pair in zip(senders, receivers, strict=True):
+                    group = site.device_group(pair)
+                    if site.rank in pair:
+                        self.by_replica[here.dp_rank][ends] = PeerChannel(group, site.device, dtype)
+
+        for replica, ends, lane in _crossings(placement, site.ranks):
+            endpoint = gateway if lane[1] == site.root else self._relay(lane, site, gateway)
+            if ends[1] == here.pp_rank and replica in self.by_replica:
+                for way in 1, -1:
+                    (sender, receiver), (source, target) = ends[::way], lane[::way]
+                    own = None
+                    if lane[1] == site.rank:
+                        assert endpoint is not None
+                        own = LinkChannel(endpoint, (source, target), replica, link_encoding)
+                    self.by_replica[replica][sender, receiver] = SharedChannel(own, tp, site.device, dtype)
+
+    def close(self) -> None:
+        for close in self._closers:
+            close()
+
+    def _relay(self, lane: Lane, site: Site, gateway: Gateway | None) -> Endpoint | None:
+        pair = site.root, lane[1]
+        inward, outward = site.host_group(pair), site.host_group(pair, patient=True)
+        if gateway:
+            self._closers.append(Relay(gateway, lane, inward, outward).join)
+        if site.rank != lane[1]:
+            return None
+        relayed = RelayedGateway(inward, outward)
+        self._closers.append(relayed.close)
+        return relayed

@@ -1,0 +1,72 @@
+"""What the launcher works out before any rank starts, and hands to the ranks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.checkpoints.directory import CheckpointDirectory
+from framework.layout.placement import Placement
+from framework.model.hf.source import ModelSource
+from framework.settings import RankSettings
+
+ELSEWHERE = "elsewhere"
+"""The device of a rank that another command starts."""
+REGROWING = "The run takes its lost replicas back."
+CLOUD_STOPPING = "The cloud has been asked to stop."
+
+
+@dataclass(frozen=True)
+class DeviceAssignment:
+    """Where one rank computes."""
+
+    device: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class RankJob:
+    """For every rank. It holds no data, and none of the data's settings."""
+
+    settings: RankSettings
+    source: ModelSource
+    weight_files: dict[str, Path] | None
+    placement: Placement
+    assignments: tuple[DeviceAssignment, ...]
+    checkpoints: dict[str, CheckpointDirectory]
+    """By site."""
+    weights_fingerprint: str = ""
+    noise_key: str = ""
+    """The edge's alone."""
+    session: str = ""
+    """By which the cloud knows its edge again."""
+    more_jobs: bool = False
+    """Whether the edge is in a sweep."""
+
+    @property
+    def sites_are_separate(self) -> bool:
+        """Whether the other site has a command of its own."""
+        return self.settings.link.site != "both"
+
+    @property
+    def patience_s(self) -> float:
+        """How long a rank waits for a peer, which may wait for the link, first to come back and then to answer."""
+        return self.settings.trainer.timeout_s * (3 if self.sites_are_separate else 1)
+
+    @property
+    def started(self) -> range:
+        """The ranks that this command starts."""
+        return self.placement.grid.started(self.settings.link.site)
+
+    @property
+    def emergency_saves(self) -> bool:
+        """Whether the survivors of a failure write out their state."""
+        return self.sites_are_separate or self.snapshots
+
+    @property
+    def snapshots(self) -> bool:
+        """Whether the ranks keep their last two steps.
+
+        In an elastic run, that is of use if the survivors of a replica hold a whole copy. And when the link fails,
+        the cloud may lack the last verdict, so the small edge keeps the step before as well.
+        """
+        has_copies = self.settings.parallelism.elastic and self.placement.grid.blocks[-1].copies > 1
+        return has_copies or self.settings.link.site == "edge"

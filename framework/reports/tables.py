@@ -1,0 +1,67 @@
+"""Tables for the terminal."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from framework.layout.grid import Block
+from framework.layout.placement import Placement
+from framework.system.terminal import printable
+
+_FIGURE = re.compile(r"-|[-+]?\d[\d,.e+-]*( ?[A-Za-z%]{1,3})?")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """Columns of figures are set flush right."""
+    rows = list(rows)
+    columns = [
+        Column(
+            Text(printable(name)),
+            justify="right" if all(_FIGURE.fullmatch(row[index]) for row in rows) else "left",
+            overflow="fold",
+        )
+        for index, name in enumerate(header)
+    ]
+    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        made.add_row(*(Text(printable(cell)) for cell in row))
+    return made
+
+
+def placement_table(placement: Placement, more: Mapping[str, Sequence[str]]) -> Table:
+    """One row a pipeline rank. `more` has further columns."""
+    grid = placement.grid
+    if len(grid.ranks) > len(grid.blocks):
+        more = {"split": [_split(block) for block in grid.blocks], **more}
+    rows = (
+        [
+            f"{block.first}"
+            + f"-{block.ranks[-1]}" * (len(block.ranks) > 1)
+            + f" ({grid.site(block.first)})" * grid.has_link,
+            " | ".join(map(str, placement.parts(pp_rank).values())),
+            amount(placement.parameters(pp_rank)),
+            *(column[pp_rank] for column in more.values()),
+        ]
+        for pp_rank, block in enumerate(grid.blocks)
+    )
+    return table(["rank", "holds", "parameters", *more], rows)
+
+
+def _split(block: Block) -> str:
+    replicas = f"dp {block.dp}" + f" in {block.shards} shards" * (block.shards > 1)
+    return ", ".join([replicas] * (block.dp > 1) + [f"tp {block.tp}"] * (block.tp > 1)) or "none"
+
+
+def number(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def amount(value: float, unit: str = "") -> str:
+    """Such as 135 M, or 1.25 GB."""
+    for factor, prefix in (1e12, "T"), (1e9, "G" if unit else "B"), (1e6, "M"), (1e3, "k"):
+        if value >= 0.9995 * factor:
+            return f"{value / factor:.3g} {prefix}{unit}"
+    return f"{value:.0f} {unit}".strip()

@@ -1,0 +1,83 @@
+"""Where a step's time went: as a picture, and as a trace for Perfetto."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch
+
+from framework.layout.placement import Placement
+from framework.reports.drawing import figure, render
+from framework.schedules import Kind
+from framework.schedules.spans import NORM, UPDATE, WAIT, Span
+
+_LOOKS = {
+    Kind.FORWARD: ("forward", "#2f6fb7"),
+    Kind.BACKWARD: ("backward", "#c9600a"),
+    Kind.INPUT_GRADIENT: ("input gradient", "#b58900"),
+    Kind.WEIGHT_GRADIENT: ("weight gradient", "#2e8b57"),
+    WAIT: ("waiting for a tensor", "#ececec"),
+    NORM: ("norm and update", "#777777"),
+    UPDATE: ("norm and update", "#777777"),
+}
+_WIDTH_INCHES = 11
+
+
+def draw_timeline(spans: Sequence[Span], placement: Placement, title: str, file: Path) -> None:
+    """One row a rank. A number is a microbatch, and a rank's later stages are drawn paler."""
+    topology, grid, ranks = placement.topology, placement.grid, sorted({span.rank for span in spans})
+    origin = min(span.start for span in spans)
+    duration = max(span.end for span in spans) - origin
+    unit, scale = ("seconds", 1.0) if duration >= 1 else ("milliseconds", 1e3)
+    with figure(_WIDTH_INCHES, 1.15 + 0.36 * len(ranks)) as drawn:
+        axes = drawn.subplots()
+        for row, rank in enumerate(ranks):
+            stages, bars, colours = topology.stages_of(grid.position(rank).pp_rank), [], []
+            for span in (span for span in spans if span.rank == rank):
+                start, width, action = ((span.start - origin) * scale, (span.end - span.start) * scale, span.action)
+                paleness = 0.55 * stages.index(action.stage) / max(1, len(stages) - 1) if action else 0.0
+                bars.append((start, width))
+                colours.append(tuple(part + (1 - part) * paleness for part in to_rgb(_look(span)[1])))
+                label = str(action.microbatch) if action else ""
+                if label and width / scale / duration * _WIDTH_INCHES > 0.075 * len(label):
+                    ink = "black" if paleness > 0.25 else "white"
+                    axes.text(start + width / 2, row, label, ha="center", va="center", size=7, color=ink)
+            edge = 0.5 if len(bars) < 250 else 0.0
+            axes.broken_barh(bars, (row - 0.42, 0.84), facecolors=colours, edgecolor="white", linewidth=edge)
+        axes.set_yticks(range(len(ranks)), map(grid.label, ranks))
+        axes.set(title=title, xlabel=unit, xlim=(0, duration * scale), ylim=(len(ranks) - 0.5, -0.5))
+        axes.tick_params(axis="y", length=0)
+        axes.spines["left"].set_visible(False)
+
+        seen = set(map(_look, spans))
+        handles = [
+            Patch(color=colour, label=name) for name, colour in dict.fromkeys(_LOOKS.values()) if (name, colour) in seen
+        ]
+        if topology.stages > topology.ranks:
+            handles.append(Patch(color="none", label="paler: a rank's later stage"))
+        drawn.legend(handles=handles, loc="outside lower left", ncols=len(handles), handlelength=1)
+        file.write_bytes(render(drawn, file.suffix.removeprefix(".")))
+
+
+def write_trace(steps: Mapping[int, Sequence[Span]], placement: Placement, file: Path) -> None:
+    """In the Trace Event format, with a process for each rank."""
+    origin = min(span.start for spans in steps.values() for span in spans)
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": placement.grid.label(rank)}}
+        for rank in placement.grid.ranks
+    ]
+    for step, spans in steps.items():
+        for span in spans:
+            start, end = (round((time - origin) * 1e6) for time in (span.start, span.end))
+            details = {"stage": action.stage, "microbatch": action.microbatch} if (action := span.action) else {}
+            place = {"pid": span.rank + 1, "tid": span.rank + 1, "ts": start, "dur": end - start}
+            events.append(
+                {"ph": "X", "name": span.name, "cat": _look(span)[0], **place, "args": {"step": step, **details}}
+            )
+    file.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+
+def _look(span: Span) -> tuple[str, str]:
+    return _LOOKS[span.action.kind if span.action else span.name]

@@ -1,0 +1,226 @@
+"""The one training loop. It runs on the leader."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from framework.components import build
+from framework.data.batches import Batches, Packed
+from framework.data.dataset import SPLIT_NAMES
+from framework.errors import Outage
+from framework.model.hf.families import tensor_names
+from framework.model.hf.tokenizer import Tokenizer
+from framework.model.spec.architecture import EMBEDDING, HEAD
+from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
+from framework.optim.loss_scale import LossScaler
+from framework.optim.lr_schedules import LrSchedule
+from framework.system.terminal import short_path
+from framework.trainer.callback import Callback
+from framework.trainer.checkpoint_manager import CheckpointManager
+from framework.trainer.clock import StepClock
+from framework.trainer.engine import Engine
+from framework.trainer.job import Job
+from framework.trainer.resume_state import resume_from
+from framework.trainer.step_planner import StepPlanner
+
+
+class Trainer:
+    def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
+        self.job, self.engine = job, engine
+        self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
+        self.checkpoint_manager = CheckpointManager(job, engine.commands)
+        self.step = 0
+        """The number of steps taken."""
+        self.metrics: dict[str, float] = {"step": 0}
+        """This step's line of metrics.jsonl, to which callbacks may add."""
+        self.results: dict[str, str] = {}
+        """What the run leaves behind and where, for the last lines on the screen."""
+        self.stop_reason: str | None = None
+
+        settings = job.settings
+        self._policy = build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
+        self._lr_schedule = build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
+        self._scaler = LossScaler(settings.precision)
+        self._named_callbacks, self._callbacks = callbacks, list(callbacks.values())
+        self._batches = Batches(
+            job.dataset.splits["train"],
+            settings.trainer.batch_size,
+            settings.seed,
+            settings.data.shuffle,
+            settings.data.corrupt_steps,
+            job.ranks.source.architecture.vocab_size,
+        )
+        self._summary: dict[str, Any] = {}  # filled in before the callbacks close
+
+        self.start = resume_from(self.checkpoint_manager.restore(), job)
+        if self.start.state:
+            self._load_state(self.start.state)
+        self.planner = StepPlanner(job, engine, (self.start.state or {}).get("microbatch_tokens"))
+        self._clock = StepClock(engine.synchronize)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The `transformers` tokenizer, with the chat template that the run trains with."""
+        return self.job.tokenizer
+
+    def fit(self, interruption: Callable[[], str | None]) -> None:
+        """An `interruption` is a reason to save and end after the current step, with no time for anything else."""
+        with contextlib.ExitStack() as closing:
+            with self._summarising():
+                for callback in self._callbacks:
+                    closing.callback(callback.close, self, self._summary)
+                    callback.before_training(self)
+                self._train(interruption)
+            if newest := self.checkpoint_manager.newest():
+                self.results["Checkpoint"] = short_path(newest)
+            self.checkpoint_manager.close()
+            self.engine.stop()
+
+    def save(self, in_background: bool = False) -> None:
+        """Writes a checkpoint of this step, unless there is one."""
+        for callback in self._callbacks:
+            callback.before_saving(self)
+        with self._clock.paused():
+            self.checkpoint_manager.save(self._state(), in_background)
+
+    def stop(self, reason: str) -> None:
+        """Ends the run after this step, as `stopped`. It is still evaluated and exported."""
+        self.stop_reason = self.stop_reason or reason
+
+    def evaluate(self, part: str) -> float | None:
+        """The mean loss per supervised token of `train`, `val` or `test`, if the run has that part."""
+        if part not in SPLIT_NAMES:
+            raise ValueError(f"There is no part {part!r}, only {', '.join(SPLIT_NAMES)}.")
+        if (samples := self.job.dataset.splits.get(part)) is None:
+            return None
+        loss, done = 0.0, 0
+        with self._clock.paused():
+            for packed, count in self.planner.evaluation_rounds(samples):
+                for callback in self._callbacks:
+                    callback.during_evaluation(self, part, done, len(samples))
+                loss += self.engine.evaluate(self.step, packed)
+                done += count
+        return loss / samples.supervised_tokens
+
+    def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
+        """The greedy answers to these token ids, each up to and with its stop token."""
+        room = self.job.ranks.source.longest - max(map(len, prompts))
+        with self._clock.paused():
+            return self.engine.generate(self.step, prompts, min(max_tokens, room), self.job.stop_tokens)
+
+    def communication_dtype(self, parameter: str) -> torch.dtype:
+        """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""
+        dtypes, param_index = self.engine.communication_dtypes(), self.job.ranks.source.param_index
+        for name, dtype in ({HEAD: dtypes[EMBEDDING]} | dtypes).items():  # A tied head is the embedding.
+            if parameter in (name, *tensor_names(name, param_index.get(name, param_index[EMBEDDING]))):
+                return dtype
+        raise KeyError(f"The model has no parameter {parameter}.")
+
+    def _train(self, interruption: Callable[[], str | None]) -> None:
+        if self.start.unseen:
+            self._after_step()
+        self._clock.lap()
+        while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
+            self._publish()
+            self._train_step()
+            self._after_step()
+        if interrupted:
+            self.save()
+            self.stop_reason = interrupted
+        else:
+            for callback in self._callbacks:
+                callback.after_training(self)
+        self.checkpoint_manager.finish()
+        self._publish()
+
+    def _after_step(self) -> None:
+        self.checkpoint_manager.look()
+        for callback in self._callbacks:
+            callback.after_step(self)
+
+    def _train_step(self) -> None:
+        step, link_bytes = self.step + 1, self.engine.link_bytes
+        packed, order = self.planner.plan(self._batches[step])
+        report = self.engine.step(step, packed, order, self._policy.norm_type, self._scaler.scale)
+        norm = report.grad_norm
+        clip = AdaptiveGradClipInfo(norm) if self._scaler.overflowed(norm) else self._policy.decide(norm)
+        lr = self.engine.peak_lr * self._lr_schedule.factor(step, self.total_steps)
+        self.engine.apply(step, lr, clip.clip_coef * self._scaler.scale, dropped=clip.zero_grad_flag)
+
+        self.planner.observe(report.seconds, len(packed.tokens))
+        self.step = step
+        self.metrics = {
+            "step": step,
+            **report.losses(self.job.ranks.source.architecture, len(packed.tokens), packed.supervised_tokens),
+            "train/lr": lr,
+            **self._effort(packed, self._clock.lap(), self.engine.link_bytes - link_bytes),
+            **replace(clip, weight_norm=report.weight_norm, num_zero_grad=report.zero_gradients).metrics(),
+            **self._scaler.update(norm),
+        }
+        if reason := self._policy.stop_reason():
+            self.stop(reason)
+        if self.job.ranks.emergency_saves:
+            self.checkpoint_manager.note(self._state())
+
+    def _effort(self, packed: Packed, seconds: float, link_bytes: int) -> dict[str, float]:
+        placement, tokens = self.job.ranks.placement, len(packed.tokens)
+        flops = placement.model_flops([*itertools.chain(*packed.lengths)], packed.supervised_tokens) / seconds
+        return {
+            "train/tokens": tokens,
+            "train/supervised_tokens": packed.supervised_tokens,
+            "train/microbatch_tokens": self.planner.microbatch_tokens,
+            "perf/step_seconds": seconds,
+            "perf/tokens_per_second": tokens / seconds,
+            "perf/model_tflops": flops / 1e12,
+            "perf/mfu": flops / self.engine.peak_flops,
+            **({"link/bytes": link_bytes} if placement.topology.has_link else {}),
+            **({"train/replicas": placement.grid.replicas} if self.job.settings.parallelism.elastic else {}),
+        }
+
+    def _state(self) -> dict[str, Any]:
+        """The data position, the learning rate and all random numbers follow from the step and the seed."""
+        is_sized = self.job.settings.parallelism.microbatch_tokens == "auto"
+        return {
+            "step": self.step,
+            "metrics": self.metrics,
+            "stop_reason": self.stop_reason,
+            "microbatch_tokens": self.planner.microbatch_tokens if is_sized else None,
+            "clip": self._policy.state_dict(),
+            "loss_scale": self._scaler.state_dict(),
+            "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks.items()},
+        }
+
+    def _load_state(self, state: Mapping[str, Any]) -> None:
+        self.step, self.metrics, self.stop_reason = state["step"], dict(state["metrics"]), state["stop_reason"]
+        self._scaler.load_state_dict(state["loss_scale"])
+        if state["clip"]:
+            self._policy.load_state_dict(state["clip"])
+        for name, callback in self._named_callbacks.items():
+            if remembered := state["callbacks"].get(name):
+                callback.load_state_dict(remembered)
+
+    def _publish(self) -> None:
+        metrics, self.metrics = self.metrics, {}
+        if len(metrics) > 1:
+            self.job.folder.append_metrics(metrics)
+            for callback in self._callbacks:
+                callback.on_metrics(self, metrics)
+
+    @contextlib.contextmanager
+    def _summarising(self) -> Iterator[None]:
+        """Leaves summary.json behind, however the run ends."""
+        folder, data = self.job.folder, self.job.dataset.summary()
+        try:
+            yield
+        except BaseException as error:
+            with contextlib.suppress(Exception):
+                self._publish()
+            self._summary |= folder.write_summary(
+                "stopped" if isinstance(error, Outage) else "failed", str(error), data
+            )
+            raise
+        self._summary |= folder.write_summary("stopped" if self.stop_reason else "finished", self.stop_reason, data)

@@ -1,0 +1,107 @@
+"""Joins a rank to its site and to the link, and keeps it serving the leader's commands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from framework.checkpoints.directory import CHUNK_BYTES
+from framework.components import build
+from framework.distributed.groups import Groups
+from framework.distributed.site import Site, share_gpu
+from framework.link.codecs import Codec
+from framework.link.frames import Frame
+from framework.link.gateway import Gateway
+from framework.link.handshake import answer_ping
+from framework.link.noise import Noise
+from framework.link.wire import Wire
+from framework.model.spec.architecture import layer_of
+from framework.pipeline.channels import LinkEncoding
+from framework.pipeline.rank_channels import RankChannels, incoming_lanes
+from framework.protocol.handshake import check_compatibility, connect_separate_sites
+from framework.protocol.job import REGROWING, RankJob
+from framework.worker.compute import choose_compute
+from framework.worker.worker import Worker
+
+Interruption = Callable[[], str | None]
+"""Gives the reason, once the launcher has asked for a stop."""
+
+
+class Rendezvous(Protocol):
+    """How the ranks of one launch find each other."""
+
+    def store(self, site: str) -> dist.Store: ...
+
+    def connect(self, wire: Wire, site: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Rank:
+    site: Site
+    gateway: Gateway | None
+    """Only the root of a site has one, and only where there is a link."""
+    channels: RankChannels
+    worker: Worker
+
+    @classmethod
+    def join(cls, job: RankJob, rank: int, rendezvous: Rendezvous) -> "Rank":
+        """Joins its site. The root has yet to `meet` the other."""
+        placement, link, timeout_s = job.placement, job.settings.link, job.settings.trainer.timeout_s
+        name, device = placement.grid.site(rank), torch.device(job.assignments[rank].device)
+        site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, job.patience_s)
+        if job.settings.trainer.share_gpus:
+            share_gpu(rank)
+        gateway = None
+        if placement.topology.has_link and rank == site.root:
+            wire = Wire(link, timeout_s, _frame_bytes(job, name))
+            gateway = Gateway(wire, incoming_lanes(placement, site.ranks), "cloud" if name == "edge" else "edge")
+        compute, groups = choose_compute(job, site), Groups.create(placement, site)
+        noise = Noise(link.noise, job.noise_key) if name == "edge" else Noise()
+        link_encoding = LinkEncoding(
+            device, compute.precision.param_dtype, build(Codec, link.codec, "link.codec"), noise
+        )
+        channels = RankChannels(placement, site, groups.tp, gateway, link_encoding)
+        return cls(site, gateway, channels, Worker(job, site, groups, channels, compute))
+
+    def meet(
+        self, job: RankJob, rendezvous: Rendezvous, interruption: Interruption, on_hello: Callable[[bool], None]
+    ) -> None:
+        if self.gateway is None:
+            return
+        if job.sites_are_separate:
+            connect_separate_sites(self.gateway, job, interruption)
+        else:
+            rendezvous.connect(self.gateway.wire, job.placement.grid.site(self.site.rank))
+        check_compatibility(self.gateway, job, on_hello)
+
+    def serve(self, command: Frame) -> Frame | None:
+        """Has this rank's whole site serve `command`."""
+        if self.site.rank == self.site.root:
+            self.site.announce(command)
+        if command.kind != "stop":
+            return self.worker.serve(command)
+        self.channels.close()
+        self.site.close()
+        return None
+
+    def follow(self, interruption: Interruption, on_hello: Callable[[bool], None]) -> None:
+        """The life of every rank but the leader. The cloud cannot stop by itself, so it asks with a step's report."""
+        while True:
+            command = self.gateway.receive(patient=True) if self.gateway else self.site.listen()
+            reply = answer_ping() if command.kind == "ping" else self.serve(command)
+            if command.kind == "stop":
+                return
+            if self.gateway and reply:
+                if command.kind == "step" and (reason := interruption()):
+                    reply.fields["stop"] = "regrow" if reason == REGROWING else "signal"
+                    on_hello(reason == REGROWING)
+                self.gateway.send(reply)
+
+
+def _frame_bytes(job: RankJob, site: str) -> int:
+    """Beside hidden states, the edge must let in any weight of a layer, and both sites a chunk of a checkpoint."""
+    largest = max(weight.size for name, weight in job.source.param_index.items() if layer_of(name) is not None)
+    weights = 4 * largest * (site == "edge")
+    return max(int(job.settings.link.max_frame_mb * 1e6), weights, CHUNK_BYTES) + (1 << 16)

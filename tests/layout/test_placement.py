@@ -1,0 +1,63 @@
+import itertools
+
+import pytest
+
+from framework.launch.config import compose, read_settings, resolve
+from framework.layout.balance import place
+from framework.layout.placement import Placement, Workload
+from framework.model.hf.source import find_model
+from framework.schedules.choice import build_schedule, count_microbatches
+from tests.helpers import plain_grid
+
+WORKLOAD = Workload(sample_tokens=100, supervised_share=0.5)
+
+
+def setup(overrides):
+    # A vocabulary that makes the head as heavy as four layers.
+    model = ["model=tiny", "model.architecture.num_layers=14", "model.architecture.vocab_size=5400"]
+    settings = read_settings(resolve(compose([*model, *overrides.split()])))
+    param_index = find_model(settings.model, settings.peft).param_index
+    return settings.parallelism, build_schedule(settings.parallelism), param_index
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        *("parallelism=pp", "parallelism=pp parallelism.pp=4", "parallelism=vpp", "parallelism=dualpipev"),
+        *("parallelism=pp parallelism.pp=3 peft=lu_lora", "parallelism=dualpipev model=tiny_heterogeneous"),
+    ],
+)
+def test_auto_layers_make_the_slowest_rank_as_fast_as_any_split_does(overrides):
+    settings, schedule, param_index = setup(overrides)
+    topology = schedule.topology
+    splits = (s for s in itertools.product(range(15), repeat=topology.stages) if sum(s) == 14 and all(s[1:-1]))
+    best = min(
+        max(Placement(param_index, topology, split, plain_grid(topology)).rank_flops(WORKLOAD)) for split in splits
+    )
+    placement = place(param_index, topology, settings, WORKLOAD)
+    assert max(placement.rank_flops(WORKLOAD)) == pytest.approx(best)
+    assert placement.layers[-1] < placement.layers[0]
+
+
+def test_auto_layers_keep_the_edge_thin():
+    settings, schedule, param_index = setup("parallelism=ldt parallelism.pp=4")
+    assert place(param_index, schedule.topology, settings, WORKLOAD).layers == (1, 4, 4, 4, 1)
+    _, _, param_index = setup("model.architecture.num_layers=3")
+    assert place(param_index, schedule.topology, settings, WORKLOAD).layers == (0, 1, 1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "samples", "tokens", "expected"),
+    [
+        ("parallelism=single", 8, 500, 1),
+        ("parallelism=single", 8, 2500, 3),
+        ("parallelism=single", 8, 99999, 8),
+        ("parallelism=pp", 8, 500, 4),
+        ("parallelism=pp", 3, 500, 3),
+        ("parallelism=vpp", 8, 5000, 6),
+        ("parallelism=vpp", 7, 99999, 6),
+    ],
+)
+def test_auto_microbatches(overrides, samples, tokens, expected):
+    settings, schedule, _ = setup(overrides)
+    assert count_microbatches(settings, schedule, samples, tokens, microbatch_tokens=1024) == expected
