@@ -10,6 +10,7 @@ defaults:
   - precision: auto
   - link/codec: none
   - callbacks: [console, wandb, evaluate, checkpoint, export, report]
+  - worker_callbacks: []
   - override hydra/help: horseshoe
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from framework.errors import RunFailed, UserError
+    from framework.errors import BadState, RunFailed, UserError
     from framework.launch.config import compose
     from framework.launch.run import train
     from framework.link.codecs import Codec
@@ -12,19 +12,23 @@ if TYPE_CHECKING:
     from framework.schedules import Action, Costs, Kind, Schedule
     from framework.trainer.callback import Callback
     from framework.trainer.trainer import Trainer
+    from framework.worker.callback import RankView, WorkerCallback
 
 __all__ = [
     "Action",
     "AdaptiveGradClipInfo",
+    "BadState",
     "Callback",
     "ClipPolicy",
     "Codec",
     "Costs",
     "Kind",
+    "RankView",
     "RunFailed",
     "Schedule",
     "Trainer",
     "UserError",
+    "WorkerCallback",
     "compose",
     "train",
 ]
@@ -36,6 +40,7 @@ _HOMES = (
     "schedules",
     "launch.config",
     "trainer.callback",
+    "worker.callback",
     "launch.run",
     "link.codecs",
     "trainer.trainer",

@@ -20,6 +20,8 @@ DType = Annotated[
     Literal["float32", "bfloat16", "float16"], BeforeValidator(lambda name: _SHORT_DTYPES.get(str(name), name))
 ]
 
+Reduction = Literal["sum", "mean", "max", "min", "norm"]
+
 Component = dict[str, Any]
 """A swappable part: the `_target_` that names its class, and that class's arguments."""
 
@@ -183,6 +185,7 @@ class RankSettings:
     optimizer: OptimizerSettings
     precision: PrecisionSettings
     link: LinkSettings
+    worker_callbacks: dict[str, Component] = field(default_factory=dict, kw_only=True)
 
 
 @with_config(ConfigDict(extra="forbid"))

@@ -13,7 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from framework import AdaptiveGradClipInfo, Callback, ClipPolicy, Codec
+from framework import AdaptiveGradClipInfo, Callback, ClipPolicy, Codec, WorkerCallback
 
 
 def callback(name, /, **arguments):
@@ -70,7 +70,7 @@ class Signal(Callback):
     name: str
 
     def after_step(self, trainer):
-        os.kill(trainer.engine.ranks[self.rank]["pid"], getattr(signal, self.name))
+        os.kill(trainer.ranks[self.rank]["pid"], getattr(signal, self.name))
 
 
 @dataclass
@@ -211,6 +211,12 @@ class Clock(Callback):
         trainer.metrics["clock"] = time.perf_counter()
 
 
+class CountParameters(WorkerCallback):
+    def after_backward(self, view):
+        once, every = (sum(weight.numel() for _, weight in view.named_parameters(flag)) for flag in (True, False))
+        return {"steps": view.step, "once": once, "all": every}
+
+
 class Tally(Callback):
     """Has a state of its own, and draws from torch's generator."""
 
@@ -235,7 +241,7 @@ class FillDisk(Callback):
 
     def after_step(self, trainer):
         if trainer.step == self.step:
-            trainer.checkpoint_manager.look(wait=True)
+            trainer.checkpoints.poll(wait=True)
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
@@ -272,7 +278,7 @@ class PauseBeforeVerdict(Callback):
     step: int
 
     def before_training(self, trainer):
-        apply, paused = trainer.engine.apply, trainer.folder / "paused"
+        apply, paused = trainer.engine.optimizer_step, trainer.folder / "paused"
 
         def apply_late(step, *arguments, **named):
             if step == self.step:
@@ -281,7 +287,7 @@ class PauseBeforeVerdict(Callback):
                 time.sleep(0.02)
             apply(step, *arguments, **named)
 
-        trainer.engine.apply = apply_late
+        trainer.engine.optimizer_step = apply_late
 
 
 class FirstChannels(Codec):

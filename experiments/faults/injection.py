@@ -29,7 +29,7 @@ class FaultyAdamW(torch.optim.AdamW):
         self._faults, self._marks, self._now = faults, Path(marks), {"rank": -1, "step": 0}
         if not dist.is_initialized():  # The launcher builds one too, to check the settings.
             return
-        self._before(Worker, "serve", lambda worker, command: self._now.update(command.fields, rank=worker._site.rank))
+        self._before(Worker, "execute", lambda worker, command: self._now.update(vars(command), rank=worker._site.rank))
         self._before(Stage, "_forward", lambda *_: self._strike("forward"))
         self._before(Stage, "_backward", lambda *_: self._strike("backward"))
         self._before(sharded_parameters, "_sum", lambda *_: self._strike("reduction"))
@@ -69,8 +69,8 @@ class Clock(Callback):
     """Logs when each step ended, and which start of the ranks took it."""
 
     def after_step(self, trainer: Trainer) -> None:
-        rescued = trainer.start.state and trainer.start.state["step"] == trainer.step
-        trainer.metrics |= {"clock/time": time.time(), "clock/leader": 0 if rescued else os.getpid()}
+        restored = trainer.resumed.step == trainer.step
+        trainer.metrics |= {"clock/time": time.time(), "clock/leader": 0 if restored else os.getpid()}
 
 
 def injecting(faults: list[tuple[str, str, int, int]], marks: Path) -> list[str]:

@@ -25,8 +25,9 @@ from framework.launch.launcher_group import LauncherGroup
 from framework.launch.preparation import prepare
 from framework.launch.process import bind_device
 from framework.launch.rendezvous import LocalRendezvous
-from framework.link.frames import Frame
-from framework.optim import norms
+from framework.model.nn.microbatch import Microbatch
+from framework.model.ops import statistics as gradient_statistics
+from framework.protocol.commands import LoadWeights, TrainStep
 from framework.runs.folder import Identity, RunFolder
 from framework.schedules import Costs, OneFOneB
 from framework.schedules.actions import format_order
@@ -44,21 +45,24 @@ class FixedShape(nn.Module):
         self.chunk = chunk
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.chunk(inputs.squeeze(0), [inputs.shape[1]])[None]
+        return self.chunk(inputs.squeeze(0), Microbatch([inputs.shape[1]]))[None]
 
 
 def work(rank: int, job: Job, rendezvous: Path, pairs: int) -> None:
     bind_device(job.ranks.assignments[rank], job.settings.seed)
     worker = Rank.join(job.ranks, rank, LocalRendezvous(rendezvous, job.settings.trainer.timeout_s)).worker
-    worker.serve(Frame("load", {"step": 0, "initial": True}))
+    worker.execute(LoadWeights(0, initial=True, with_optimizer=False))
     model, packed = worker.model, pack(list(job.dataset.splits["train"]), MICROBATCHES)
     counted = [param.master for param in worker.params.values() if param.counted]
     data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}
     order = format_order(OneFOneB(2).order(MICROBATCHES, Costs.from_forward([1, 1])))
 
     def ours() -> None:
-        fields = {"step": 1, "lengths": packed.lengths, "order": order, "norm_type": 2.0, "loss_scale": 1.0}
-        worker.serve(Frame("step", fields, data))
+        reply = worker.execute(TrainStep(1, packed.lengths, order, 2.0, 1.0, tensors=data))
+        dist.all_reduce(torch.tensor(reply.rows[0].grad_norm))
+
+    def norms() -> Tensor:
+        return gradient_statistics.reference(counted, [weight.grad for weight in counted], 2.0, CPU)
 
     def loss_of(hidden: Tensor, targets: Tensor) -> Tensor:
         rows, wanted = hidden[targets != IGNORED], targets[targets != IGNORED]
@@ -70,9 +74,10 @@ def work(rank: int, job: Job, rendezvous: Path, pairs: int) -> None:
 
     def theirs() -> None:
         tokens, targets = (tensor.view(MICROBATCHES, -1) for tensor in data.values())
+        worker.params.zero_gradients()
         schedule.step(*([] if rank else [tokens]), target=targets if rank else None, return_outputs=False)
         worker.params.reduce_gradients()
-        dist.all_reduce(norms.statistics(counted, 2.0, CPU))
+        dist.all_reduce(norms())
 
     def timed(step: Callable[[], None]) -> tuple[float, float]:
         worker.optimizer.discard()
@@ -80,7 +85,7 @@ def work(rank: int, job: Job, rendezvous: Path, pairs: int) -> None:
         started = time.perf_counter()
         step()
         dist.barrier()
-        return time.perf_counter() - started, float(norms.statistics(counted, 2.0, CPU)[0])
+        return time.perf_counter() - started, float(norms()[0])
 
     timed(theirs), timed(ours)  # PyTorch's first step infers shapes, and ours faults in the memory.
     seconds: dict[Callable[[], None], list[float]] = {ours: [], theirs: []}

@@ -11,7 +11,7 @@ from pathlib import Path
 from experiments.harness import HORSESHOE, markdown, measure, read_lines
 from experiments.schedules.workload import LDT, PP, SAMPLE_TOKENS, common_overrides
 from framework import Callback, Trainer
-from framework.protocol.step_statistics import slowest, timings
+from framework.protocol.step_statistics import Timings, slowest
 from framework.schedules.simulator import simulate
 
 WARM_UP_STEPS = 2
@@ -19,12 +19,12 @@ PREDICT = "+callbacks.predict._target_=experiments.schedules.slow_link.Predict"
 
 
 class Predict(Callback):
-    """Logs what the simulator makes of the order just played, given each stage's mean measured cost."""
+    """Logs what the simulator makes of the order just executed, given each stage's mean measured cost."""
 
     def after_step(self, trainer: Trainer) -> None:
-        topology, spans = trainer.job.ranks.placement.topology, trainer.engine.trace()
+        topology, spans = trainer.placement.topology, trainer.trace()
         ranks = [[span for span in spans if span.rank == rank] for rank in range(topology.ranks)]
-        seconds = slowest([timings(own, topology.stages) for own in ranks])
+        seconds = slowest([Timings.of(own, topology.stages) for own in ranks])
         costs = replace(trainer.planner.costs(SAMPLE_TOKENS), update=seconds.update)
         order = [[span.action for span in own if span.action] for own in ranks]
         trainer.metrics["predicted_seconds"] = simulate(order, topology, costs).step_seconds

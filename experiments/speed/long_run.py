@@ -35,7 +35,7 @@ class Meter(framework.Callback):
         seconds = lap - self._own_s
         if trainer.step > 1:  # The first has waited for W&B to start.
             self.stepping_s += seconds
-            self.norms_s += sum(span.end - span.start for span in trainer.engine.trace() if span.name == NORM)
+            self.norms_s += sum(span.end - span.start for span in trainer.trace() if span.name == NORM)
             self.logging_s += self._logged - self._left
         self.resident.append(psutil.Process().memory_info().rss)
         self.tokens.append(int(trainer.metrics["train/tokens"]))

@@ -1,1 +1,1 @@
-"""The shipped callbacks, one a file. The launcher builds them too, so they import heavy libraries late."""
+"""The shipped callbacks, one a file. They use the public `Trainer` alone, and import heavy libraries late."""

@@ -1,14 +1,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from framework.data.dataset import SPLIT_NAMES
-from framework.protocol.job import ELSEWHERE, DeviceAssignment
+from framework.protocol.job import ELSEWHERE
 from framework.reports.tables import number, placement_table, table
 from framework.runs.metrics import was_clipped, was_dropped
 from framework.settings import Count
@@ -32,25 +32,20 @@ class Console(Callback):
         self._steps_taken, self._seconds_stepping, self._step_line = 0, 0.0, ""
 
     def before_training(self, trainer: Trainer) -> None:
-        job, say = trainer.job, self._console.print
-        samples, layout = job.dataset.describe()
-        say(printable(f"Model  {job.ranks.source.name}"))
+        say, blocks = self._console.print, trainer.placement.grid.blocks
+        samples, layout = trainer.dataset.describe()
+        say(printable(f"Model  {trainer.model.name}"))
         say(printable(f"Data   {samples}\n       {layout}"))
-        for warning in job.dataset.warnings():
+        for warning in trainer.dataset.warnings():
             say(printable(f"       {warning}"), style="yellow")
-        packing = f", in microbatches of up to about {trainer.planner.microbatch_tokens:,} tokens"
-        packing *= job.settings.parallelism.microbatches == "auto"
-        say(f"Steps  {trainer.total_steps:,} of {job.settings.trainer.batch_size} samples{packing}\n")
-        assignments = [
-            _assignments(job.ranks.assignments[rank] for rank in block.ranks)
-            for block in job.ranks.placement.grid.blocks
-        ]
-        precisions = {rank.get("rank"): str(rank.get("precision")) for rank in trainer.engine.ranks}
+        packing = f", in microbatches of up to about {trainer.microbatch_tokens:,} tokens"
+        packing *= trainer.config["parallelism"]["microbatches"] == "auto"
+        say(f"Steps  {trainer.total_steps:,} of {trainer.config['trainer']['batch_size']} samples{packing}\n")
         columns = {
-            "device": assignments,
-            "precision": [precisions.get(b.first, "") for b in job.ranks.placement.grid.blocks],
+            "device": [_devices([trainer.ranks[rank] for rank in block.ranks]) for block in blocks],
+            "precision": [trainer.ranks[block.first]["precision"] for block in blocks],
         }
-        say(placement_table(job.ranks.placement, columns), "")
+        say(placement_table(trainer.placement, columns), "")
         self._started = time.monotonic()
         self._bar.update(self._task, total=trainer.total_steps or None, completed=trainer.step)
         self._bar.start()
@@ -66,10 +61,10 @@ class Console(Callback):
             f"{metrics['perf/tokens_per_second']:,.0f} tokens/s  {str(left).removeprefix('0:')} left"
         )
         self._bar.update(self._task, completed=step, description=line)
-        verdict = "  dropped" * was_dropped(metrics) + "  clipped" * was_clipped(metrics)
-        verdict += "  skipped: the loss scale was too high" * bool(metrics.get("precision/overflow"))
-        if not self._console.is_terminal and (step % self._every == 0 or verdict or step == trainer.total_steps):
-            self._console.print(f"step {step}/{trainer.total_steps}  {line}{verdict}")
+        decision = "  dropped" * was_dropped(metrics) + "  clipped" * was_clipped(metrics)
+        decision += "  skipped: the loss scale was too high" * bool(metrics.get("precision/overflow"))
+        if not self._console.is_terminal and (step % self._every == 0 or decision or step == trainer.total_steps):
+            self._console.print(f"step {step}/{trainer.total_steps}  {line}{decision}")
 
     def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
         line = f"evaluating: {done:,} of {total:,} {SPLIT_NAMES[part]} samples"
@@ -88,12 +83,9 @@ class Console(Callback):
         say = self._console.print
         if summary["status"] != "failed":
             losses = [
-                [
-                    SPLIT_NAMES[part],
-                    *(number(summary[when].get(f"{part}/loss"), ".3f") for when in ("initial", "final")),
-                ]
-                for part in ("val", "test")
-                if f"{part}/loss" in summary["final"]
+                [name, *(number(summary[when].get(f"{split}/loss"), ".3f") for when in ("initial", "final"))]
+                for split, name in SPLIT_NAMES.items()
+                if split != "train" and f"{split}/loss" in summary["final"]
             ]
             say("", *([table(["loss", "before", "after"], losses), ""] if losses else []))
             say(
@@ -107,8 +99,6 @@ class Console(Callback):
             say(printable(f"{name:<11} {where}"))
 
 
-def _assignments(assignments: Iterable[DeviceAssignment]) -> str:
-    devices, threads = zip(*((assignment.device, assignment.threads) for assignment in assignments), strict=True)
-    if ELSEWHERE in devices:
-        return ELSEWHERE
-    return f"{' '.join(dict.fromkeys(devices))}, {max(threads)} thread{'s' * (max(threads) > 1)}"
+def _devices(ranks: Sequence[Mapping[str, Any]]) -> str:
+    devices, threads = dict.fromkeys(rank["device"] for rank in ranks), max(rank["threads"] for rank in ranks)
+    return ELSEWHERE if ELSEWHERE in devices else f"{' '.join(devices)}, {threads} thread{'s' * (threads > 1)}"

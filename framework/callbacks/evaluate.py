@@ -28,11 +28,9 @@ class Evaluate(Callback):
     def after_training(self, trainer: Trainer) -> None:
         self._log(trainer, "val", "test")
 
-    def _log(self, trainer: Trainer, *parts: str) -> None:
-        for part in parts:
-            # What came with a checkpoint may be of other data.
-            known = f"{part}/loss" in trainer.metrics and not (
-                trainer.start.state and trainer.start.state["step"] == trainer.step
-            )
-            if not known and (loss := trainer.evaluate(part)) is not None:
-                trainer.metrics[f"{part}/loss"] = loss
+    def _log(self, trainer: Trainer, *splits: str) -> None:
+        for split in splits:
+            # A loss that came with a checkpoint may be of other data.
+            known = f"{split}/loss" in trainer.metrics and trainer.step != trainer.resumed.step
+            if not known and (loss := trainer.evaluate(split)) is not None:
+                trainer.metrics[f"{split}/loss"] = loss

@@ -22,23 +22,17 @@ class Export(Callback):
     priority = -2  # The checkpoint comes first.
 
     def after_training(self, trainer: Trainer) -> None:
-        from framework.model.hf.export import NO_FAMILY, export, export_adapter, merged
-        from framework.model.hf.weights import initializer
-
-        job, source = trainer.job, trainer.job.ranks.source
-        if job.identity.sweep and not self.in_sweeps:
+        model = trainer.model
+        if trainer.run.sweep and not self.in_sweeps:
             return
-        if source.family is None:
+        if not model.is_exportable:
+            from framework.model.hf.export import NO_FAMILY
+
             trainer.results["Model"] = f"not exported: {NO_FAMILY}"
             return
-        weights = trainer.engine.weights()
-        if source.param_index.is_frozen:
-            export_adapter(trainer.folder / "adapter", source, job.model_files, adapters := dict(weights), self.dtype)
+        if model.has_adapters:
+            model.save_adapter(trainer.folder / "adapter", self.dtype)
             trainer.results["Adapter"] = short_path(trainer.folder / "adapter")
-            if not self.merged:
-                return
-            weights = merged(
-                source.param_index, initializer(source, job.ranks.weight_files, job.settings.seed), adapters
-            )
-        export(trainer.folder / "hf", source, job.model_files, weights, self.dtype)
-        trainer.results["Model"] = short_path(trainer.folder / "hf")
+        if self.merged or not model.has_adapters:
+            model.save_pretrained(trainer.folder / "hf", self.dtype)
+            trainer.results["Model"] = short_path(trainer.folder / "hf")

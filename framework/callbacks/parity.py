@@ -17,7 +17,7 @@ _NOTHING = "nothing to compare: in this layout, no two ranks hold the same weigh
 
 @dataclass
 class Parity(Callback):
-    """Compares hashes of every piece of a weight that several ranks hold, and fails the run if they differ."""
+    """Compares hashes of every shard of a weight that several ranks hold, and fails the run if they differ."""
 
     every: Count
 
@@ -27,8 +27,7 @@ class Parity(Callback):
         self._steps: set[int] = set()
 
     def before_training(self, trainer: Trainer) -> None:
-        placement = trainer.job.ranks.placement
-        if not any(map(placement.has_copies, placement.param_index)):
+        if not trainer.model.has_replicas:
             trainer.results["Parity"] = _NOTHING
             print_problem(f"The parity callback has {_NOTHING}.", "Warning")
 
@@ -43,16 +42,13 @@ class Parity(Callback):
         self._check(trainer)
 
     def _check(self, trainer: Trainer) -> None:
-        placement = trainer.job.ranks.placement
-        copies: defaultdict[tuple[str, object], dict[int, str]] = defaultdict(dict)
-        for name, rank, digest in trainer.engine.hashes():
-            copies[name, placement.shard(name, rank)][rank] = digest
-        faults = [(name, digests) for (name, _), digests in copies.items() if len(set(digests.values())) > 1]
+        copies = trainer.model.replica_hashes()
+        faults = [(name, digests) for name, digests in copies if len(set(digests.values())) > 1]
         if faults:
             name, digests = faults[0]
             camps: defaultdict[str, list[str]] = defaultdict(list)
             for rank, digest in digests.items():
-                camps[digest].append(placement.grid.label(rank))
+                camps[digest].append(trainer.placement.grid.label(rank))
             others = len({other for other, _ in faults}) - 1
             raise BadState(
                 f"At step {trainer.step}, {name} differs between ranks that should hold the same: "
@@ -64,7 +60,7 @@ class Parity(Callback):
             return
         self._steps.add(trainer.step)
         trainer.metrics["parity/parameters"] = compared = len({name for name, _ in copies})
-        total = len(placement.param_index)
+        total = len(trainer.model.parameter_names)
         trainer.results["Parity"] = (
             f"the copies of {compared} of {total} parameters agreed at {len(self._steps)} "
             f"step{'s' * (len(self._steps) > 1)}, the last being {trainer.step}"

@@ -49,9 +49,9 @@ class Samples(Callback):
         self._before = state["before"]
 
     def _ask(self, trainer: Trainer) -> list[tuple[str, str, str]]:
-        """Each prompt, what the data has next, and what the model says. Without validation data, of training data."""
-        parts, tokenizer = trainer.job.dataset.splits, trainer.tokenizer
-        samples = parts.get("val") or parts["train"]
+        """Each prompt, the data's answer and the model's. Without validation data, it takes training samples."""
+        splits, tokenizer = trainer.dataset.splits, trainer.tokenizer
+        samples = splits.get("val") or splits["train"]
         prompts, expected = zip(*(_cut(samples[n]) for n in range(min(self.count, len(samples)))), strict=True)
         triples = zip(prompts, expected, trainer.generate(prompts, self.max_tokens), strict=True)
         texts = (
@@ -61,7 +61,7 @@ class Samples(Callback):
 
 
 def _cut(sample: Sample) -> tuple[list[int], list[int]]:
-    """Before its first answer. Plain text is all supervised, and is cut in the middle."""
+    """Splits a sample into its prompt and its first answer. Plain text is cut in the middle."""
     start = len(sample.tokens) // 2 if sample.mask[1:].all() else int(sample.mask[1:].argmax()) + 1
     end = start + [*sample.mask[start:], False].index(False)
     return sample.tokens[:start].tolist(), sample.tokens[start:end].tolist()

@@ -41,11 +41,11 @@ class Timeline(Callback):
         from framework.reports.timeline import draw_timeline, write_trace
 
         if self._steps:
-            placement, step, picture = (trainer.job.ranks.placement, max(self._steps), trainer.folder / "timeline.png")
+            placement, step, picture = trainer.placement, max(self._steps), trainer.folder / "timeline.png"
             write_trace(self._earlier | self._steps, placement, picture.with_suffix(".json"))
             draw_timeline(self._steps[step], placement, f"Step {step}, as measured", picture)
             trainer.results["Timeline"] = f"{short_path(picture)}, and timeline.json for ui.perfetto.dev"
 
     def _record(self, trainer: Trainer) -> None:
-        if spans := trainer.engine.trace():  # These ranks may not have taken a step.
+        if spans := trainer.trace():  # These ranks may not have taken a step.
             self._steps[trainer.step] = spans

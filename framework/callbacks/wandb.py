@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from framework.reports.tracking import Tracking, end_run, start_run
 from framework.runs import exit_codes
+from framework.runs.folder import RunFolder
 from framework.settings import flatten
 from framework.system.terminal import print_problem
 from framework.trainer.callback import Callback
@@ -38,8 +39,8 @@ class Wandb(Tracking, Callback):
         self._id = state["id"]
 
     def before_training(self, trainer: Trainer) -> None:
-        identity = trainer.job.identity
-        if self._id is None or trainer.start.forks:
+        identity = trainer.run
+        if self._id is None or trainer.resumed.is_fork:
             self._id = identity.id
         named = replace(self, name=self.name or identity.name, group=self.group or identity.sweep)
         self._run = start_run(named, trainer.folder, "train", flatten(trainer.config) | identity.choices, self._id)
@@ -47,7 +48,7 @@ class Wandb(Tracking, Callback):
             self._run.define_metric(metric, summary=summary)
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        if self._run is not None and metrics["step"] > trainer.start.published:  # W&B takes no step twice.
+        if self._run is not None and metrics["step"] > trainer.resumed.last_logged_step:  # W&B takes no step twice.
             with self._giving_up_on_failure():
                 self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
 
@@ -59,14 +60,14 @@ class Wandb(Tracking, Callback):
             self._run.summary.update(
                 {key: summary[key] for key in ("status", "steps", "clipped_steps", "dropped_steps")}
             )
-            if self.samples and (rows := trainer.job.folder.samples()):
+            if self.samples and (rows := RunFolder(trainer.folder).samples()):
                 self._run.summary["samples"] = rows
             if where := end_run(self._run, exit_codes.of_status(summary["status"])):
                 trainer.results["W&B"] = where
 
     @contextmanager
     def _giving_up_on_failure(self) -> Iterator[None]:
-        """W&B's helper process dies of the signal that Slurm sends to a whole job, and the run has yet to save."""
+        """Turns W&B's errors into a warning. Its helper dies of Slurm's signal to a job, which has yet to save."""
         try:
             yield
         except Exception as error:

@@ -29,13 +29,15 @@ if TYPE_CHECKING:
 
 @dataclass
 class Answer(Callback):
+    """Generates the answer to a conversation, and leaves it in the run folder."""
+
     messages: list[dict[str, str]]
     max_tokens: int
 
     def after_training(self, trainer: Trainer) -> None:
-        tokenizer, arguments = trainer.tokenizer, trainer.job.settings.data.template_args
+        tokenizer, arguments = trainer.tokenizer, trainer.config["data"]["template_args"]
         prompt = tokenizer.apply_chat_template(self.messages, add_generation_prompt=True, **arguments)["input_ids"]
-        if len(prompt) >= (longest := trainer.job.ranks.source.longest):
+        if len(prompt) >= (longest := trainer.model.max_tokens):
             raise UserError(f"The prompt has {len(prompt):,} tokens, and the model takes {longest:,} with the answer.")
         (tokens,) = trainer.generate([prompt], self.max_tokens)
         (trainer.folder / "answer").write_text(tokenizer.decode(tokens, skip_special_tokens=True), "utf-8")
@@ -68,7 +70,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _config(checkpoint: Path, overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:
-    """The model is the checkpoint's, and the layout the command line's. The run's own data is not needed."""
+    """The config of a run with the checkpoint's model and the command line's layout, and none of the run's data."""
     if (record := next(newest_first(checkpoints_at(checkpoint)), None)) is None:
         raise UserError(f"{checkpoint} has no whole checkpoint.")
     saved, config = record.content["config"], resolve(compose(overrides, config_dir))
@@ -88,7 +90,7 @@ def _config(checkpoint: Path, overrides: Sequence[str], config_dir: str | None) 
 
 @contextlib.contextmanager
 def _printing_to_stderr() -> Iterator[None]:
-    """For the ranks too, so that the answer alone can be piped."""
+    """Redirects stdout, the ranks' too, so that the answer alone can be piped."""
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)

@@ -1,4 +1,4 @@
-"""Everything that can be found wrong with a run before its ranks start, but for its data."""
+"""Validates a run's settings, model and layout before any rank starts. The data is read elsewhere."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,21 +18,25 @@ from framework.schedules.checker import check
 from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
 from framework.settings import Component, Decay, NonNegative, Settings, TrainerSettings
 from framework.trainer.callback import build_callbacks
+from framework.worker.callback import build_worker_callbacks
 
 
 @dataclass(frozen=True)
 class Checked:
+    """What `check_settings` has built and found on the way."""
+
     schedule: Schedule
     model: ModelSource
     data: dict[str, list[Source]]
 
 
 def check_settings(settings: Settings, with_data: bool = True) -> Checked:
-    """What takes but a moment: it needs no torch, no tokenizer and no weights."""
+    """The quick checks, which need no torch, no tokenizer and no weights."""
     _check_usual_numbers(settings.optimizer.algorithm)
     build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
     build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
     build_callbacks(settings.callbacks)
+    build_worker_callbacks(settings.worker_callbacks)
 
     schedule = build_schedule(settings.parallelism)
     topology, batch_size = schedule.topology, settings.trainer.batch_size
@@ -53,7 +57,7 @@ def check_settings(settings: Settings, with_data: bool = True) -> Checked:
 
 
 def _check_usual_numbers(optimizer: Component) -> None:
-    """The optimizer checks these too, but only once torch is imported."""
+    """Checks the optimizer's common arguments early. It checks them too, but only once torch is imported."""
     for key, kind in {"lr": NonNegative, "betas": Decay, "eps": NonNegative, "weight_decay": NonNegative}.items():
         given = optimizer.get(key)
         for number in filter(None, given if isinstance(given, list) else [given]):
@@ -68,6 +72,7 @@ def check_device(settings: TrainerSettings) -> None:
 
 
 def check_with_torch(settings: Settings, topology: Topology) -> None:
+    """The checks of the device, the precision, the codec and the optimizer, which take seconds of imports."""
     check_device(settings.trainer)
 
     from framework.distributed.precision import Precision

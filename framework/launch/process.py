@@ -56,7 +56,7 @@ def _work(spec: RankSpec, watchdog: Watchdog) -> None:
     callbacks = build_callbacks(leader_job.settings.callbacks) if leader_job else {}
     with explaining_out_of_memory(device, lambda: []):
         rank = Rank.join(job, spec.rank, spec.rendezvous)
-    with explaining_out_of_memory(device, lambda: rank.worker.largest):
+    with explaining_out_of_memory(device, lambda: rank.worker.largest_microbatch):
         _serve(spec, rank, callbacks, watchdog)
 
 
@@ -79,7 +79,7 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)
     with watchdog.unwinding():
-        Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.commands.interruption)
+        Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.client.interruption)
 
 
 def _failure(rank: int, error: BaseException, sites_are_separate: bool) -> Failure:

@@ -21,6 +21,8 @@ _HEADER_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Frame:
+    """One message: a kind, fields that are plain JSON, and named tensors."""
+
     kind: str
     fields: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -32,7 +34,7 @@ class Frame:
 
 
 def decode(data: bytes) -> tuple[Frame, dict[str, int]]:
-    """The frame, and the envelope that it was encoded with."""
+    """Parses a frame, and returns it with the envelope that it was encoded with."""
     try:
         if (header_end := 8 + int.from_bytes(data[:8], "little")) > _HEADER_BYTES:
             raise ValueError("the header is too long")  # Parsed, JSON takes many times its size.
@@ -47,7 +49,7 @@ def decode(data: bytes) -> tuple[Frame, dict[str, int]]:
 
 
 def send_frame(frame: Frame, group: ProcessGroup, peer: int) -> None:
-    """`peer` is a rank within `group`, which uses gloo. Blocks until the peer receives."""
+    """Sends a frame to the rank `peer` of a gloo group, and blocks until it is received."""
     data = as_tensor(frame.encode())
     for tensor in torch.tensor([len(data)]), data:
         torch.distributed.send(tensor, group=group, group_dst=peer)
@@ -62,7 +64,7 @@ def receive_frame(group: ProcessGroup, peer: int) -> Frame:
 
 
 def validated(annotation: Any, value: Any, what: str) -> Any:
-    """Something from the other site, as its annotated type."""
+    """Converts a value from the other site to its annotated type, or raises `LinkError`."""
     try:
         return _adapter(annotation).validate_python(value)
     except ValidationError as error:

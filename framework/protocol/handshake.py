@@ -1,4 +1,4 @@
-"""How the roots of the two sites come together: the connection, and the terms that they must agree on."""
+"""Connects the roots of the two sites, and checks that their settings are compatible."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _HINT_S, _HINT = 30.0, "If the cloud is up, check link.address, and that both si
 
 
 def connect_separate_sites(gateway: Gateway, job: RankJob, interruption: Callable[[], str | None]) -> None:
-    """The cloud waits for as long as it takes, and the edge for `trainer.timeout_s`."""
+    """Opens the link. The cloud listens for as long as it takes, and the edge dials for `trainer.timeout_s`."""
     wire, access, say = gateway.wire, Access(*address_and_credentials(job.settings.link)), console().print
     if job.settings.link.site == "cloud":
         Listener(wire, access)
@@ -42,7 +42,7 @@ def connect_separate_sites(gateway: Gateway, job: RankJob, interruption: Callabl
 
 
 def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool], None]) -> None:
-    """`on_hello` learns whether the other site means to come back after this job."""
+    """Raises unless the sites agree. `on_hello` learns whether the other site means to come back after this job."""
     on_hello(False)
     ours, grid, noise = _terms(job), job.placement.grid, job.settings.link.noise
     theirs = greet(gateway, {**ours, "replicas": grid.replicas, "more": job.more_jobs, "noise": noise})
@@ -67,7 +67,7 @@ def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool
 
 
 def _terms(job: RankJob) -> dict[str, Any]:
-    """The learning rate, the clipping and the order of actions are not among them: the edge sends those each step."""
+    """What the sites must agree on. The edge sends the learning rate, the clipping and the order with each step."""
     settings, architecture = job.settings, job.source.architecture
     sizes = "pp", "tp", "edge_tp", "elastic", "dp", "edge_dp"
     dropout = architecture.hidden_dropout or architecture.attention_dropout

@@ -24,7 +24,7 @@ class DeviceAssignment:
 
 @dataclass(frozen=True)
 class RankJob:
-    """For every rank. It holds no data, and none of the data's settings."""
+    """What every rank is told at its start. It holds no data, and none of the data's settings."""
 
     settings: RankSettings
     source: ModelSource
@@ -35,9 +35,9 @@ class RankJob:
     """By site."""
     weights_fingerprint: str = ""
     noise_key: str = ""
-    """The edge's alone."""
+    """Seeds the link's noise. Only the edge has it."""
     session: str = ""
-    """By which the cloud knows its edge again."""
+    """An id by which the cloud recognises its edge when the link reconnects."""
     more_jobs: bool = False
     """Whether the edge is in a sweep."""
 

@@ -1,18 +1,20 @@
-"""The few numbers that each rank reports after a round, and what they come to for the whole model."""
+"""The few numbers that each rank reports after a step, and their reduction to those of the whole model."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from framework.model.nn.microbatch import AUXILIARY_LOSSES, LOAD_BALANCING, MTP, ROUTER_Z
 from framework.model.spec.architecture import Architecture
 from framework.schedules import Costs, Kind
 from framework.schedules.spans import NORM, UPDATE, Span
+from framework.settings import NonNegative, Reduction
 
-FIRST_COUNT = 3 + len(AUXILIARY_LOSSES)
-"""In a rank's report, the losses and the norms come before this place, and counts and times from it on."""
-
-_SHARES = {
+_TIME_SHARES = {
     # Of an action's time, what goes to the forward pass, the input gradient and the weight gradient.
     Kind.FORWARD: (1, 0, 0),
     Kind.BACKWARD: (0, 0.5, 0.5),
@@ -21,26 +23,71 @@ _SHARES = {
 }
 
 
-def timings(spans: Iterable[Span], stages: int) -> list[float]:
-    """The tail of a rank's report: seconds spent on the norm and the update, then three sums a stage."""
-    seconds = [0.0] * (1 + 3 * stages)
-    for span in spans:
-        if span.name in (NORM, UPDATE):
-            seconds[0] += span.end - span.start
-        elif action := span.action:
-            for offset, share in enumerate(_SHARES[action.kind]):
-                seconds[1 + 3 * action.stage + offset] += share * (span.end - span.start)
-    return seconds
+class Timings(NamedTuple):
+    """The seconds that one rank spent in a step. The lists have an entry for each stage."""
+
+    forward: list[NonNegative]
+    input_gradient: list[NonNegative]
+    weight_gradient: list[NonNegative]
+    update: NonNegative
+    """On the norm and the optimizer."""
+
+    @classmethod
+    def of(cls, spans: Iterable[Span], stages: int) -> "Timings":
+        forward, input_gradient, weight_gradient = passes = [[0.0] * stages for _ in range(3)]
+        update = 0.0
+        for span in spans:
+            if span.name in (NORM, UPDATE):
+                update += span.end - span.start
+            elif action := span.action:
+                for seconds, share in zip(passes, _TIME_SHARES[action.kind], strict=True):
+                    seconds[action.stage] += share * (span.end - span.start)
+        return cls(forward, input_gradient, weight_gradient, update)
 
 
-def slowest(ranks: Sequence[Sequence[float]]) -> Costs:
-    """From the `timings` of all ranks."""
-    update, *stages = map(max, zip(*ranks, strict=True))
-    return Costs(stages[0::3], stages[1::3], stages[2::3], update=update)
+def slowest(ranks: Sequence[Timings]) -> Costs:
+    """The seconds of each stage's slowest rank."""
+
+    def by_stage(seconds: Iterable[list[float]]) -> list[float]:
+        return [max(stage) for stage in zip(*seconds, strict=True)]
+
+    return Costs(
+        by_stage(rank.forward for rank in ranks),
+        by_stage(rank.input_gradient for rank in ranks),
+        by_stage(rank.weight_gradient for rank in ranks),
+        update=max(rank.update for rank in ranks),
+    )
+
+
+class WorkerMetric(NamedTuple):
+    """One rank's contribution to a metric of a `WorkerCallback`."""
+
+    name: Annotated[str, Field(pattern=r"^[\w./-]{1,200}$")]
+    reduction: Reduction
+    value: float
+
+
+class RankStatistics(NamedTuple):
+    """One rank's share of a step. Its norms and counts cover the shards that it owns."""
+
+    loss_sum: float
+    auxiliary_sums: dict[str, float]
+    grad_norm: float
+    weight_norm: float
+    zero_gradients: NonNegative
+    timings: Timings
+    metrics: list[WorkerMetric]
+
+    def fits(self, stages: int) -> bool:
+        """Whether it has a time for each of so many stages, and each auxiliary loss."""
+        lists = self.timings.forward, self.timings.input_gradient, self.timings.weight_gradient
+        return {*map(len, lists)} == {stages} and self.auxiliary_sums.keys() == set(AUXILIARY_LOSSES)
 
 
 @dataclass(frozen=True)
 class StepStatistics:
+    """A step's numbers for the whole model."""
+
     loss_sum: float
     auxiliary_sums: dict[str, float]
     grad_norm: float
@@ -48,24 +95,22 @@ class StepStatistics:
     zero_gradients: int
     seconds: Costs
     """Of each stage's slowest rank, for all its microbatches together."""
+    worker_metrics: dict[str, float]
 
     @classmethod
-    def combine(cls, rows: Sequence[Sequence[float]], norm_type: float, loss_scale: float = 1.0) -> "StepStatistics":
-        """Each row is one rank's loss, its auxiliary losses, `norms.statistics` and `timings`."""
-        losses, *columns = zip(*rows, strict=True)
-        auxiliary = {name: sum(columns.pop(0)) for name in AUXILIARY_LOSSES}
-        grad_norms, weight_norms, zeros = columns[:3]
+    def reduce(cls, ranks: Sequence[RankStatistics], norm_type: float, loss_scale: float = 1.0) -> "StepStatistics":
         return cls(
-            loss_sum=sum(losses),
-            auxiliary_sums=auxiliary,
-            grad_norm=_norm(grad_norms, norm_type) / loss_scale,
-            weight_norm=_norm(weight_norms, 2),
-            zero_gradients=int(sum(zeros)),
-            seconds=slowest([row[FIRST_COUNT + 1 :] for row in rows]),
+            loss_sum=sum(rank.loss_sum for rank in ranks),
+            auxiliary_sums={name: sum(rank.auxiliary_sums[name] for rank in ranks) for name in AUXILIARY_LOSSES},
+            grad_norm=total_norm([rank.grad_norm for rank in ranks], norm_type) / loss_scale,
+            weight_norm=total_norm([rank.weight_norm for rank in ranks]),
+            zero_gradients=int(sum(rank.zero_gradients for rank in ranks)),
+            seconds=slowest([rank.timings for rank in ranks]),
+            worker_metrics=_reduce_metrics(metric for rank in ranks for metric in rank.metrics),
         )
 
     def losses(self, model: Architecture, tokens: int, supervised_tokens: int) -> dict[str, float]:
-        """As metrics. Each auxiliary loss is the mean over its layers, without its coefficient."""
+        """The losses as metrics. Each auxiliary loss is the mean over its layers, without its coefficient."""
         routers = sum(bool(model.of_layer(n).num_moe_experts) for n in range(model.num_layers + model.mtp_num_layers))
         counts = {
             LOAD_BALANCING: tokens * routers * (model.moe_router_load_balancing_type != "none"),
@@ -76,11 +121,31 @@ class StepStatistics:
         return {"train/loss": self.loss_sum / supervised_tokens, **auxiliary}
 
 
-def _norm(norms: Sequence[float], norm_type: float) -> float:
-    """The norm of a vector is the norm of the norms of its parts."""
+def total_norm(norms: Sequence[float], norm_type: float = 2) -> float:
+    """The norm of a vector, from the norms of its shards."""
     if any(map(math.isnan, norms)):
         return math.nan
-    largest = max(norms)
+    largest = max(map(abs, norms))
     if largest in (0, math.inf) or norm_type == math.inf:
         return largest
-    return largest * sum((norm / largest) ** norm_type for norm in norms) ** (1 / norm_type)
+    return largest * sum((abs(norm) / largest) ** norm_type for norm in norms) ** (1 / norm_type)
+
+
+_REDUCTIONS: dict[Reduction, Callable[[Sequence[float]], float]] = {
+    "sum": sum,
+    "mean": lambda values: sum(values) / len(values),
+    "max": max,
+    "min": min,
+    "norm": total_norm,
+}
+
+
+def _reduce_metrics(metrics: Iterable[WorkerMetric]) -> dict[str, float]:
+    """The prefix keeps a cloud from writing the leader's own metrics."""
+    values = defaultdict(list)
+    for metric in metrics:
+        values[metric.name, metric.reduction].append(metric.value)
+    return {
+        f"worker/{name}": math.nan if any(map(math.isnan, each)) else _REDUCTIONS[reduction](each)
+        for (name, reduction), each in values.items()
+    }

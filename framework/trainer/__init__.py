@@ -1,1 +1,1 @@
-"""The leader's loop, and the commands through which it drives all ranks."""
+"""The leader: the training loop, the callback interface, planning each step, and when to save and resume."""

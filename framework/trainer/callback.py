@@ -1,3 +1,5 @@
+"""The interface of the callbacks that run on the leader."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -21,35 +23,35 @@ class Callback:
     """A callback with a higher one goes first, wherever it stands in `callbacks`."""
 
     def before_training(self, trainer: Trainer) -> None:
-        """All ranks are up, and `trainer.step` is 0 or that of the checkpoint."""
+        """Fires when all ranks are up, and `trainer.step` is 0 or that of the checkpoint."""
 
     def after_step(self, trainer: Trainer) -> None:
-        """The update is applied, and `trainer.metrics` has this step's numbers."""
+        """Fires when the update is applied, and `trainer.metrics` has this step's numbers."""
 
     def after_training(self, trainer: Trainer) -> None:
-        """The run has finished or was stopped. It does not fire after a failure or a signal."""
+        """Fires when the run has finished or was stopped, but not after a failure or a signal."""
 
     def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
-        """A round of an evaluation is about to start, with `done` of its `total` samples behind it."""
+        """Fires before each round of an evaluation of the split `part`, with `done` of `total` samples behind it."""
 
     def before_saving(self, trainer: Trainer) -> None:
-        """A checkpoint is about to be written. To raise is to prevent that."""
+        """Fires before a checkpoint is written. Raising an error prevents that."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What it remembers, as plain JSON, for a checkpoint."""
+        """Returns the callback's state, as plain JSON, for a checkpoint."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Fires ahead of `before_training`, in a run that resumes."""
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        """A step's line of metrics.jsonl is complete, with all that callbacks added to it."""
+        """Fires when a step's line of metrics.jsonl is complete, with all that callbacks added to it."""
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
         """Fires in reverse order, however the run ended, if `before_training` began. No rank will answer."""
 
 
 def build_callbacks(components: Mapping[str, Component]) -> dict[str, Callback]:
-    """In the order in which they fire."""
+    """Builds the callbacks, in the order in which they fire."""
     built = {name: build(Callback, component, f"callbacks.{name}") for name, component in components.items()}
     return dict(sorted(built.items(), key=lambda item: -item[1].priority))

@@ -1,4 +1,4 @@
-"""The leader's side of checkpoints: it starts saves and loads, learns how they went, and prunes."""
+"""The leader's side of checkpoints."""
 
 import contextlib
 import hashlib
@@ -16,6 +16,7 @@ from framework.checkpoints.changes import same_optimizer
 from framework.checkpoints.files import Damaged
 from framework.checkpoints.metadata import MODEL, CheckpointMetadata
 from framework.errors import HorseshoeError, UserError
+from framework.protocol import commands
 from framework.system import disk
 from framework.system.terminal import print_problem
 from framework.trainer.cloud_copy import fetch_cloud_copy
@@ -25,26 +26,28 @@ from framework.trainer.recovery import choose_checkpoint
 
 
 class CheckpointManager:
-    def __init__(self, job: Job, commands: CommandClient) -> None:
-        self._job, self._commands, self._site = job, commands, job.ranks.placement.grid.site(0)
-        self._folders, self._attempt = job.resume.folders[self._site], secrets.token_hex(4)
+    """Starts the saves and loads of all ranks, learns how they went, and prunes old checkpoints."""
+
+    def __init__(self, job: Job, client: CommandClient) -> None:
+        self._job, self._client, self._site = job, client, job.ranks.placement.grid.site(0)
+        self._directory, self._attempt = job.resume.folders[self._site], secrets.token_hex(4)
         self.retain(newest=None, best=True, copy_cloud=False)
         self.losses: dict[int, float | None] = {}
         """The validation loss of each step that has a checkpoint."""
         self._pending: tuple[int, float | None] | None = None
         self._failure: str | None = None
-        # The rescues that a restart may need: the one that this attempt came from, and its last two steps.
+        # The emergency checkpoints that a restart may need: the one that this attempt came from, and its last two.
         self._origin: list[str] = []
         self._emergency_saves: list[str] = []
 
     def retain(self, newest: int | None, best: bool, copy_cloud: bool) -> None:
-        """Without a count of the `newest`, all are kept."""
+        """Sets which checkpoints are kept. Without a count of the `newest`, all are."""
         self._newest, self._keeps_best, self._copies_cloud = newest, best, copy_cloud and self._site == "edge"
 
     def check_directories(self) -> None:
-        """So that a run learns at its start, and not at its end, that it cannot save."""
-        faults = self._commands.ask("probe")
-        self._tidy([], None)
+        """Raises `UserError` if a rank could not save, so that a run learns it at its start and not at its end."""
+        faults = self._client.ask(commands.CheckWritable())
+        self._remove([], None)
         for site, fault in faults:
             key = "cloud_checkpoint_dir" if site == "cloud" else "checkpoint_dir"
             raise UserError(
@@ -54,107 +57,108 @@ class CheckpointManager:
 
     def restore(self) -> CheckpointMetadata | None:
         """Has all ranks load the newest checkpoint that is whole on both sites, or else the initial weights."""
-        chosen = choose_checkpoint(self._job, self._commands, self._attempt)
+        chosen = choose_checkpoint(self._job, self._client, self._attempt)
         self._origin = [chosen.name] if chosen and files.is_emergency(chosen.name) else []
         # Only a run that does not train may have another optimizer, which could make nothing of the old one's state.
         same = chosen is not None and same_optimizer(chosen.content["config"], self._job.config)
-        self._commands.ask("load", step=chosen.step if chosen else 0, initial=chosen is None, with_optimizer=same)
-        for path in self._folders.own.glob("step-*"):
+        self._client.ask(commands.LoadWeights(chosen.step if chosen else 0, initial=not chosen, with_optimizer=same))
+        for path in self._directory.own.glob("step-*"):
             with contextlib.suppress(Damaged):
                 kept = CheckpointMetadata.read(path)
                 self.losses[kept.step] = _loss(kept.content["state"]["metrics"])
-        self._tidy([], self._origin or None)
+        self._remove([], self._origin or None)
         return chosen
 
     def save(self, state: Mapping[str, Any], in_background: bool) -> None:
-        """If it is not `in_background`, a failure makes `finish` raise. Otherwise it is a warning."""
-        self.look(wait=True)
+        """Saves this step, unless it is saved. In the background a failure warns, and else `finish` raises."""
+        self.poll(wait=True)
         if (step := state["step"]) in self.losses:
             return
         extra_files = {f"{MODEL}/{name}": content for name, content in self._job.model_files.items()}
-        self._commands.leader.worker.checkpointer.extra_files = extra_files | {
-            files.TRAINER: self._record(state, extra_files)
-        }
-        self._commands.tell("save", step=step, in_background=in_background)
+        extra_files[files.TRAINER] = self._metadata(state, extra_files)
+        self._client.leader.worker.checkpointer.extra_files = extra_files
+        self._client.tell(commands.SaveCheckpoint(step, in_background))
         self._pending = step, _loss(state["metrics"])
         if not in_background:
-            self._failure = self._settle()
+            self._failure = self._wait_for_save()
 
-    def look(self, wait: bool = False) -> None:
-        """At a save that is under way."""
-        if self._pending and (wait or not self._saved()[0]) and (failure := self._settle()):
+    def poll(self, wait: bool = False) -> None:
+        """Completes a background save if its files are written, or with `wait` once they are."""
+        if self._pending and (wait or not self._save_status().in_progress) and (failure := self._wait_for_save()):
             print_problem(failure, "Warning")
 
-    def note(self, state: Mapping[str, Any]) -> None:
-        """Writes the leader's part of a rescue now, since the leader may be the one that dies.
+    def prepare_emergency_save(self, state: Mapping[str, Any]) -> None:
+        """Writes the trainer's state for an emergency checkpoint now, since the leader may be the one that dies.
 
         The callbacks have yet to see this step, so that it counts even if they never get through it.
         """
         self._emergency_saves.append(name := files.emergency_name(self._attempt, state["step"]))
-        disk.write(self._folders.part(name, self._site) / files.TRAINER, self._record(state, {}))
+        disk.write(self._directory.part(name, self._site) / files.TRAINER, self._metadata(state, {}))
         if len(self._emergency_saves) > 2:
-            shutil.rmtree(self._folders.own / self._emergency_saves.pop(0), ignore_errors=True)
+            shutil.rmtree(self._directory.own / self._emergency_saves.pop(0), ignore_errors=True)
 
     def finish(self) -> None:
-        self.look(wait=True)
+        """Waits for the last save, and raises if one that was not in the background has failed."""
+        self.poll(wait=True)
         if self._failure:
             raise HorseshoeError(self._failure)
 
     def close(self) -> None:
-        """Call when the run has ended well, and will not be started again. One that only evaluates spends no rescue."""
-        self._tidy([], emergency_saves=[] if self._job.total_steps else None)
+        """Removes the emergency checkpoints of a run that has ended well. A run that only evaluates keeps them."""
+        self._remove([], emergency_to_keep=[] if self._job.total_steps else None)
 
     def would_be_best(self, metrics: Mapping[str, float]) -> bool:
+        """Whether the validation loss in `metrics` is below that of every checkpoint."""
         rivals = [*self.losses.values(), self._pending[1] if self._pending else None]
         return (loss := _loss(metrics)) is not None and all(rival is None or loss < rival for rival in rivals)
 
     def newest(self) -> Path | None:
-        return self._folders.own / files.step_name(max(self.losses)) if self.losses else None
+        return self._directory.own / files.step_name(max(self.losses)) if self.losses else None
 
     def _best(self) -> int | None:
         return min(((loss, step) for step, loss in self.losses.items() if loss is not None), default=(0, None))[1]
 
-    def _settle(self) -> str | None:
+    def _wait_for_save(self) -> str | None:
         """Waits for the save that is under way. Earlier checkpoints go only once it is whole on both sites."""
         assert self._pending is not None
         (step, loss), self._pending, timeout_s = self._pending, None, self._job.settings.trainer.timeout_s
-        deadline = self._commands.uptime() + timeout_s
-        while (outcome := self._saved())[0]:
-            if self._commands.uptime() > deadline:
+        deadline = self._client.uptime() + timeout_s
+        while (status := self._save_status()).in_progress:
+            if self._client.uptime() > deadline:
                 raise HorseshoeError(
                     f"The checkpoint of step {step} is still not written after {timeout_s:g} s. If the disk is merely "
                     "slow, raise trainer.timeout_s."
                 )
             time.sleep(0.02)
-        if outcome[1]:
-            self._tidy([files.step_name(step)], None)  # One site may have its half.
-            return f"The checkpoint of step {step} was not saved: {outcome[1]}. Earlier ones are unharmed."
+        if status.failure:
+            self._remove([files.step_name(step)], None)  # One site may have its half.
+            return f"The checkpoint of step {step} was not saved: {status.failure}. Earlier ones are unharmed."
         self.losses[step], self._origin = loss, []
-        if self._copies_cloud and not self._has_cloud_part(step):
+        if self._copies_cloud and not self._has_cloud_copy(step):
             self._copy_cloud(files.step_name(step))
         self._prune()
         return None
 
-    def _saved(self) -> tuple[bool, str | None]:
-        """Whether a site is still saving, and what has gone wrong."""
-        busy, failures = zip(*self._commands.ask("saved"), strict=True)
-        return any(busy), next(filter(None, failures), None)
+    def _save_status(self) -> commands.SaveStatus:
+        sites = self._client.ask(commands.GetSaveStatus())
+        failure = next((site.failure for site in sites if site.failure), None)
+        return commands.SaveStatus(any(site.in_progress for site in sites), failure)
 
-    def _tidy(self, remove: list[str], emergency_saves: list[str] | None) -> None:
-        self._commands.ask("tidy", remove=remove, emergency_saves=emergency_saves)
+    def _remove(self, remove: list[str], emergency_to_keep: list[str] | None) -> None:
+        self._client.ask(commands.PruneCheckpoints(remove, emergency_to_keep))
 
-    def _has_cloud_part(self, step: int) -> bool:
-        return self._folders.part(files.step_name(step), "cloud").exists()
+    def _has_cloud_copy(self, step: int) -> bool:
+        return self._directory.part(files.step_name(step), "cloud").exists()
 
     def _copy_cloud(self, name: str) -> None:
         try:
-            fetch_cloud_copy(self._commands, self._job.ranks, self._folders, name)
+            fetch_cloud_copy(self._client, self._job.ranks, self._directory, name)
         except (OSError, Damaged) as error:
-            print_problem(f"The edge could not keep a copy of the cloud's part of {name}: {error}", "Warning")
+            print_problem(f"The edge could not keep a copy of the cloud's shards of {name}: {error}", "Warning")
 
     def _prune(self) -> None:
         steps, best = sorted(self.losses), self._best()
-        copied = list(filter(self._has_cloud_part, steps)) if self._copies_cloud else []
+        copied = list(filter(self._has_cloud_copy, steps)) if self._copies_cloud else []
         kept = {*steps[-(self._newest or len(steps)) :], *copied[-1:], best if self._keeps_best else None}
         self.losses = {step: loss for step, loss in self.losses.items() if step in kept}
         names = {"newest": files.step_name(steps[-1]), "best": None}
@@ -162,9 +166,10 @@ class CheckpointManager:
             names["best"] = files.step_name(best)
         with contextlib.suppress(OSError):  # The next save will report a full disk.
             self._job.folder.write_checkpoints({**names, "folders": self._site_folders()})
-        self._tidy([files.step_name(step) for step in steps if step not in kept], self._emergency_saves)
+        self._remove([files.step_name(step) for step in steps if step not in kept], self._emergency_saves)
 
-    def _record(self, state: Mapping[str, Any], extra_files: Mapping[str, bytes]) -> bytes:
+    def _metadata(self, state: Mapping[str, Any], extra_files: Mapping[str, bytes]) -> bytes:
+        """The content of the leader's file in a checkpoint."""
         for name, remembered in {"The clipping policy": state["clip"], **state["callbacks"]}.items():
             try:
                 json.dumps(remembered, default=float)
@@ -183,7 +188,7 @@ class CheckpointManager:
         )
 
     def _site_folders(self) -> dict[str, str]:
-        """Those outside the run folder. The others move with it."""
+        """The sites' checkpoint directories that lie outside the run folder. The others move with it."""
         sites = [self._site] if self._job.ranks.sites_are_separate else self._job.ranks.placement.grid.sites
         folders = {site: self._job.resume.folders[site].own for site in sites}
         return {site: str(own) for site, own in folders.items() if own != self._job.folder.checkpoint_root}

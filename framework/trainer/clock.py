@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class StepClock:
-    """Each lap starts where the last one ended, so the laps add up to all the time that was not paused.
+    """A stopwatch whose laps are steps. They add up to all the time for which it was not paused.
 
     A GPU applies an update while the host goes on. That time falls into the next lap, and so into none twice.
     """
@@ -21,7 +21,7 @@ class StepClock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For evaluating, generating and saving. An update that is under way is waited for, and counts."""
+        """Stops the clock, for evaluating, generating or saving. An update that is under way still counts."""
         self._synchronize()
         so_far = time.perf_counter() - self._started
         try:

@@ -1,8 +1,8 @@
-"""The whole model as the leader sees it. Each method is a command to all ranks of both sites."""
+"""The distributed model as one object, for the leader."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,7 @@ from torch import Tensor
 from framework.data.batches import Packed, pack_prompts
 from framework.errors import LinkError
 from framework.layout.memory import Demand
-from framework.link.frames import Frame
-from framework.link.handshake import LinkQuality, measure
+from framework.protocol import commands
 from framework.protocol.job import RankJob
 from framework.protocol.step_statistics import StepStatistics
 from framework.schedules import Order
@@ -19,67 +18,63 @@ from framework.schedules.actions import format_order
 from framework.schedules.spans import Span
 from framework.system.devices import synchronize
 from framework.trainer.command_client import CommandClient
+from framework.trainer.link_quality import LinkQuality, measure_link
 from framework.worker.rank import Rank
 
-_EXPORTS_UNDER_WAY = 8
+_GATHERS_IN_FLIGHT = 8
 
 
 class Engine:
+    """Turns each operation on the whole model into commands to all ranks, and reduces their replies."""
+
     def __init__(self, job: RankJob, leader: Rank) -> None:
-        self._job, self._leader, self._gateway = job, leader, leader.gateway
+        self._job, self._site, self._gateway = job, leader.site, leader.gateway
         self.peak_lr = leader.worker.optimizer.peak_lr
-        self.commands = CommandClient(leader, len(job.assignments))
-        self.ranks: list[dict[str, Any]] = self.commands.ask("introduce")
+        self.client = client = CommandClient(leader)
+        self.ranks = [info._asdict() for info in client.ask(commands.GetRankInfo())]
         # By now every rank has built its model, and the link has the machine to itself.
-        self.link = measure(self._gateway) if self._gateway else LinkQuality()
+        self.link = measure_link(client) if self._gateway else LinkQuality()
         given = job.settings.trainer.peak_tflops
-        self.peak_flops: float = given * 1e12 * len(job.assignments) if given else sum(self.commands.ask("gauge"))
+        self.peak_flops = given * 1e12 * len(job.assignments) if given else sum(client.ask(commands.MeasurePeakFlops()))
         """Of all the ranks together."""
 
     @property
     def link_bytes(self) -> int:
         return self._gateway.bytes if self._gateway else 0
 
-    def demands(self, order: Order) -> list[Demand]:
-        """Each rank's free memory, and its needs for steps of this order."""
-        microbatches = 1 + max(action.microbatch for action in order[0])
-        return self.commands.ask("demand", order=format_order(order), microbatches=microbatches)
+    def train_step(
+        self, step: int, packed: Packed, order: Order, norm_type: float, loss_scale: float
+    ) -> StepStatistics:
+        """Computes the gradients. `optimizer_step` must follow."""
+        lines, data = format_order(order), _tensors(packed)
+        ranks = self.client.ask(commands.TrainStep(step, packed.lengths, lines, norm_type, loss_scale, tensors=data))
+        self._check_losses([rank.loss_sum for rank in ranks])
+        if not all(rank.fits(self._job.placement.topology.stages) for rank in ranks):
+            raise LinkError("The cloud's statistics are malformed: they are of other stages or losses than this run's.")
+        return StepStatistics.reduce(ranks, norm_type, loss_scale)
+
+    def optimizer_step(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
+        self.client.tell(commands.OptimizerStep(step, lr, divisor, dropped))
 
     def synchronize(self) -> None:
         """Waits until the leader's device has applied the update."""
-        synchronize(self._leader.site.device)
-
-    def step(self, step: int, packed: Packed, order: Order, norm_type: float, loss_scale: float) -> StepStatistics:
-        """Computes the gradients. `apply` must follow."""
-        lines = format_order(order)
-        rows = self.commands.ask("step", packed, step=step, order=lines, norm_type=norm_type, loss_scale=loss_scale)
-        return StepStatistics.combine(rows, norm_type, loss_scale)
-
-    def apply(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
-        """`divisor` both unscales and clips the gradients."""
-        self.commands.tell("apply", step=step, lr=lr, divisor=divisor, dropped=dropped)
-
-    def hashes(self) -> list[tuple[str, int, str]]:
-        """A parameter, a rank and a digest, for each piece that more than one rank holds."""
-        return self.commands.ask("hash")
-
-    def communication_dtypes(self) -> dict[str, torch.dtype]:
-        """Of each parameter's gradient, by its global name."""
-        return {name: getattr(torch, dtype.removeprefix("torch.")) for name, dtype in self.commands.ask("describe")}
+        synchronize(self._site.device)
 
     def evaluate(self, step: int, packed: Packed) -> float:
         """The loss, summed over the supervised tokens."""
-        return sum(loss for (loss,) in self.commands.ask("evaluate", packed, step=step))
+        self._check_losses(losses := self.client.ask(commands.Evaluate(step, packed.lengths, tensors=_tensors(packed))))
+        return sum(losses)
 
     def generate(
         self, step: int, prompts: Sequence[Sequence[int]], max_tokens: int, stops: Collection[int]
     ) -> list[list[int]]:
-        """One round a token. Replicas must keep in step, so all get the same prompts."""
+        """Decodes greedily, in one round a token. Replicas must keep in step, so all get the same prompts."""
         answers: list[list[int]] = [[] for _ in prompts]
         fresh, unfinished = prompts, set(range(len(prompts)))
         for number in range(max_tokens):
             packed = pack_prompts(fresh, self._job.placement.grid.replicas)
-            chosen = self.commands.ask("generate", packed, step=step, continues=number > 0)[: len(prompts)]
+            command = commands.Generate(step, packed.lengths, continues=number > 0, tensors=_tensors(packed))
+            chosen = self.client.ask(command)[: len(prompts)]
             for index in unfinished:
                 answers[index].append(chosen[index])
             if not (unfinished := {index for index in unfinished if chosen[index] not in stops}):
@@ -87,32 +82,53 @@ class Engine:
             fresh = [[token] for token in chosen]
         return answers
 
+    def memory_demands(self, order: Order) -> list[Demand]:
+        """Each rank's free memory, and its needs for steps of this order."""
+        microbatches = 1 + max(action.microbatch for action in order[0])
+        return self.client.ask(commands.GetMemoryDemand(format_order(order), microbatches))
+
+    def replica_hashes(self) -> list[tuple[str, dict[int, str]]]:
+        """For each shard that several ranks hold: its parameter, and each rank's digest."""
+        copies: defaultdict[tuple[str, object], dict[int, str]] = defaultdict(dict)
+        for name, rank, digest in self.client.ask(commands.HashReplicatedShards()):
+            copies[name, self._job.placement.shard(name, rank)][rank] = digest
+        return [(name, digests) for (name, _), digests in copies.items()]
+
+    def communication_dtypes(self) -> dict[str, torch.dtype]:
+        """The dtype in which each parameter's gradient is reduced, by its global name."""
+        return {name: getattr(torch, dtype) for name, dtype in self.client.ask(commands.GetCommunicationDtypes())}
+
     def trace(self) -> list[Span]:
         """What each rank did in the latest step, by the leader's clock."""
         spans = []
-        for span in itertools.starmap(Span, self.commands.ask("trace")):
-            ahead = 0.0 if span.rank in self._leader.site.ranks else self.link.clock_offset_s
+        for span in self.client.ask(commands.GetTrace()):
+            ahead = 0.0 if span.rank in self._site.ranks else self.link.clock_offset_s
             spans.append(span._replace(start=span.start - ahead, end=span.end - ahead))
         return spans
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """All that trains, by global name and in model order. Give no other command until it is exhausted."""
-        param_index, dtype = self._job.source.param_index, getattr(torch, self._job.settings.precision.param_dtype)
-        names = param_index.trained
-        remote = [name for name in names if self._job.placement.owners(name)[0] not in self._leader.site.ranks]
-        requests = (Frame("export", {"name": name}) for name in remote)
-        for name in names:
-            if self._gateway and name in remote:
-                # Some requests are always under way, to hide the link's delay.
-                for request in itertools.islice(requests, _EXPORTS_UNDER_WAY if name == remote[0] else 1):
-                    self._gateway.send(request)
-                reply: Frame | None = self._gateway.receive()
-            else:
-                reply = self._leader.serve(Frame("export", {"name": name}))
-            shapes = {key: (tensor.shape, tensor.dtype) for key, tensor in reply.tensors.items()} if reply else {}
-            if reply is None or shapes != {name: (param_index[name].shape, dtype)}:
+    def gather_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """All that trains, whole, by global name and in model order. Give no other command until it is exhausted."""
+        index, dtype = self._job.source.param_index, getattr(torch, self._job.settings.precision.param_dtype)
+        remote = [name for name in index.trained if self._job.placement.owners(name)[0] not in self._site.ranks]
+        requests = map(commands.GatherParameter, remote)
+        for name in index.trained:
+            if name in remote:  # Some requests are always in flight, to hide the link's delay.
+                for request in itertools.islice(requests, _GATHERS_IN_FLIGHT if name == remote[0] else 1):
+                    self.client.send_to_cloud(request)
+            read = self.client.receive_from_cloud if name in remote else self.client.ask_own_site
+            tensors = read(commands.GatherParameter(name)).tensors
+            if {key: (each.shape, each.dtype) for key, each in tensors.items()} != {name: (index[name].shape, dtype)}:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
-            yield name, reply.tensors[name]
+            yield name, tensors[name]
 
-    def stop(self) -> None:
-        self.commands.tell("stop")
+    def shutdown(self) -> None:
+        self.client.tell(commands.Shutdown())
+
+    def _check_losses(self, losses: Sequence[float]) -> None:
+        """Each rank reports once, and the cloud has no head and so no loss."""
+        if len(losses) != len(self._job.assignments) or any(losses[len(self._site.ranks) :]):
+            raise LinkError("The cloud's reply is malformed: it must have one row a rank, and no loss.")
+
+
+def _tensors(packed: Packed) -> dict[str, Tensor]:
+    return {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}

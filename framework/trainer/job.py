@@ -17,7 +17,7 @@ from framework.settings import Settings
 
 @dataclass(frozen=True)
 class Job:
-    """For the leader."""
+    """All that the leader needs beyond its `RankJob`."""
 
     settings: Settings
     config: dict[str, Any]
@@ -48,7 +48,7 @@ class Job:
 
     @property
     def stop_tokens(self) -> set[int]:
-        """Those at which the export stops generating."""
+        """The tokens at which the exported model stops generating."""
         return set(stop_tokens(json.loads(self.model_files["generation_config.json"])))
 
     @property

@@ -25,6 +25,8 @@ _EVALUATION_MICROBATCHES_PER_RANK = 8
 
 
 class StepPlanner:
+    """Packs each batch into microbatches, and orders their actions by the stages' latest costs."""
+
     def __init__(self, job: Job, engine: Engine, recorded_tokens: int | None) -> None:
         """Only the first step is planned from the ranks' peak speed; later ones from measurements.
 
@@ -56,11 +58,11 @@ class StepPlanner:
         return pack(batch, microbatches, self._replicas), self._orders[microbatches][1]
 
     def observe(self, seconds: Costs, tokens: int) -> None:
-        """Takes what a step of so many tokens cost."""
+        """Records what a step of so many tokens has cost."""
         self._token_costs = seconds.times(1 / tokens)
 
     def costs(self, microbatch_tokens: float, token_costs: Costs | None = None) -> Costs:
-        """For one microbatch of every replica, which have so many tokens between them."""
+        """The costs of one microbatch of every replica, which have so many tokens between them."""
         return replace(
             (token_costs or self._token_costs).times(microbatch_tokens),
             link_delay=self._link.delay_s,
@@ -68,7 +70,7 @@ class StepPlanner:
         )
 
     def evaluation_rounds(self, samples: TokenizedSamples) -> Iterator[tuple[Packed, int]]:
-        """Each with the number of its samples."""
+        """Packs the samples into rounds, and yields each with the number of its samples."""
         budget = self.microbatch_tokens * self._replicas
         rounds = math.ceil(samples.lengths.sum() / (budget * _EVALUATION_MICROBATCHES_PER_RANK * self._schedule.pp))
         for numbers in np.array_split(range(len(samples)), min(rounds, len(samples))):
@@ -77,14 +79,14 @@ class StepPlanner:
             yield pack([samples[number] for number in numbers], microbatches, self._replicas), len(numbers)
 
     def _first_order(self, microbatches: int) -> Order:
-        """By the costs that were foreseen at the start, for which the microbatches were sized."""
+        """The order for the costs that were estimated at the start, for which the microbatches were sized."""
         costs = self.costs(self._step_tokens / microbatches, self._foreseen)
         return self._topology.pruned(self._schedule.order(microbatches, costs))
 
     def _size_microbatches(self, job: Job, engine: Engine, recorded: int | None) -> int:
         longest = max(int(samples.lengths.max()) for samples in job.dataset.splits.values())
         batch = job.settings.trainer.batch_size, job.dataset.workload.sample_tokens, longest
-        size = size_microbatches(self._settings, self._schedule, *batch, self._first_order, engine.demands)
+        size = size_microbatches(self._settings, self._schedule, *batch, self._first_order, engine.memory_demands)
         self._most_in_flight = size.most_in_flight
         if recorded and recorded > max(size.tokens, size.fitting * _RESUMING_SLACK):
             print_problem(

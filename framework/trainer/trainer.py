@@ -1,4 +1,4 @@
-"""The one training loop. It runs on the leader."""
+"""The training loop."""
 
 import contextlib
 import itertools
@@ -18,21 +18,31 @@ from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
 from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
+from framework.schedules.spans import Span
 from framework.system.terminal import short_path
 from framework.trainer.callback import Callback
 from framework.trainer.checkpoint_manager import CheckpointManager
 from framework.trainer.clock import StepClock
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
+from framework.trainer.model_handle import ModelHandle
 from framework.trainer.resume_state import resume_from
 from framework.trainer.step_planner import StepPlanner
 
 
 class Trainer:
+    """Runs the training loop on the leader, and is what callbacks see of a run.
+
+    Each step takes a batch, has the ranks compute its gradients, asks the clipping policy, and has them update.
+    docs/extending.md lists what callbacks may use. `job`, `engine` and `planner` are internal.
+    """
+
     def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
         self.job, self.engine = job, engine
         self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
-        self.checkpoint_manager = CheckpointManager(job, engine.commands)
+        self.run, self.dataset, self.placement = job.identity, job.dataset, job.ranks.placement
+        self.ranks = [info | vars(each) for info, each in zip(engine.ranks, job.ranks.assignments, strict=True)]
+        self.model, self.checkpoints = ModelHandle(job, engine), CheckpointManager(job, engine.client)
         self.step = 0
         """The number of steps taken."""
         self.metrics: dict[str, float] = {"step": 0}
@@ -56,10 +66,11 @@ class Trainer:
         )
         self._summary: dict[str, Any] = {}  # filled in before the callbacks close
 
-        self.start = resume_from(self.checkpoint_manager.restore(), job)
-        if self.start.state:
-            self._load_state(self.start.state)
-        self.planner = StepPlanner(job, engine, (self.start.state or {}).get("microbatch_tokens"))
+        self.resumed, state = resume_from(self.checkpoints.restore(), job)
+        if state:
+            self._load_state(state)
+        self.planner = StepPlanner(job, engine, (state or {}).get("microbatch_tokens"))
+        self.microbatch_tokens = self.planner.microbatch_tokens
         self._clock = StepClock(engine.synchronize)
 
     @property
@@ -68,34 +79,34 @@ class Trainer:
         return self.job.tokenizer
 
     def fit(self, interruption: Callable[[], str | None]) -> None:
-        """An `interruption` is a reason to save and end after the current step, with no time for anything else."""
+        """Trains to the end. An `interruption` is a reason to save and end after the current step, and do no more."""
         with contextlib.ExitStack() as closing:
-            with self._summarising():
+            with self._writing_summary():
                 for callback in self._callbacks:
                     closing.callback(callback.close, self, self._summary)
                     callback.before_training(self)
                 self._train(interruption)
-            if newest := self.checkpoint_manager.newest():
+            if newest := self.checkpoints.newest():
                 self.results["Checkpoint"] = short_path(newest)
-            self.checkpoint_manager.close()
-            self.engine.stop()
+            self.checkpoints.close()
+            self.engine.shutdown()
 
     def save(self, in_background: bool = False) -> None:
         """Writes a checkpoint of this step, unless there is one."""
         for callback in self._callbacks:
             callback.before_saving(self)
         with self._clock.paused():
-            self.checkpoint_manager.save(self._state(), in_background)
+            self.checkpoints.save(self._state(), in_background)
 
     def stop(self, reason: str) -> None:
         """Ends the run after this step, as `stopped`. It is still evaluated and exported."""
         self.stop_reason = self.stop_reason or reason
 
     def evaluate(self, part: str) -> float | None:
-        """The mean loss per supervised token of `train`, `val` or `test`, if the run has that part."""
+        """The mean loss per supervised token of `train`, `val` or `test`, if the run has that split."""
         if part not in SPLIT_NAMES:
-            raise ValueError(f"There is no part {part!r}, only {', '.join(SPLIT_NAMES)}.")
-        if (samples := self.job.dataset.splits.get(part)) is None:
+            raise ValueError(f"There is no split {part!r}, only {', '.join(SPLIT_NAMES)}.")
+        if (samples := self.dataset.splits.get(part)) is None:
             return None
         loss, done = 0.0, 0
         with self._clock.paused():
@@ -112,8 +123,12 @@ class Trainer:
         with self._clock.paused():
             return self.engine.generate(self.step, prompts, min(max_tokens, room), self.job.stop_tokens)
 
+    def trace(self) -> list[Span]:
+        """What each rank did and waited for in the latest step, by the leader's clock."""
+        return self.engine.trace()
+
     def communication_dtype(self, parameter: str) -> torch.dtype:
-        """In which the gradient of a parameter travels between replicas. Its name is Hugging Face's or ours."""
+        """The dtype in which a parameter's gradient is reduced. Its name is Hugging Face's or Megatron's."""
         dtypes, param_index = self.engine.communication_dtypes(), self.job.ranks.source.param_index
         for name, dtype in ({HEAD: dtypes[EMBEDDING]} | dtypes).items():  # A tied head is the embedding.
             if parameter in (name, *tensor_names(name, param_index.get(name, param_index[EMBEDDING]))):
@@ -121,11 +136,11 @@ class Trainer:
         raise KeyError(f"The model has no parameter {parameter}.")
 
     def _train(self, interruption: Callable[[], str | None]) -> None:
-        if self.start.unseen:
+        if self.resumed.is_emergency:
             self._after_step()
         self._clock.lap()
         while not (interrupted := interruption()) and self.step < self.total_steps and not self.stop_reason:
-            self._publish()
+            self._log_metrics()
             self._train_step()
             self._after_step()
         if interrupted:
@@ -134,45 +149,46 @@ class Trainer:
         else:
             for callback in self._callbacks:
                 callback.after_training(self)
-        self.checkpoint_manager.finish()
-        self._publish()
+        self.checkpoints.finish()
+        self._log_metrics()
 
     def _after_step(self) -> None:
-        self.checkpoint_manager.look()
+        self.checkpoints.poll()
         for callback in self._callbacks:
             callback.after_step(self)
 
     def _train_step(self) -> None:
         step, link_bytes = self.step + 1, self.engine.link_bytes
         packed, order = self.planner.plan(self._batches[step])
-        report = self.engine.step(step, packed, order, self._policy.norm_type, self._scaler.scale)
-        norm = report.grad_norm
+        statistics = self.engine.train_step(step, packed, order, self._policy.norm_type, self._scaler.scale)
+        norm = statistics.grad_norm
         clip = AdaptiveGradClipInfo(norm) if self._scaler.overflowed(norm) else self._policy.decide(norm)
         lr = self.engine.peak_lr * self._lr_schedule.factor(step, self.total_steps)
-        self.engine.apply(step, lr, clip.clip_coef * self._scaler.scale, dropped=clip.zero_grad_flag)
+        self.engine.optimizer_step(step, lr, clip.clip_coef * self._scaler.scale, dropped=clip.zero_grad_flag)
 
-        self.planner.observe(report.seconds, len(packed.tokens))
+        self.planner.observe(statistics.seconds, len(packed.tokens))
         self.step = step
         self.metrics = {
             "step": step,
-            **report.losses(self.job.ranks.source.architecture, len(packed.tokens), packed.supervised_tokens),
+            **statistics.losses(self.job.ranks.source.architecture, len(packed.tokens), packed.supervised_tokens),
             "train/lr": lr,
-            **self._effort(packed, self._clock.lap(), self.engine.link_bytes - link_bytes),
-            **replace(clip, weight_norm=report.weight_norm, num_zero_grad=report.zero_gradients).metrics(),
+            **self._throughput_metrics(packed, self._clock.lap(), self.engine.link_bytes - link_bytes),
+            **replace(clip, weight_norm=statistics.weight_norm, num_zero_grad=statistics.zero_gradients).metrics(),
             **self._scaler.update(norm),
+            **statistics.worker_metrics,
         }
         if reason := self._policy.stop_reason():
             self.stop(reason)
         if self.job.ranks.emergency_saves:
-            self.checkpoint_manager.note(self._state())
+            self.checkpoints.prepare_emergency_save(self._state())
 
-    def _effort(self, packed: Packed, seconds: float, link_bytes: int) -> dict[str, float]:
-        placement, tokens = self.job.ranks.placement, len(packed.tokens)
+    def _throughput_metrics(self, packed: Packed, seconds: float, link_bytes: int) -> dict[str, float]:
+        placement, tokens = self.placement, len(packed.tokens)
         flops = placement.model_flops([*itertools.chain(*packed.lengths)], packed.supervised_tokens) / seconds
         return {
             "train/tokens": tokens,
             "train/supervised_tokens": packed.supervised_tokens,
-            "train/microbatch_tokens": self.planner.microbatch_tokens,
+            "train/microbatch_tokens": self.microbatch_tokens,
             "perf/step_seconds": seconds,
             "perf/tokens_per_second": tokens / seconds,
             "perf/model_tflops": flops / 1e12,
@@ -182,7 +198,7 @@ class Trainer:
         }
 
     def _state(self) -> dict[str, Any]:
-        """The data position, the learning rate and all random numbers follow from the step and the seed."""
+        """What a checkpoint keeps. The data position, learning rate and random numbers follow from step and seed."""
         is_sized = self.job.settings.parallelism.microbatch_tokens == "auto"
         return {
             "step": self.step,
@@ -203,7 +219,7 @@ class Trainer:
             if remembered := state["callbacks"].get(name):
                 callback.load_state_dict(remembered)
 
-    def _publish(self) -> None:
+    def _log_metrics(self) -> None:
         metrics, self.metrics = self.metrics, {}
         if len(metrics) > 1:
             self.job.folder.append_metrics(metrics)
@@ -211,14 +227,14 @@ class Trainer:
                 callback.on_metrics(self, metrics)
 
     @contextlib.contextmanager
-    def _summarising(self) -> Iterator[None]:
+    def _writing_summary(self) -> Iterator[None]:
         """Leaves summary.json behind, however the run ends."""
-        folder, data = self.job.folder, self.job.dataset.summary()
+        folder, data = self.job.folder, self.dataset.summary()
         try:
             yield
         except BaseException as error:
             with contextlib.suppress(Exception):
-                self._publish()
+                self._log_metrics()
             self._summary |= folder.write_summary(
                 "stopped" if isinstance(error, Outage) else "failed", str(error), data
             )

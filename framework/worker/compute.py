@@ -1,4 +1,4 @@
-"""Settles how the ranks of a site compute on their devices: the precision, the kernels, and the size of the logits."""
+"""Chooses how the ranks of a site compute on their devices: the precision, the kernels, and the size of the logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ from framework.system.terminal import print_problem
 
 @dataclass(frozen=True)
 class Compute:
+    """The choices that all the ranks of a site share."""
+
     precision: Precision
     kernels: Kernels
     logit_rows: int
 
 
 def choose_compute(job: RankJob, site: Site) -> Compute:
-    """All ranks of the site call it, and get the same. Its root warns of each fast kernel that is not to be trusted."""
+    """A collective over the site. Its root warns of each fast kernel that has failed its check."""
     model, tp = job.source.architecture, job.placement.grid.block(site.rank).tp
     has_bf16, smallest_gpu = site.least([is_gpu_with_bf16(site.device), gpu_bytes(site.device)])
     precision = Precision(job.settings.precision.resolved(bool(has_bf16)))

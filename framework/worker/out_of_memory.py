@@ -16,7 +16,7 @@ _SHARD = (
 
 @contextmanager
 def explaining_out_of_memory(device: torch.device, lengths: Callable[[], Sequence[int]]) -> Iterator[None]:
-    """`lengths` gives those of the samples in the largest microbatch under way. Before the first there are none."""
+    """Names the setting to lower. `lengths` gives those of the samples in the largest microbatch so far, if any."""
     try:
         yield
     except RuntimeError as error:

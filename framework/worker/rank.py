@@ -1,8 +1,9 @@
-"""Joins a rank to its site and to the link, and keeps it serving the leader's commands."""
+"""Connects a rank to its site and to the link, and runs its loop over the leader's commands."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,16 +13,16 @@ from framework.components import build
 from framework.distributed.groups import Groups
 from framework.distributed.site import Site, share_gpu
 from framework.link.codecs import Codec
-from framework.link.frames import Frame
 from framework.link.gateway import Gateway
-from framework.link.handshake import answer_ping
 from framework.link.noise import Noise
 from framework.link.wire import Wire
 from framework.model.spec.architecture import layer_of
 from framework.pipeline.channels import LinkEncoding
 from framework.pipeline.rank_channels import RankChannels, incoming_lanes
+from framework.protocol.commands import Ping, Shutdown, TrainStep
 from framework.protocol.handshake import check_compatibility, connect_separate_sites
 from framework.protocol.job import REGROWING, RankJob
+from framework.protocol.messages import Command, Reply
 from framework.worker.compute import choose_compute
 from framework.worker.worker import Worker
 
@@ -39,6 +40,8 @@ class Rendezvous(Protocol):
 
 @dataclass(frozen=True)
 class Rank:
+    """One process of a run: its connections, and its worker."""
+
     site: Site
     gateway: Gateway | None
     """Only the root of a site has one, and only where there is a link."""
@@ -47,7 +50,7 @@ class Rank:
 
     @classmethod
     def join(cls, job: RankJob, rank: int, rendezvous: Rendezvous) -> "Rank":
-        """Joins its site. The root has yet to `meet` the other."""
+        """Joins the site's process groups and builds the model. The root has yet to `meet` the other site."""
         placement, link, timeout_s = job.placement, job.settings.link, job.settings.trainer.timeout_s
         name, device = placement.grid.site(rank), torch.device(job.assignments[rank].device)
         site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, job.patience_s)
@@ -68,6 +71,7 @@ class Rank:
     def meet(
         self, job: RankJob, rendezvous: Rendezvous, interruption: Interruption, on_hello: Callable[[bool], None]
     ) -> None:
+        """On the root of a site, opens the link and checks that the sites are compatible."""
         if self.gateway is None:
             return
         if job.sites_are_separate:
@@ -76,32 +80,32 @@ class Rank:
             rendezvous.connect(self.gateway.wire, job.placement.grid.site(self.site.rank))
         check_compatibility(self.gateway, job, on_hello)
 
-    def serve(self, command: Frame) -> Frame | None:
-        """Has this rank's whole site serve `command`."""
+    def serve(self, command: Command) -> Reply[Any] | None:
+        """Has this rank's whole site execute `command`. The root returns the rows of all its ranks."""
         if self.site.rank == self.site.root:
-            self.site.announce(command)
-        if command.kind != "stop":
-            return self.worker.serve(command)
-        self.channels.close()
-        self.site.close()
-        return None
+            self.site.announce(command.to_frame())
+        if isinstance(command, Shutdown):
+            self.channels.close()
+            self.site.close()
+            return None
+        reply = self.worker.execute(command)
+        return reply and replace(reply, rows=self.site.collect(reply.rows).fields["rows"])
 
     def follow(self, interruption: Interruption, on_hello: Callable[[bool], None]) -> None:
-        """The life of every rank but the leader. The cloud cannot stop by itself, so it asks with a step's report."""
-        while True:
-            command = self.gateway.receive(patient=True) if self.gateway else self.site.listen()
-            reply = answer_ping() if command.kind == "ping" else self.serve(command)
-            if command.kind == "stop":
-                return
+        """Serves commands until the shutdown. This is the main loop of every rank but the leader."""
+        command = None
+        while not isinstance(command, Shutdown):
+            command = Command.from_frame(self.gateway.receive(patient=True) if self.gateway else self.site.listen())
+            reply = command.reply([time.time()]) if isinstance(command, Ping) else self.serve(command)
             if self.gateway and reply:
-                if command.kind == "step" and (reason := interruption()):
-                    reply.fields["stop"] = "regrow" if reason == REGROWING else "signal"
+                if isinstance(command, TrainStep) and (reason := interruption()):
+                    reply = replace(reply, stop="regrow" if reason == REGROWING else "signal")
                     on_hello(reason == REGROWING)
-                self.gateway.send(reply)
+                self.gateway.send(reply.to_frame())
 
 
 def _frame_bytes(job: RankJob, site: str) -> int:
-    """Beside hidden states, the edge must let in any weight of a layer, and both sites a chunk of a checkpoint."""
+    """The largest frame that a site accepts: hidden states, a chunk of a checkpoint, or at the edge any weight."""
     largest = max(weight.size for name, weight in job.source.param_index.items() if layer_of(name) is not None)
     weights = 4 * largest * (site == "edge")
     return max(int(job.settings.link.max_frame_mb * 1e6), weights, CHUNK_BYTES) + (1 << 16)

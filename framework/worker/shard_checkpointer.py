@@ -1,16 +1,10 @@
-"""One rank's share of the commands that save and load."""
+"""Writes and reads one rank's shard files of a checkpoint."""
 
 import contextlib
-import functools
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
-
-import torch
-from pydantic import Field
-from torch import Tensor
 
 from framework.checkpoints import files
 from framework.checkpoints.directory import read_chunk, shard_files
@@ -23,52 +17,44 @@ from framework.link.frames import Frame, as_bytes, as_tensor, receive_frame, sen
 from framework.model.hf.weights import initializer
 from framework.model.ops.randomness import seed_default
 from framework.optim.optimizer import OptimizerWrapper
+from framework.protocol import commands
+from framework.protocol.commands import Fault, SaveStatus
 from framework.protocol.job import RankJob
-from framework.settings import CountOrZero
+from framework.protocol.messages import Reply
 from framework.system import disk
 from framework.system.devices import SideStream
-
-_Attempt = Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
-"""Tells apart the files of each set of ranks that a run has had."""
+from framework.worker.handlers import handler
 
 
 class ShardCheckpointer:
+    """Executes the checkpoint commands on one rank. `CheckpointManager`, on the leader, gives them."""
+
     def __init__(self, job: RankJob, site: Site, params: ShardedParameters, optimizer: OptimizerWrapper) -> None:
         self._job, self._site, self._params, self._optimizer = job, site, params, optimizer
         grid = job.placement.grid
         self._site_name, block, position = grid.site(site.rank), grid.block(site.rank), grid.position(site.rank)
-        self._folders = job.checkpoints[self._site_name]
-        self._twin = block.rank(position.dp_rank % block.shards, position.tp_rank)
-        """The rank of the first copy that holds what this one does. It writes for all."""
-        owned = [name for name in params.trained if self._twin in job.placement.owners(name)]
+        self._directory = job.checkpoints[self._site_name]
+        self._writer = block.rank(position.dp_rank % block.shards, position.tp_rank)
+        """The rank that writes these shards: of all replicas that hold them, the first."""
+        owned = [name for name in params.trained if self._writer in job.placement.owners(name)]
         self._tensor_shards = {name: params[name].shard for name in owned}
 
         self._savers = site.host_group(site.ranks, patient=True)
         self._saving: threading.Thread | None = None
         self._failure: str | None = None
-        self._checked: ShardReader | None = None
+        self._reader: ShardReader | None = None
         self._snapshots, self._attempt = Snapshots(), ""
         self._emergency_stream = SideStream(site.device)
         self.extra_files: Mapping[str, bytes] = {}
-        """The leader's own files for the next save."""
+        """The leader's own files for the next save: the trainer's state, and the model's config and tokenizer."""
 
-    def handlers(self, data: Mapping[str, Tensor]) -> dict[str, Callable[..., Frame | None]]:
-        return {
-            "open": self._open,
-            "probe": self._probe,
-            "check": self._check,
-            "load": self._load,
-            "save": self._save,
-            "saved": self._saved,
-            "tidy": self._tidy,
-            "list": self._list,
-            "fetch": self._fetch,
-            "put": functools.partial(self._put, data),
-        }
+    @property
+    def _is_root(self) -> bool:
+        return self._site.rank == self._site.root
 
     @contextlib.contextmanager
     def updating(self, step: int) -> Iterator[None]:
-        """Around each step's verdict."""
+        """Wraps each optimizer step, so that an emergency checkpoint never holds half an update."""
         if self._job.snapshots:
             yield
             self._snapshots.take(step, self._states())
@@ -78,13 +64,11 @@ class ShardCheckpointer:
                 self._emergency_stream.catch_up()
 
     def emergency_save(self) -> None:
-        """Call from any thread, whatever the others are doing."""
+        """Writes this rank's latest whole state. Any thread may call it, whatever the others are doing."""
 
         def file_of(step: int) -> Path:
-            return (
-                self._folders.part(files.emergency_name(self._attempt, step), self._site_name)
-                / f"rank-{self._twin}.json"
-            )
+            name = files.emergency_name(self._attempt, step)
+            return self._directory.part(name, self._site_name) / f"rank-{self._writer}.json"
 
         def write(file: Path, step: int, states: dict[str, State]) -> None:
             write_shard(file, files.stamp(self._attempt, step), self._tensor_shards, states)
@@ -92,86 +76,104 @@ class ShardCheckpointer:
         with self._emergency_stream.current():
             self._snapshots.emergency_save(file_of, write)
 
-    def _open(self, run_ids: Annotated[list[str], Field(min_length=1)], attempt: _Attempt) -> Frame:
-        """A cloud of its own reports it if it has never heard of this run."""
-        self._attempt, faults = attempt, []
+    @handler
+    def open_run(self, command: commands.OpenRun) -> Reply:
+        self._attempt = command.attempt
         if self._job.settings.link.site == "cloud":
-            self._folders = self._job.checkpoints["cloud"].of_run(run_ids)
-            faults = [] if self._folders.others else [["cloud", f"it has no folder {self._folders.own}"]]
-        return self._site.collect(faults)
+            self._directory = self._job.checkpoints["cloud"].of_run(command.run_ids)
+            if not self._directory.others:
+                return command.reply([Fault("cloud", f"it has no folder {self._directory.own}")])
+        return command.reply()
 
-    def _tidy(self, remove: list[str], emergency_saves: list[str] | None) -> Frame:
-        if self._site.rank == self._site.root:
-            self._folders.tidy(remove, emergency_saves)
-        return Frame("report", {"rows": []})
-
-    def _list(self, name: str) -> Frame:
-        return Frame("report", {"rows": shard_files(self._folders.part(name, "cloud"))})
-
-    def _probe(self) -> Frame:
-        """Reports what would keep this rank from saving."""
-        file, faults = self._folders.probe(f"{self._attempt}-{self._site_name}"), []
+    @handler
+    def check_writable(self, command: commands.CheckWritable) -> Reply:
+        """The root writes a file, and each rank that would save must see it."""
+        file, rank, reasons = self._directory.probe(f"{self._attempt}-{self._site_name}"), self._site.rank, []
         try:
-            if self._site.rank == self._site.root:
+            if self._is_root:
                 disk.write(file, b"")
         except OSError as error:
-            faults.append(f"rank {self._site.rank} cannot write to {self._folders.own}: {error.strerror}")
+            reasons.append(f"rank {rank} cannot write to {self._directory.own}: {error.strerror}")
         self._site.barrier()
-        if not faults and not file.exists() and (self._twin == self._site.rank or self._job.snapshots):
-            faults.append(
-                f"rank {self._site.rank} does not see the {self._folders.own} that rank {self._site.root} does"
-            )
-        return self._site.collect([[self._site_name, fault] for fault in faults])
+        if not reasons and not file.exists() and (self._writer == rank or self._job.snapshots):
+            reasons.append(f"rank {rank} does not see the {self._directory.own} that rank {self._site.root} does")
+        return command.reply(Fault(self._site_name, reason) for reason in reasons)
 
-    def _check(self, name: str, stamp: str) -> Frame:
-        """Reports what keeps this rank from loading that checkpoint."""
-        self._checked, faults = ShardReader(self._folders.searched(name), stamp), []
+    @handler
+    def verify(self, command: commands.VerifyCheckpoint) -> Reply:
+        self._reader = ShardReader(self._directory.searched(command.name), command.stamp)
         try:
-            for parameter, param in self._params.trained.items():
-                self._checked.check(parameter, param.shard)
+            for name, param in self._params.trained.items():
+                self._reader.check(name, param.shard)
         except Damaged as error:
-            faults.append([self._site_name, str(error)])
-        return self._site.collect(faults)
+            return command.reply([Fault(self._site_name, str(error))])
+        return command.reply()
 
-    @torch.no_grad()
-    def _load(self, step: int, initial: bool, with_optimizer: bool) -> Frame:
-        """The initial weights, or the checkpoint that was checked last."""
-        seed_default(self._site.device, self._job.settings.seed, step)
+    @handler
+    def load(self, command: commands.LoadWeights) -> Reply:
+        seed_default(self._site.device, self._job.settings.seed, command.step)
         if self._job.settings.link.site == "cloud":
-            self._folders.own.mkdir(parents=True, exist_ok=True)
+            self._directory.own.mkdir(parents=True, exist_ok=True)
         from_source = initializer(self._job.source, self._job.weight_files, self._job.settings.seed)
-        self._params.initialize(from_source, frozen_only=not initial)
-        if not initial:
-            assert self._checked is not None
+        self._params.initialize(from_source, frozen_only=not command.initial)
+        if not command.initial:
+            assert self._reader is not None
             states = {}
             for name, param in self._params.trained.items():
-                state = self._checked.read(name, param.shard, only=None if with_optimizer else WEIGHT)
+                state = self._reader.read(name, param.shard, only=None if command.with_optimizer else WEIGHT)
                 states[param.master] = state
-                param.master.copy_(state.pop(WEIGHT))
+                param.master.detach().copy_(state.pop(WEIGHT))
             self._optimizer.load_state(states)
             self._params.copy_masters_to_model()
-        return self._site.collect([])
+        return command.reply()
 
-    def _save(self, step: int, in_background: bool) -> None:
-        """Has no reply. Unless it is `in_background`, no update may come until `saved` says so."""
+    @handler
+    def save(self, command: commands.SaveCheckpoint) -> None:
         if self._saving:
             self._saving.join()
-        states = self._states() if self._twin == self._site.rank else {}
-        if in_background or self._site.device.type != "cpu":
+        states = self._states() if self._writer == self._site.rank else {}
+        if command.in_background or self._site.device.type != "cpu":
             states = on_host(states, reuse={})
-        self._saving = threading.Thread(target=self._write, args=(step, states, self.extra_files), daemon=True)
+        self._saving = threading.Thread(target=self._write, args=(command.step, states, self.extra_files), daemon=True)
         self._saving.start()
 
-    def _saved(self) -> Frame:
-        """Whether the site is still saving, and else what went wrong."""
-        busy = bool(self._saving and self._saving.is_alive())
-        return Frame("report", {"rows": [[busy, None if busy else self._failure]]})
+    @handler
+    def save_status(self, command: commands.GetSaveStatus) -> Reply:
+        """The root answers for the site, since it commits last."""
+        in_progress = bool(self._saving and self._saving.is_alive())
+        return command.reply([SaveStatus(in_progress, None if in_progress else self._failure)] * self._is_root)
+
+    @handler
+    def prune(self, command: commands.PruneCheckpoints) -> Reply:
+        if self._is_root:
+            self._directory.tidy(command.remove, command.emergency_to_keep)
+        return command.reply()
+
+    @handler
+    def list_shard_files(self, command: commands.ListShardFiles) -> Reply:
+        return command.reply(shard_files(self._directory.part(command.name, "cloud")) if self._is_root else [])
+
+    @handler
+    def read_chunk(self, command: commands.ReadChunk) -> Reply:
+        if not self._is_root:
+            return command.reply()
+        chunk = read_chunk(self._directory.part(command.name, "cloud"), command.file, command.number)
+        return command.reply(tensors={"bytes": as_tensor(chunk)})
+
+    @handler
+    def write_chunk(self, command: commands.WriteChunk) -> Reply:
+        if self._is_root and command.file is None:
+            self._directory.commit(command.name, "cloud")
+        elif self._is_root and command.file:
+            self._directory.write_chunk(command.name, "cloud", command.file, command.number, as_bytes(command.tensors))
+        return command.reply()
 
     def _write(self, step: int, states: dict[str, State], extra_files: Mapping[str, bytes]) -> None:
+        """Writes this rank's files to a staging folder. The root commits that once all ranks have reported."""
         name, rank = files.step_name(step), self._site.rank
-        staging, written, failure = self._folders.staging(name, self._site_name), [], None
+        staging, written, failure = self._directory.staging(name, self._site_name), [], None
         try:
-            if self._twin == rank:
+            if self._writer == rank:
                 write_shard(
                     staging / f"rank-{rank}.json", files.stamp(self._attempt, step), self._tensor_shards, states
                 )
@@ -182,7 +184,7 @@ class ShardCheckpointer:
             failure = f"rank {rank} could not write it: {error}"
         states.clear()
         self._failure = "a rank has gone"
-        with contextlib.suppress(RuntimeError):  # gloo's word for that, which the main thread will report
+        with contextlib.suppress(RuntimeError):  # as gloo raises for a dead peer; the main thread will report it
             if rank == self._site.root:
                 others = [receive_frame(self._savers, peer).fields for peer in range(1, len(self._site.ranks))]
                 written += [file for other in others for file in other["written"]]
@@ -193,27 +195,13 @@ class ShardCheckpointer:
                 send_frame(Frame("written", {"written": written, "failure": failure}), self._savers, peer=0)
 
     def _commit(self, name: str, written: list[str]) -> str | None:
-        if set(written) - set(shard_files(self._folders.staging(name, self._site_name))):
-            return f"the ranks of a site must share a folder for checkpoints, and not all see {self._folders.own}"
+        if set(written) - set(shard_files(self._directory.staging(name, self._site_name))):
+            return f"the ranks of a site must share a folder for checkpoints, and not all see {self._directory.own}"
         try:
-            self._folders.commit(name, self._site_name)
+            self._directory.commit(name, self._site_name)
         except OSError as error:
             return str(error)
         return None
-
-    def _fetch(self, name: str, file: str, number: CountOrZero) -> Frame | None:
-        """A chunk of the cloud's part, for the edge's copy."""
-        if self._site.rank != self._site.root:
-            return None
-        return Frame("chunk", {}, {"bytes": as_tensor(read_chunk(self._folders.part(name, "cloud"), file, number))})
-
-    def _put(self, data: Mapping[str, Tensor], name: str, file: str | None, number: CountOrZero) -> Frame:
-        """A chunk from the edge's copy or, without a `file`, the end of it."""
-        if self._site.rank == self._site.root and file is None:
-            self._folders.commit(name, "cloud")
-        elif self._site.rank == self._site.root and file:
-            self._folders.write_chunk(name, "cloud", file, number, as_bytes(data))
-        return Frame("report", {"rows": []})
 
     def _states(self) -> dict[str, State]:
         masters = {name: self._params[name].master for name in self._tensor_shards}

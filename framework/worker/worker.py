@@ -1,17 +1,14 @@
-"""One rank's share of each command."""
+"""One rank's model and optimizer, and the commands that compute with them."""
 
 import functools
-import hashlib
-import inspect
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
+from framework.components import checked
 from framework.data.batches import IGNORED
 from framework.distributed.groups import Groups
 from framework.distributed.sharded_parameters import ShardedParameters
@@ -19,238 +16,191 @@ from framework.distributed.site import Site
 from framework.errors import LinkError
 from framework.layout.memory import Demand, Footprint
 from framework.link.codecs import token_bytes
-from framework.link.frames import Frame, validated
 from framework.model.nn.chunk import ChunkOptions
-from framework.model.nn.microbatch import KVCache, LossWeights
+from framework.model.nn.microbatch import AUXILIARY_LOSSES, KVCache, LossWeights
 from framework.model.nn.rank_model import RankModel
 from framework.model.ops.kernels import Runtime, WeightCopies
 from framework.model.ops.randomness import seed_default
-from framework.model.spec.tensor_shard import TensorShard
 from framework.optim.optimizer import OptimizerWrapper
 from framework.pipeline.executor import Executor, Replica
-from framework.pipeline.peak_flops import peak_flops
 from framework.pipeline.rank_channels import RankChannels
 from framework.pipeline.stage import Round, Stage
 from framework.pipeline.timer import SpanTimer
+from framework.protocol import commands
 from framework.protocol.job import RankJob
-from framework.protocol.step_statistics import timings
-from framework.runs.folder import rank_entry
+from framework.protocol.messages import Command, Reply
+from framework.protocol.step_statistics import RankStatistics, Timings, WorkerMetric
 from framework.schedules.actions import Action, forward_only, parse_order
 from framework.schedules.checker import check
 from framework.schedules.programs import Program
 from framework.schedules.spans import NORM, UPDATE
-from framework.settings import Count, LuLora
+from framework.settings import LuLora
 from framework.system.devices import autocast, free_bytes, memory_id, synchronize
+from framework.worker.callback import RankView, build_worker_callbacks
 from framework.worker.compute import Compute
+from framework.worker.handlers import handler, handlers_of
+from framework.worker.inspector import Inspector
 from framework.worker.shard_checkpointer import ShardCheckpointer
-
-_Lengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(min_length=1)]
 
 
 class Worker:
-    """All ranks of a site serve each command together. What the root returns is the site's reply."""
+    """Holds one rank's model chunks and optimizer. All the workers of a site execute each command together."""
 
     def __init__(self, job: RankJob, site: Site, groups: Groups, channels: RankChannels, compute: Compute) -> None:
-        placement, parallelism, architecture = job.placement, job.settings.parallelism, job.source.architecture
+        settings, placement, precision = job.settings, job.placement, compute.precision
         self._site, self._placement, self._channels, self._compute = site, placement, channels, compute
-        self._settings, precision = job.settings, compute.precision
-        self.largest: list[int] = []
-        """The lengths of the samples in the largest microbatch of the latest round."""
-        self._frame_bytes = job.settings.link.max_frame_mb * 1e6
-        self._position = placement.grid.position(site.rank)
+        self._settings, self._position = settings, placement.grid.position(site.rank)
+        self.largest_microbatch: list[int] = []
+        """The lengths of its samples, in the latest round."""
 
-        sequence_parallel = parallelism.sequence_parallel and groups.tp.size() > 1
+        parallelism = settings.parallelism
         copies = WeightCopies(keep=parallelism.zero_stage < 3 or groups.shards.size() == 1)
-        runtime = Runtime(compute.kernels, precision.dtype, precision.settings.fp8, copies)
         options = ChunkOptions(
             site.device,
             groups.tp,
             groups.alone,
             precision.param_dtype,
-            sequence_parallel,
+            parallelism.sequence_parallel and groups.tp.size() > 1,
             parallelism.recompute,
-            runtime,
+            Runtime(compute.kernels, precision.dtype, precision.settings.fp8, copies),
             compute.logit_rows,
         )
         self.model = RankModel(placement.param_index, placement.parts(self._position.pp_rank), options)
         self.params = ShardedParameters(self.model, placement, site, groups, precision, parallelism.zero_stage)
-        trained = [(param.master, param.weight) for param in self.params.trained.values()]
-        local_lr = job.settings.peft.local_lr if isinstance(job.settings.peft, LuLora) else 0.0
         self.optimizer = OptimizerWrapper(
-            trained, job.settings.optimizer.algorithm, local_lr, compute.kernels.optimizer_step
+            [(param.master, param.weight) for param in self.params.trained.values()],
+            settings.optimizer.algorithm,
+            settings.peft.local_lr if isinstance(settings.peft, LuLora) else 0.0,
+            compute.kernels.optimizer_step,
         )
-        self.checkpointer, self._seed = ShardCheckpointer(job, site, self.params, self.optimizer), job.settings.seed
+        self.checkpointer = ShardCheckpointer(job, site, self.params, self.optimizer)
+        self._callbacks = build_worker_callbacks(settings.worker_callbacks)
+        self._handlers = handlers_of(self, self.checkpointer, Inspector(site, placement, self.params, precision))
 
         self._timer = SpanTimer(site.rank, site.device)  # of the latest step
         self._kv_caches: dict[int, KVCache] = {}  # by replica, during generation
-        self._executor = Executor(placement.topology, architecture.hidden_size)
+        self._executor = Executor(placement.topology, placement.architecture.hidden_size)
         self._program = functools.lru_cache(maxsize=16)(self._checked_program)
 
-    def serve(self, command: Frame) -> Frame | None:
-        handlers: dict[str, Callable[..., Frame | None]] = {
-            "introduce": self._introduce,
-            "gauge": self._gauge,
-            "demand": self._demand,
-            "describe": self._describe,
-            "step": functools.partial(self._step, command.tensors),
-            "apply": self._apply,
-            "evaluate": functools.partial(self._evaluate, command.tensors),
-            "generate": functools.partial(self._generate, command.tensors),
-            "export": self._export,
-            "hash": self._hash,
-            "trace": self._trace,
-            **self.checkpointer.handlers(command.tensors),
-        }
-        if command.kind not in handlers:
-            raise LinkError(f"There is no command {command.kind!r:.40}.")
-        if command.kind != "generate":
+    def execute(self, command: Command) -> Reply[Any] | None:
+        """Runs the command's handler, and returns this rank's own reply."""
+        if not isinstance(command, commands.Generate):
             self._kv_caches = {}
-        # A callback may have turned either on.
-        with autocast(self._site.device, None), torch.inference_mode(False):
-            return handlers[command.kind](**_arguments(handlers[command.kind], command))
+        with autocast(self._site.device, None), torch.inference_mode(False):  # A callback may have turned either on.
+            return self._handlers[type(command)](command)
 
-    def _introduce(self) -> Frame:
-        entry = rank_entry(self._placement.grid.site(self._site.rank), self._site.rank, os.getpid())
-        return self._site.collect([entry | {"precision": self._compute.precision.settings.name}])
-
-    def _gauge(self) -> Frame:
-        return self._site.collect([peak_flops(self._site.device, self._compute.precision.dtype)])
-
-    def _demand(self, order: list[str], microbatches: Count) -> Frame:
-        """What memory this rank has, and what it would need for steps of this order."""
-        pp_rank, device, settings = self._position.pp_rank, self._site.device, self._settings
-        footprint = Footprint(self._placement, pp_rank, settings.parallelism, self._compute.precision.settings)
-        actions = [step for step in self._program(microbatches, tuple(order)) if isinstance(step, Action)]
-        fixed = max(0, footprint.state_bytes() - self._held_bytes()) + footprint.workspace_bytes(
-            self._compute.logit_rows
-        )
-        frame_tokens = None
-        if self._placement.topology.has_link:
-            frame_tokens = self._frame_bytes / token_bytes(settings, self._placement.architecture.hidden_size)
-        room = memory_id(device), device.type == "cuda", free_bytes(device)
-        return self._site.collect([Demand(*room, fixed, footprint.token_bytes(actions), frame_tokens)])
-
-    def _held_bytes(self) -> int:
-        """Of the weights, their masters and the optimizer's state so far."""
-        held = 0
-        for param in self.params.values():
-            state = [value for value in self.optimizer.state(param.master).values() if isinstance(value, Tensor)]
-            held += param.master.nbytes + sum(tensor.nbytes for tensor in state)
-            held += param.parameter.nbytes * (param.parameter.dtype != param.master.dtype)
-        return held
-
-    def _describe(self) -> Frame:
-        return self._site.collect([(name, str(param.communication_dtype)) for name, param in self.params.items()])
-
-    def _step(
-        self,
-        data: Mapping[str, Tensor],
-        step: int,
-        lengths: _Lengths,
-        order: list[str],
-        norm_type: float,
-        loss_scale: float,
-    ) -> Frame:
-        """Leaves the gradients, times `loss_scale`, in place for `apply`."""
-        previous, self._timer = self._timer, SpanTimer(self._site.rank, self._site.device)
+    @handler
+    def train_step(self, command: commands.TrainStep) -> Reply:
+        """Leaves the gradients, times the loss scale, in place for `optimizer_step`."""
+        device, data, lengths = self._site.device, command.tensors, command.lengths
+        previous, self._timer = self._timer, SpanTimer(self._site.rank, device)
         supervised_tokens = int((data["targets"] != IGNORED).sum()) if data else 1
-        loss_weights = LossWeights(token=loss_scale / sum(map(sum, lengths)), microbatch=1 / len(lengths))
-        round = Round(step, lengths, data, loss_scale / supervised_tokens, self._seed, loss_weights)
+        loss_weights = LossWeights(token=command.loss_scale / sum(map(sum, lengths)), microbatch=1 / len(lengths))
+        scale = command.loss_scale / supervised_tokens
+        round = Round(command.step, lengths, data, scale, self._settings.seed, loss_weights)
+
         self.params.zero_gradients()
-        losses = self._losses(self._execute(round, tuple(order), self._timer))
+        losses = self._losses(self._run_schedule(round, tuple(command.order), self._timer))
         with self._timer.span(NORM):
             self.params.reduce_gradients()
-            counted = [param for param in self.params.trained.values() if param.counted]
-            gradients: list[Any] = [param.master.grad for param in counted if param.weight.learns == "backprop"]
-            weights = [param.master for param in counted]
-            numbers = torch.cat(
-                [losses, self._compute.kernels.statistics(weights, gradients, norm_type, self._site.device)]
-            )
-        spans = [*self._timer.spans(), *(span for span in previous.spans() if span.name == UPDATE)]
-        return self._report(numbers.cpu().tolist() + timings(spans, self._placement.topology.stages))
+            norms = self._norms(command.norm_type)
+        metrics = self._run_callbacks(RankView(command.step, self._site.rank, self.params, command.loss_scale))
 
-    def _apply(self, step: int, lr: float, divisor: float, dropped: bool) -> None:
-        """Has no reply, so the leader can start the next step while the verdict is still on its way."""
-        with self._timer.span(UPDATE), self.checkpointer.updating(step):
-            seed_default(self._site.device, self._seed, step)  # for an optimizer or a callback that draws
-            if dropped:
+        spans = [*self._timer.spans(), *(span for span in previous.spans() if span.name == UPDATE)]
+        (loss, *auxiliary), (grad_norm, weight_norm, zeros), *values = _to_host([losses, norms, *metrics.values()])
+        statistics = RankStatistics(
+            loss_sum=loss,
+            auxiliary_sums=dict(zip(AUXILIARY_LOSSES, auxiliary, strict=True)),
+            grad_norm=grad_norm,
+            weight_norm=weight_norm,
+            zero_gradients=zeros,
+            timings=Timings.of(spans, self._placement.topology.stages),
+            metrics=[metric._replace(value=value) for metric, (value,) in zip(metrics, values, strict=True)],
+        )
+        return command.reply([statistics])
+
+    @handler
+    def optimizer_step(self, command: commands.OptimizerStep) -> None:
+        with self._timer.span(UPDATE), self.checkpointer.updating(command.step):
+            # An optimizer or a callback may draw random numbers.
+            seed_default(self._site.device, self._settings.seed, command.step)
+            if command.dropped:
                 self.optimizer.discard()
             else:
-                self.optimizer.apply(lr, divisor)
+                self.optimizer.apply(command.lr, command.divisor)
                 self.params.copy_masters_to_model()
 
-    def _evaluate(self, data: Mapping[str, Tensor], step: int, lengths: _Lengths) -> Frame:
-        unread = SpanTimer(self._site.rank, self._site.device)
-        loss = self._losses(self._execute(Round(step, lengths, data, None), None, unread))[0]
-        self.params.sharding.end_round()
+    @handler
+    def evaluate(self, command: commands.Evaluate) -> Reply:
+        loss = self._losses(self._run_forward(command))[0]
         synchronize(self._site.device)
-        return self._report([float(loss)])
+        return command.reply([float(loss)])
 
-    def _generate(self, data: Mapping[str, Tensor], step: int, lengths: _Lengths, continues: bool) -> Frame:
-        """The next token of each sample. Unless it `goes_on` from the round before, these are new prompts."""
-        if not continues:
-            self._kv_caches = {replica: KVCache([0] * len(lengths[0])) for replica in self._channels.by_replica}
-        if not self._kv_caches or any(
-            len(kv_cache.lengths) != len(lengths[0]) for kv_cache in self._kv_caches.values()
-        ):
-            raise LinkError("A round of generation goes on from none.")
-        stages = self._execute(Round(step, lengths, data, None), None, SpanTimer(self._site.rank, self._site.device))
+    @handler
+    def generate(self, command: commands.Generate) -> Reply:
+        lengths = command.lengths[0]
+        if not command.continues:
+            self._kv_caches = {replica: KVCache([0] * len(lengths)) for replica in self._channels.by_replica}
+        if {len(cache.lengths) for cache in self._kv_caches.values()} != {len(lengths)}:
+            raise LinkError("A round of generation continues samples that were never started.")
+        stages = self._run_forward(command)
+        for cache in self._kv_caches.values():
+            cache.lengths = [old + new for old, new in zip(cache.lengths, lengths, strict=True)]
+        return command.reply(token for stage in stages for token in stage.chosen)
+
+    @handler
+    def trace(self, command: commands.GetTrace) -> Reply:
+        return command.reply(self._timer.spans())
+
+    @handler
+    def memory_demand(self, command: commands.GetMemoryDemand) -> Reply:
+        device, settings, placement = self._site.device, self._settings, self._placement
+        footprint = Footprint(placement, self._position.pp_rank, settings.parallelism, self._compute.precision.settings)
+        actions = [
+            step for step in self._program(command.microbatches, tuple(command.order)) if isinstance(step, Action)
+        ]
+        unallocated = max(0, footprint.state_bytes() - self._allocated_state_bytes())
+        fixed = unallocated + footprint.workspace_bytes(self._compute.logit_rows)
+        frame_tokens = None
+        if placement.topology.has_link:
+            frame_tokens = settings.link.max_frame_mb * 1e6 / token_bytes(settings, placement.architecture.hidden_size)
+        supply = memory_id(device), device.type == "cuda", free_bytes(device)
+        return command.reply([Demand(*supply, fixed, footprint.token_bytes(actions), frame_tokens)])
+
+    def _allocated_state_bytes(self) -> int:
+        """The memory that the weights, their masters and the optimizer's state take so far."""
+        allocated = 0
+        for param in self.params.values():
+            state = [value for value in self.optimizer.state(param.master).values() if isinstance(value, Tensor)]
+            allocated += param.master.nbytes + sum(tensor.nbytes for tensor in state)
+            allocated += param.parameter.nbytes * (param.parameter.dtype != param.master.dtype)
+        return allocated
+
+    def _run_forward(self, command: commands.Evaluate | commands.Generate) -> list[Stage]:
+        round = Round(command.step, command.lengths, command.tensors, None)
+        stages = self._run_schedule(round, None, SpanTimer(self._site.rank, self._site.device))
         self.params.sharding.end_round()
-        for kv_cache in self._kv_caches.values():
-            kv_cache.lengths = [old + new for old, new in zip(kv_cache.lengths, lengths[0], strict=True)]
-        return self._site.collect([token for stage in stages for token in stage.chosen])
+        return stages
 
-    def _export(self, name: str) -> Frame:
-        """The root puts the parameter together from its pieces."""
-        if name not in self._placement.param_index or self._placement.owners(name)[0] not in self._site.ranks:
-            raise LinkError(f"This site does not hold {name!r:.80}.")
-        own = {name: self.params[name].value.cpu()} if name in self.params else {}
-        frames = {rank: self._site.fetch(Frame("weights", {}, own), rank) for rank in self._placement.owners(name)}
-        if self._site.rank != self._site.root:
-            return Frame("weights")
-        whole = torch.empty(self._placement.param_index[name].shape, dtype=self._compute.precision.param_dtype)
-        tensor_shards = {self._placement.shard(name, rank): frame.tensors[name] for rank, frame in frames.items()}
-        TensorShard.whole(whole.shape).fill(whole, tensor_shards)
-        return Frame("weights", {}, {name: whole})
-
-    def _hash(self) -> Frame:
-        """Of each piece that another rank holds too."""
-        rows = []
-        for name, param in self.params.items():
-            if self._placement.has_copies(name):
-                digest = hashlib.sha256()
-                for tensor in {tensor.dtype: tensor for tensor in (param.master.detach(), param.value)}.values():
-                    digest.update(tensor.cpu().view(torch.uint8).numpy().data)
-                rows.append((name, self._site.rank, digest.hexdigest()))
-        return self._site.collect(rows)
-
-    def _trace(self) -> Frame:
-        return self._site.collect(self._timer.spans())
-
-    def _execute(self, round: Round, order: tuple[str, ...] | None, timer: SpanTimer) -> list[Stage]:
-        microbatches, device = len(round.lengths) // self._placement.grid.replicas, self._site.device
-        self.largest = list(max(round.lengths, key=sum))
-        # No codec takes less than a bit for a value.
-        largest = sum(self.largest) * self._placement.architecture.hidden_size / 8
-        if len(round.lengths) % self._placement.grid.replicas or (not round.data and largest > self._frame_bytes):
+    def _run_schedule(self, round: Round, order: tuple[str, ...] | None, timer: SpanTimer) -> list[Stage]:
+        """Executes this rank's actions on the round's microbatches, for each replica that it serves."""
+        microbatches, left_over = divmod(len(round.lengths), self._placement.grid.replicas)
+        self.largest_microbatch = list(max(round.lengths, key=sum))
+        fewest_bytes = sum(self.largest_microbatch) * self._placement.architecture.hidden_size / 8  # a bit a value
+        if left_over or (not round.data and fewest_bytes > self._settings.link.max_frame_mb * 1e6):
             raise LinkError("The lengths of a round do not fit the replicas, or link.max_frame_mb.")
         replicas = []
         for replica, channels in self._channels.by_replica.items():
-            part = round.part(replica * microbatches, (replica + 1) * microbatches)
-            part = replace(part, kv_cache=self._kv_caches.get(replica))
-            stages = {stage: Stage(self.model, stage, part, device) for stage in self.model.chunks}
-            replicas.append(Replica(part, stages, channels))
+            own = round.part(replica * microbatches, (replica + 1) * microbatches)
+            own = replace(own, kv_cache=self._kv_caches.get(replica))
+            stages = {stage: Stage(self.model, stage, own, self._site.device) for stage in self.model.chunks}
+            replicas.append(Replica(own, stages, channels))
         self.params.sharding.begin_round()
         self._executor.execute(self._program(microbatches, order), replicas, timer)
         return [stage for replica in replicas for stage in replica.stages.values()]
 
-    def _losses(self, stages: Sequence[Stage]) -> Tensor:
-        """This rank's share of the loss, and of each auxiliary loss."""
-        losses = torch.stack([torch.stack([stage.loss, *stage.auxiliary.values()]) for stage in stages]).sum(dim=0)
-        return losses if self._position.tp_rank == 0 else torch.zeros_like(losses)
-
     def _checked_program(self, microbatches: int, lines: tuple[str, ...] | None) -> Program:
-        """Without an order, the program of an evaluation."""
+        """This rank's actions, sends and receives. Without an order, they are those of forward passes alone."""
         topology = self._placement.topology
         try:
             order = forward_only(topology, microbatches) if lines is None else parse_order(lines)
@@ -258,16 +208,28 @@ class Worker:
             raise LinkError(f"The order of a step is malformed: {error!s:.200}.") from None
         return check(order, topology, microbatches, training=lines is not None)[self._position.pp_rank]
 
-    def _report(self, numbers: list[float]) -> Frame:
-        return Frame("report", {"rows": self._site.gather(torch.tensor(numbers, dtype=torch.float64))})
+    def _losses(self, stages: Sequence[Stage]) -> Tensor:
+        """This rank's share of the loss, and of each auxiliary loss."""
+        losses = torch.stack([torch.stack([stage.loss, *stage.auxiliary.values()]) for stage in stages]).sum(dim=0)
+        return losses if self._position.tp_rank == 0 else torch.zeros_like(losses)
+
+    def _norms(self, norm_type: float) -> Tensor:
+        """The gradient norm, the weight norm and the count of zero gradients, of the shards that this rank owns."""
+        owned = [param for param in self.params.trained.values() if param.counted]
+        gradients: list[Any] = [param.master.grad for param in owned if param.weight.learns == "backprop"]
+        return self._compute.kernels.statistics([p.master for p in owned], gradients, norm_type, self._site.device)
+
+    @torch.no_grad()
+    def _run_callbacks(self, view: RankView) -> Mapping[WorkerMetric, Tensor]:
+        """Each metric of the worker callbacks, with its value still on the device."""
+        metrics = {}
+        for name, callback in self._callbacks.items():
+            for key, value in callback.after_backward(view).items():
+                metric = checked(WorkerMetric, (f"{name}/{key}", callback.reduction, 0), f"worker_callbacks.{name}")
+                metrics[metric] = torch.zeros(1, dtype=torch.float64, device=self._site.device).add_(value)
+        return metrics
 
 
-def _arguments(handler: Callable[..., Any], command: Frame) -> dict[str, Any]:
-    """A command's fields, held against its handler's signature."""
-    parameters = inspect.signature(handler).parameters
-    if command.fields.keys() != parameters.keys():
-        raise LinkError(f"The command {command.kind} has {list(command.fields)!s:.200} in place of {list(parameters)}.")
-    return {
-        name: validated(parameters[name].annotation, value, f"The {name} of the command {command.kind}")
-        for name, value in command.fields.items()
-    }
+def _to_host(vectors: Sequence[Tensor]) -> list[list[float]]:
+    """Copies them all at once, which is a step's only wait for the device."""
+    return [vector.tolist() for vector in torch.cat(list(vectors)).cpu().split([len(vector) for vector in vectors])]

@@ -13,26 +13,26 @@ from tests import oracle
 
 FIELDS = {
     "up": {
-        "introduce": set(),
-        "gauge": set(),
+        "get_rank_info": set(),
+        "measure_peak_flops": set(),
         "ping": set(),
-        "step": {"step", "lengths", "order", "norm_type", "loss_scale"},
+        "train_step": {"step", "lengths", "order", "norm_type", "loss_scale"},
         "evaluate": {"step", "lengths"},
-        "open": {"run_ids", "attempt"},
-        "load": {"step", "initial", "with_optimizer"},
-        "save": {"step", "in_background"},
-        "saved": set(),
-        "probe": set(),
-        "tidy": {"remove", "rescues"},
-        "demand": {"order", "microbatches"},
-        "hash": set(),
-        "generate": {"step", "lengths", "goes_on"},
-        "apply": {"step", "lr", "divisor", "dropped"},
-        "export": {"name"},
-        "trace": set(),
-        "stop": set(),
+        "open_run": {"run_ids", "attempt"},
+        "load_weights": {"step", "initial", "with_optimizer"},
+        "save_checkpoint": {"step", "in_background"},
+        "get_save_status": set(),
+        "check_writable": set(),
+        "prune_checkpoints": {"remove", "emergency_to_keep"},
+        "get_memory_demand": {"order", "microbatches"},
+        "hash_replicated_shards": set(),
+        "generate": {"step", "lengths", "continues"},
+        "optimizer_step": {"step", "lr", "divisor", "dropped"},
+        "gather_parameter": {"name"},
+        "get_trace": set(),
+        "shutdown": set(),
     },
-    "down": {"report": {"rows"}, "pong": {"time"}, "weights": set()},
+    "down": {"reply": {"rows"}},
 }
 HELLO = {
     "protocol",
@@ -114,21 +114,21 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven):
                 assert not tensors
             else:
                 assert fields.keys() == FIELDS[direction][kind]
-                if kind == "weights":
+                if kind == "reply":
                     exported += tensors
                 elif kind == "ping":
                     assert not tensors["padding"].any()
                 else:
                     assert not tensors
-                if kind == "step":
+                if kind == "train_step":
                     lengths.append(sorted(length for microbatch in fields["lengths"] for length in microbatch))
                     assert all(re.fullmatch(r"([FBIW]\d+\.\d+ ?)+", line) for line in fields["order"])
         assert kinds.keys() == {*FIELDS[direction], "hello", "hidden", "gradient"}
         counts += kinds
-    # A step is one command, one report and one verdict.
-    assert counts["step"] == counts["apply"] == oracle.STEPS
-    assert counts["report"] == sum(
-        counts[kind] for kind in FIELDS["up"].keys() - {"ping", "apply", "save", "export", "stop"}
+    # A step is one command, one reply and one clipping decision.
+    assert counts["train_step"] == counts["optimizer_step"] == oracle.STEPS
+    assert counts["reply"] == sum(
+        counts[kind] for kind in FIELDS["up"].keys() - {"optimizer_step", "save_checkpoint", "shutdown"}
     )
 
     samples = oracle.read_samples(uneven / "train.jsonl", models["tied"])

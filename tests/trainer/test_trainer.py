@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from framework.protocol.step_statistics import StepStatistics
+from framework.protocol.step_statistics import total_norm
 from framework.trainer.clock import StepClock
 from tests.plugins import callback
 
@@ -63,7 +63,7 @@ def test_a_diverged_run_stops_and_says_why(train):
 @pytest.mark.parametrize("norm_type", [1, 2, math.inf])
 def test_a_nan_on_any_rank_reaches_the_policy(norm_type):
     for norms in [math.nan, 1.0], [1.0, math.nan], [math.inf, math.nan]:
-        assert math.isnan(StepStatistics.combine([[0, 0, 0, 0, norm, 1, 0, 0] for norm in norms], norm_type).grad_norm)
+        assert math.isnan(total_norm(norms, norm_type))
 
 
 @pytest.mark.parametrize(("peft", "passes"), [("none", 3), ("lora", 2)])

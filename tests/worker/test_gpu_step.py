@@ -20,10 +20,10 @@ from framework.launch.config import compose, resolve
 from framework.launch.preparation import prepare
 from framework.launch.run import find_launcher_group
 from framework.layout.memory import Footprint
-from framework.link.frames import Frame
 from framework.model.ops import fusion
 from framework.model.ops.kernels import FAST
 from framework.pipeline.rank_channels import RankChannels
+from framework.protocol.commands import OptimizerStep, TrainStep
 from framework.runs.folder import Identity, RunFolder
 from framework.schedules import Costs
 from framework.schedules.actions import format_order
@@ -85,18 +85,11 @@ class MetaRank:
         samples = [Sample(np.zeros(length, np.int64), np.arange(length) >= length - 1) for length in lengths * 2]
         packed, schedule = pack(samples, 2, 1), build_schedule(self.job.settings.parallelism)
         (self.actions,) = order = schedule.order(2, Costs.from_forward([1.0] * schedule.topology.stages))
-        fields = {
-            "step": 1,
-            "lengths": packed.lengths,
-            "order": format_order(order),
-            "norm_type": 2.0,
-            "loss_scale": 1.0,
-        }
         data = {"tokens": torch.from_numpy(packed.tokens), "targets": torch.from_numpy(packed.targets)}
         with recorder or Recorder() as recorder:
-            self.worker.serve(Frame("step", fields, data))
+            self.worker.execute(TrainStep(1, packed.lengths, format_order(order), 2.0, 1.0, tensors=data))
             recorder.before_update = len(recorder.operations)
-            self.worker.serve(Frame("apply", {"step": 1, "lr": 0.1, "divisor": 2.0, "dropped": False}))
+            self.worker.execute(OptimizerStep(1, lr=0.1, divisor=2.0, dropped=False))
         return recorder
 
 
@@ -120,6 +113,7 @@ RUNS = [
     "model=tiny_moe model.architecture.moe_router_load_balancing_type=seq_aux_loss",
     "parallelism=dualpipev parallelism.pp=1 parallelism.recompute=true",
     "model=tiny_mtp",
+    "worker_callbacks=[grad_norms]",
 ]
 
 

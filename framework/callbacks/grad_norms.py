@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from framework.settings import Count
+from framework.worker.callback import RankView, WorkerCallback
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class LayerGradNorms(WorkerCallback):
+    """Logs the gradient norm of each layer, and of the embedding, the final norm and the head, before clipping."""
+
+    every: Count
+
+    reduction = "norm"
+
+    def after_backward(self, view: RankView) -> dict[str, Tensor]:
+        import torch
+
+        norms = defaultdict(list)
+        for name, gradient in view.named_gradients() if view.step % self.every == 0 else ():
+            module = ".".join(name.removeprefix("decoder.").split(".")[:2]).removesuffix(".weight")
+            norms[module].append(gradient.norm(dim=-1).flatten())  # On a CPU, one long sum would lose digits.
+        return {module: torch.cat(rows).norm() for module, rows in norms.items()}

@@ -1,0 +1,204 @@
+"""Every command that the leader gives, with the type of its reply. `worker/` has a handler for each."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from framework.layout.memory import Demand
+from framework.protocol.messages import Command, Query
+from framework.protocol.step_statistics import RankStatistics
+from framework.schedules.spans import Span
+from framework.settings import Count, CountOrZero, DType, Positive
+
+SampleLengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(min_length=1)]
+"""Of each microbatch's samples. The leader's own site also gets the `tokens` and `targets`, as tensors."""
+
+
+class RankInfo(NamedTuple):
+    """Where and how one rank runs."""
+
+    site: str
+    rank: int
+    host: str
+    pid: int
+    precision: str
+
+
+class Fault(NamedTuple):
+    site: str
+    reason: str
+
+
+# Training
+
+
+@dataclass(frozen=True)
+class TrainStep(Query[RankStatistics], kind="train_step"):
+    """Runs the forward and backward passes, and reduces the gradients. `OptimizerStep` must follow."""
+
+    step: int
+    lengths: SampleLengths
+    order: list[str]
+    """The actions of each pipeline rank."""
+    norm_type: float
+    loss_scale: float
+
+
+@dataclass(frozen=True)
+class OptimizerStep(Command, kind="optimizer_step"):
+    """Applies the clipping decision. It has no reply, so the next step can start while it is on its way."""
+
+    step: int
+    lr: float
+    divisor: float
+    """Of the gradients. It both unscales and clips them."""
+    dropped: bool
+
+
+@dataclass(frozen=True)
+class Evaluate(Query[float], kind="evaluate"):
+    """Asks for each rank's share of the loss, summed over the supervised tokens."""
+
+    step: int
+    lengths: SampleLengths
+
+
+@dataclass(frozen=True)
+class Generate(Query[int], kind="generate"):
+    """Asks for the next token of each sample."""
+
+    step: int
+    lengths: SampleLengths
+    continues: bool
+    """Whether the samples continue those of the last `Generate`, or are new prompts."""
+
+
+class Shutdown(Command, kind="shutdown"):
+    """Ends the job."""
+
+
+# Inspection
+
+
+class Ping(Query[float], kind="ping"):
+    """Asks for the time on the cloud's root, which answers alone."""
+
+
+class GetRankInfo(Query[RankInfo], kind="get_rank_info"):
+    """Asks where each rank runs."""
+
+
+class MeasurePeakFlops(Query[Positive], kind="measure_peak_flops"):
+    """Asks each rank to time a matrix product."""
+
+
+@dataclass(frozen=True)
+class GetMemoryDemand(Query[Demand], kind="get_memory_demand"):
+    """Asks what memory each rank has, and what it would need for steps of this order."""
+
+    order: list[str]
+    microbatches: Count
+
+
+class GetCommunicationDtypes(Query[tuple[str, DType]], kind="get_communication_dtypes"):
+    """Asks for each parameter's name, and the dtype in which its gradient is reduced."""
+
+
+class HashReplicatedShards(Query[tuple[str, int, str]], kind="hash_replicated_shards"):
+    """Asks for the parameter, the rank and the digest of each shard that several ranks hold."""
+
+
+class GetTrace(Query[Span], kind="get_trace"):
+    """Asks what each rank did in the latest step, by its own clock."""
+
+
+@dataclass(frozen=True)
+class GatherParameter(Query[None], kind="gather_parameter"):
+    """Asks the site that holds a parameter for all of it, as a tensor of that name."""
+
+    name: str
+
+
+# Checkpoints
+
+
+@dataclass(frozen=True)
+class OpenRun(Query[Fault], kind="open_run"):
+    """Names the run. A cloud with a command of its own reports a fault if it has no directory of that run."""
+
+    run_ids: Annotated[list[str], Field(min_length=1)]
+    attempt: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
+    """Tells apart the files of each set of ranks that a run has had."""
+
+
+class CheckWritable(Query[Fault], kind="check_writable"):
+    """Asks what would keep any rank from saving a checkpoint."""
+
+
+@dataclass(frozen=True)
+class VerifyCheckpoint(Query[Fault], kind="verify_checkpoint"):
+    """Asks what would keep any rank from loading this checkpoint."""
+
+    name: str
+    stamp: str
+
+
+@dataclass(frozen=True)
+class LoadWeights(Query[None], kind="load_weights"):
+    """Loads the `initial` weights, or else the checkpoint that was verified last."""
+
+    step: int
+    initial: bool
+    with_optimizer: bool
+
+
+@dataclass(frozen=True)
+class SaveCheckpoint(Command, kind="save_checkpoint"):
+    """Starts a save. Unless it is `in_background`, no update may come until `GetSaveStatus` says that it is over."""
+
+    step: int
+    in_background: bool
+
+
+class SaveStatus(NamedTuple):
+    in_progress: bool
+    failure: str | None
+
+
+class GetSaveStatus(Query[SaveStatus], kind="get_save_status"):
+    """Asks each site how its latest save stands."""
+
+
+@dataclass(frozen=True)
+class PruneCheckpoints(Query[None], kind="prune_checkpoints"):
+    """Removes these checkpoints, and whatever was left unfinished."""
+
+    remove: list[str]
+    emergency_to_keep: list[str] | None
+    """All other emergency checkpoints are removed. `None` keeps them all."""
+
+
+@dataclass(frozen=True)
+class ListShardFiles(Query[str], kind="list_shard_files"):
+    """Asks the cloud for the names of its files of a checkpoint."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ReadChunk(Query[None], kind="read_chunk"):
+    """Asks the cloud for one chunk of such a file, as the tensor `bytes`."""
+
+    name: str
+    file: str
+    number: CountOrZero
+
+
+@dataclass(frozen=True)
+class WriteChunk(Query[None], kind="write_chunk"):
+    """Gives the cloud one chunk of the edge's copy back or, without a `file`, says that all have come."""
+
+    name: str
+    file: str | None = None
+    number: CountOrZero = 0

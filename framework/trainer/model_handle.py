@@ -1,0 +1,43 @@
+"""What callbacks may know and ask of the model."""
+
+from pathlib import Path
+
+from framework.trainer.engine import Engine
+from framework.trainer.job import Job
+
+
+class ModelHandle:
+    """The model that the ranks hold between them, as `trainer.model`."""
+
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self._job, self._engine, self._source = job, engine, job.ranks.source
+        self.name = self._source.name
+        self.max_tokens = self._source.longest
+        """Of one sequence."""
+        self.parameter_names = list(self._source.param_index)
+        self.has_adapters = self._source.param_index.is_frozen
+        self.is_exportable = self._source.family is not None
+        """Whether a Hugging Face family has its architecture."""
+        self.has_replicas = any(map(job.ranks.placement.has_copies, self.parameter_names))
+        """Whether any shard of a parameter is held by several ranks."""
+
+    def replica_hashes(self) -> list[tuple[str, dict[int, str]]]:
+        """For each such shard: the name of its parameter, and the digest on each rank."""
+        return self._engine.replica_hashes()
+
+    def save_pretrained(self, folder: Path, dtype: str = "float32") -> None:
+        """Writes a Hugging Face folder, with any adapters merged, and the run's tokenizer and chat template."""
+        from framework.model.hf.export import export, merged
+        from framework.model.hf.weights import initializer
+
+        job, source, weights = self._job, self._source, self._engine.gather_parameters()
+        if self.has_adapters:
+            frozen = initializer(source, job.ranks.weight_files, job.settings.seed)
+            weights = merged(source.param_index, frozen, dict(weights))
+        export(Path(folder), source, job.model_files, weights, dtype)
+
+    def save_adapter(self, folder: Path, dtype: str = "float32") -> None:
+        """Writes the adapters as a folder that the `peft` library loads."""
+        from framework.model.hf.export import export_adapter
+
+        export_adapter(Path(folder), self._source, self._job.model_files, dict(self._engine.gather_parameters()), dtype)

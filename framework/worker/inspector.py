@@ -1,0 +1,72 @@
+"""Answers the commands that only read a rank's state."""
+
+import hashlib
+import os
+import socket
+from dataclasses import dataclass
+
+import torch
+
+from framework.distributed.precision import Precision
+from framework.distributed.sharded_parameters import ShardedParameters
+from framework.distributed.site import Site
+from framework.errors import LinkError
+from framework.layout.placement import Placement
+from framework.link.frames import Frame
+from framework.model.spec.tensor_shard import TensorShard
+from framework.pipeline.peak_flops import peak_flops
+from framework.protocol import commands
+from framework.protocol.messages import Reply
+from framework.settings import DType
+from framework.worker.handlers import handler
+
+_DTYPE_NAMES: dict[torch.dtype, DType] = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.half: "float16"}
+
+
+@dataclass(frozen=True)
+class Inspector:
+    """Tells the leader about one rank's machine and parameters."""
+
+    site: Site
+    placement: Placement
+    params: ShardedParameters
+    precision: Precision
+
+    @handler
+    def rank_info(self, command: commands.GetRankInfo) -> Reply:
+        site, process = self.placement.grid.site(self.site.rank), (socket.gethostname(), os.getpid())
+        return command.reply([commands.RankInfo(site, self.site.rank, *process, self.precision.settings.name)])
+
+    @handler
+    def measure_peak_flops(self, command: commands.MeasurePeakFlops) -> Reply:
+        return command.reply([peak_flops(self.site.device, self.precision.dtype)])
+
+    @handler
+    def communication_dtypes(self, command: commands.GetCommunicationDtypes) -> Reply:
+        return command.reply((name, _DTYPE_NAMES[param.communication_dtype]) for name, param in self.params.items())
+
+    @handler
+    def hash_replicated_shards(self, command: commands.HashReplicatedShards) -> Reply:
+        rows = []
+        for name, param in self.params.items():
+            if self.placement.has_copies(name):
+                digest = hashlib.sha256()
+                for tensor in {tensor.dtype: tensor for tensor in (param.master.detach(), param.value)}.values():
+                    digest.update(tensor.cpu().view(torch.uint8).numpy().data)
+                rows.append((name, self.site.rank, digest.hexdigest()))
+        return command.reply(rows)
+
+    @handler
+    def gather_parameter(self, command: commands.GatherParameter) -> Reply:
+        """The root puts the parameter together from its owners' shards."""
+        name, site, placement = command.name, self.site, self.placement
+        if name not in placement.param_index or placement.owners(name)[0] not in site.ranks:
+            raise LinkError(f"This site does not hold {name!r:.80}.")
+        own = {name: self.params[name].value.cpu()} if name in self.params else {}
+        frames = {rank: site.fetch(Frame("shard", {}, own), rank) for rank in placement.owners(name)}
+        if site.rank != site.root:
+            return command.reply()
+        whole = torch.empty(placement.param_index[name].shape, dtype=self.precision.param_dtype)
+        shards = {placement.shard(name, rank): frame.tensors[name] for rank, frame in frames.items()}
+        TensorShard.whole(whole.shape).fill(whole, shards)
+        return command.reply(tensors={name: whole})

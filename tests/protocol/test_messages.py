@@ -1,0 +1,67 @@
+"""Commands and replies come from the other site, and are trusted in nothing."""
+
+import math
+
+import pytest
+import torch
+
+from framework.errors import LinkError
+from framework.link.frames import Frame, decode
+from framework.protocol import commands, messages
+from framework.protocol.messages import Command
+from framework.protocol.step_statistics import RankStatistics, Timings, WorkerMetric
+from framework.worker.inspector import Inspector
+from framework.worker.shard_checkpointer import ShardCheckpointer
+from framework.worker.worker import Worker
+
+STEP = commands.TrainStep(3, [[5, 2]], ["F0.0 B0.0"], math.inf, 1.0)
+ROW = RankStatistics(0.0, {"mtp_loss": 0.5}, math.inf, 2.0, 7, Timings([0.1], [0.2], [0.3], 0.4), [])
+
+
+def sent(message):
+    return decode(message.to_frame().encode())[0]
+
+
+def test_a_command_and_its_reply_arrive_as_they_were_sent():
+    assert Command.from_frame(sent(STEP)) == STEP
+    assert STEP.read_reply(sent(STEP.reply([ROW]))).rows == [ROW]
+    chunk = Command.from_frame(sent(commands.WriteChunk("step-000001", tensors={"bytes": torch.ones(2)})))
+    assert (type(chunk), chunk.file, chunk.tensors["bytes"].tolist()) == (commands.WriteChunk, None, [1, 1])
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        Frame("exec", {}),
+        Frame("shutdown", {"now": True}),
+        Frame("optimizer_step", {"step": 1, "lr": 0.1}),
+        Frame("evaluate", {"step": 1, "lengths": [[0]]}),
+        Frame("open_run", {"run_ids": ["a"], "attempt": "../x"}),
+    ],
+    ids=lambda frame: frame.kind,
+)
+def test_a_command_that_is_unknown_or_malformed_is_refused(frame):
+    with pytest.raises(LinkError, match=frame.kind):
+        Command.from_frame(frame)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        ROW[:-1],
+        ROW._replace(zero_gradients=-1),
+        ROW._replace(timings=Timings([math.nan], [0], [0], 0)),
+        ROW._replace(metrics=[WorkerMetric("\x1b[2J", "sum", 1.0)]),
+        ROW._replace(metrics=[WorkerMetric("name", "eval", 1.0)]),
+    ],
+)
+def test_a_malformed_reply_is_refused(row):
+    with pytest.raises(LinkError, match="The reply to train_step is malformed"):
+        STEP.read_reply(sent(STEP.reply([row])))
+
+
+def test_each_command_has_one_handler():
+    """`Rank` itself answers a ping and shuts down."""
+    methods = [method for service in (Worker, Inspector, ShardCheckpointer) for method in vars(service).values()]
+    handled = [commands.Ping, commands.Shutdown, *(m.command_type for m in methods if hasattr(m, "command_type"))]
+    assert sorted(command.kind for command in handled) == sorted(messages._COMMANDS)
