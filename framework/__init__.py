@@ -47,8 +47,12 @@ _HOMES = (
 )
 
 
-def __getattr__(name: str) -> Any:
+def _public(name: str) -> Any:
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := import_module(f"framework.{home}"), name):
             return getattr(module, name)
     raise AttributeError(f"module 'framework' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A type checker would take any name for one of the package's.
+    __getattr__ = _public
