@@ -1,8 +1,9 @@
-"""Opens a data file, whatever it was saved with, and hands it to the reader of its format."""
+"""Opens a data file, decompresses and decodes it, and passes it to the reader of its format."""
 
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,13 +26,6 @@ SUFFIXES = {
     ".md": "text",
 }
 _TEXT_RECORD_CHARACTERS = 1_000_000
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def format_of(path: Path) -> str | None:
@@ -46,21 +40,8 @@ def read_file(path: Path, settings: DataSettings) -> Iterator[Record]:
         with _open(path) as raw:
             if kind == "parquet":
                 yield from _read_parquet(raw, path)
-                return
-            encoding = _encoding(raw, path, settings.encoding)
-            # Line ends become \n everywhere, also inside the cells of a table.
-            text = io.TextIOWrapper(raw, encoding=encoding, newline=None)
-            if kind == "json":
-                yield from read_json(text, str(path))
-            elif kind == "table" or _starts_as_a_table(text, settings):
-                yield from read_table(text, str(path), settings.columns)
             else:
-                yield from _read_text(text, path)
-    except UnicodeError:
-        raise UserError(
-            f"{path}, line {_first_undecodable_line(path, encoding)}, is not {encoding.removesuffix('-sig')} text. "
-            "Save the file as UTF-8 or name its encoding, such as data.encoding=cp1252 for Western Windows."
-        ) from None
+                yield from _read_encoded(raw, path, kind, settings)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
 
@@ -71,25 +52,39 @@ def _open(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
-def _encoding(raw: IO[bytes], path: Path, wanted: str) -> str:
+def _read_encoded(raw: IO[bytes], path: Path, kind: str, settings: DataSettings) -> Iterator[Record]:
+    """Decodes a file in `data.encoding` and reads it as JSON, a table or plain text."""
     head = raw.read(4096)
     raw.seek(0)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or a zip archive, despite its name. Export or unpack it first.")
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if wanted == "auto":
-        return "utf-8"
+    encoding = json.detect_encoding(head) if settings.encoding == "auto" else settings.encoding
+    if encoding == "utf-8" and head.count(0) > len(head) / 16:  # Zero bytes are valid UTF-8, and would be trained on.
+        raise UserError(f"{path} is full of zero bytes, so is not UTF-8 text. Try data.encoding=utf-16-le.")
     try:
-        "".encode(wanted)
+        text = io.TextIOWrapper(raw, encoding, newline=None)  # Line ends become \n, also inside a table's cells.
     except LookupError:
-        raise UserError(f"data.encoding={wanted} is no text encoding. Try auto, cp1252 or cp949.") from None
-    # The setting covers all files of a run, and some of them may be sound UTF-8.
-    return wanted if _first_undecodable_line(path, "utf-8") else "utf-8"
+        raise UserError(f"data.encoding={encoding} is not a text encoding. Try auto, cp1252 or cp949.") from None
+    try:
+        if kind == "json":
+            yield from read_json(_rewound(text), str(path))
+        elif kind == "table" or is_header(_rewound(text).readline(4096), settings.columns):  # Excel saves TSV as .txt.
+            yield from read_table(_rewound(text), str(path), settings.columns)
+        else:
+            yield from _read_text(_rewound(text), path)
+    except UnicodeError:
+        raise UserError(
+            f"{path}, line {_first_undecodable_line(path, encoding)}, is not {encoding.removesuffix('-sig')} text. "
+            "Save the file as UTF-8 or name its encoding, such as data.encoding=cp1252 for Western Windows."
+        ) from None
+
+
+def _rewound(text: IO[str]) -> IO[str]:
+    """Seeks to the start of the text, after any byte order mark: codecs such as utf-8 and utf-16-le leave it in."""
+    text.seek(0)
+    if text.read(1) != "\ufeff":
+        text.seek(0)
+    return text
 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int | None:
@@ -104,15 +99,8 @@ def _first_undecodable_line(path: Path, encoding: str) -> int | None:
     return None
 
 
-def _starts_as_a_table(text: IO[str], settings: DataSettings) -> bool:
-    """Excel saves tab-separated tables as .txt."""
-    first = text.readline(4096)
-    text.seek(0)
-    return is_header(first, settings.columns)
-
-
 def _read_text(text: IO[str], path: Path) -> Iterator[Record]:
-    """A long file is several records, which end where a line does. Their last line breaks do not count."""
+    """Reads plain text. A long file is several records, each cut at a line end and stripped of trailing space."""
     line = 1
     while block := text.read(_TEXT_RECORD_CHARACTERS) + text.readline(_TEXT_RECORD_CHARACTERS):
         yield Record(f"{path}, line {line}", {"text": block.rstrip()})

@@ -32,6 +32,10 @@ SAME = {
     "utf16.jsonl": JSONL.encode("utf-16"),
     "utf16_unmarked.jsonl": JSONL.encode("utf-16-be"),
     "utf32.jsonl": JSONL.encode("utf-32"),
+    "utf32_unmarked.jsonl": JSONL.encode("utf-32-le"),
+    "joined.jsonl": "".join("\ufeff" + line for line in JSONL.splitlines(keepends=True)) + "\x1a",
+    "indented_objects.json": "".join(json.dumps(record, indent=2) for record in RECORDS),
+    "trailing_comma.json": json.dumps(RECORDS).replace("}]", "},]"),
     "crlf_and_blank_lines.jsonl": JSONL.replace("\n", "\r\n \r\n"),
     "number.jsonl": JSONL.replace('"1.50"', "1.50"),
     "zipped.JSONL.gz": gzip.compress(JSONL.encode()),
@@ -40,6 +44,7 @@ SAME = {
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "clean.csv": CSV,
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf16_unmarked.csv": CSV.encode("utf-16-le"),
     "old_mac.csv": CSV.replace("\n", "\r"),
     "semicolons.csv": "sep=;\n" + SEMICOLONS,
     "unicode_text.tsv": SEMICOLONS.replace("; ", "\0").replace(";", "\t").replace("\0", "; ").encode("utf-16"),
@@ -72,12 +77,14 @@ REFUSED = {
     "deeper.jsonl": (GOOD + '{"answer": ' + "[" * 10**6, "line 2 is nested more than 64 levels"),
     "array.json": (f'[\n{GOOD},\n{{"question": "q"}}]', "array.json, line 4 lacks 'answer'"),
     "short.json": (f"[{GOOD}", "ends without the closing ]"),
+    "arrays.json": (f"[\n[{GOOD}]]", "line 2 holds [{"),
     "empty.jsonl": ("\n", "empty.jsonl holds no records"),
     "header_only.csv": ("question,answer\n", "header_only.csv holds no records"),
     "comma.csv": ('question,answer\n"a\nb",c\nwell, then,d\n', "comma.csv, line 4 has 3 cells, but the header has 2"),
     "quote.csv": ('question,answer\na,b\n"open,c\nd,e\n', "quote.csv, line 3 is not a valid row"),
     "twice.csv": ("question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
     "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "windows.csv, line 3, is not utf-8 text"),
+    "unmarked.txt": ("Привет, как дела?".encode("utf-16-le"), "Try data.encoding=utf-16-le"),
     "unknown.csv": ("Betreff;Antwort\na;b\n", "data.columns.prompt=Betreff data.columns.response=Antwort"),
     "familiar_cell.csv": ("id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "Its columns are: 'id', 'type', 'body'"),
     "options.csv": ("question,A,B,correct\nq,x,y,B\n", "is in no layout"),
@@ -101,9 +108,48 @@ def test_one_object_is_one_record(load):
     assert load(json.dumps(RECORDS[0], indent=1), "one.json") == CLEAN[:1]
 
 
-def test_another_encoding_can_be_named(load):
-    assert load("question,answer\nGröße,€\n".encode("cp1252"), "a.csv", encoding="cp1252") == [pair("Größe", "€")]
-    assert load(CSV, "utf8.csv", encoding="cp1252") == CLEAN
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1252", "Größe"), ("cp949", "안녕"), ("iso2022_jp", "こんにちは"), ("utf-16-le", "Привет")],
+)
+def test_a_named_encoding_is_read_in_every_format(load, encoding, word):
+    """The bytes of iso2022_jp are also valid UTF-8."""
+    for name, text, expected in (
+        ("a.csv", f"question,answer\n{word},a\n", pair(word, "a")),
+        ("a.jsonl", f'{{"question": "{word}", "answer": "a"}}', pair(word, "a")),
+        ("a.txt", f">{word}", f">⟦{word}<|im_end|>⟧"),
+    ):
+        assert load(text.encode(encoding), name, encoding=encoding) == [expected]
+
+
+def test_a_named_encoding_wins_over_what_the_bytes_look_like(load):
+    assert load("question,answer\nÃ©,a\n".encode("cp1252"), "a.csv", encoding="cp1252") == [pair("Ã©", "a")]
+    assert load("question,answer\nÃ©,a\n".encode("cp1252"), "a.csv") == [pair("é", "a")]
+    assert load(b"\xff\xfeab", "a.txt", encoding="cp1252") == load("ÿþab", "b.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-32-be"])
+def test_a_byte_order_mark_is_skipped_under_a_named_encoding(load, encoding):
+    assert load(f"\ufeff{CSV}".encode(encoding), "a.csv", encoding=encoding) == CLEAN
+    assert load("\ufeffab".encode(encoding), "a.txt", encoding=encoding) == ["a⟦b<|im_end|>⟧"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-9", "hex"])
+def test_an_unknown_encoding_is_refused(load, encoding):
+    with pytest.raises(UserError, match=f"data.encoding={encoding} is not a text encoding"):
+        load(JSONL, encoding=encoding)
+
+
+@pytest.mark.parametrize(("separator", "line"), [(",", 1), (",\n", 501)])
+def test_a_json_array_is_streamed_and_a_late_error_has_its_line(monkeypatch, separator, line):
+    monkeypatch.setattr(json_reader, "MAX_RECORD_CHARACTERS", 100)
+    good = [GOOD.strip()] * 500
+    text = io.StringIO("[" + separator.join([*good, '{"question": "q" "answer": "a"}', *good]) + "]")
+    records = json_reader.read_json(text, "a.json")
+    next(records)
+    assert text.tell() <= 200
+    with pytest.raises(UserError, match=f"line {line} is not valid JSON"):
+        list(records)
 
 
 def test_a_title_is_mentioned(load):
