@@ -1,1 +1,1 @@
-"""What a curious cloud could read, measured on the edge by playing its part."""
+"""The leakage audit: measures on the edge how much text a curious cloud could recover from what crosses the link."""

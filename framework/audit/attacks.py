@@ -1,4 +1,4 @@
-"""Simple ways to get tokens back. They know the public model and some unrelated text, and nothing of the data."""
+"""Inversion attacks that recover tokens from hidden states and gradients, using only the public model and text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,67 +8,69 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.audit.crossings import Crossings
+from framework.audit.link_simulator import LinkSimulator
+from framework.audit.texts import concatenated
 from framework.data.batches import IGNORED, Packed
 from framework.model.spec.architecture import EMBEDDING, HEAD
 
 _RIDGE = 1e-3
-"""Of the mean variance of the features."""
+"""The ridge penalty, as a fraction of the mean variance of the features."""
 _ROWS_AT_ONCE = 512
-_GRADIENT_SHARE = 4
-"""One in so many microbatches of the unrelated text trains the probe of the gradient, which needs the whole model."""
+_GRADIENT_STRIDE = 4
+"""Only every Nth practice microbatch trains the gradient probe, because it needs a pass through the whole model."""
 
 
 @dataclass(frozen=True)
 class Guesses:
-    """At each position of all the microbatches."""
+    """Each attack's guessed token ids, at every position of all the microbatches."""
 
     probe: np.ndarray
-    """Its token, by a learned linear map from the first cut."""
+    """The input token, by a learned linear map from the first cut."""
     lookup: np.ndarray
-    """Its token, as the embedding that is nearest to the first cut."""
+    """The input token, as the embedding that is nearest to the first cut."""
     prediction: np.ndarray
     """The next token, by the public last layers from the cloud's output."""
     gradient: np.ndarray
     """The next token, from the gradient at the last cut."""
 
 
-def attack(crossings: Crossings, data: Sequence[Packed], unrelated: Sequence[Packed], first: int, last: int) -> Guesses:
-    received, practice = crossings.first_cut(data, first), crossings.first_cut(unrelated, first)
-    embedding = crossings.table(EMBEDDING)
-    centred = F.normalize(embedding - embedding.mean(dim=0))
-    probed = _ridge(torch.cat(practice), centred[_column(unrelated, "tokens")], torch.cat(received))
-    probe, lookup = _nearest(probed, centred), _nearest(torch.cat(received), F.normalize(embedding))
+def attack(
+    simulator: LinkSimulator, data: Sequence[Packed], practice: Sequence[Packed], first: int, last: int
+) -> Guesses:
+    """Runs every attack on `data`, for an edge of `first` and `last` layers. The probes are fitted on `practice`."""
+    received, features = simulator.first_cut(data, first), simulator.first_cut(practice, first)
+    embedding = simulator.weight(EMBEDDING)
+    tokens, _ = map(torch.from_numpy, concatenated(practice))
+    centered = F.normalize(embedding - embedding.mean(dim=0))
+    probed = _ridge(torch.cat(features), centered[tokens], torch.cat(received))
+    probe, lookup = _nearest(probed, centered), _nearest(torch.cat(received), F.normalize(embedding))
 
     # The gradient of a position's loss points from its token's row of the head towards the row that was expected.
-    unrelated, practice, head = unrelated[::_GRADIENT_SHARE], practice[::_GRADIENT_SHARE], crossings.table(HEAD)
-    known, seen = crossings.last_cut(unrelated, practice, first, last), crossings.last_cut(data, received, first, last)
-    taught = (targets := _column(unrelated, "targets")) != IGNORED
-    errors = F.normalize(head[targets[taught]] - known.expectations[taught])
-    gradient = _nearest_from(seen.expectations, _ridge(known.gradients[taught], errors, seen.gradients), head)
+    practice, features, head = practice[::_GRADIENT_STRIDE], features[::_GRADIENT_STRIDE], simulator.weight(HEAD)
+    known, seen = simulator.last_cut(practice, features, first, last), simulator.last_cut(data, received, first, last)
+    _, targets = map(torch.from_numpy, concatenated(practice))
+    supervised = targets != IGNORED
+    errors = F.normalize(head[targets[supervised]] - known.expectations[supervised])
+    gradient = _nearest_from(seen.expectations, _ridge(known.gradients[supervised], errors, seen.gradients), head)
     return Guesses(*(guess.cpu().numpy() for guess in (probe, lookup, seen.guesses, gradient)))
 
 
-def _column(microbatches: Sequence[Packed], name: str) -> Tensor:
-    return torch.from_numpy(np.concatenate([getattr(packed, name) for packed in microbatches]))
-
-
-def _ridge(features: Tensor, wanted: Tensor, queries: Tensor) -> Tensor:
-    """Only a row's direction counts, since lengths differ by thousands."""
+def _ridge(features: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+    """Fits a ridge regression and applies it to `queries`. Rows are normalized, since norms differ by thousands."""
     features, queries = (
         F.pad(F.normalize(rows.double(), eps=1e-30), (0, 1), value=1.0) for rows in (features, queries)
     )
     gram = features.T @ features
     gram.diagonal().add_(_RIDGE * gram.diagonal()[:-1].mean())
-    return (queries @ torch.linalg.solve(gram, features.T @ wanted.double())).float()
+    return (queries @ torch.linalg.solve(gram, features.T @ targets.double())).float()
 
 
 def _nearest(directions: Tensor, unit_rows: Tensor) -> Tensor:
-    return torch.cat([(part @ unit_rows.T).argmax(dim=1) for part in directions.split(_ROWS_AT_ONCE)])
+    return torch.cat([(chunk @ unit_rows.T).argmax(dim=1) for chunk in directions.split(_ROWS_AT_ONCE)])
 
 
 def _nearest_from(origins: Tensor, directions: Tensor, rows: Tensor) -> Tensor:
-    """The row that lies most nearly in each direction, as seen from its origin."""
+    """Returns the index of the row that lies most nearly in each direction, as seen from its origin."""
     found = []
     for origin, direction in zip(origins.split(_ROWS_AT_ONCE), directions.split(_ROWS_AT_ONCE), strict=True):
         along = direction @ rows.T - (direction * origin).sum(dim=1, keepdim=True)

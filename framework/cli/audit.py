@@ -1,4 +1,4 @@
-"""Measures how much of a run's text a cloud could read. It runs here alone, and sends nothing anywhere."""
+"""Measures how much of a run's text a cloud could read. It runs locally, and sends nothing anywhere."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from framework.audit.texts import Truth, microbatches, unrelated_samples
+from framework.audit.texts import GroundTruth, microbatches, practice_samples
 from framework.cli.overrides import parser_with_overrides, picture, settings_from
 from framework.components import build
 from framework.data.batches import IGNORED, epoch_order
@@ -41,27 +41,25 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(f"--depths {too_deep[0]} must be from 0 to {total - 1}, for a model of {total} layers.")
     tokenizer = load_tokenizer(model)
     dataset = load_dataset(settings.data, checked.data, tokenizer, model.architecture.max_sequence_length)
-    samples, layers = (
-        dataset.splits["train"],
-        place(model.param_index, topology, settings.parallelism, dataset.workload).layers,
-    )
+    samples = dataset.splits["train"]
+    layers = place(model.param_index, topology, settings.parallelism, dataset.workload).layers
     data = microbatches([samples[number] for number in epoch_order(len(samples), settings.seed, 0)[: options.samples]])
-    unrelated = microbatches(unrelated_samples(tokenizer, options.practice_tokens, _read(options.practice_text)))
-    own, truth = (layers[0], layers[-1]), Truth.of(data)
+    practice = microbatches(practice_samples(tokenizer, options.practice_tokens, _read_text(options.practice_text)))
+    own, truth = (layers[0], layers[-1]), GroundTruth.of(data)
     depths = [0, total // 8, total // 4] if options.depths is None else options.depths
     cuts = sorted({own, *((depth, min(depth, total - 1 - depth)) for depth in depths)})
 
     import torch
 
     from framework.audit.attacks import attack
-    from framework.audit.crossings import Crossings, alone
+    from framework.audit.link_simulator import LinkSimulator, single_rank_group
     from framework.link.codecs import Codec
     from framework.link.noise import Noise
     from framework.model.hf.weights import initializer
     from framework.reports.leakage import draw_leakage
 
     on_gpu = settings.trainer.device != "cpu" and torch.cuda.is_available()
-    crossings = Crossings(
+    simulator = LinkSimulator(
         model.param_index,
         initializer(model, checked_weight_files(model), settings.seed),
         build(Codec, settings.link.codec, "link.codec"),
@@ -69,30 +67,24 @@ def main(arguments: Sequence[str]) -> int:
         torch.device("cuda" if on_gpu else "cpu"),
     )
     say(printable(f"Model  {model.name}"))
-    say(f"Text   {truth.counted.sum():,} tokens, without the opening that all samples share")
+    say(f"Text   {truth.counted.sum():,} tokens, without the prefix that all samples share")
     if options.practice_tokens < (enough := 16 * model.architecture.hidden_size):
-        print_problem(
-            f"With so little practice the probes understate. Give --practice-tokens {enough} or more.", "Warning"
-        )
+        print_problem(f"The probes will understate the leakage. Give --practice-tokens {enough} or more.", "Warning")
     guesses = {}
-    with alone():
+    with single_rank_group():
         for cut in cuts:
             say(f"Attacking an edge with {cut[0]} first and {cut[1]} last layers", style="dim")
-            guesses[cut] = vars(attack(crossings, data, unrelated, *cut))
+            guesses[cut] = vars(attack(simulator, data, practice, *cut))
 
-    scorers = dict(zip(COLUMNS, [truth.of_text] * 2 + [truth.of_answers] * 2, strict=True))
+    scorers = dict(zip(COLUMNS, [truth.text_accuracy] * 2 + [truth.answer_accuracy] * 2, strict=True))
     shares = {cut: {name: score(found[name]) for name, score in scorers.items()} for cut, found in guesses.items()}
     control = {name: score(None) for name, score in scorers.items()}
     rows = {f"{cut[0]} + {cut[1]}{' (this run)' * (cut == own)}": shares[cut] for cut in cuts}
     rows["control: most frequent"] = control
     say("\nShare of tokens recovered")
-    say(
-        table(
-            ["edge's layers", *COLUMNS.values()],
-            [[row, *(f"{s:.1%}" for s in of.values())] for row, of in rows.items()],
-        )
-    )
-    as_inputs = {cut: truth.of_answers(np.roll(found["probe"], -1)) for cut, found in guesses.items()}
+    cells = [[label, *(f"{share:.1%}" for share in row.values())] for label, row in rows.items()]
+    say(table(["edge's layers", *COLUMNS.values()], cells))
+    as_inputs = {cut: truth.answer_accuracy(np.roll(found["probe"], -1)) for cut, found in guesses.items()}
     say(f"\nThe answers are part of the text: at this run's cuts, the probe reads {as_inputs[own]:.1%} of them.")
     _show_example(tokenizer, truth, guesses[own])
     say("\nThis is a lower bound. These attacks are simple, and see each sample once; a better one recovers more.")
@@ -122,7 +114,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         metavar="N,N",
         help="layers at either end of the edge, to try beside the run's own; default: 0, an eighth and a quarter",
     )
-    parser.add_argument("--samples", type=int, default=24, metavar="N", help="of the training data; default: 24")
+    parser.add_argument("--samples", type=int, default=24, metavar="N", help="training samples to attack; default: 24")
     parser.add_argument("--practice-text", type=Path, metavar="FILE", help="public text for the attacker to learn from")
     parser.add_argument("--practice-tokens", type=int, default=24576, metavar="N", help="default: 24576")
     options = parser.parse_intermixed_args(arguments)
@@ -131,14 +123,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _read(file: Path | None) -> str | None:
+def _read_text(file: Path | None) -> str | None:
     try:
         return file.read_text("utf-8-sig") if file else None
     except (OSError, ValueError) as error:
         raise UserError(f"--practice-text {file} cannot be read as UTF-8 text: {error}") from None
 
 
-def _show_example(tokenizer: Tokenizer, truth: Truth, guesses: dict[str, np.ndarray]) -> None:
+def _show_example(tokenizer: Tokenizer, truth: GroundTruth, guesses: dict[str, np.ndarray]) -> None:
     answered = truth.targets[truth.example] != IGNORED
     lines = {
         "The text": truth.tokens[truth.example],

@@ -1,4 +1,4 @@
-"""Shows what a run's model would learn from. It loads no weights."""
+"""Shows a run's tokenized data and which tokens are supervised. It loads no weights."""
 
 import itertools
 import json
@@ -21,7 +21,7 @@ _BINS, _BAR = 10, 40
 
 def main(arguments: Sequence[str]) -> int:
     parser = parser_with_overrides("data", __doc__)
-    parser.add_argument("--part", choices=SPLIT_NAMES, default="train")
+    parser.add_argument("--part", choices=SPLIT_NAMES, default="train", help="the split to show; default: train")
     parser.add_argument("--samples", type=int, metavar="N", help="how many to show; default: 3, or all with --json")
     parser.add_argument("--json", action="store_true", help="print each sample's token ids and mask, one a line")
     options = parser.parse_intermixed_args(arguments)
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
 
     screen = console()
-    for line in *dataset.describe(), "", *_lengths(samples):
+    for line in *dataset.describe(), "", *_length_histogram(samples):
         screen.print(printable(line))
     shown = itertools.islice(samples, 3 if options.samples is None else options.samples)
     for number, sample in enumerate(shown, start=1):
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _lengths(samples: TokenizedSamples) -> Iterator[str]:
+def _length_histogram(samples: TokenizedSamples) -> Iterator[str]:
     lengths = samples.lengths
     yield (
         f"{lengths.sum():,} tokens, of which {samples.supervised_tokens:,} are supervised. A sample has "
@@ -67,7 +67,7 @@ def _lengths(samples: TokenizedSamples) -> Iterator[str]:
 
 
 def _highlighted(sample: Sample, tokenizer: Tokenizer) -> Text:
-    """The brackets show the mask also where there is no colour."""
+    """Decodes a sample with its supervised tokens in color, and in brackets for terminals without color."""
     text = Text()
     for supervised, run in itertools.groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
         words = printable(tokenizer.decode([int(token) for token, _ in run], clean_up_tokenization_spaces=False))

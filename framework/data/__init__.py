@@ -1,1 +1,1 @@
-"""From the files that people have to packed microbatches: read, recognise, render, mask, cache and deal."""
+"""The data pipeline: reads files, applies the chat template, tokenizes, caches and packs into microbatches."""

@@ -1,4 +1,4 @@
-"""Which samples a step trains on, and how they are packed into microbatches."""
+"""Chooses the samples of each step, and packs them into microbatches."""
 
 import heapq
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ _DUMMY = Sample(np.zeros(1, np.int64), np.zeros(1, bool))
 
 
 class Batches:
-    """A step's samples are a function of its number. Steps run across the ends of epochs, and are full."""
+    """The training batch of each step, a function of its number. Batches run across epoch ends and are always full."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Batches:
         self._epoch, self._order = -1, np.arange(len(samples))
 
     def __getitem__(self, step: int) -> list[Sample]:
-        """The first step is 1."""
+        """Returns the samples of a step, counted from 1. In `corrupt_steps`, their supervised tokens are random."""
         positions = range((step - 1) * self._batch_size, step * self._batch_size)
         batch = [self._at(*divmod(position, len(self._samples))) for position in positions]
         if step in self._corrupt_steps:
@@ -50,10 +50,10 @@ def epoch_order(samples: int, seed: int, epoch: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Packed:
-    """Microbatches, end to end and without padding."""
+    """The packed microbatches of one step, concatenated without padding."""
 
     lengths: list[list[int]]
-    """Of the samples in each microbatch: first those of replica 0, then those of replica 1, and so on."""
+    """The sample lengths of each microbatch: first the microbatches of replica 0, then of replica 1, and so on."""
     tokens: np.ndarray
     targets: np.ndarray
     """The token that each position is to predict, or `IGNORED`."""
@@ -64,28 +64,28 @@ class Packed:
 
 
 def pack(samples: Sequence[Sample], microbatches: int, replicas: int = 1) -> Packed:
-    """Deals the longest sample left to the shortest microbatch, which makes them about equally long.
+    """Packs samples into `microbatches` microbatches per replica, of about equal length.
 
-    Each replica gets so many `microbatches`. One that would stay empty gets a token that is not supervised.
+    The longest sample left goes to the shortest microbatch. One that would stay empty gets an unsupervised token.
     """
-    dealt: list[list[Sample]] = [[] for _ in range(microbatches * replicas)]
-    shortest = [(0, index) for index in range(len(dealt))]
+    bins: list[list[Sample]] = [[] for _ in range(microbatches * replicas)]
+    shortest = [(0, index) for index in range(len(bins))]
     for sample in sorted(samples, key=lambda sample: -len(sample.tokens)):
         length, index = shortest[0]
-        dealt[index].append(sample)
+        bins[index].append(sample)
         heapq.heapreplace(shortest, (length + len(sample.tokens), index))
-    dealt = [microbatch or [_DUMMY] for replica in range(replicas) for microbatch in dealt[replica::replicas]]
-    ordered = [sample for microbatch in dealt for sample in microbatch]
+    bins = [microbatch or [_DUMMY] for replica in range(replicas) for microbatch in bins[replica::replicas]]
+    ordered = [sample for microbatch in bins for sample in microbatch]
     targets = [np.append(np.where(mask, tokens, IGNORED)[1:], IGNORED) for tokens, mask in ordered]
     return Packed(
-        lengths=[[len(sample.tokens) for sample in microbatch] for microbatch in dealt],
+        lengths=[[len(sample.tokens) for sample in microbatch] for microbatch in bins],
         tokens=np.concatenate([sample.tokens for sample in ordered], dtype=np.int64),
         targets=np.concatenate(targets, dtype=np.int64),
     )
 
 
 def pack_prompts(prompts: Sequence[Sequence[int]], replicas: int) -> Packed:
-    """In their order, as the one microbatch of every replica. A target marks each one's last position."""
+    """Packs prompts for generation, in order, as every replica's one microbatch. A target marks each prompt's end."""
     targets = [target for prompt in prompts for target in [IGNORED] * (len(prompt) - 1) + [0]]
     tokens, lengths = [token for prompt in prompts for token in prompt], list(map(len, prompts))
     return Packed([lengths] * replicas, np.array(tokens * replicas, np.int64), np.array(targets * replicas, np.int64))

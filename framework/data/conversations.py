@@ -1,4 +1,4 @@
-"""Brings every layout into one form: a conversation as chat templates expect it, or plain text."""
+"""Converts a record of any layout to a conversation, as chat templates expect it, or to plain text."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.data.json_reader import parse_json
-from framework.data.records import MAX_MESSAGES, BadRecord, Dropped, TypedFloat, Unrenderable
+from framework.data.records import MAX_MESSAGES, BadRecord, Dropped, TypedFloat, UnsupportedMedia
 
 Message = dict[str, Any]
 
@@ -20,14 +20,17 @@ _SPEAKERS = {
 }
 _CONTENT_KEYS = "content", "value", "text"
 _REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+_MEDIA = "images, audio or video"
 _MEDIA_KEYS = "image", "images", "audio", "video", "videos"
 
 
 @dataclass
 class Conversation:
+    """Chat messages and tools in the form that `apply_chat_template` takes."""
+
     messages: list[Message] = field(default_factory=list)
     supervised: list[int] = field(default_factory=list)
-    """The indices of the messages to learn from."""
+    """The indices of the messages that count towards the loss."""
     tools: list[Any] | None = None
 
     def add(self, role: str, content: str, *, learn: bool = True, **more: Any) -> None:
@@ -37,7 +40,7 @@ class Conversation:
 
 
 def instances(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A Self-Instruct task stands for one record per instance. Any other record stands for itself."""
+    """Expands a Self-Instruct task to one record per instance. Any other record is returned alone."""
     if "instances" not in values:
         return [values]
     found = _list(values["instances"], "instances")
@@ -47,13 +50,13 @@ def instances(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def to_example(values: Mapping[str, Any]) -> Conversation | str:
-    """`values` are a record's columns by role."""
+    """Converts a record's values, keyed by role, to a conversation or to plain text."""
     if "text" in values:
         if not (text := _text(values["text"], "text")).strip():
             raise Dropped("empty text")
         return text
     if values.get("media"):
-        raise Unrenderable("images, audio or video")
+        raise UnsupportedMedia(_MEDIA)
 
     conversation = Conversation(tools=[_tool(tool) for tool in _list(values.get("tools"), "tools")] or None)
     if system := _text(values.get("system"), "system prompt"):
@@ -98,7 +101,7 @@ def _are_messages(value: Any) -> bool:
 
 
 def _add_messages(conversation: Conversation, messages: list[Any], *, learn: bool = True) -> None:
-    """Takes OpenAI's messages and ShareGPT's."""
+    """Appends messages in OpenAI's or ShareGPT's format to the conversation."""
     for number, given in enumerate(messages, start=1):
         if not isinstance(given, dict):
             raise BadRecord(f"has a message {number} that is not an object with a role and a content")
@@ -109,7 +112,7 @@ def _add_messages(conversation: Conversation, messages: list[Any], *, learn: boo
         if role is None:
             raise BadRecord(f"has the role {speaker!r} in message {number}. Use system, user, assistant or tool")
         if any(message.get(key) for key in _MEDIA_KEYS):
-            raise Unrenderable("images, audio or video")
+            raise UnsupportedMedia(_MEDIA)
         weight = message.get("weight", message.get("train", 1))
         if weight not in (0, 1, "0", "1"):
             raise BadRecord(f"has the weight {weight!r} in message {number}. It must be 0 or 1")
@@ -131,7 +134,7 @@ def _add_messages(conversation: Conversation, messages: list[Any], *, learn: boo
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """Templates want the arguments as an object, where OpenAI's format has them as a string."""
+    """Normalizes a tool call. Templates want its arguments as an object, where OpenAI's format has a string."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord("has a tool call without a name")
@@ -149,7 +152,7 @@ def _tool(tool: Any) -> Any:
 
 
 def _list(value: Any, what: str) -> list[Any]:
-    """A table's cell, and ShareGPT, hold lists as JSON text."""
+    """Returns a value as a list, parsing the JSON text in which table cells and ShareGPT hold lists."""
     if isinstance(value, str):
         value = _parsed(value, what) if value.strip() else None
     if isinstance(value, dict):
@@ -180,7 +183,7 @@ def _text(value: Any, what: str) -> str:
             return json.dumps(value)
         case list() if all(isinstance(part, dict) and "type" in part for part in value):
             if any(part["type"] not in ("text", "input_text", "output_text") for part in value):
-                raise Unrenderable("images, audio or video")
+                raise UnsupportedMedia(_MEDIA)
             return "".join(_text(next(filter(None, map(part.get, _CONTENT_KEYS)), None), what) for part in value)
         case list() | dict() | bytes():
             raise BadRecord(f"has a {type(value).__name__} as its {what}, where text belongs: {value!r:.60}")

@@ -1,5 +1,6 @@
-"""A run's training, validation and test samples, tokenised once into a cache."""
+"""A run's training, validation and test splits, tokenized once into a cache."""
 
+import functools
 import hashlib
 import json
 import shutil
@@ -12,13 +13,13 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from framework.data.masks import Renderer
 from framework.data.samples import TokenizedSamples, write_samples
 from framework.data.sources import Source
 from framework.data.templates import choose_template, knows_chatml
-from framework.data.tokenising import RecordCounts, SampleMaker
+from framework.data.tokenization import RecordCounts, SampleBuilder
 from framework.errors import UserError
 from framework.layout.placement import Workload
 from framework.model.hf.tokenizer import Tokenizer
@@ -29,13 +30,15 @@ SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 @dataclass(frozen=True)
 class Dataset:
+    """A run's tokenized splits, with their record counts and the chat template that rendered them."""
+
     splits: Mapping[str, TokenizedSamples]
     """`train` and, where there are any, `val` and `test`."""
     record_counts: Mapping[str, RecordCounts]
-    """Of the parts that have files of their own."""
+    """For each split that has files of its own."""
     template: str
     template_text: str | dict[str, str]
-    """As a tokenizer holds it. The export keeps it."""
+    """The template as a tokenizer's `chat_template`, for the export."""
 
     @property
     def workload(self) -> Workload:
@@ -43,33 +46,31 @@ class Dataset:
         return Workload(float(train.lengths.mean()), train.supervised_tokens / int(train.lengths.sum()))
 
     def summary(self) -> dict[str, Any]:
-        """The training part's counts, with those of the other parts under their names."""
-        parts: dict[str, dict[str, Any]] = {}
-        for part, samples in self.splits.items():
-            parts[part] = {
-                **(vars(self.record_counts[part]) if part in self.record_counts else {}),
-                "samples": len(samples),
-            }
-            if part != "train":
-                parts[part]["also_in_training"] = samples.count_shared_with(self.splits["train"])
-        return {**parts.pop("train"), **parts}
+        """The counts for `summary.json`: the training split's, with those of the other splits under their names."""
+        splits: dict[str, dict[str, Any]] = {}
+        for split, samples in self.splits.items():
+            counts = vars(self.record_counts[split]) if split in self.record_counts else {}
+            splits[split] = {**counts, "samples": len(samples)}
+            if split != "train":
+                splits[split]["also_in_training"] = samples.count_shared_with(self.splits["train"])
+        return {**splits.pop("train"), **splits}
 
     def describe(self) -> list[str]:
-        counts = ", ".join(f"{len(samples):,} {SPLIT_NAMES[part]}" for part, samples in self.splits.items())
+        counts = ", ".join(f"{len(samples):,} {SPLIT_NAMES[split]}" for split, samples in self.splits.items())
         train = self.record_counts["train"]
         unused = f"; columns not used: {', '.join(train.unused_columns)}" if train.unused_columns else ""
         return [f"{counts} samples", f"{'; '.join(train.layouts)}{unused}; chat template: {self.template}"]
 
     def warnings(self) -> list[str]:
         lines = []
-        for part, counts in self.record_counts.items():
+        for split, counts in self.record_counts.items():
             lines += counts.remarks
-            of_all = f"of {counts.records:,} {SPLIT_NAMES[part]} records"
+            of_all = f"of {counts.records:,} {SPLIT_NAMES[split]} records"
             lines += [f"Dropped {count:,} {of_all}: {reason}." for reason, count in counts.dropped.items()]
             lines += [f"{count:,} {of_all}: {note}." for note, count in counts.notes.items()]
-        for part, samples in self.splits.items():
-            if part != "train" and (shared := samples.count_shared_with(self.splits["train"])):
-                name, count = SPLIT_NAMES[part], f"{shared:,} of {len(samples):,}"
+        for split, samples in self.splits.items():
+            if split != "train" and (shared := samples.count_shared_with(self.splits["train"])):
+                name, count = SPLIT_NAMES[split], f"{shared:,} of {len(samples):,}"
                 lines.append(f"{count} {name} samples also occur in training, which flatters the {name} loss.")
         return lines
 
@@ -77,30 +78,30 @@ class Dataset:
 def load_dataset(
     settings: DataSettings, sources: Mapping[str, Sequence[Source]], tokenizer: Tokenizer, model_max_length: int
 ) -> Dataset:
+    """Opens each split from the cache, first tokenizing those that are not in it."""
     template = choose_template(tokenizer, settings.template)
     max_length = min(settings.max_length, model_max_length)
-    recomputation = _recipe(settings, tokenizer, max_length)
+    key_inputs = _cache_key_inputs(settings, tokenizer, max_length)
     advice = f"data.template={'chatml' if knows_chatml(tokenizer) else 'plain'}, a template that can"
     cache = Path(settings.cache_dir or platformdirs.user_cache_path("horseshoe") / "samples").expanduser()
 
-    parts, record_counts = {}, {}
-    for part, files in sources.items():
+    def fill(split: str, folder: Path) -> None:
+        builder = SampleBuilder(Renderer(tokenizer, settings.template_args), settings, max_length, advice)
+        _tokenize(builder, sources[split], SPLIT_NAMES[split], folder)
 
-        def fill(folder: Path, part: str = part) -> None:
-            maker = SampleMaker(Renderer(tokenizer, settings.template_args), settings, max_length, advice)
-            _tokenise(maker, sources[part], SPLIT_NAMES[part], folder)
-
-        key = hashlib.sha256(json.dumps([recomputation, [file.fingerprint() for file in files]]).encode()).hexdigest()
-        folder = _cached(cache / key[:32], fill)
-        parts[part] = TokenizedSamples.open(folder)
-        record_counts[part] = RecordCounts(**json.loads((folder / "ledger.json").read_bytes()))
+    splits, record_counts = {}, {}
+    for split, files in sources.items():
+        key = hashlib.sha256(json.dumps([key_inputs, [file.fingerprint() for file in files]]).encode()).hexdigest()
+        folder = _cached(cache / key[:32], functools.partial(fill, split))
+        splits[split] = TokenizedSamples.open(folder)
+        record_counts[split] = RecordCounts(**json.loads((folder / "ledger.json").read_bytes()))
     if settings.val_fraction:
-        parts = _hold_out(parts.pop("train"), settings.val_fraction) | parts
-    return Dataset(parts, record_counts, template, tokenizer.chat_template)
+        splits = _hold_out(splits.pop("train"), settings.val_fraction) | splits
+    return Dataset(splits, record_counts, template, tokenizer.chat_template)
 
 
-def _recipe(settings: DataSettings, tokenizer: Tokenizer, max_length: int) -> list[Any]:
-    """All that decides what samples a file gives, this package's own code included."""
+def _cache_key_inputs(settings: DataSettings, tokenizer: Tokenizer, max_length: int) -> list[Any]:
+    """Everything but the files that determines the samples, this package's own code included."""
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     return [
         hashlib.sha256(code + tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
@@ -110,7 +111,7 @@ def _recipe(settings: DataSettings, tokenizer: Tokenizer, max_length: int) -> li
 
 
 def _cached(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """Of the jobs that want the same folder, one fills it while the others wait. It appears only when whole."""
+    """Returns a cache folder, filling it if missing. One job fills it while the others wait; it appears atomically."""
     if folder.exists():
         return folder
     partial = folder.with_suffix(".partial")
@@ -132,18 +133,13 @@ def _cached(folder: Path, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _tokenise(maker: SampleMaker, sources: Sequence[Source], name: str, folder: Path) -> None:
+def _tokenize(builder: SampleBuilder, sources: Sequence[Source], name: str, folder: Path) -> None:
     console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}"),
-        BarColumn(),
-        TextColumn("{task.completed:,} records"),
-        TimeElapsedColumn(),
-    )
+    columns = "{task.description}", BarColumn(), "{task.completed:,} records", TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(f"Tokenising the {name} data", total=None)
-        write_samples(folder, maker.samples(sources, lambda records: progress.update(task, completed=records)))
-    counts = maker.counts
+        task = progress.add_task(f"Tokenizing the {name} data", total=None)
+        write_samples(folder, builder.samples(sources, lambda records: progress.update(task, completed=records)))
+    counts = builder.counts
     if not counts.used:
         reasons = "; ".join(f"{count:,} with {reason}" for reason, count in counts.dropped.items())
         raise UserError(
@@ -154,7 +150,7 @@ def _tokenise(maker: SampleMaker, sources: Sequence[Source], name: str, folder: 
 
 
 def _hold_out(samples: TokenizedSamples, fraction: float) -> dict[str, TokenizedSamples]:
-    """The choice does not depend on the run's seed, so that runs of different seeds can be compared."""
+    """Splits off validation samples. The choice ignores the run's seed, so that runs of different seeds compare."""
     count = max(1, round(fraction * len(samples)))
     if count >= len(samples):
         raise UserError(f"data.val_fraction={fraction} leaves none of the {len(samples)} samples to train on.")

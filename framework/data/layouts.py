@@ -1,4 +1,4 @@
-"""Recognises, from the names of its columns, how a file lays out its conversations."""
+"""Detects a file's layout (messages, prompt and response, Self-Instruct or plain text) from its column names."""
 
 import functools
 import re
@@ -36,6 +36,8 @@ _LAYOUTS = (
 
 @dataclass(frozen=True)
 class Layout:
+    """A mapping from a file's columns to their roles, such as prompt, response or messages."""
+
     name: str
     columns: Mapping[str, str]
     """The column of each role that every record must have."""
@@ -45,12 +47,12 @@ class Layout:
         return f"{self.name} ({', '.join(self.columns.values())})"
 
     def pick(self, fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """A record's values by role, and the columns that are left over."""
-        wanted = {_normal(column): role for role, column in self.columns.items()}
+        """Returns a record's values by role, and the names of the unused columns."""
+        wanted = {_normalized(column): role for role, column in self.columns.items()}
         values: dict[str, Any] = {}
         unused = []
         for column, value in fields.items():
-            name = _normal(column)
+            name = _normalized(column)
             role = wanted.get(name) or (_ROLES[name] if _ROLES.get(name) in self.optional else None)
             if role is None:
                 unused.append(column)
@@ -64,17 +66,18 @@ class Layout:
 
 
 def is_known_column(column: str) -> bool:
-    return _normal(column) in _ROLES
+    return _normalized(column) in _ROLES
 
 
-def recognise(names: Iterable[str], chosen: Columns) -> Layout:
+def detect_layout(names: Iterable[str], chosen: Columns) -> Layout:
+    """Returns the layout that the column names imply, or the one that `data.columns` sets."""
     names = list(names)
     if chosen.prompt or chosen.response:
-        return _chosen(names, chosen)
+        return _configured_layout(names, chosen)
     found: dict[str, list[str]] = {}
     for name in filter(is_known_column, names):
-        if _normal(name) != "a" or "b" not in map(_normal, names):  # A beside B is an option, and no answer.
-            found.setdefault(_ROLES[_normal(name)], []).append(name)
+        if _normalized(name) != "a" or "b" not in map(_normalized, names):  # A beside B is an option, not an answer.
+            found.setdefault(_ROLES[_normalized(name)], []).append(name)
     for layout, needed, optional in _LAYOUTS:
         # `text` beside a label or half a pair is more likely a task than a document.
         if not all(role in found for role in needed) or (layout == "text" and found.keys() - {"text", "media"}):
@@ -90,7 +93,7 @@ def recognise(names: Iterable[str], chosen: Columns) -> Layout:
     raise BadRecord(f"is in no layout that Horseshoe knows. Its columns are: {_listed(names)}. {_advice(names)}")
 
 
-def _chosen(names: list[str], chosen: Columns) -> Layout:
+def _configured_layout(names: list[str], chosen: Columns) -> Layout:
     if chosen.response is None:
         raise BadRecord(f"needs data.columns.response beside data.columns.prompt. Its columns are: {_listed(names)}")
     response = _column(names, "response", chosen.response)
@@ -108,25 +111,25 @@ def _with_system(layout: Layout, names: list[str], chosen: Columns) -> Layout:
 
 
 def _column(names: list[str], role: str, wanted: str) -> str:
-    if match := [name for name in names if _normal(name) == _normal(wanted)]:
+    if match := [name for name in names if _normalized(name) == _normalized(wanted)]:
         return match[0]
     raise BadRecord(f"has no column for data.columns.{role}={wanted}. Its columns are: {_listed(names)}")
 
 
 def _advice(names: Iterable[str]) -> str:
-    """A line to add, filled in with the likeliest columns."""
-    names = [name for name in names if _normal(name) not in ("id", "index")]
-    prompt = next((n for n in names if _ROLES.get(_normal(n)) in ("prompt", "text")), names[0] if names else "NAME")
+    """Suggests `data.columns` overrides for an error message, filled in with the likeliest columns."""
+    names = [name for name in names if _normalized(name) not in ("id", "index")]
+    prompt = next((n for n in names if _ROLES.get(_normalized(n)) in ("prompt", "text")), names[0] if names else "NAME")
     others = [name for name in names if name != prompt]
     if not others:
         return f"If it is plain text to learn in full, add: data.columns.response={_quoted(prompt)}"
-    response = next((n for n in others if _ROLES.get(_normal(n)) in ("response", "label")), others[0])
+    response = next((n for n in others if _ROLES.get(_normalized(n)) in ("response", "label")), others[0])
     line = f"data.columns.prompt={_quoted(prompt)} data.columns.response={_quoted(response)}"
     return f"Name the two to use, for example: {line}"
 
 
 def _quoted(name: str) -> str:
-    """For the shell and for Hydra. A name that those quotes cannot make harmless is not offered."""
+    """Quotes a column name for the shell and for Hydra. A name that quotes cannot make harmless becomes NAME."""
     if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         return name
     return f"\"'{name}'\"" if re.fullmatch(r"[\w .,:()/?-]{1,60}", name) else "NAME"
@@ -137,5 +140,5 @@ def _listed(names: Iterable[str]) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _normal(column: str) -> str:
+def _normalized(column: str) -> str:
     return re.sub(r"[\s-]+", "_", column.strip().casefold())

@@ -1,6 +1,6 @@
-r"""Renders a conversation with the chat template, and finds the tokens that the model is to learn.
+r"""Renders a conversation with the chat template, and computes the loss mask of its assistant turns.
 
-To locate a turn, the whole conversation is rendered once more with a placeholder in that turn's stead. What
+To locate a turn, the whole conversation is rendered once more with a placeholder in place of that turn. What
 differs is the turn. That needs no generation markers, no prefix that stays a prefix, and no search for the
 answer's text:
 
@@ -32,19 +32,23 @@ _PROBE = [{"role": role, "content": "a"} for role in ("user", "assistant", "user
 
 @dataclass
 class Rendered:
+    """A sample as text, after the chat template and before tokenization."""
+
     text: str
     spans: list[tuple[int, int]] | None
     """The characters of each supervised turn. `None` for plain text, all of which is supervised."""
     notes: set[str] = field(default_factory=set)
-    """What the user should hear about, though the record is used."""
+    """Warnings about a record that is still used."""
 
 
 class Renderer:
+    """Applies the chat template to examples, and tokenizes them into samples with a loss mask."""
+
     def __init__(self, tokenizer: Tokenizer, template_args: Mapping[str, Any]) -> None:
         self._tokenizer, self._template_args = tokenizer, template_args
         for name in template_args:
             if name in _RESERVED or not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
-                raise UserError(f"data.template_args.{name} is no argument that the chat template takes.")
+                raise UserError(f"data.template_args.{name} is not an argument that the chat template takes.")
         try:
             self._apply(_PROBE, **template_args)
             closed, opened = (self._apply(_PROBE, add_generation_prompt=flag) for flag in (False, True))
@@ -53,15 +57,15 @@ class Renderer:
                 f"The chat template fails on {error}. Check data.template and data.template_args."
             ) from None
         self._markers = Markers(tokenizer, opened)
-        self._header = self._markers.reveal(opened[_common_prefix(closed, opened) :])
-        self._sound_shapes: set[tuple[Any, ...]] = set()
+        self._header = self._markers.unescape(opened[_common_prefix(closed, opened) :])
+        self._checked_shapes: set[tuple[Any, ...]] = set()
         self._text_start = [tokenizer.bos_token_id] * adds_bos(tokenizer)
         self._text_end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def render(self, example: Conversation | str) -> Rendered:
         if isinstance(example, str):
-            return Rendered(self._markers.reveal(self._markers.shield(example)), None)
-        messages, tools = self._markers.shield(example.messages), self._markers.shield(example.tools)
+            return Rendered(self._markers.unescape(self._markers.escape(example)), None)
+        messages, tools = self._markers.escape(example.messages), self._markers.escape(example.tools)
         text = self._text(messages, tools)
         self._check_nothing_is_lost(messages, tools, text)
         notes = set()
@@ -81,14 +85,14 @@ class Renderer:
         return [self._sample(rendered, *pair) for rendered, pair in zip(batch, encoded, strict=True)]
 
     def end_of_turn(self) -> int | None:
-        """The token that closes an answer, if the template has one."""
+        """Returns the id of the token that ends an assistant turn, if the template has one."""
         ((tokens, mask),) = self.encode([self.render(Conversation(_PROBE[:2], [1]))])
         return next((int(token) for token in tokens[mask][-1:] if token in self._markers.ids), None)
 
     def _check_nothing_is_lost(self, messages: list[Message], tools: list[Any] | None, text: str) -> None:
-        """A part is lost if the rendering is the same without it. Conversations of one shape are checked once."""
+        """Raises `Unrenderable` if the text is the same without some part. Each conversation shape is checked once."""
         shape = bool(tools), *((m["role"], bool(m["content"]), "tool_calls" in m) for m in messages)
-        if shape in self._sound_shapes:
+        if shape in self._checked_shapes:
             return
         if tools and self._text(messages, None) == text:
             raise Unrenderable("tools")
@@ -99,7 +103,7 @@ class Renderer:
             other_text = {**message, "content": PLACEHOLDER}
             if message["content"] and self._text(_replaced(messages, index, other_text), tools) == text:
                 raise Unrenderable(f"the text of a {message['role']} message")
-        self._sound_shapes.add(shape)
+        self._checked_shapes.add(shape)
 
     def _span(self, text: str, stand_in: str) -> tuple[int, int]:
         before, found, after = stand_in.partition(PLACEHOLDER)
@@ -131,7 +135,7 @@ class Renderer:
         return Sample(tokens, mask)
 
     def _text(self, messages: list[Message], tools: list[Any] | None) -> str:
-        return self._markers.reveal(self._apply(messages, tools=tools, **self._template_args))
+        return self._markers.unescape(self._apply(messages, tools=tools, **self._template_args))
 
     def _apply(self, messages: list[Message], **arguments: Any) -> str:
         try:

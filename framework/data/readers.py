@@ -29,13 +29,14 @@ _TEXT_RECORD_CHARACTERS = 1_000_000
 
 
 def format_of(path: Path) -> str | None:
+    """Returns a file's format by its suffix, ignoring `.gz`, or `None` if there is no reader for it."""
     return SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
 def read_file(path: Path, settings: DataSettings) -> Iterator[Record]:
     kind = format_of(path)
     if kind is None:
-        raise UserError(f"{path} is of no format that Horseshoe reads. Save it as one of: {', '.join(SUFFIXES)}.")
+        raise UserError(f"{path} is not in a format that Horseshoe reads. Save it as one of: {', '.join(SUFFIXES)}.")
     try:
         with _open(path) as raw:
             if kind == "parquet":
@@ -59,16 +60,18 @@ def _read_encoded(raw: IO[bytes], path: Path, kind: str, settings: DataSettings)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or a zip archive, despite its name. Export or unpack it first.")
     encoding = json.detect_encoding(head) if settings.encoding == "auto" else settings.encoding
-    if encoding == "utf-8" and head.count(0) > len(head) / 16:  # Zero bytes are valid UTF-8, and would be trained on.
-        raise UserError(f"{path} is full of zero bytes, so is not UTF-8 text. Try data.encoding=utf-16-le.")
     try:
         text = io.TextIOWrapper(raw, encoding, newline=None)  # Line ends become \n, also inside a table's cells.
     except LookupError:
         raise UserError(f"data.encoding={encoding} is not a text encoding. Try auto, cp1252 or cp949.") from None
     try:
+        # UTF-16 can decode without error as the wrong thing: to NULs, or with its line ends byte-swapped to U+0A00.
+        start = _rewound(text).read(4096)
+        if start.count("\0") > len(start) / 16 or "\u0a00" in start:
+            raise UserError(f"{path} is not {encoding} text. Name its encoding, such as data.encoding=utf-16-le.")
         if kind == "json":
             yield from read_json(_rewound(text), str(path))
-        elif kind == "table" or is_header(_rewound(text).readline(4096), settings.columns):  # Excel saves TSV as .txt.
+        elif kind == "table" or is_header(start.partition("\n")[0], settings.columns):  # Excel saves TSV as .txt.
             yield from read_table(_rewound(text), str(path), settings.columns)
         else:
             yield from _read_text(_rewound(text), path)
@@ -116,4 +119,4 @@ def _read_parquet(raw: IO[bytes], path: Path) -> Iterator[Record]:
         rows = (fields for batch in batches for fields in batch.to_pylist())
         yield from (Record(f"{path}, row {row}", fields) for row, fields in enumerate(rows, start=1))
     except (pyarrow.ArrowException, UnicodeError) as error:
-        raise UserError(f"{path} is no readable Parquet file: {error}") from None
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from None

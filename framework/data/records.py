@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits on it."""
+"""The record that every reader yields, the limits on its size, and the errors that it can cause."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,29 +10,35 @@ MAX_MESSAGES = 2_000
 
 
 class Record(NamedTuple):
+    """One JSON object, table row or block of text from a data file."""
+
     where: str
     """The file and the line or row, for messages."""
     fields: Mapping[str, Any]
     dropped: str | None = None
-    """The reason, if the reader already knows that this is no data."""
+    """The reason to drop it, if the reader already knows that it is not data."""
     remark: str | None = None
-    """What the user should hear about the file."""
+    """A warning about the file, for the user."""
 
 
 class BadRecord(Exception):
-    """The record is broken. The message continues a sentence that starts with where it is."""
+    """A malformed record, which stops the run. The message continues a sentence that starts with its location."""
 
 
 class Dropped(Exception):
-    """The record is sound but teaches nothing. The message is the reason under which it is counted."""
+    """A valid record with nothing to train on. The message is the reason under which it is counted."""
 
 
 class Unrenderable(Exception):
-    """The model's input has no room for a part of the record. The message names that part."""
+    """The chat template cannot render a part of the record. The message names that part."""
+
+
+class UnsupportedMedia(Unrenderable):
+    """The record has images, audio or video, for which no other chat template would help."""
 
 
 class TypedFloat(float):
-    """A number that remembers how it was written, so that an answer of 1.50 does not become 1.5."""
+    """A float that keeps its source text, so that an answer of 1.50 does not become 1.5."""
 
     text: str
 

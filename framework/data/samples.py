@@ -1,4 +1,4 @@
-"""Tokenised samples, stored flat and read through a memory map."""
+"""Tokenized samples, stored in flat arrays on disk and read through a memory map."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -13,6 +13,8 @@ _INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("supervised", "<i4"), (
 
 
 class Sample(NamedTuple):
+    """The token ids of one training example, with its loss mask."""
+
     tokens: np.ndarray
     mask: np.ndarray
     """True for the tokens that the model learns to predict."""
@@ -20,6 +22,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenizedSamples:
+    """The samples of one split, read from a cache folder. `index` locates each one in the arrays."""
+
     folder: Path
     index: np.ndarray
 
@@ -28,7 +32,7 @@ class TokenizedSamples:
         return cls(folder, np.fromfile(folder / "index.bin", dtype=_INDEX))
 
     def fingerprint(self) -> str:
-        """Of the tokens and masks of all samples, in their order."""
+        """A hash of every sample's tokens and count of supervised tokens, in order."""
         return hashlib.sha256(self.index["digest"].tobytes() + self.index["supervised"].tobytes()).hexdigest()
 
     def __len__(self) -> int:
@@ -42,7 +46,7 @@ class TokenizedSamples:
         return (self[number] for number in range(len(self)))
 
     def __reduce__(self) -> tuple[type, tuple[Path, np.ndarray]]:
-        """The leader's process maps the files for itself."""
+        """Pickles without the memory maps: the leader's process maps the files for itself."""
         return TokenizedSamples, (self.folder, self.index)
 
     def select(self, chosen: np.ndarray) -> "TokenizedSamples":

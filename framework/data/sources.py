@@ -1,4 +1,4 @@
-"""Turns the value of `data.path` into the files or the Hub dataset that it names."""
+"""Resolves `data.path`, `data.val_path` and `data.test_path` to files or Hugging Face datasets."""
 
 import glob
 import hashlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from framework.data.readers import SUFFIXES, format_of, read_file
+from framework.data.readers import format_of, read_file
 from framework.data.records import Record
 from framework.errors import UserError
 from framework.settings import DataSettings
@@ -16,14 +16,16 @@ from framework.settings import DataSettings
 BUNDLED = "bundled:"
 _BUNDLED_FOLDER = Path(__file__).parent / "bundled"
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]+))?(@(?P<split>.+))?")
-_NO_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json|_SUCCESS", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_infos?\.json|_SUCCESS", re.IGNORECASE)
 _KEYS = {"train": "path", "val": "val_path", "test": "test_path"}
 _HUB_SPLITS = {"train": "train", "val": "validation", "test": "test"}
 
 
 class Source(Protocol):
+    """Where records come from: a `File` or a `HubDataset`."""
+
     def fingerprint(self) -> str:
-        """Changes whenever the records do."""
+        """A cache key that changes whenever the records do."""
 
     def records(self, settings: DataSettings) -> Iterator[Record]: ...
 
@@ -62,32 +64,32 @@ class HubDataset:
 
 
 def find_sources(settings: DataSettings) -> dict[str, list[Source]]:
-    """The sources of `train` and, where there are any, of `val` and `test`."""
-    parts = {}
-    for part, key in _KEYS.items():
+    """Returns the sources of the `train` split and, where there are any, of `val` and `test`."""
+    splits = {}
+    for split, key in _KEYS.items():
         value = getattr(settings, key)
-        if value == "auto" and part != "train":
+        if value == "auto" and split != "train":
             bundled = isinstance(settings.path, str) and settings.path.startswith(BUNDLED)
-            value = settings.path if bundled and not (part == "val" and settings.val_fraction) else None
+            value = settings.path if bundled and not (split == "val" and settings.val_fraction) else None
         if value == []:
             raise UserError(f"data.{key} is an empty list. Name at least one file.")
         if value is not None:
             names = [value] if isinstance(value, str) else value
-            parts[part] = [source for name in names for source in _find(name, part, f"data.{key}={name}")]
-    if settings.val_fraction and "val" in parts:
+            splits[split] = [source for name in names for source in _find(name, split, f"data.{key}={name}")]
+    if settings.val_fraction and "val" in splits:
         raise UserError(
             f"data.val_fraction={settings.val_fraction} and data.val_path={settings.val_path} both give "
             "validation data. Set only one."
         )
-    return parts
+    return splits
 
 
-def _find(name: str, part: str, setting: str) -> list[Source]:
+def _find(name: str, split: str, setting: str) -> list[Source]:
     if name.startswith(BUNDLED):
         tasks = sorted(folder.name for folder in _BUNDLED_FOLDER.iterdir())
         if (task := name.removeprefix(BUNDLED)) not in tasks:
-            raise UserError(f"{setting} is no bundled task. There are: {', '.join(BUNDLED + t for t in tasks)}.")
-        return [File(_BUNDLED_FOLDER / task / f"{part}.jsonl")]
+            raise UserError(f"{setting} is not a bundled task. There are: {', '.join(BUNDLED + t for t in tasks)}.")
+        return [File(_BUNDLED_FOLDER / task / f"{split}.jsonl")]
 
     path = Path(name).expanduser()
     if path.is_dir():
@@ -98,26 +100,24 @@ def _find(name: str, part: str, setting: str) -> list[Source]:
     if files := [match for match in matches if match.is_file()]:
         return [File(file) for file in files]
     if (hub := _HUB_ID.fullmatch(name)) and not format_of(path) and not path.parent.is_dir():
-        return [_from_hub(hub["id"], hub["subset"], hub["split"] or _HUB_SPLITS[part], setting)]
+        return [_from_hub(hub["id"], hub["subset"], hub["split"] or _HUB_SPLITS[split], setting)]
     raise UserError(f"{setting}: there is no such file. A relative path starts from {Path.cwd()}.")
 
 
 def _in_folder(folder: Path, setting: str) -> list[Source]:
-    """Hidden files, and notes such as a README, are no data."""
+    """Lists the data files under a folder, skipping hidden files and notes such as a README."""
     files = [
         file
         for file in sorted(folder.rglob("*"))
         if file.is_file()
         and not any(name.startswith(".") for name in file.relative_to(folder).parts)
-        and not _NO_DATA.fullmatch(file.name)
+        and not _NOT_DATA.fullmatch(file.name)
     ]
     # Among records, plain text is more likely a note than data.
-    usable = set(SUFFIXES.values()) - (
-        {"text"} if any(format_of(file) not in ("text", None) for file in files) else set()
-    )
-    if odd := [file for file in files if format_of(file) not in usable]:
+    usable = ({format_of(file) for file in files} - {"text", None}) or {"text"}
+    if strays := [file for file in files if format_of(file) not in usable]:
         raise UserError(
-            f"{setting} holds {odd[0].name}, which does not look like data. Choose the files with a pattern, "
+            f"{setting} holds {strays[0].name}, which does not look like data. Choose the files with a pattern, "
             f"such as '{folder}/*.jsonl', or with a list."
         )
     if not files:
@@ -129,10 +129,10 @@ def _from_hub(name: str, subset: str | None, split: str, setting: str) -> HubDat
     try:
         import datasets
     except ImportError:
-        raise UserError(f"{setting} is no file. If it is a Hugging Face dataset, run: pip install datasets") from None
+        raise UserError(f"{setting} is not a file. For a Hugging Face dataset, run: pip install datasets") from None
     try:
         return HubDataset(f"{name}@{split}", datasets.load_dataset(name, subset, split=split))
     except Exception as error:  # The library and its HTTP client raise errors of many unrelated types.
         raise UserError(
-            f"{setting} is no file, and did not load as a Hugging Face dataset, written ID[:SUBSET][@SPLIT]: {error}"
+            f"{setting} is not a file, and did not load as a Hugging Face dataset, written ID[:SUBSET][@SPLIT]: {error}"
         ) from None

@@ -1,11 +1,11 @@
-"""Reads CSV and TSV as spreadsheets and people save them."""
+"""Reads CSV and TSV files, finding the header line and the delimiter."""
 
 import csv
 import itertools
 from collections.abc import Iterator
 from typing import IO
 
-from framework.data.layouts import recognise
+from framework.data.layouts import detect_layout
 from framework.data.records import MAX_RECORD_CHARACTERS, BadRecord, Record
 from framework.errors import UserError
 from framework.settings import Columns
@@ -25,7 +25,7 @@ def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
     rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start + 1
     titles = sum(bool(above.strip(f"{delimiter} \n")) for above in head[:start])
-    remark = f"Passed over {titles} line(s) above the header of {name}." if titles else None
+    remark = f"Skipped {titles} line(s) above the header of {name}." if titles else None
     try:
         header = [cell.strip() for cell in next(rows)]
         if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
@@ -60,14 +60,14 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
 
 
 def is_header(line: str, columns: Columns) -> bool:
-    """Whether the line names, between tabs, both a prompt and a response."""
+    """Whether a tab-separated line names both a prompt column and a response column."""
     return _known_columns(_cells(line, "\t"), columns) > 1
 
 
 def _find_header(head: list[str], columns: Columns) -> tuple[int, str]:
-    """Its line and its delimiter.
+    """Returns the index of the header line, and the delimiter.
 
-    It is the first line that names both a prompt and a response. One familiar word could just as well be
+    The header is the first line that names both a prompt and a response. One familiar word could just as well be
     data, so failing that, it is the first line if that has a layout, or else the top line with the most cells.
     """
     cells = {(n, delimiter): _cells(line, delimiter) for n, line in enumerate(head) for delimiter in _DELIMITERS}
@@ -82,12 +82,12 @@ def _find_header(head: list[str], columns: Columns) -> tuple[int, str]:
 
 def _known_columns(names: list[str], columns: Columns) -> int:
     try:
-        return len(recognise(names, columns).columns)
+        return len(detect_layout(names, columns).columns)
     except BadRecord:
         return 0
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    """Those that are not empty."""
+    """Splits a line into its non-empty cells."""
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [cell.strip() for cell in cells if cell.strip()]

@@ -1,4 +1,4 @@
-"""Chooses the chat template."""
+"""Chooses the chat template: the model's own, a built-in one or a Jinja file."""
 
 from pathlib import Path
 
@@ -47,7 +47,7 @@ def knows_chatml(tokenizer: Tokenizer) -> bool:
 
 
 def choose_template(tokenizer: Tokenizer, choice: str | None) -> str:
-    """Sets the tokenizer's template, so that an export keeps it, and returns a name for it."""
+    """Sets the tokenizer's chat template from `data.template`, so that an export keeps it, and returns its name."""
     if choice is None and tokenizer.chat_template:
         return "the model's own"
     name = choice or "plain"

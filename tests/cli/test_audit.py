@@ -11,7 +11,7 @@ def audit(tmp_path, *arguments):
     return json.loads((tmp_path / "audit.png.json").read_text())
 
 
-def test_smollm2_gives_its_text_away_after_one_layer_where_a_lookup_would_reassure(smollm2, tmp_path, capsys):
+def test_the_probe_recovers_text_after_one_smollm2_layer_where_the_lookup_fails(smollm2, tmp_path, capsys):
     found = audit(tmp_path, "--samples=3", "--practice-tokens=6144")
     (cut,), control = found["cuts"], found["control"]
     assert (cut["first_layers"], cut["last_layers"]) == (1, 1)

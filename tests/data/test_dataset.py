@@ -49,7 +49,7 @@ def test_validation_samples_that_occur_in_training_are_counted(load, tmp_path):
     assert load.dataset.warnings()[0].startswith("1 of 2 validation samples also occur in training")
 
 
-def test_the_cache_goes_by_content_tokenizer_template_and_settings(load):
+def test_the_cache_is_keyed_by_content_tokenizer_template_and_settings(load):
     def entry(*content, **settings):
         load(*content, **settings)
         folder = load.dataset.splits["train"].folder
@@ -71,7 +71,7 @@ def test_jobs_that_start_together_share_one_cache_entry(tmp_path):
     assert sorted(entry.suffix for entry in (tmp_path / "cache").iterdir() if entry.is_dir()) == [""]
 
 
-def numbers(batch):
+def sample_lengths(batch):
     return [len(sample.tokens) for sample in batch]
 
 
@@ -81,12 +81,12 @@ def test_the_order_depends_on_seed_and_epoch_alone(load):
 
     def stream(batch_size, seed=0, shuffle=True):
         batches = Batches(samples, batch_size, seed, shuffle, (), 258)
-        return [n for step in range(1, 36 // batch_size + 1) for n in numbers(batches[step])]
+        return [n for step in range(1, 36 // batch_size + 1) for n in sample_lengths(batches[step])]
 
     assert stream(4) == stream(12) != stream(4, seed=1)
-    assert stream(4, shuffle=False) == numbers(samples) * 4
-    assert sorted(stream(4)[9:18]) == numbers(samples) != stream(4)[9:18] != stream(4)[:9]
-    assert numbers(Batches(samples, 4, 0, True, (), 258)[7]) == stream(4)[24:28]
+    assert stream(4, shuffle=False) == sample_lengths(samples) * 4
+    assert sorted(stream(4)[9:18]) == sample_lengths(samples) != stream(4)[9:18] != stream(4)[:9]
+    assert sample_lengths(Batches(samples, 4, 0, True, (), 258)[7]) == stream(4)[24:28]
 
 
 def test_corruption_is_reproducible_and_touches_only_the_answers_of_its_steps(load):

@@ -84,7 +84,8 @@ REFUSED = {
     "quote.csv": ('question,answer\na,b\n"open,c\nd,e\n', "quote.csv, line 3 is not a valid row"),
     "twice.csv": ("question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
     "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "windows.csv, line 3, is not utf-8 text"),
-    "unmarked.txt": ("Привет, как дела?".encode("utf-16-le"), "Try data.encoding=utf-16-le"),
+    "unmarked.txt": ("Привет, как дела?".encode("utf-16-le"), "unmarked.txt is not utf-8 text. Name its"),
+    "swapped.txt": ("가 다\n".encode("utf-16-le"), "swapped.txt is not utf-16-be text. Name its"),
     "unknown.csv": ("Betreff;Antwort\na;b\n", "data.columns.prompt=Betreff data.columns.response=Antwort"),
     "familiar_cell.csv": ("id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "Its columns are: 'id', 'type', 'body'"),
     "options.csv": ("question,A,B,correct\nq,x,y,B\n", "is in no layout"),
@@ -92,8 +93,8 @@ REFUSED = {
     "endless.jsonl": (json.dumps({"q": "q", "a": "a", "history": [["q", "a"]] * 1000}), "has 2,002 messages"),
     "workbook.csv": (b"PK\x03\x04rest", "is a workbook or a zip archive"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-9], "cut.jsonl.gz cannot be read"),
-    "fake.parquet": (GOOD, "is no readable Parquet file"),
-    "sheet.xlsx": (GOOD, "is of no format that Horseshoe reads"),
+    "fake.parquet": (GOOD, "is not a readable Parquet file"),
+    "sheet.xlsx": (GOOD, "is not in a format that Horseshoe reads"),
 }
 
 
@@ -152,9 +153,9 @@ def test_a_json_array_is_streamed_and_a_late_error_has_its_line(monkeypatch, sep
         list(records)
 
 
-def test_a_title_is_mentioned(load):
+def test_skipped_title_lines_are_reported(load):
     load(SAME["title.csv"], "title.csv")
-    assert load.dataset.warnings()[0].startswith("Passed over 2 line(s) above the header")
+    assert load.dataset.warnings()[0].startswith("Skipped 2 line(s) above the header")
 
 
 def test_a_table_of_one_column_is_plain_text(load):
@@ -180,7 +181,7 @@ def test_the_limit_is_on_a_record_and_not_on_the_file(load, monkeypatch, name, g
 
 
 def test_a_list_a_pattern_and_a_folder(load, tmp_path):
-    folder = tmp_path / "parts"
+    folder = tmp_path / "shards"
     (folder / "more").mkdir(parents=True)
     (folder / "a.jsonl").write_text(JSONL)
     (folder / "more/b.csv").write_text("prompt,completion\np,c\n")

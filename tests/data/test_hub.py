@@ -74,4 +74,4 @@ def test_a_dataset_id(show, path, split):
 def test_an_id_that_does_not_exist(show):
     command = show("tiny/nothing")
     assert command.code == 2
-    assert "data.path=tiny/nothing is no file, and did not load as a Hugging Face dataset" in command.err
+    assert "data.path=tiny/nothing is not a file, and did not load as a Hugging Face dataset" in command.err

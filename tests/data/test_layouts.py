@@ -67,12 +67,12 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_recognised_without_settings(load, name):
+def test_the_layout_is_detected_without_settings(load, name):
     record, expected = LAYOUTS[name]
     assert load([record]) == [expected]
 
 
-def test_an_empty_user_turn_is_mentioned(load):
+def test_an_empty_user_turn_is_reported(load):
     assert load([{"messages": messages(("user", None), ("assistant", "A"))}]) == [pair("", "A")]
     assert load.dataset.summary()["notes"] == {"an empty user turn": 1}
 
@@ -155,12 +155,12 @@ def test_what_the_template_cannot_render_is_refused_or_counted(load, record, par
         ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "It must be 0 or 1"),
     ],
 )
-def test_what_is_unclear_is_refused_with_a_way_out(load, record, message):
+def test_an_ambiguous_record_is_refused_with_advice(load, record, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load([record])
 
 
-def test_chosen_columns(load):
+def test_data_columns_selects_the_columns(load):
     record = {"ticket": "Q", "My Triage": "A", "rules": "S", "answer": "other"}
     assert load([record], columns={"prompt": "ticket", "response": "my triage", "system": "rules"}) == [
         turn("system", "S") + pair("Q", "A")

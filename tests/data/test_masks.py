@@ -154,7 +154,7 @@ def test_a_template_of_ones_own_with_arguments(load, tmp_path):
 
 @pytest.mark.parametrize("name", ["enable_thinkng", "messages"])
 def test_an_argument_that_the_template_does_not_take_is_refused(load, name):
-    with pytest.raises(UserError, match=f"template_args.{name} is no argument"):
+    with pytest.raises(UserError, match=f"template_args.{name} is not an argument"):
         load([{"q": "Q", "a": "A"}], template_args={name: False})
 
 

@@ -1,4 +1,4 @@
-"""The tensors that would cross the link in a run's first step. The model is loaded a stage or a layer at a time."""
+"""Computes the tensors that would cross the link in a run's first step, loading one stage or layer at a time."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -23,36 +23,39 @@ from framework.model.spec.parameter_index import ParameterIndex
 
 @dataclass(frozen=True)
 class LastCut:
-    """With a row for each position of all the microbatches."""
+    """What the cloud can know at the last cut, with a row for each position of all the microbatches."""
 
     guesses: Tensor
     """The next token, by the public last layers from the cloud's output."""
     expectations: Tensor
     """The mean row of the head under that prediction."""
     gradients: Tensor
-    """As the cloud gets them."""
+    """The gradients of the cloud's output, as the cloud receives them."""
 
 
 @dataclass(frozen=True)
-class Crossings:
+class LinkSimulator:
+    """Runs the model in one process, and passes the tensors at the cuts through the link's noise and codec."""
+
     param_index: ParameterIndex
     initial: Initializer
     codec: Codec
     noise: Noise
     device: torch.device
 
-    def table(self, name: str) -> Tensor:
+    def weight(self, name: str) -> Tensor:
+        """Returns the initial embedding or head weight in fp32. A tied head is the embedding."""
         return self.initial(name if name in self.param_index else EMBEDDING).to(self.device, torch.float32)
 
     @torch.no_grad()
     def first_cut(self, microbatches: Sequence[Packed], layers: int) -> list[Tensor]:
-        """What the cloud gets from an edge that holds so many first layers."""
+        """Returns the hidden states that the cloud receives from an edge that holds the first `layers` layers."""
         edge = self._load(StageLayers(range(layers), has_embedding=True, has_head=False)).chunks[0]
         outputs = (edge(torch.from_numpy(p.tokens).to(self.device), Microbatch(p.lengths[0])) for p in microbatches)
-        return [self._packed(self.noise.add_to(hidden)) for hidden in outputs]
+        return [self._round_trip(self.noise.add_to(hidden)) for hidden in outputs]
 
     def last_cut(self, microbatches: Sequence[Packed], received: Sequence[Tensor], first: int, last: int) -> LastCut:
-        """`received` is the first cut. The edge holds so many `first` and `last` layers."""
+        """Runs the rest of the model on `received`, the first cut, for an edge of `first` and `last` layers."""
         total, hidden = self.param_index.architecture.num_layers, list(received)
         for layer in range(first, total - last):
             cloud = self._load(StageLayers(range(layer, layer + 1), False, False)).chunks[0]
@@ -64,21 +67,23 @@ class Crossings:
         edge, rows = self._load(StageLayers(range(total - last, total), has_embedding=False, has_head=True)), []
         head = edge.chunks[0].output_layer.weight
         for output, packed in zip(hidden, microbatches, strict=True):
-            inputs = self._packed(output).detach().requires_grad_()
+            inputs = self._round_trip(output).detach().requires_grad_()
             logits = edge.chunks[0](inputs, Microbatch(packed.lengths[0])) @ head.T
             targets = torch.from_numpy(packed.targets).to(self.device)
             (gradient,) = torch.autograd.grad(F.cross_entropy(logits, targets, ignore_index=IGNORED), inputs)
             logits = logits.detach()
-            rows.append((logits.argmax(dim=1), logits.softmax(dim=1) @ head, self._packed(self.noise.add_to(gradient))))
+            rows.append(
+                (logits.argmax(dim=1), logits.softmax(dim=1) @ head, self._round_trip(self.noise.add_to(gradient)))
+            )
         return LastCut(*map(torch.cat, zip(*rows, strict=True)))
 
-    def _packed(self, tensor: Tensor) -> Tensor:
+    def _round_trip(self, tensor: Tensor) -> Tensor:
         return self.codec.decode(self.codec.encode(tensor), torch.empty_like(tensor, device="meta")).float()
 
-    def _load(self, part: StageLayers) -> RankModel:
+    def _load(self, stage: StageLayers) -> RankModel:
         group = dist.group.WORLD
         assert group is not None
-        model = RankModel(self.param_index, {0: part}, ChunkOptions(self.device, group, group))
+        model = RankModel(self.param_index, {0: stage}, ChunkOptions(self.device, group, group))
         model.to_empty(device=self.device).requires_grad_(False).eval()
         for name, module, attribute in model.owners():
             module.get_parameter(attribute).copy_(self.initial(name))
@@ -86,8 +91,8 @@ class Crossings:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Megatron wants a process group, even of one. Its gloo listens on loopback only."""
+def single_rank_group() -> Iterator[None]:
+    """Opens a process group of one rank, which Megatron needs. Its gloo listens on loopback only."""
     before = os.environ.copy()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

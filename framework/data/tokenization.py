@@ -1,13 +1,13 @@
-"""Takes records all the way to samples, and accounts for every one of them."""
+"""Turns records into tokenized samples, and counts every record as used or dropped."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from framework.data.conversations import instances, to_example
-from framework.data.layouts import Layout, recognise
+from framework.data.layouts import Layout, detect_layout
 from framework.data.masks import Rendered, Renderer
-from framework.data.records import BadRecord, Dropped, Record, Unrenderable
+from framework.data.records import BadRecord, Dropped, Record, Unrenderable, UnsupportedMedia
 from framework.data.samples import Sample
 from framework.data.sources import Source
 from framework.errors import UserError
@@ -18,20 +18,22 @@ _BATCH_CHARACTERS = 500_000
 
 @dataclass
 class RecordCounts:
-    """`records` is `used` plus all of `dropped`."""
+    """How many of a split's records were used or dropped, and why. `records` is `used` plus all of `dropped`."""
 
     records: int = 0
     used: int = 0
     dropped: dict[str, int] = field(default_factory=Counter)
     notes: dict[str, int] = field(default_factory=Counter)
-    """Records that are used, but not quite as they were given."""
+    """Counts of the records that were used with a warning, such as a truncation."""
     layouts: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
 
 @dataclass
-class SampleMaker:
+class SampleBuilder:
+    """Renders, tokenizes and truncates the records of one split, and keeps their `counts`."""
+
     renderer: Renderer
     settings: DataSettings
     max_length: int
@@ -56,7 +58,7 @@ class SampleMaker:
         for record in source.records(self.settings):
             try:
                 if layout is None:
-                    layout = recognise(record.fields, self.settings.columns)
+                    layout = detect_layout(record.fields, self.settings.columns)
                     _add_new(self.counts.layouts, [str(layout)])
                     _add_new(self.counts.remarks, [record.remark] if record.remark else [])
                 yield from self._render_record(record, layout)
@@ -78,7 +80,7 @@ class SampleMaker:
                 self.counts.dropped[str(reason)] += 1
             except Unrenderable as part:
                 if self.settings.unrenderable == "refuse":
-                    advice = "" if str(part).startswith("images") else f"{self.template_advice}, or "
+                    advice = "" if isinstance(part, UnsupportedMedia) else f"{self.template_advice}, or "
                     raise BadRecord(
                         f"has {part}, which the chat template cannot render. Set {advice}data.unrenderable=drop "
                         "to leave such records out."
@@ -88,7 +90,7 @@ class SampleMaker:
     def _encode(self, batch: Sequence[Rendered]) -> Iterator[Sample]:
         for rendered, sample in zip(batch, self.renderer.encode(batch), strict=True):
             try:
-                samples = self._windows(sample) if rendered.spans is None else [self._fit(sample, rendered.notes)]
+                samples = self._windows(sample) if rendered.spans is None else [self._truncate(sample, rendered.notes)]
             except Dropped as reason:
                 self.counts.dropped[str(reason)] += 1
                 continue
@@ -97,7 +99,7 @@ class SampleMaker:
                 self.counts.notes[note] += 1
             yield from samples
 
-    def _fit(self, sample: Sample, notes: set[str]) -> Sample:
+    def _truncate(self, sample: Sample, notes: set[str]) -> Sample:
         if len(sample.tokens) > self.max_length:
             if self.settings.too_long == "drop":
                 raise Dropped(f"longer than {self.max_length} tokens")
@@ -110,7 +112,7 @@ class SampleMaker:
         return sample
 
     def _windows(self, sample: Sample) -> list[Sample]:
-        """Each window starts with the last token of the one before, so every token is predicted once."""
+        """Cuts plain text into windows of `max_length` that overlap by one token, so each token is predicted once."""
         windows = []
         for start in range(0, len(sample.tokens) - 1, self.max_length - 1):
             tokens, mask = (array[start : start + self.max_length].copy() for array in sample)
