@@ -1,1 +1,1 @@
-"""A run's state on disk, under names that no layout has a part in. docs/checkpoints.md has the format."""
+"""Checkpoints on disk, under parameter names that do not depend on the layout. See docs/checkpoints.md."""

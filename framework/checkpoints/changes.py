@@ -1,4 +1,4 @@
-"""Which settings of a run may have changed since its checkpoint."""
+"""Compares a resuming run's settings with those in its checkpoint."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -9,42 +9,45 @@ from framework.errors import UserError
 from framework.model.spec.architecture import TRAINING_ONLY, Architecture
 from framework.settings import flatten
 
-_FIXED = {
+_IMMUTABLE = {
     "seed": "the data order",
     "trainer.batch_size": "which samples a step takes",
     "data.shuffle": "the data order",
     "optimizer._target_": "what the optimizer's state means",
 }
-_ADAPTERS = [f"peft.{key}" for key in ("method", "rank", "alpha", "target_modules", "final_layer_index")]
+_ADAPTER_KEYS = [f"peft.{key}" for key in ("method", "rank", "alpha", "target_modules", "final_layer_index")]
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Both have a `config`, an `architecture` and the marks of `data` and `order`. Refuses what cannot be applied."""
+    """Lists the settings that have changed, and raises `UserError` if a resumed run cannot apply them.
+
+    Both arguments have a `config`, an `architecture`, and fingerprints of the `data` and of its `order`.
+    """
     old, new = flatten(saved["config"]), flatten(now["config"])
     trains = not new["trainer.skip_train"]
-    refusals = [
+    conflicts = [
         f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
-        for key, effect in _FIXED.items()
+        for key, effect in _IMMUTABLE.items()
         if trains and old[key] != new[key]
     ]
-    refusals += [
+    conflicts += [
         f"the model's {key} was {value} and is now {now['architecture'][key]}"
         for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
         if value != now["architecture"][key] and (trains or key not in TRAINING_ONLY)
     ]
-    refusals += [
-        f"{key} was {old.get(key)} and is now {new.get(key)}" for key in _ADAPTERS if old.get(key) != new.get(key)
+    conflicts += [
+        f"{key} was {old.get(key)} and is now {new.get(key)}" for key in _ADAPTER_KEYS if old.get(key) != new.get(key)
     ]
-    if saved.get("base") != now.get("base") and not refusals:
-        refusals.append(f"its adapters belong to the weights {saved['base']}, and these are {now['base']}")
+    if saved.get("base") != now.get("base") and not conflicts:
+        conflicts.append(f"its adapters belong to the weights {saved['base']}, and these are {now['base']}")
     if trains and saved["data"] != now["data"]:
         keys = [key for key in new if key.startswith(("data.", "model.")) and old.get(key) != new[key]]
-        refusals.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")
-    elif trains and saved["order"] != now["order"] and not refusals:
-        refusals.append("this version of NumPy shuffles the samples in another order")
-    if refusals:
+        conflicts.append(f"the training samples are not the same ({', '.join(keys) or 'the files'} changed)")
+    elif trains and saved["order"] != now["order"] and not conflicts:
+        conflicts.append("this version of NumPy shuffles the samples in another order")
+    if conflicts:
         raise UserError(
-            f"This run cannot go on from its checkpoint: {'; '.join(refusals[:4])}. Set that back or, to start a new "
+            f"This run cannot resume from its checkpoint: {'; '.join(conflicts[:4])}. Set that back or, to start a new "
             "run from these weights, give the result of `horseshoe export` as model.path."
         )
     if not trains:
@@ -53,7 +56,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
     sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
     notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
-    return notes + ["the clipping statistics start afresh"] * (not same_policy(saved["config"], now["config"]))
+    return notes + ["the clipping statistics are reset"] * (not same_policy(saved["config"], now["config"]))
 
 
 def same_optimizer(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
@@ -65,5 +68,6 @@ def same_policy(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 def _policy(config: Mapping[str, Any]) -> tuple[str, Any]:
+    """Identifies a clipping policy without importing it, since a checkpoint must never make us run code."""
     clip = config["optimizer"]["clip"]
     return clip["_target_"].rpartition(".")[2], clip.get("norm_type")

@@ -1,4 +1,4 @@
-"""One site's folder of checkpoints. A part is put together out of sight, and appears when it is whole."""
+"""The directory of a site's checkpoints. Each is written to a staging folder, then committed by a rename."""
 
 import re
 import shutil
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.checkpoints import files
+from framework.checkpoints.files import CheckpointFolder
 from framework.errors import LinkError
 from framework.system import disk
 
-_PART_FILE = re.compile(r"rank-\d+\.(json|safetensors)")
+_SHARD_FILE = re.compile(r"rank-\d+\.(json|safetensors)")
 _RUN_ID = re.compile("[0-9a-f]{1,32}")
 _STAGING = ".partial"
 CHUNK_BYTES = 16 << 20
@@ -18,15 +19,15 @@ CHUNK_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class CheckpointDirectory:
-    """Names may have come over the link, so none is let out of these folders."""
+    """One site's checkpoint directory. Names may come over the link, so paths outside it are rejected."""
 
     own: Path
-    """Where this run's checkpoints go."""
+    """The directory to which this run writes its checkpoints."""
     others: tuple[Path, ...] = ()
-    """Where those that it may resume from are."""
+    """Further directories with checkpoints from which it may resume."""
 
     def of_run(self, run_ids: Sequence[str]) -> "CheckpointDirectory":
-        """Within folders that serve many runs. The first id is this run's, and the others are of its past."""
+        """Narrows directories that serve many runs to one run. The first id is its own, the rest its ancestors'."""
         bases, ids = (self.own, *self.others), [_checked(run_id, _RUN_ID) for run_id in run_ids]
         own = next((base for base in bases if (base / ids[0]).is_dir()), self.own) / ids[0]
         return CheckpointDirectory(
@@ -37,56 +38,63 @@ class CheckpointDirectory:
         return [root / _checked(name, files.NAME) for root in (self.own, *self.others)]
 
     def part(self, name: str, site: str) -> Path:
+        """Returns the folder with one site's shard files of the checkpoint `name`."""
         return self.searched(name)[0] / site
 
     def staging(self, name: str, site: str) -> Path:
         return self.own / f"{_STAGING}-{_checked(name, files.NAME)}-{site}"
 
     def commit(self, name: str, site: str) -> None:
-        part, staging = self.part(name, site), self.staging(name, site)
+        """Renames a site's staging folder into place, so that the checkpoint appears complete or not at all."""
+        final, staging = self.part(name, site), self.staging(name, site)
         disk.sync(staging)
-        shutil.rmtree(part, ignore_errors=True)  # from an attempt that was given up
-        part.parent.mkdir(exist_ok=True)
-        staging.rename(part)
-        for folder in part.parent, self.own:
+        shutil.rmtree(final, ignore_errors=True)  # left by an abandoned attempt
+        final.parent.mkdir(exist_ok=True)
+        staging.rename(final)
+        for folder in final.parent, self.own:
             disk.sync(folder)
 
     def write_chunk(self, name: str, site: str, file: str, number: int, chunk: bytes) -> None:
-        """Of a part that comes from the other site, in order."""
+        """Appends a chunk of the other site's shard file to the staging folder. Chunks must come in order."""
         self.staging(name, site).mkdir(parents=True, exist_ok=True)
-        with (path := self.staging(name, site) / _checked(file, _PART_FILE)).open("ab" if number else "wb") as opened:
+        with (path := self.staging(name, site) / _checked(file, _SHARD_FILE)).open("ab" if number else "wb") as opened:
             opened.write(chunk)
         if len(chunk) < CHUNK_BYTES:
             disk.sync(path)
 
     def tidy(self, remove: Collection[str], emergency_saves: Collection[str] | None) -> None:
-        """Removes these checkpoints, whatever was never finished and, if `rescues` are given, all but those."""
-        for folder in self.own.glob("*"):
-            spent = (
-                emergency_saves is not None and files.is_emergency(folder.name) and folder.name not in emergency_saves
-            )
-            if folder.name.startswith(_STAGING) or (
-                files.NAME.fullmatch(folder.name) and (folder.name in remove or spent)
-            ):
-                shutil.rmtree(folder, ignore_errors=True)
+        """Deletes staging folders and the checkpoints in `remove`.
+
+        Unless `emergency_saves` is `None`, it also deletes the emergency checkpoints that are not in it.
+        """
+        for unfinished in self.own.glob(f"{_STAGING}*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        for path, _, is_emergency in checkpoints_in(self.own):
+            obsolete = is_emergency and emergency_saves is not None and path.name not in emergency_saves
+            if obsolete or path.name in remove:
+                shutil.rmtree(path, ignore_errors=True)
 
     def probe(self, token: str) -> Path:
-        """A file by which ranks find out whether they all see this folder."""
+        """Returns the path of a file by which the ranks test whether they all see this directory."""
         return self.own / f"{_STAGING}-{token}" / "probe"
 
 
-def shard_files(part: Path) -> list[str]:
-    return sorted(file.name for file in part.glob("*") if _PART_FILE.fullmatch(file.name))
+def checkpoints_in(root: Path) -> list[CheckpointFolder]:
+    return [folder for path in sorted(root.glob("*")) if path.is_dir() and (folder := CheckpointFolder.parse(path))]
 
 
-def read_chunk(part: Path, file: str, number: int) -> bytes:
-    """The last one of a file is shorter than `CHUNK_BYTES`."""
-    with (part / _checked(file, _PART_FILE)).open("rb") as opened:
+def shard_files(site_folder: Path) -> list[str]:
+    return sorted(file.name for file in site_folder.glob("*") if _SHARD_FILE.fullmatch(file.name))
+
+
+def read_chunk(site_folder: Path, file: str, number: int) -> bytes:
+    """Reads one chunk of a shard file. The last one is shorter than `CHUNK_BYTES`."""
+    with (site_folder / _checked(file, _SHARD_FILE)).open("rb") as opened:
         opened.seek(number * CHUNK_BYTES)
         return opened.read(CHUNK_BYTES)
 
 
 def _checked(name: str, pattern: re.Pattern[str]) -> str:
     if not pattern.fullmatch(name):
-        raise LinkError(f"{name!r:.60} is no name of a checkpoint or of its files.")
+        raise LinkError(f"{name!r:.60} is not the name of a checkpoint or of one of its files.")
     return name

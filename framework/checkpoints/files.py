@@ -1,4 +1,4 @@
-"""The JSON files of a checkpoint, which carry a format version and their own checksum, and its folders' names."""
+"""The names of checkpoint folders, and their JSON files, which carry a format version and a checksum."""
 
 import hashlib
 import json
@@ -6,19 +6,32 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.errors import HorseshoeError, UserError
 
 FORMAT = 1
 TRAINER = "trainer.json"
-NAME = re.compile(r"(step|rescue-[0-9a-f]+)-\d+")
-"""Of a checkpoint's folder. A rescue is what the survivors of a failure wrote out."""
+NAME = re.compile(r"(?:step|rescue-(?P<attempt>[0-9a-f]+))-(?P<step>\d+)")
 _BLANK, _FLOAT = "0" * 64, "$float"
 
 
 class Damaged(HorseshoeError):
-    """A checkpoint is not as it was written, or lacks a part."""
+    """A checkpoint is corrupt or incomplete."""
+
+
+class CheckpointFolder(NamedTuple):
+    """A checkpoint's folder, with the fields that its name encodes."""
+
+    path: Path
+    step: int
+    is_emergency: bool
+    """Whether the survivors of a failure wrote it. Such a folder is called `rescue-*`."""
+
+    @classmethod
+    def parse(cls, path: Path) -> "CheckpointFolder | None":
+        match = NAME.fullmatch(path.name)
+        return cls(path, int(match["step"]), match["attempt"] is not None) if match else None
 
 
 def step_name(step: int) -> str:
@@ -30,22 +43,23 @@ def emergency_name(attempt: str, step: int) -> str:
 
 
 def is_emergency(name: str) -> bool:
-    return name.startswith("rescue")
+    return (folder := CheckpointFolder.parse(Path(name))) is not None and folder.is_emergency
 
 
 def stamp(attempt: str, step: int) -> str:
-    """What all the files of one checkpoint have in common, on both sites."""
+    """Returns the id that all files of one checkpoint share, on both sites."""
     return f"{attempt}-{step}"
 
 
 def seal(content: Mapping[str, Any]) -> bytes:
-    """The checksum is the SHA-256 of the file, with zeros in its own place."""
+    """Serializes `content` as JSON, with the format and a checksum: the file's SHA-256 with zeros in its place."""
     plain = _tag_floats(json.loads(json.dumps(content, default=float)))
     unsealed = json.dumps({"checksum": _BLANK, "format": FORMAT, **plain}, indent=1).encode()
     return unsealed.replace(_BLANK.encode(), hashlib.sha256(unsealed).hexdigest().encode(), 1)
 
 
 def read_sealed(file: Path) -> dict[str, Any]:
+    """Reads a file that `seal` made. Raises `Damaged` if it is unreadable or fails its checksum."""
     try:
         data = file.read_bytes()
         content = json.loads(data, object_hook=lambda found: float(found[_FLOAT]) if _FLOAT in found else found)
@@ -75,7 +89,7 @@ def check_digest(file: Path, expected: str) -> None:
 
 
 def _tag_floats(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """Replaces NaN and infinity, which JSON lacks, by tagged strings."""
     if isinstance(value, dict):
         return {key: _tag_floats(item) for key, item in value.items()}
     if isinstance(value, list):

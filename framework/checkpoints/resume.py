@@ -1,13 +1,14 @@
-"""Which checkpoints a run may go on from."""
+"""Finds the checkpoints from which a run may resume."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from framework.checkpoints import files
-from framework.checkpoints.directory import CheckpointDirectory
-from framework.checkpoints.files import Damaged
-from framework.checkpoints.metadata import CheckpointMetadata, checkpoints_in
+from framework.checkpoints.directory import CheckpointDirectory, checkpoints_in
+from framework.checkpoints.files import CheckpointFolder, Damaged
+from framework.checkpoints.metadata import CheckpointMetadata, try_read
 from framework.errors import UserError
 from framework.runs.folder import Identity, RunFolder
 from framework.settings import TrainerSettings
@@ -15,44 +16,42 @@ from framework.settings import TrainerSettings
 
 @dataclass(frozen=True)
 class Resume:
-    """Where to look. A run's own checkpoints always count, since it may be started again after a failure."""
+    """Where a run looks for a checkpoint. Its own always count, since it may be restarted after a failure."""
 
     folders: dict[str, CheckpointDirectory]
-    """By site."""
+    """The checkpoint directory of each site."""
     origin: RunFolder | None = None
-    """The other run that it goes on from."""
+    """The other run from which this one resumes."""
     run_ids: tuple[str, ...] = ()
-    """This run's, and that one's."""
-    only: Path | None = None
-    """The one checkpoint of that run that was asked for."""
+    """The ids of this run and of its origin."""
+    only: CheckpointFolder | None = None
+    """The origin's checkpoint, if `trainer.resume` names a single one."""
     required: bool = False
     forks: bool = False
     """Whether it is a new run to W&B."""
 
-    def candidates(self, site: str) -> list[Path]:
-        """The newest first. At the same step, a checkpoint comes before a rescue."""
+    def _candidates(self, site: str) -> list[CheckpointFolder]:
+        """Lists checkpoints, newest first. At the same step, a regular one comes before an emergency checkpoint."""
         own, others = self.folders[site].own, self.folders[site].others
-        found = [path for root in (own, *(() if self.only else others)) for path in checkpoints_in(root)]
+        found = [folder for root in (own, *(() if self.only else others)) for folder in checkpoints_in(root)]
         found = list(dict.fromkeys([*found, *filter(None, [self.only])]))
-        return sorted(found, key=lambda path: (-_step(path), files.is_emergency(path.name)))
+        return sorted(found, key=lambda folder: (-folder.step, folder.is_emergency))
 
     def records(self, site: str) -> Iterator[tuple[Path, CheckpointMetadata | Damaged]]:
-        for path in self.candidates(site):
-            try:
-                record = CheckpointMetadata.read(path)
-            except Damaged as error:
-                yield path, error
-                continue
-            if record.content["run_id"] in self.run_ids:
-                yield path, record
+        """Yields each checkpoint of this run or its origin, newest first, with its metadata or its fault."""
+        for folder in self._candidates(site):
+            metadata = try_read(folder.path)
+            if isinstance(metadata, Damaged) or metadata.content["run_id"] in self.run_ids:
+                yield folder.path, metadata
 
 
 def asked_for(settings: TrainerSettings) -> Path | None:
+    """Returns the path in `trainer.resume`, if it holds one."""
     return None if settings.resume in (None, "auto") else Path(settings.resume).expanduser().resolve()
 
 
 def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity) -> Resume:
-    """For the run that is about to start. What it once went on from counts until it has a checkpoint of its own."""
+    """Resolves `trainer.resume` for a run about to start. An earlier origin counts until the run has a checkpoint."""
     run_id = identity.id
     given = Path(identity.resumes) if identity.resumes and not folder.checkpoints() else folder.path
     if (asked := asked_for(settings)) and str(asked) != identity.resumes:
@@ -62,47 +61,46 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity
     if origin.has_run:
         origin_id, known = origin.identity().id, origin.checkpoints().get("folders", {})
     elif required:
-        only = given.parent if (given / files.TRAINER).exists() else given
-        content = _given_record(only, given).content
-        homes = (RunFolder(path) for path in (only.parent.parent, Path(content["run_folder"])))
+        only, content = _read_given(given)
+        homes = (RunFolder(path) for path in (only.path.parent.parent, Path(content["run_folder"])))
         origin = next((run for run in homes if run.has_run and run.identity().id == content["run_id"]), origin)
         origin_id, known = content["run_id"], content["folders"]
-        if origin == folder and _step(only) < max(map(_step, checkpoints_in(only.parent))):
+        if origin == folder and any(other.step > only.step for other in checkpoints_in(only.path.parent)):
             raise UserError(
-                f"Going back to {only.name} in {folder.path} would overwrite its later checkpoints. Choose another "
-                "hydra.run.dir."
+                f"Resuming from {only.path.name} in {folder.path} would overwrite its later checkpoints. Choose "
+                "another hydra.run.dir."
             )
 
-    folders = _folders(settings, (folder, run_id), (origin, origin_id), only, known)
+    folders = _site_directories(settings, (folder, run_id), (origin, origin_id), only, known)
     other = origin if origin != folder and origin.has_run else None
     return Resume(folders, other, (run_id, origin_id), only, required, forks=bool(identity.sweep or only))
 
 
-def _folders(
+def _site_directories(
     settings: TrainerSettings,
     own: tuple[RunFolder, str],
     origin: tuple[RunFolder, str],
-    only: Path | None,
+    only: CheckpointFolder | None,
     known: dict[str, str],
 ) -> dict[str, CheckpointDirectory]:
-    """By site. A run comes with its id, and `known` is where the origin is on record as having saved."""
+    """Returns each site's directory. A run comes with its id, and `known` is where the origin recorded its saves."""
 
     def root(base: str | None, run: RunFolder, run_id: str) -> Path:
         return Path(base).expanduser().resolve() / run_id if base else run.checkpoint_root
 
-    near = [*([only.parent] if only else []), root(settings.checkpoint_dir, *origin), root(None, *origin)]
-    near += [Path(path) for site, path in known.items() if site != "cloud"]
-    far = [root(settings.cloud_checkpoint_dir, *origin)] if settings.cloud_checkpoint_dir else []
-    far += [Path(known["cloud"])] if "cloud" in known else []
+    on_edge = [*([only.path.parent] if only else []), root(settings.checkpoint_dir, *origin), root(None, *origin)]
+    on_edge += [Path(path) for site, path in known.items() if site != "cloud"]
+    in_cloud = [root(settings.cloud_checkpoint_dir, *origin)] if settings.cloud_checkpoint_dir else []
+    in_cloud += [Path(known["cloud"])] if "cloud" in known else []
     home = root(settings.checkpoint_dir, *own)
-    both = cloud = CheckpointDirectory(home, (*near, *far))
+    both = cloud = CheckpointDirectory(home, (*on_edge, *in_cloud))
     if settings.cloud_checkpoint_dir:
-        cloud = CheckpointDirectory(root(settings.cloud_checkpoint_dir, *own), tuple(far))
-    return {"edge": CheckpointDirectory(home, tuple(near)), "cloud": cloud, "local": both}
+        cloud = CheckpointDirectory(root(settings.cloud_checkpoint_dir, *own), tuple(in_cloud))
+    return {"edge": CheckpointDirectory(home, tuple(on_edge)), "cloud": cloud, "local": both}
 
 
 def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> CheckpointDirectory:
-    """Of a cloud with a command of its own. Each holds a folder for every run that an edge has brought.
+    """Returns the directories of a cloud that has a command of its own. Each holds a folder for every edge's run.
 
     That command gets a new run folder each time, so it also looks in the run folders beside its own.
     """
@@ -115,18 +113,16 @@ def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> CheckpointDir
     return CheckpointDirectory(bases[0], tuple(bases[1:]))
 
 
-def _given_record(folder: Path, given: Path) -> CheckpointMetadata:
-    if not files.NAME.fullmatch(folder.name) or not folder.is_dir():
+def _read_given(given: Path) -> tuple[CheckpointFolder, dict[str, Any]]:
+    """Returns the checkpoint that `trainer.resume` names, itself or by its leader's site, and its metadata."""
+    folder = CheckpointFolder.parse(given.parent if (given / files.TRAINER).exists() else given)
+    if folder is None or not folder.path.is_dir():
         raise UserError(
             f"trainer.resume={given} is neither a run folder nor a checkpoint, such as RUN/checkpoints/step-000100."
         )
     try:
-        return CheckpointMetadata.read(folder)
+        return folder, CheckpointMetadata.read(folder.path).content
     except Damaged as error:
         raise UserError(
             f"trainer.resume={given} is damaged: {error}. Name its run folder to get the one before."
         ) from None
-
-
-def _step(path: Path) -> int:
-    return int(path.name.rpartition("-")[2])

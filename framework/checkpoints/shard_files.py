@@ -1,4 +1,4 @@
-"""The ranks' parts of a checkpoint: pieces of the weights, and the optimizer's state for those pieces."""
+"""Writes and reads a checkpoint's shard files: each rank's shards of the weights and of the optimizer's state."""
 
 import math
 from collections import defaultdict
@@ -20,11 +20,11 @@ from framework.system import disk
 
 WEIGHT = "weight"
 State = dict[str, Any]
-"""Of one parameter: its `WEIGHT` in fp32, and whatever tensors and numbers the optimizer keeps for it."""
+"""One parameter's state: its `WEIGHT` in fp32, and whatever tensors and numbers the optimizer keeps for it."""
 
 
 def write_shard(file: Path, stamp: str, tensor_shards: Mapping[str, TensorShard], states: Mapping[str, State]) -> None:
-    """`file` is the JSON file, which comes last. All the files of one checkpoint have the same `stamp`."""
+    """Writes a rank's shard of a checkpoint: the safetensors file, then `file`, the JSON that describes it."""
     flat = {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
     tensors, tensor_file = {key: value for key, value in flat.items() if isinstance(value, Tensor)}, _tensor_file(file)
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -57,9 +57,9 @@ class _ShardFile:
 
 
 class ShardReader:
-    """Reads any piece of any parameter, from the parts with this `stamp` in or under `folders`.
+    """Reads any shard of any parameter, resharding from the files with this `stamp` in or under `folders`.
 
-    A file is held against its checksum when it is first needed.
+    A file's checksum is verified when the file is first needed.
     """
 
     def __init__(self, folders: Iterable[Path], stamp: str) -> None:
@@ -68,41 +68,40 @@ class ShardReader:
         self._tensor_shards: defaultdict[str, list[tuple[TensorShard, _ShardFile]]] = defaultdict(list)
         for file in (file for folder in self._folders for file in sorted(folder.rglob("rank-*.json"))):
             try:
-                part = _ShardFile(_tensor_file(file), files.read_sealed(file))
+                source = _ShardFile(_tensor_file(file), files.read_sealed(file))
             except Damaged as error:
                 self._unreadable.append(error)
                 continue
-            for name, axes in part.content["pieces"].items() if part.content["stamp"] == stamp else ():
-                self._tensor_shards[name].append((TensorShard.from_json(axes), part))
+            for name, axes in source.content["pieces"].items() if source.content["stamp"] == stamp else ():
+                self._tensor_shards[name].append((TensorShard.from_json(axes), source))
 
     def check(self, name: str, shard: TensorShard) -> dict[TensorShard, _ShardFile]:
-        """Raises `Damaged` unless all of `piece` can be read."""
+        """Returns the stored shards that cover `shard`, with their files. Raises `Damaged` if some are missing."""
         sources: dict[TensorShard, _ShardFile] = {}
         faults = []
-        for stored, part in self._tensor_shards[name]:
+        for stored, source in self._tensor_shards[name]:
             if stored not in sources and any(shard.overlaps(stored)):
-                if part.fault:
-                    faults.append(part.fault)
+                if source.fault:
+                    faults.append(source.fault)
                 else:
-                    sources[stored] = part
+                    sources[stored] = source
         boxes = (box for stored in sources for box, _ in shard.overlaps(stored))
         if sum(math.prod(side.stop - side.start for side in box) for box in boxes) < math.prod(shard.shape):
-            lacking = Damaged(f"{name} is not all there in {' or '.join(map(str, self._folders))}")
-            raise [*faults, *self._unreadable, lacking][0]
+            missing = Damaged(f"{name} is incomplete in {' or '.join(map(str, self._folders))}")
+            raise [*faults, *self._unreadable, missing][0]
         return sources
 
     def read(self, name: str, shard: TensorShard, only: str | None = None) -> State:
-        """What has the shape of its weight is cut to `piece`. Anything else, such as a count of steps, is whole."""
+        """Reads a parameter's state. Tensors shaped like the weight are cut to `shard`; the rest is read whole."""
         state: State = {WEIGHT: torch.empty(shard.shape)}
-        for stored, part in self.check(name, shard).items():
-            with safe_open(part.file, framework="pt") as file:
-                for entry in file.keys() + list(part.content["numbers"]):
+        for stored, source in self.check(name, shard).items():
+            numbers = source.content["numbers"]
+            with safe_open(source.file, framework="pt") as file:
+                for entry in file.keys() + list(numbers):
                     owner, _, key = entry.partition("/")
                     if owner != name or only not in (None, key):
                         continue
-                    value = (
-                        part.content["numbers"][entry] if entry in part.content["numbers"] else file.get_tensor(entry)
-                    )
+                    value = numbers[entry] if entry in numbers else file.get_tensor(entry)
                     if isinstance(value, Tensor) and value.shape == stored.shape:
                         shard.fill(state.setdefault(key, value.new_empty(shard.shape)), {stored: value})
                     else:
@@ -111,7 +110,7 @@ class ShardReader:
 
 
 def on_host(states: Mapping[str, State], reuse: Mapping[str, State]) -> dict[str, State]:
-    """A copy that the next update leaves alone. It takes the memory of `reuse`, an earlier one."""
+    """Copies states to host memory, safe from the next update. It overwrites the buffers of `reuse`, an older copy."""
 
     def copied(value: Any, old: Any) -> Any:
         if not isinstance(value, Tensor):

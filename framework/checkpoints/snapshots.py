@@ -1,4 +1,4 @@
-"""Host copies of a rank's last two steps, which another thread can write out when a peer has died."""
+"""In-memory snapshots of a rank's state, from which a thread writes an emergency checkpoint when a peer dies."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +11,7 @@ from framework.checkpoints.shard_files import State, on_host
 
 
 class Snapshots:
-    """No rank is ever more than one update ahead of another, so one of the two steps is with all of them."""
+    """Host copies of a rank's state at its last two steps. Ranks differ by one update at most, so all share one."""
 
     def __init__(self) -> None:
         self._steps: dict[int, dict[str, State]] = {}
@@ -25,7 +25,7 @@ class Snapshots:
 
     @contextmanager
     def changing(self, step: int, states: Callable[[], dict[str, State]]) -> Iterator[None]:
-        """In place of a copy: once it has changed, the state itself stands for `step`. A rescue waits meanwhile."""
+        """Wraps an update, with no copy: the live state then stands for `step`. An emergency save waits for it."""
         with self._lock:
             self._live = {}
             yield
@@ -34,7 +34,7 @@ class Snapshots:
     def emergency_save(
         self, file_of: Callable[[int], Path], write: Callable[[Path, int, dict[str, State]], None]
     ) -> None:
-        """Uses no collective. Ranks that hold the same pieces have the same file, and the first to come writes it."""
+        """Writes every snapshot, with no collective. Of ranks with the same shards, the first writes their file."""
         with self._lock:
             live = {step: states() for step, states in self._live.items()}
             for step, states in sorted((self._steps | live).items(), reverse=True):

@@ -1,4 +1,4 @@
-"""The process groups in which a rank computes, reduces and gathers."""
+"""The process groups of tensor and data parallelism, and of tied embeddings."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,31 +11,31 @@ from framework.layout.placement import Placement
 
 @dataclass(frozen=True)
 class Groups:
-    """An axis that is not in use has `alone`, the group of this rank only."""
+    """A rank's process groups. An axis that is not in use gets `alone`, the group of this rank only."""
 
     alone: ProcessGroup
     tp: ProcessGroup
     shards: ProcessGroup
-    """The replicas that hold one copy of the state between them."""
+    """The replicas across which ZeRO shards one copy of the state."""
     copies: ProcessGroup
-    """The replicas that hold the same shard."""
+    """The replicas that hold the same shard, and all-reduce its gradient."""
     tied: ProcessGroup
     """The two ranks with the embedding and a head that is tied to it."""
 
     @classmethod
     def create(cls, placement: Placement, site: Site) -> "Groups":
-        """All ranks of the site take part."""
+        """Creates the groups. All ranks of the site must call it."""
         blocks = [block for block in placement.grid.blocks if block.first in site.ranks]
         alone = [site.device_group([rank]) for rank in site.ranks][site.ranks.index(site.rank)]
 
-        def ours(groups: Iterable[Sequence[int]]) -> ProcessGroup:
-            made = [(ranks, site.device_group(ranks)) for ranks in groups if len(ranks) > 1]
-            return next((group for ranks, group in made if site.rank in ranks), alone)
+        def own_group(groups: Iterable[Sequence[int]]) -> ProcessGroup:
+            created = [(ranks, site.device_group(ranks)) for ranks in groups if len(ranks) > 1]
+            return next((group for ranks, group in created if site.rank in ranks), alone)
 
         return cls(
             alone,
-            tp=ours(ranks for block in blocks for ranks in block.tp_groups()),
-            shards=ours(ranks for block in blocks for ranks in block.shard_groups()),
-            copies=ours(ranks for block in blocks for ranks in block.copy_groups()),
-            tied=ours(placement.tied_pairs()),
+            tp=own_group(ranks for block in blocks for ranks in block.tp_groups()),
+            shards=own_group(ranks for block in blocks for ranks in block.shard_groups()),
+            copies=own_group(ranks for block in blocks for ranks in block.copy_groups()),
+            tied=own_group(placement.tied_pairs()),
         )

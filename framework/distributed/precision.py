@@ -1,4 +1,4 @@
-"""Which dtype is used where. It follows DeepSpeed's `torch_autocast`."""
+"""Mixed precision, as in DeepSpeed's `torch_autocast`."""
 
 from collections.abc import Iterable
 
@@ -10,15 +10,16 @@ from framework.settings import PrecisionSettings
 
 
 class Precision:
+    """The dtypes of autocast, parameters and gradient reduction, from `settings` in which `auto` is resolved."""
+
     def __init__(self, settings: PrecisionSettings) -> None:
-        """In `settings`, `auto` has been resolved."""
         self.settings = settings
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.param_dtype: torch.dtype = getattr(torch, settings.param_dtype)
         self._safe = tuple(map(_module_class, settings.lower_precision_safe_modules))
 
     def communication_dtype(self, classes: Iterable[type]) -> torch.dtype:
-        """Of the gradients of a module that counts as any of `classes`."""
+        """Returns the dtype in which replicas reduce the gradients of a module that counts as any of `classes`."""
         return self.dtype if any(issubclass(kind, self._safe) for kind in classes) else self.param_dtype
 
 
@@ -29,7 +30,7 @@ def _module_class(name: str) -> type:
         found = None
     if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
         raise UserError(
-            f"precision.lower_precision_safe_modules has {name}, which is no module class. Give qualified "
+            f"precision.lower_precision_safe_modules has {name}, which is not a module class. Give qualified "
             "names, such as torch.nn.Linear, torch.nn.Embedding or torch.nn.RMSNorm."
         )
     return found

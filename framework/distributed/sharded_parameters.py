@@ -1,4 +1,4 @@
-"""What one rank holds of each parameter, and how its gradient is summed with those of other ranks."""
+"""A rank's shards of the parameters, their fp32 master weights, and the reduction of their gradients."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,40 +23,42 @@ from framework.model.spec.parameter_index import ParameterSpec
 from framework.model.spec.tensor_shard import TensorShard
 
 _LOADING_THREADS = 8
-"""For a GPU's rank. One thread would take a minute to read or draw a model of 8B parameters."""
+"""The threads that load a GPU's weights. One would take a minute to read or draw 8B parameters."""
 
 
 @dataclass(frozen=True)
 class ShardedParameter:
+    """One rank's shard of one parameter."""
+
     weight: ParameterSpec
     shard: TensorShard
     parameter: nn.Parameter
-    """The model's. Under ZeRO it is a `DTensor`, and in fp32 if it trains. Its gradient is always in fp32."""
+    """The model's parameter. Under ZeRO it is a `DTensor`, in fp32 if it trains. Its gradient is always in fp32."""
     dtype: torch.dtype
-    """In which the model computes with it."""
+    """The dtype in which the model computes with it."""
     master: nn.Parameter
-    """The optimizer's: this piece in fp32. It shares the parameter's memory, unless that is of lower precision.
+    """The optimizer's fp32 master weight. It shares the parameter's memory, unless that is of lower precision.
 
-    A frozen weight's master is the piece itself, in whatever dtype.
+    A frozen weight's master is the shard itself, in whatever dtype.
     """
     communication_dtype: torch.dtype
-    """In which its gradient travels between replicas."""
+    """The dtype in which replicas reduce its gradient."""
     counted: bool
-    """Of all the ranks that hold this piece, just one counts it."""
+    """Whether this rank counts the shard in norms. Of all the ranks that hold it, just one does."""
 
     @property
     def keeps_gradient(self) -> bool:
-        """Whether one tensor serves the model and the optimizer, step after step. Fresh ones would riddle the heap."""
+        """Whether model and optimizer reuse one gradient tensor in every step. Fresh ones would fragment the heap."""
         return not isinstance(self.parameter, DTensor)
 
     @property
     def value(self) -> Tensor:
-        """This piece, as the model computes with it."""
+        """The shard's values, in the dtype in which the model computes with them."""
         return _local(self.parameter.detach()).to(self.dtype)
 
 
 class ShardedParameters(Mapping[str, ShardedParameter]):
-    """By global name. Creating it gives the model's weights their memory, and leaves them uninitialised."""
+    """A rank's parameter shards by global name. Creating it allocates the model's weights, uninitialized."""
 
     def __init__(
         self, model: RankModel, placement: Placement, site: Site, groups: Groups, precision: Precision, zero_stage: int
@@ -77,10 +79,8 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
             assert master.shape == shard.shape, name
             if weight.learns:
                 parameter.grad_dtype = torch.float32
-            dtype, counted = (
-                precision.param_dtype if weight.learns else value.dtype,
-                site.rank in placement.owners(name),
-            )
+            dtype = precision.param_dtype if weight.learns else value.dtype
+            counted = site.rank in placement.owners(name)
             self._params[name] = ShardedParameter(weight, shard, parameter, dtype, master, dtypes[module], counted)
         self.trained = {name: param for name, param in self.items() if param.weight.learns}
 
@@ -104,16 +104,19 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
         self.copy_masters_to_model()
 
     def zero_gradients(self) -> None:
-        """Call before the step's first action."""
+        """Zeroes the gradients. Call it before the step's first action."""
         for stack in self._stacks:
             if stack.first.requires_grad:
                 stacked_gradient(stack.weights)
-        if kept := [gradient_of(param.parameter) for param in self.trained.values() if param.keeps_gradient]:
-            torch._foreach_zero_(kept)
+        if persistent := [gradient_of(param.parameter) for param in self.trained.values() if param.keeps_gradient]:
+            torch._foreach_zero_(persistent)
 
     @torch.no_grad()
     def reduce_gradients(self) -> None:
-        """Call after the step's last action. It leaves the whole step's gradients with the masters."""
+        """Sums gradients over ZeRO shards, tensor-parallel duplicates, replicas and tied embeddings.
+
+        Call it after the step's last action. It leaves the whole step's gradients on the master weights.
+        """
         self._model.finish_gradients()
         self.sharding.end_round()
         groups = self._groups
@@ -124,17 +127,17 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
             duplicated = groups.tp.size() > 1 and param.weight.split is None
             partial = self._model.sequence_parallel or param.weight.partial
             if duplicated and partial and param.weight.learns == "backprop":
-                _sum(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens or heads only.
-            _sum(gradient, groups.copies, param.communication_dtype)
+                _all_reduce(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens or heads only.
+            _all_reduce(gradient, groups.copies, param.communication_dtype)
             if duplicated:  # Two groups of replicas need not round a sum alike, and duplicates must not drift.
                 dist.broadcast(gradient, group=groups.tp, group_src=0)
             if name == EMBEDDING:
-                _sum(gradient, groups.tied, gradient.dtype)
+                _all_reduce(gradient, groups.tied, gradient.dtype)
             param.master.grad = gradient
 
     @torch.no_grad()
     def copy_masters_to_model(self) -> None:
-        """Call after the masters have changed."""
+        """Refreshes the model's low-precision weights. Call it whenever the master weights have changed."""
         if lower := [param for param in self.trained.values() if param.parameter.dtype != param.master.dtype]:
             torch._foreach_copy_([param.parameter for param in lower], [param.master for param in lower])
         self._model.runtime.copies.outdate()
@@ -144,7 +147,7 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _sum(gradient: Tensor, group: dist.ProcessGroup, communication_dtype: torch.dtype) -> None:
+def _all_reduce(gradient: Tensor, group: dist.ProcessGroup, communication_dtype: torch.dtype) -> None:
     if group.size() > 1:
-        dist.all_reduce(travelling := gradient.to(communication_dtype), group=group)
-        gradient.copy_(travelling)
+        dist.all_reduce(buffer := gradient.to(communication_dtype), group=group)
+        gradient.copy_(buffer)

@@ -1,4 +1,4 @@
-"""The ranks that share one `torch.distributed` world."""
+"""A site's `torch.distributed` world: its process groups, and the messages between its root and the other ranks."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -21,13 +21,13 @@ def post(operation: Callable[..., Any], tensor: Tensor, pair: dist.ProcessGroup)
 
 
 def share_gpu(rank: int) -> None:
-    """NCCL refuses two ranks of one host on one device. As hosts of their own they talk over sockets, as gloo does."""
+    """Lets ranks share a GPU, which NCCL refuses within a host. They pose as separate hosts, and use sockets."""
     os.environ |= {"NCCL_HOSTID": f"horseshoe-rank-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
     os.environ.setdefault("NCCL_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
 
 
 class Site:
-    """Ranks go by their number in the whole run. The site's first one is its root.
+    """The ranks of one `torch.distributed` world. They go by their global numbers, and the first is the root.
 
     Every rank of the site must create the site, and each of its groups, in the same order.
     """
@@ -35,13 +35,13 @@ class Site:
     def __init__(self, ranks: range, rank: int, store: dist.Store, device: torch.device, timeout_s: float) -> None:
         self.ranks, self.rank, self.device = ranks, rank, device
         self._timeout = timedelta(seconds=timeout_s)
-        # At an error or a timeout, torch would abort a bystander before its state is saved. A rank's lifeline
+        # At an error or a timeout, torch would abort a bystander before its state is saved. A rank's watchdog
         # notices the stalled GPU instead. This overrides what torchrun sets.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         dist.init_process_group(
             "gloo", store=store, rank=ranks.index(rank), world_size=len(ranks), timeout=self._timeout
         )
-        self._commands = self.host_group(ranks, patient=True)  # The leader may take its time between two.
+        self._commands = self.host_group(ranks, patient=True)  # The leader may take its time between two commands.
         self._replies = self.host_group(ranks)
 
     @property
@@ -49,29 +49,29 @@ class Site:
         return self.ranks[0]
 
     def host_group(self, members: Sequence[int], *, patient: bool = False) -> dist.ProcessGroup:
-        """For tensors on the CPU."""
+        """Creates a gloo group for CPU tensors. A `patient` one never times out."""
         timeout = _FOREVER if patient else self._timeout
         return dist.new_group([self.ranks.index(member) for member in members], timeout, "gloo")
 
     def device_group(self, members: Sequence[int]) -> dist.ProcessGroup:
-        """For tensors on this site's kind of device."""
+        """Creates and connects a group for tensors on the site's devices: NCCL on GPUs, gloo on CPUs."""
         backend, timeout = ("nccl", _FOREVER) if self.device.type == "cuda" else ("gloo", self._timeout)
         group = dist.new_group([self.ranks.index(member) for member in members], timeout, backend)
         if self.rank in members and len(members) > 1:
             # NCCL connects at the first use and blocks meanwhile, which in mid-step could deadlock.
-            greeting, side = torch.zeros(1, device=self.device), dist.get_rank(group)
-            dist.all_reduce(greeting, group=group)
-            for sender in range(2 * (len(members) == 2)):  # It connects each direction apart.
-                post(dist.isend if side == sender else dist.irecv, greeting, group).wait()
+            warm_up, side = torch.zeros(1, device=self.device), dist.get_rank(group)
+            dist.all_reduce(warm_up, group=group)
+            for sender in range(2 * (len(members) == 2)):  # It connects each direction separately.
+                post(dist.isend if side == sender else dist.irecv, warm_up, group).wait()
         return group
 
     def least(self, numbers: Sequence[float]) -> list[float]:
-        """For each of these, the lowest that any rank of the site has."""
+        """All-reduces `numbers` to their elementwise minimum over the site."""
         dist.all_reduce(lowest := torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.MIN, self._replies)
         return lowest.tolist()
 
     def announce(self, command: Frame) -> None:
-        """From the root to all other ranks, which `listen`."""
+        """Sends a command from the root to all other ranks, which `listen` for it."""
         for peer in range(1, len(self.ranks)):
             send_frame(command, self._commands, peer)
 
@@ -79,13 +79,13 @@ class Site:
         return receive_frame(self._commands, peer=0)
 
     def gather(self, numbers: Tensor) -> list[list[float]]:
-        """Each rank's vector, at the root. The others get nothing."""
+        """Gathers each rank's vector at the root. The other ranks get an empty list."""
         rows = [torch.empty_like(numbers) for _ in self.ranks] if self.rank == self.root else None
         dist.gather(numbers, rows, group=self._replies, group_dst=0)
         return [row.tolist() for row in rows or ()]
 
     def fetch(self, frame: Frame, sender: int) -> Frame:
-        """At the root, the `frame` of `sender`. Every other rank gets its own back."""
+        """Sends the `frame` of `sender` to the root, which returns it. Every other rank gets its own back."""
         if self.rank == sender != self.root:
             send_frame(frame, self._replies, peer=0)
         elif self.rank == self.root != sender:
@@ -93,7 +93,7 @@ class Site:
         return frame
 
     def collect(self, rows: Sequence[Any]) -> Frame:
-        """At the root, a report with the `rows` of all ranks."""
+        """Gathers the `rows` of all ranks into one report at the root."""
         frames = [self.fetch(Frame("report", {"rows": list(rows)}), rank) for rank in self.ranks]
         return Frame("report", {"rows": [row for frame in frames for row in frame.fields["rows"]]})
 

@@ -1,4 +1,4 @@
-"""ZeRO stages 1 to 3, by FSDP2. With one shard, as at stage 0, nothing is wrapped."""
+"""ZeRO stages 1 to 3, on PyTorch's FSDP2. With one shard, as at stage 0, nothing is wrapped."""
 
 import functools
 import warnings
@@ -18,12 +18,13 @@ from framework.system.compat import fsdp_param_groups, reduce_scatter_single
 
 
 class Sharding:
-    """Each module with a weight is a unit of its own, so that each can have its own dtype on the wire.
+    """Shards a model with FSDP2, and decides when its gradients are reduce-scattered.
 
-    The experts of a layer are one unit, since they are computed together.
+    Each module with a weight is an FSDP2 unit, so that each can have its own communication dtype. The experts of a
+    layer are one unit, since they are computed together.
 
-    From stage 2, a gradient is reduced as soon as a microbatch has added to it, whether in a backward pass or
-    later. The tables' gradients come from two stages and are reduced once, at the end of the step.
+    From stage 2, a gradient is reduced as soon as a microbatch has added to it, whether in a backward pass or later.
+    Those of the embedding and the head come from two stages and are reduced once, at the end of the step.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Sharding:
             unit.set_unshard_in_backward(not isinstance(unit, VocabEmbedding))
         self._root = fully_shard(model, mesh=mesh)
         self._root.set_reshard_after_backward(stage == 3)
-        model.runtime.queue.after_deferred = lambda module: _reduce(model.computed_with(module))
+        model.runtime.queue.after_deferred = lambda module: _reduce_scatter_gradients(model.computed_with(module))
 
     def begin_round(self) -> None:
         for unit in self._units:
@@ -69,32 +70,32 @@ class Sharding:
             self._root.set_is_last_backward(False)
 
     def end_round(self) -> None:
-        """Reduces the gradients that are left, and lets go of the whole weights, which an update would outdate."""
+        """Reduces the remaining gradients, and frees the unsharded weights, which an update would make stale."""
         for unit in self._units:
             unit.set_requires_gradient_sync(True)
             unit.reshard()
-            _reduce(unit)
+            _reduce_scatter_gradients(unit)
         if self._units:
             self._root.set_is_last_backward(True)
             self._root._get_fsdp_state()._root_post_backward_final_callback()
 
 
 def _keep_gradients_in_fp32(unit: nn.Module, inputs: object) -> None:
-    """Runs after FSDP2's own hook, and so sees the gathered parameters."""
+    """Makes gradients accumulate in fp32. It runs after FSDP2's own hook, and so sees the gathered parameters."""
     for parameter in unit.parameters():
         if parameter.requires_grad:
             parameter.grad_dtype = torch.float32
 
 
-def _reduce(unit: nn.Module) -> None:
-    """What FSDP2 does for a unit at the end of its backward pass. `torch.distributed.pipelining` calls it too."""
+def _reduce_scatter_gradients(unit: nn.Module) -> None:
+    """Runs FSDP2's post-backward step for a unit, as `torch.distributed.pipelining` does too."""
     for group in fsdp_param_groups(unit):
         group.post_backward()
 
 
 @dataclass(frozen=True)
 class _ReduceScatterIn:
-    """Casts for the wire alone. With FSDP2's `reduce_dtype`, gradients would also accumulate in that dtype."""
+    """A reduce-scatter in `dtype`. With FSDP2's own `reduce_dtype`, gradients would also accumulate in that dtype."""
 
     dtype: torch.dtype
 

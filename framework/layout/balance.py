@@ -1,4 +1,4 @@
-"""Decides how many layers each stage gets."""
+"""Balances the model's layers over the pipeline stages."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from framework.settings import ParallelismSettings
 
 
 def check_layers(layers: Sequence[int] | str, topology: Topology, total: int) -> None:
-    """The stages at either end may be left without a layer, since they have the embedding or the head."""
+    """Validates `parallelism.layers`. The first and last stage may be empty, as they have the embedding and head."""
     if total < topology.stages - 2:
         raise UserError(f"The model's {total} layers cannot fill {topology.stages} stages. Lower parallelism.pp.")
     if isinstance(layers, str):
@@ -26,27 +26,28 @@ def check_layers(layers: Sequence[int] | str, topology: Topology, total: int) ->
         problem = "leaves a stage empty. Only the first and the last may have 0 layers"
     else:
         return
-    example = _deal(topology, total, head=0.0)
+    example = _assign_greedily(topology, total, head=0.0)
     raise UserError(f"parallelism.layers={_listed(layers)} {problem}. Try {_listed(example)}, or auto.")
 
 
 def place(
     param_index: ParameterIndex, topology: Topology, settings: ParallelismSettings, workload: Workload
 ) -> Placement:
+    """Places the model on the ranks, by `parallelism.layers` or by balancing the FLOPs."""
     layers = _balance(param_index, topology, workload) if isinstance(settings.layers, str) else settings.layers
     topology = replace(topology, forward_only=sum(not param_index.has_backward(part) for part in stage_layers(layers)))
     return Placement(param_index, topology, tuple(layers), Grid.of(topology, settings))
 
 
 def _balance(param_index: ParameterIndex, topology: Topology, workload: Workload) -> list[int]:
-    """Deals the layers out as if they were alike. If they are not, it moves them while that evens the ranks out."""
+    """Assigns the layers as if they cost the same. If they do not, it moves them while that evens out the ranks."""
     total = param_index.architecture.num_layers
     tokens = 0 if topology.has_link else workload.sample_tokens  # A cloud of its own knows no workload.
     costs = [sum(param_index.layer_flops(layer, tokens)) for layer in range(total)]
     head = param_index.head_flops * workload.supervised_share + sum(param_index.layer_flops(None, tokens))
-    layers, last = _deal(topology, total, head * total / sum(costs)), topology.stages - 1
+    layers, last = _assign_greedily(topology, total, head * total / sum(costs)), topology.stages - 1
 
-    def burdens(counts: Sequence[int]) -> list[float]:
+    def rank_loads(counts: Sequence[int]) -> list[float]:
         stages = [sum(costs[layer] for layer in part.layers) + head * part.has_head for part in stage_layers(counts)]
         ranks = range(topology.has_link, topology.ranks)
         return sorted((sum(stages[stage] for stage in topology.stages_of(rank)) for rank in ranks), reverse=True)
@@ -55,22 +56,22 @@ def _balance(param_index: ParameterIndex, topology: Topology, workload: Workload
         return layers
     while True:
         moves = (
-            [count - (stage == giver) + (stage == taker) for stage, count in enumerate(layers)]
-            for giver, taker in itertools.permutations(_takers(topology), 2)
-            if layers[giver] > (0 < giver < last)
+            [count - (stage == source) + (stage == target) for stage, count in enumerate(layers)]
+            for source, target in itertools.permutations(_flexible_stages(topology), 2)
+            if layers[source] > (0 < source < last)
         )
-        if (best := min([layers, *moves], key=burdens)) == layers:
+        if (best := min([layers, *moves], key=rank_loads)) == layers:
             return layers
         layers = best
 
 
-def _takers(topology: Topology) -> range:
-    """The stages that take as many layers as they can bear. The edge's do not."""
+def _flexible_stages(topology: Topology) -> range:
+    """Returns the stages that may receive more layers: all but the edge's."""
     return range(topology.has_link, topology.stages - topology.has_link)
 
 
-def _deal(topology: Topology, total: int, head: float) -> list[int]:
-    """Gives each layer to the lightest stage of the lightest rank. The head weighs as much as `head` layers."""
+def _assign_greedily(topology: Topology, total: int, head: float) -> list[int]:
+    """Assigns each layer to the lightest stage of the lightest rank. The head costs as much as `head` layers."""
     last = topology.stages - 1
     layers = [int(0 < stage < last) for stage in range(topology.stages)]
     if topology.has_link:
@@ -81,11 +82,11 @@ def _deal(topology: Topology, total: int, head: float) -> list[int]:
     def weight(stage: int) -> float:
         return layers[stage] + head * (stage == last)
 
-    def burden(stage: int) -> tuple[float, float]:
+    def load(stage: int) -> tuple[float, float]:
         return sum(map(weight, topology.stages_of(topology.stage_ranks[stage]))), weight(stage)
 
     while sum(layers) < total:
-        layers[min(_takers(topology), key=burden)] += 1
+        layers[min(_flexible_stages(topology), key=load)] += 1
     return layers
 
 

@@ -1,4 +1,4 @@
-"""How the ranks are arranged: along the pipeline, in data-parallel replicas, and in tensor-parallel groups."""
+"""The grid of ranks: their pipeline, data-parallel and tensor-parallel coordinates."""
 
 import math
 from dataclasses import dataclass
@@ -19,13 +19,13 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """The ranks that play the actions of one pipeline rank. Tensor-parallel neighbours have adjacent numbers."""
+    """The dp x tp ranks that execute one pipeline rank's actions. Tensor-parallel neighbors have adjacent numbers."""
 
     first: int
     dp: int
     tp: int
     copies: int
-    """How many whole copies of the weights and the optimizer's state its replicas hold between them."""
+    """The number of whole copies of the weights and the optimizer's state among its replicas."""
 
     @property
     def ranks(self) -> range:
@@ -33,7 +33,7 @@ class Block:
 
     @property
     def shards(self) -> int:
-        """So many adjacent replicas share one copy."""
+        """The number of adjacent replicas across which ZeRO shards one copy."""
         return self.dp // self.copies
 
     def rank(self, dp_rank: int, tp_rank: int = 0) -> int:
@@ -43,20 +43,22 @@ class Block:
         return [self.ranks[dp_rank * self.tp :][: self.tp] for dp_rank in range(self.dp)]
 
     def shard_groups(self) -> list[range]:
-        """Each holds one copy between its members."""
+        """Lists the groups of ranks across which ZeRO shards one copy."""
         columns = (self.ranks[tp_rank :: self.tp] for tp_rank in range(self.tp))
         return [column[copy * self.shards :][: self.shards] for column in columns for copy in range(self.copies)]
 
     def copy_groups(self) -> list[range]:
-        """The members of each hold the same shard."""
+        """Lists the groups of ranks that hold the same shard."""
         stride = self.shards * self.tp
         return [self.ranks[offset::stride] for offset in range(stride)]
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Maps global ranks to their site and their coordinates, as Megatron's `parallel_state` does."""
+
     blocks: tuple[Block, ...]
-    """One for each pipeline rank."""
+    """One block for each pipeline rank."""
     has_link: bool
 
     @classmethod
@@ -76,7 +78,7 @@ class Grid:
 
     @property
     def replicas(self) -> int:
-        """The pipelines that share a step's samples."""
+        """The number of data-parallel pipelines, which divide a step's samples among them."""
         return self.blocks[-1].dp
 
     def position(self, rank: int) -> Position:
@@ -87,12 +89,12 @@ class Grid:
         return self.blocks[self.position(rank).pp_rank]
 
     def served(self, rank: int) -> range:
-        """The replicas whose microbatches `rank` plays. Only an edge rank can have several."""
+        """Returns the replicas whose microbatches `rank` executes. Only an edge rank can have several."""
         count, dp_rank = self.replicas // self.block(rank).dp, self.position(rank).dp_rank
         return range(dp_rank * count, (dp_rank + 1) * count)
 
     def server(self, pp_rank: int, replica: int) -> int:
-        """The inverse of `served`: the first of the tensor-parallel ranks that play this replica."""
+        """Returns the first of the tensor-parallel ranks that execute `replica`: the inverse of `served`."""
         block = self.blocks[pp_rank]
         return block.rank(replica * block.dp // self.replicas)
 
@@ -101,16 +103,16 @@ class Grid:
 
     @cached_property
     def sites(self) -> dict[str, range]:
-        """The ranks of each share a `torch.distributed` world."""
+        """The ranks of each site, which share a `torch.distributed` world."""
         edge = self.blocks[0].ranks
         return {"edge": edge, "cloud": self.ranks[len(edge) :]} if self.has_link else {"local": self.ranks}
 
     def started(self, site: str) -> range:
-        """By a command with this `link.site`."""
+        """Returns the ranks that a command with this `link.site` starts."""
         return self.sites.get(site, self.ranks)
 
     def label(self, rank: int) -> str:
-        """How messages and pictures name a rank."""
+        """Returns a rank's name for messages and charts."""
         block, position = self.block(rank), self.position(rank)
         details = [self.site(rank)] * self.has_link
         details += [f"dp {position.dp_rank}"] * (block.dp > 1) + [f"tp {position.tp_rank}"] * (block.tp > 1)

@@ -1,4 +1,4 @@
-"""What a rank holds in memory during a step, worked out on paper, and the size of microbatch that follows from it."""
+"""Estimates each rank's memory during a step, and from that the largest microbatch that fits."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -16,44 +16,44 @@ from framework.settings import NonNegative, ParallelismSettings, Positive, Preci
 
 _FP32_BYTES = 4
 _STREAMS = 2
-"""Of the tensors that a layer keeps, so many are as wide as the residual stream."""
-_PASSING_STREAMS = 4
-"""So many more are there for a moment: the stage's output, the rows of it that the head takes, and their gradients."""
-_MOST_LOGIT_ROWS = 8192
+"""The number of a layer's saved activations that are as wide as the residual stream."""
+_TEMPORARY_STREAMS = 4
+"""Temporary tensors of that width: the stage's output, the rows of it that the head takes, and their gradients."""
+_MAX_LOGIT_ROWS = 8192
 
 _USABLE_SHARE = 0.85
-"""Of the free memory. The rest is for fragmentation, and for the workspaces of libraries."""
-_FEWEST_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 256, 1024, 65536
+"""The usable fraction of free memory. The rest is for fragmentation and for the libraries' workspaces."""
+_MIN_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 256, 1024, 65536
 """The size of a microbatch is a multiple of the first. Beyond the other two, such a device gets no faster."""
 _HEAVY_STEP = 1.25
-"""A step's tokens, as a multiple of the mean, for which the count of microbatches is foreseen."""
+"""A step's tokens, as a multiple of the mean, for which the number of microbatches is planned."""
 
 
 def logit_rows(vocab_size: int, tp: int, gpu_bytes: float | None) -> int:
-    """For how many positions the head holds logits at a time. `gpu_bytes` is the size of the card, if it has one.
+    """Returns how many positions' logits the head holds at a time. `gpu_bytes` is the GPU's memory, if any.
 
     In 16 bits they take a 64th of a GPU. A CPU gets 128 MiB in fp32, which is enough for a fast matrix product.
     """
     logits = int(gpu_bytes) // 128 if gpu_bytes else 1 << 25
-    return min(max(1, logits * tp // vocab_size), _MOST_LOGIT_ROWS)
+    return min(max(1, logits * tp // vocab_size), _MAX_LOGIT_ROWS)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory of each of the ranks of one pipeline rank. The optimizer is taken to be AdamW."""
+    """Estimates the memory of each rank of one pipeline rank. The optimizer is assumed to be AdamW."""
 
     placement: Placement
     pp_rank: int
     parallelism: ParallelismSettings
     precision: PrecisionSettings
-    """With `auto` resolved."""
+    """The precision, with `auto` resolved."""
 
     def state_bytes(self) -> float:
-        """The weights and their low-precision copies, the gradients, and the optimizer's masters and moments."""
-        return sum(weight.size * self._bytes_a_number(name, weight) for name, weight in self._weights()) / self._tp
+        """Returns the bytes of weights, their low-precision copies, gradients, master weights and moments."""
+        return sum(weight.size * self._bytes_per_element(name, weight) for name, weight in self._weights()) / self._tp
 
     def workspace_bytes(self, logit_rows: int) -> float:
-        """What a step needs for a moment, whatever its tokens: a layer's weights or their gradients, and logits."""
+        """Returns the temporary bytes that do not grow with tokens: a layer's weights or gradients, and logits."""
         layers: defaultdict[int | None, int] = defaultdict(int)
         for name, weight in self._weights():
             layers[layer_of(name)] += weight.size * (weight.split is not None and name not in (EMBEDDING, HEAD))
@@ -63,16 +63,16 @@ class Footprint:
         return (max(layers.values()) * _FP32_BYTES + logits * (self.precision.product_bytes + _FP32_BYTES)) / self._tp
 
     def token_bytes(self, actions: Iterable[Action]) -> float:
-        """The peak of the activations while it executes these actions, for each token of a microbatch."""
+        """Returns the peak bytes of activations during these actions, for each token of a microbatch."""
         param_index, grid = self.placement.param_index, self.placement.grid
-        held = peak_held(actions, *zip(*map(self._in_stage, self.placement.stages), strict=True))
+        held = peak_held(actions, *zip(*map(self._stage_bytes, self.placement.stages), strict=True))
         layers = range(param_index.architecture.num_layers)
         recomputed = self.parallelism.recompute or param_index.forward_only_layers > 0
-        in_products = (
-            max(param_index.largest_product(layer, self._tp) for layer in layers) * self.precision.product_bytes
-        )
-        passing = max(map(self._in_layer, layers)) * recomputed + 2 * in_products + _PASSING_STREAMS * self._stream()
-        return held * grid.replicas / grid.blocks[self.pp_rank].dp + passing
+        largest_product = max(param_index.largest_product(layer, self._tp) for layer in layers)
+        temporary = max(map(self._layer_bytes, layers)) * recomputed
+        temporary += 2 * largest_product * self.precision.product_bytes
+        temporary += _TEMPORARY_STREAMS * self._stream_bytes()
+        return held * grid.replicas / grid.blocks[self.pp_rank].dp + temporary
 
     @property
     def _tp(self) -> int:
@@ -82,11 +82,11 @@ class Footprint:
         rank, param_index = self.placement.grid.blocks[self.pp_rank].first, self.placement.param_index
         return [(name, weight) for name, weight in param_index.items() if rank in self.placement.holders(name)]
 
-    def _bytes_a_number(self, name: str, weight: ParameterSpec) -> float:
+    def _bytes_per_element(self, name: str, weight: ParameterSpec) -> float:
         precision, shards = self.precision, self.placement.grid.blocks[self.pp_rank].shards
         stage = self.parallelism.zero_stage if shards > 1 else 0
-        is_table = name in (EMBEDDING, HEAD)
-        in_layer = len(weight.shape) == 2 and name.endswith(".weight") and not is_table and ROUTER not in name
+        is_vocab = name in (EMBEDDING, HEAD)
+        in_layer = len(weight.shape) == 2 and name.endswith(".weight") and not is_vocab and ROUTER not in name
         stored = precision.product_bytes if in_layer and not weight.learns else precision.param_bytes
 
         copy = 0
@@ -98,48 +98,49 @@ class Footprint:
         if not weight.learns:
             return whole + stored / shards * (stage > 0)
         has_master = stage > 0 or stored < _FP32_BYTES
-        whole_gradient = stage == 1 or (stage > 1 and is_table)
+        whole_gradient = stage == 1 or (stage > 1 and is_vocab)
         return whole + _FP32_BYTES * ((3 + has_master) / shards + whole_gradient)
 
-    def _stream(self) -> float:
+    def _stream_bytes(self) -> float:
         sharded = self._tp if self.parallelism.sequence_parallel else 1
         return self.placement.architecture.hidden_size * self.precision.param_bytes / sharded
 
-    def _in_layer(self, layer: int | None) -> float:
+    def _layer_bytes(self, layer: int | None) -> float:
         inner = self.placement.param_index.inner_activations(layer, self._tp)
-        return _STREAMS * self._stream() + inner * self.precision.product_bytes
+        return _STREAMS * self._stream_bytes() + inner * self.precision.product_bytes
 
-    def _in_stage(self, part: StageLayers) -> tuple[float, float]:
-        """What a stage keeps of a token before its input gradient, and after."""
+    def _stage_bytes(self, part: StageLayers) -> tuple[float, float]:
+        """Returns the bytes that a stage keeps for a token before its input gradient, and after."""
         param_index = self.placement.param_index
         layers: list[int | None] = [layer for layer in part.layers if layer >= param_index.forward_only_layers]
-        layers += [None] * (part.has_head and param_index.architecture.mtp_num_layers > 0)
-        kept = len(layers) * self._stream() if self.parallelism.recompute else sum(map(self._in_layer, layers))
-        kept += self._stream() * (1 + _PASSING_STREAMS * param_index.architecture.mtp_num_layers * part.has_head)
+        mtp_depths = param_index.architecture.mtp_num_layers * part.has_head
+        layers += [None] * (mtp_depths > 0)
+        kept = len(layers) * self._stream_bytes() if self.parallelism.recompute else sum(map(self._layer_bytes, layers))
+        kept += self._stream_bytes() * (1 + _TEMPORARY_STREAMS * mtp_depths)
         deferred = sum(param_index.deferred_activations(layer, self._tp) for layer in layers)
         return kept * param_index.has_backward(part), deferred * self.precision.product_bytes
 
 
 class Demand(NamedTuple):
-    """What one rank has, and what it needs for steps of a given order."""
+    """One rank's free memory, and the memory that it needs for steps of a given order."""
 
     memory: str
-    """Equal for the ranks that share a device's memory."""
+    """An id that is equal for the ranks that share a device's memory."""
     is_gpu: bool
     free_bytes: NonNegative
     fixed_bytes: NonNegative
-    """What it has yet to allocate, whatever the size of a microbatch."""
+    """The bytes that it has yet to allocate, whatever the size of a microbatch."""
     token_bytes: Positive
     frame_tokens: Positive | None
-    """So many fit into a frame of the link, if there is one."""
+    """The tokens that fit into a frame of the link, if there is one."""
 
 
 @dataclass(frozen=True)
 class MicrobatchSize:
     tokens: int
-    """For `parallelism.microbatch_tokens`."""
+    """The value for `parallelism.microbatch_tokens`."""
     fitting: float
-    """The most that the memory would allow."""
+    """The most tokens that the memory would allow."""
     most_in_flight: float
     """How many microbatches a stage may hold at once, if the order is planned anew."""
 
@@ -153,7 +154,7 @@ def size_microbatches(
     order: Callable[[int], Order],
     demands: Callable[[Order], Sequence[Demand]],
 ) -> MicrobatchSize:
-    """The largest that fit, for steps of so many `samples`. Smaller ones are more, and more may be in flight."""
+    """Finds the largest microbatches that fit a step of `samples`. Smaller ones are more, so more may be in flight."""
     step_tokens, tokens, microbatches = _HEAVY_STEP * samples * sample_tokens, _GPU_TOKENS, 0
     while (needed := count_microbatches(settings, schedule, samples, step_tokens, tokens)) > microbatches:
         microbatches = needed
@@ -162,13 +163,13 @@ def size_microbatches(
         # The setting bounds the mean. Packing exceeds that by less than a sample, and by less than the mean itself.
         fitting = max(capacity - longest, capacity / 2)
         most = min(fitting, tokens, _GPU_TOKENS if any(rank.is_gpu for rank in ranks) else _CPU_TOKENS)
-        tokens = _FEWEST_TOKENS * max(1, int(most // _FEWEST_TOKENS))
+        tokens = _MIN_TOKENS * max(1, int(most // _MIN_TOKENS))
     spare = fitting / min(tokens, step_tokens / settings.dp / microbatches)
     return MicrobatchSize(tokens, fitting, in_flight(planned, schedule.topology) * max(1, spare))
 
 
 def _capacity(ranks: Sequence[Demand]) -> float:
-    """The tokens of the largest microbatch that all the ranks can take."""
+    """Returns the tokens of the largest microbatch that fits on all ranks."""
     limits = [rank.frame_tokens for rank in ranks if rank.frame_tokens]
     for memory in {rank.memory for rank in ranks}:
         sharing = [rank for rank in ranks if rank.memory == memory]

@@ -1,4 +1,4 @@
-"""Which rank holds what, and how much it has to compute."""
+"""The placement of layers and parameter shards on ranks, and each rank's FLOPs."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from framework.schedules import Costs, Topology
 
 @dataclass(frozen=True)
 class Workload:
-    """What a typical sample looks like. It decides how heavy attention and the head are."""
+    """A typical sample's length and supervised fraction, which decide the FLOPs of attention and the head."""
 
     sample_tokens: float
     supervised_share: float
@@ -22,10 +22,12 @@ class Workload:
 
 @dataclass(frozen=True)
 class Placement:
+    """Says which layers each stage holds, and which shard of each parameter each rank holds."""
+
     param_index: ParameterIndex
     topology: Topology
     layers: tuple[int, ...]
-    """How many each stage holds."""
+    """The number of layers in each stage."""
     grid: Grid
 
     @property
@@ -40,19 +42,19 @@ class Placement:
         return {stage: self.stages[stage] for stage in self.topology.stages_of(pp_rank)}
 
     def shard(self, parameter: str, rank: int) -> TensorShard:
-        """What `rank`, which is one of its `holders`, has of the parameter with this global name."""
+        """Returns the shard that `rank`, one of its `holders`, has of the parameter with this global name."""
         block, position = self.grid.block(rank), self.grid.position(rank)
         shard = TensorShard.of(self.param_index[parameter], position.tp_rank, block.tp)
         return shard.shard(position.dp_rank % block.shards, block.shards)
 
     def holders(self, parameter: str) -> list[int]:
-        """All the ranks that have a piece of it."""
+        """Lists all ranks that hold a shard of `parameter`."""
         copies = [last for _, last in self.tied_pairs()] if parameter == EMBEDDING else []
-        return [*self._home(parameter).ranks, *copies]
+        return [*self._home_block(parameter).ranks, *copies]
 
     def owners(self, parameter: str) -> list[int]:
-        """Ranks whose pieces have each of its elements just once."""
-        block = self._home(parameter)
+        """Lists ranks whose shards cover each element of `parameter` exactly once."""
+        block = self._home_block(parameter)
         tp_ranks = range(1 if self.param_index[parameter].split is None else block.tp)
         return [block.rank(dp_rank, tp_rank) for dp_rank in range(block.shards) for tp_rank in tp_ranks]
 
@@ -60,22 +62,22 @@ class Placement:
         return len(self.holders(parameter)) > len(self.owners(parameter))
 
     def tied_pairs(self) -> list[tuple[int, int]]:
-        """Each rank with a piece of the embedding, and the rank that has a copy of that piece at the model's end."""
+        """Pairs each rank that holds a shard of the embedding with the last stage's rank that has a copy of it."""
         first, last = self.grid.blocks[0], self.grid.blocks[self.topology.stage_ranks[-1]]
         needed = self.architecture.share_embeddings_and_output_weights or self.architecture.mtp_num_layers
         return list(zip(first.ranks, last.ranks, strict=True)) if needed and first != last else []
 
-    def _home(self, parameter: str) -> Block:
+    def _home_block(self, parameter: str) -> Block:
         stage = next(stage for stage, part in enumerate(self.stages) if part.holds(parameter))
         return self.grid.blocks[self.topology.stage_ranks[stage]]
 
     def parameters(self, pp_rank: int, *, trained: bool = False) -> int:
-        """Before they are split or sharded."""
+        """Counts a pipeline rank's parameters, before tensor parallelism and ZeRO shard them."""
         names, rank = self.param_index.trained if trained else self.param_index, self.grid.blocks[pp_rank].first
         return sum(self.param_index[name].size for name in names if rank in self.holders(name))
 
     def flops(self, workload: Workload) -> Costs:
-        """For one token. The head does its forward pass and its gradients in the forward action."""
+        """Returns each stage's FLOPs for one token. The head's gradients count towards the forward action."""
         stages = []
         for part in self.stages:
             layers = [self.param_index.layer_flops(layer, workload.sample_tokens) for layer in part.layers]
@@ -87,18 +89,18 @@ class Placement:
         return Costs(forward, input_gradient, weight_gradient)
 
     def model_flops(self, lengths: Sequence[int], supervised_tokens: int) -> float:
-        """What a step on samples of these lengths must compute. To recompute counts for nothing."""
+        """Returns the model FLOPs of a step on samples of these lengths. Recomputation does not count."""
         tokens = sum(lengths)
         workload = Workload(sum(length**2 for length in lengths) / tokens, supervised_tokens / tokens)
         return tokens * sum(self.flops(workload).per_stage())
 
     def rank_flops(self, workload: Workload) -> list[float]:
-        """For each pipeline rank: what one of its ranks computes for a token of every replica."""
+        """Returns, for each pipeline rank, the FLOPs of one of its ranks for a token of every replica."""
         stages = self.shared_flops(workload).per_stage()
         return [sum(stages[s] for s in self.topology.stages_of(rank)) for rank in range(self.topology.ranks)]
 
     def shared_flops(self, workload: Workload) -> Costs:
-        """`flops` of one rank. Tensor-parallel ranks share them, and an edge rank may serve several replicas."""
+        """Returns `flops` for one rank. Tensor-parallel ranks divide them; an edge rank may serve several replicas."""
         blocks = (self.grid.blocks[pp_rank] for pp_rank in self.topology.stage_ranks)
         return self.flops(workload).times([self.grid.replicas / len(block.ranks) for block in blocks])
 

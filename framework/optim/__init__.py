@@ -1,1 +1,1 @@
-"""From gradients to an update: the norm, the clipping policy, the learning rate and the optimizer."""
+"""From gradients to an update: clipping policies, loss scaling, learning-rate schedules and the optimizer."""

@@ -1,4 +1,4 @@
-"""Keeps fp16 gradients within range, by the rule of `torch.amp.GradScaler`. It runs on the leader alone."""
+"""Dynamic loss scaling for fp16, by the rule of `torch.amp.GradScaler`. It runs on the leader alone."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from framework.settings import PrecisionSettings
 
 
 class LossScaler:
-    """Under any other precision the scale stays 1, and nothing is an overflow."""
+    """Keeps the loss scale of fp16. Under any other precision the scale stays 1, and nothing is an overflow."""
 
     def __init__(self, precision: PrecisionSettings) -> None:
         self._settings, self._active = precision.loss_scale, precision.dtype == "float16"
@@ -23,7 +23,7 @@ class LossScaler:
             self.scale, self._good_steps = state["scale"], state["good_steps"]
 
     def overflowed(self, norm: float) -> bool:
-        """At the minimum the scale is not to blame, and the norm is left to the clipping policy."""
+        """Whether the step overflowed. At the minimum scale, a non-finite norm is left to the clipping policy."""
         return self._active and not math.isfinite(norm) and self.scale > self._settings.minimum
 
     def update(self, norm: float) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The learning rate of each step, as a share of `optimizer.lr`."""
+"""Learning-rate schedules, which give each step's rate as a fraction of `optimizer.lr`."""
 
 import abc
 import math
@@ -9,14 +9,14 @@ from framework.settings import CountOrZero, Fraction
 
 @dataclass(frozen=True)
 class LrSchedule(abc.ABC):
-    """A linear warm-up, then a decay from the full rate to `final_fraction` of it."""
+    """A learning-rate schedule: a linear warm-up, then a decay from the full rate to `final_fraction` of it."""
 
     warmup_steps: CountOrZero | None
     warmup_fraction: Fraction
     final_fraction: Fraction
 
     def factor(self, step: int, total_steps: int) -> float:
-        """The first step is 1. The final rate is reached just after the last step, so that none is wasted."""
+        """Returns the factor for `step`, from 1. The decay ends just after the last step, so that none is wasted."""
         warmup = math.ceil(self.warmup_fraction * total_steps) if self.warmup_steps is None else self.warmup_steps
         if step <= warmup:
             return step / warmup
@@ -25,7 +25,7 @@ class LrSchedule(abc.ABC):
 
     @abc.abstractmethod
     def _remaining(self, progress: float) -> float:
-        """The share of the decay that is still to come."""
+        """Returns the fraction of the decay that is still to come."""
 
 
 class Constant(LrSchedule):

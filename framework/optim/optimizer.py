@@ -1,4 +1,4 @@
-"""Any `torch.optim` optimizer, driven by the leader's verdicts."""
+"""Wraps any `torch.optim` optimizer, to apply the leader's clipping decisions."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -15,6 +15,11 @@ from framework.settings import Component
 
 
 class OptimizerWrapper:
+    """Updates a rank's master weights with the configured optimizer.
+
+    Weights that learn locally (LU-LoRA) bypass it: they take plain steps of `local_lr` against their `grad`.
+    """
+
     def __init__(
         self,
         weights: Iterable[tuple[nn.Parameter, ParameterSpec]],
@@ -22,7 +27,6 @@ class OptimizerWrapper:
         local_lr: float = 0,
         step: optimizer_step.OptimizerStep = optimizer_step.reference,
     ) -> None:
-        """Those that learn locally have their direction in `grad`, and take plain steps of `local_lr` against it."""
         groups: dict[tuple[float, bool], list[nn.Parameter]] = {(1.0, True): [], (1.0, False): []}
         self._step = step
         self._local: dict[float, list[nn.Parameter]] = {}  # by their learning rate
@@ -43,7 +47,7 @@ class OptimizerWrapper:
         return float(self._optimizer.defaults["lr"])
 
     def apply(self, lr: float, divisor: float) -> None:
-        """Divides the gradients by `divisor`, updates the weights, and forgets the gradients."""
+        """Divides the gradients by `divisor`, updates the weights, and clears the gradients."""
         for group, ratio in zip(self._optimizer.param_groups, self._lr_ratios, strict=True):
             group["lr"] = lr * ratio
         self._step(self._optimizer, divisor)
@@ -56,7 +60,7 @@ class OptimizerWrapper:
         return self._optimizer.state.get(weight, {})
 
     def load_state(self, states: Mapping[nn.Parameter, dict[str, Any]]) -> None:
-        """The settings stay as they are. The optimizer knows on which device each tensor belongs."""
+        """Loads each parameter's optimizer state onto the right device. The hyperparameters stay as they are."""
         whole = self._optimizer.state_dict()
         whole["state"] = {index: states[weight] for index, weight in enumerate(self._weights) if states[weight]}
         self._optimizer.load_state_dict(whole)
@@ -68,7 +72,7 @@ class OptimizerWrapper:
 
 
 def check_optimizer(algorithm: Component, is_sharded: bool) -> None:
-    """Builds it for toy weights. It takes no step, which would initialise CUDA."""
+    """Validates the optimizer's config by building it for toy weights. It takes no step, which would start CUDA."""
     try:
         optimizer = OptimizerWrapper(
             [(nn.Parameter(torch.ones(shape)), ParameterSpec(shape)) for shape in ((2, 2), (2,))], algorithm
@@ -78,5 +82,5 @@ def check_optimizer(algorithm: Component, is_sharded: bool) -> None:
     if is_sharded and isinstance(optimizer._optimizer, torch.optim.Adafactor):
         raise UserError(
             f"optimizer._target_={algorithm['_target_']} works on whole matrices, and would learn something else "
-            "from their pieces. Set parallelism.tp=1 and parallelism.zero_stage=0."
+            "from their shards. Set parallelism.tp=1 and parallelism.zero_stage=0."
         )

@@ -1,1 +1,1 @@
-"""Plays a schedule: what a stage computes, how tensors travel, and the executor that joins the two."""
+"""Pipeline parallelism at run time: the stages, the channels between them, and the executor of a schedule."""

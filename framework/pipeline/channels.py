@@ -1,4 +1,4 @@
-"""The ways for a tensor to get from one stage to the next. A channel joins two ranks, in one direction."""
+"""Channels that carry hidden states and gradients between stages: within a rank, by p2p, or over the link."""
 
 from collections import deque
 from collections.abc import Callable
@@ -19,23 +19,23 @@ from framework.schedules import Transfer
 from framework.system.devices import to_device
 
 Arrival = Callable[[], Tensor]
-"""Waits for a tensor whose receive has been posted. To be called once."""
+"""A posted receive. Calling it, once, waits for the tensor."""
 
 
 class Channel(Protocol):
-    """Both ends see the transfers in the same order. Neither `send` nor `receive` waits for the other end."""
+    """Carries tensors one way between two ranks, which see the same order. `send` and `receive` do not block."""
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None: ...
 
     def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival: ...
 
     def flush(self) -> None:
-        """Waits until everything that was sent may be let go of."""
+        """Waits until the buffers of all sent tensors may be freed."""
         return
 
 
 class LocalChannel(Channel):
-    """Between two stages of one rank."""
+    """A channel between two stages of one rank."""
 
     def __init__(self) -> None:
         self._tensors: dict[Transfer, Tensor] = {}
@@ -48,9 +48,9 @@ class LocalChannel(Channel):
 
 
 class PeerChannel(Channel):
-    """Between two ranks of one site, which have `group` to themselves, since NCCL has no tags."""
+    """A p2p channel between two ranks of a site. It needs a `group` of its own, since NCCL has no tags."""
 
-    _SENDS_UNDER_WAY = 8
+    _MAX_PENDING_SENDS = 8
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
         self._group, self._device, self._dtype = group, device, dtype
@@ -58,7 +58,7 @@ class PeerChannel(Channel):
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
         self._sends.append(post(dist.isend, tensor.contiguous(), self._group))
-        if len(self._sends) > self._SENDS_UNDER_WAY:
+        if len(self._sends) > self._MAX_PENDING_SENDS:
             self._sends.popleft().wait()
 
     def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
@@ -77,7 +77,7 @@ class PeerChannel(Channel):
 
 
 class Endpoint(Protocol):
-    """A gateway, or what stands in for one."""
+    """One end of the link: the site's gateway, or a relay to it."""
 
     def send(self, frame: Frame, lane: Lane) -> None: ...
 
@@ -86,7 +86,7 @@ class Endpoint(Protocol):
 
 @dataclass(frozen=True)
 class LinkEncoding:
-    """What happens to a tensor on its way over the link."""
+    """How tensors are encoded for the link, and the device and dtype to which they are decoded."""
 
     device: torch.device
     dtype: torch.dtype
@@ -95,51 +95,47 @@ class LinkEncoding:
 
 
 class LinkChannel(Channel):
-    """Between the sites. It holds each frame against the one that is due, and trusts nothing else in it."""
+    """A channel between the sites. It checks each frame's header and shape against the transfer that it expects."""
 
     def __init__(self, endpoint: Endpoint, lane: Lane, replica: int, link_encoding: LinkEncoding) -> None:
-        self._endpoint, self._lane, self._replica, self._link_encoding = endpoint, lane, replica, link_encoding
-        self._due: deque[tuple[int, Transfer, tuple[int, ...]]] = deque()
+        self._endpoint, self._lane, self._replica, self._encoding = endpoint, lane, replica, link_encoding
+        self._expected: deque[tuple[int, Transfer, tuple[int, ...]]] = deque()
         self._arrived: dict[Transfer, Tensor] = {}
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
-        parts = self._link_encoding.codec.encode(self._link_encoding.noise.add_to(tensor))
-        self._endpoint.send(Frame(*self._heading(step, transfer), parts), self._lane)
+        tensors = self._encoding.codec.encode(self._encoding.noise.add_to(tensor))
+        self._endpoint.send(Frame(*self._header(step, transfer), tensors), self._lane)
 
     def receive(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> Arrival:
-        self._due.append((step, transfer, shape))
+        self._expected.append((step, transfer, shape))
 
         def arrival() -> Tensor:
             while transfer not in self._arrived:
-                self._take(*self._due.popleft())
+                self._receive_frame(*self._expected.popleft())
             return self._arrived.pop(transfer)
 
         return arrival
 
-    def _take(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> None:
-        frame, due, link_encoding = (
-            self._endpoint.receive(self._lane),
-            self._heading(step, transfer),
-            self._link_encoding,
-        )
-        if (frame.kind, frame.fields) != due:
-            raise LinkError(f"The link brought {(frame.kind, frame.fields)!s:.200} in place of {due}.")
-        parts = {name: to_device(part, link_encoding.device) for name, part in frame.tensors.items()}
+    def _receive_frame(self, step: int, transfer: Transfer, shape: tuple[int, ...]) -> None:
+        frame, expected, encoding = self._endpoint.receive(self._lane), self._header(step, transfer), self._encoding
+        if (frame.kind, frame.fields) != expected:
+            raise LinkError(f"The link delivered {(frame.kind, frame.fields)!s:.200} in place of {expected}.")
+        tensors = {name: to_device(sent, encoding.device) for name, sent in frame.tensors.items()}
         try:
-            tensor = link_encoding.codec.decode(parts, torch.empty(shape, dtype=link_encoding.dtype, device="meta"))
+            tensor = encoding.codec.decode(tensors, torch.empty(shape, dtype=encoding.dtype, device="meta"))
             if tensor.shape != shape:
-                raise ValueError(f"it comes to {list(tensor.shape)} in place of {list(shape)}")
-        except Exception as error:  # A user's codec may raise anything at what it did not expect.
-            raise LinkError(f"The frame {due} cannot be decoded: {error}.") from error
-        self._arrived[transfer] = tensor.to(link_encoding.dtype).contiguous()
+                raise ValueError(f"its shape is {list(tensor.shape)} in place of {list(shape)}")
+        except Exception as error:  # A user's codec may raise anything on unexpected input.
+            raise LinkError(f"The frame {expected} cannot be decoded: {error}.") from error
+        self._arrived[transfer] = tensor.to(encoding.dtype).contiguous()
 
-    def _heading(self, step: int, transfer: Transfer) -> tuple[str, dict[str, Any]]:
+    def _header(self, step: int, transfer: Transfer) -> tuple[str, dict[str, Any]]:
         fields = {"step": step, "replica": self._replica, "microbatch": transfer.microbatch, "stage": transfer.target}
         return "gradient" if transfer.is_gradient else "hidden", fields
 
 
 class SharedChannel(Channel):
-    """Lets a tensor cross once for a whole tensor-parallel `group`, of which only the first rank has the `channel`."""
+    """Sends a tensor once for a tensor-parallel `group`. The first rank has the `channel`, and broadcasts."""
 
     def __init__(
         self, channel: Channel | None, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype

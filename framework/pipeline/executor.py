@@ -1,4 +1,4 @@
-"""Plays any program. It knows no schedule, no model and no transport."""
+"""Executes a rank's program of actions, sends and receives. It knows no schedule, model or transport."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,22 +16,24 @@ from framework.schedules.spans import WAIT
 
 @dataclass(frozen=True)
 class Replica:
-    """A rank's part in one pipeline, for one round."""
+    """A rank's stages and channels in one data-parallel replica of the pipeline, for one round."""
 
     round: Round
     stages: Mapping[int, Stage]
     channels: Mapping[Lane, Channel]
-    """By the pipeline ranks that they join."""
+    """Keyed by the sending and the receiving pipeline rank."""
     arrivals: dict[Transfer, Arrival] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Executor:
+    """Executes a pipeline schedule on one rank."""
+
     topology: Topology
     hidden_size: int
 
     def execute(self, program: Program, replicas: Sequence[Replica], timer: SpanTimer) -> None:
-        """A rank that serves several replicas plays each action for all of them in turn."""
+        """Executes `program`. A rank that serves several replicas executes each action for all of them in turn."""
         for instruction, following in zip(program, [*program[1:], None], strict=True):
             for replica in replicas:
                 step = replica.round.step
@@ -40,7 +42,7 @@ class Executor:
                         shape = sum(replica.round.lengths[transfer.microbatch]), self.hidden_size
                         replica.arrivals[transfer] = self._channel(replica, transfer).receive(step, transfer, shape)
                     case Action() as action:
-                        output = self._act(action, replica, timer)
+                        output = self._execute_action(action, replica, timer)
                         if isinstance(following, Send):  # always right behind the action that made the tensor
                             assert output is not None
                             self._channel(replica, following.transfer).send(step, following.transfer, output)
@@ -48,7 +50,7 @@ class Executor:
             for channel in replica.channels.values():
                 channel.flush()
 
-    def _act(self, action: Action, replica: Replica, timer: SpanTimer) -> Tensor | None:
+    def _execute_action(self, action: Action, replica: Replica, timer: SpanTimer) -> Tensor | None:
         received = None
         if needed := self.topology.input_of(action):
             with timer.span(WAIT):

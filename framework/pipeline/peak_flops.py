@@ -1,4 +1,4 @@
-"""Measures the matrix-product peak of a device, in about a tenth of a second."""
+"""The peak FLOPs probe: it measures a device's matmul rate, in about a tenth of a second."""
 
 import time
 from collections.abc import Callable
@@ -8,11 +8,11 @@ import torch
 from framework.model.ops import linear
 
 _LONG_ENOUGH_S = 4e-3
-"""For one product, so that starting it counts for little."""
+"""A matmul that takes this long makes its launch overhead negligible."""
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """With as many threads as torch has been given. The matrix is random, as a GPU multiplies constant ones faster."""
+    """Measures FLOP/s with torch's current threads. The matrix is random, as a GPU multiplies constant ones faster."""
     generator = torch.Generator(device).manual_seed(0)
     for size in 128, 256, 512, 1024, 2048, 4096, 8192:
         matrix = torch.randn(size, size, generator=generator, device=device).to(dtype)
@@ -22,7 +22,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def fastest(work: Callable[..., torch.Tensor], *arguments: object) -> float:
-    """The seconds of the best of four tries."""
+    """Times four calls of `work`, and returns the seconds of the fastest."""
     times = []
     for _ in range(4):
         started = time.perf_counter()

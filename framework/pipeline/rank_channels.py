@@ -1,4 +1,4 @@
-"""Gives a rank its channels to all its neighbours."""
+"""Builds a rank's channels to the neighboring pipeline stages."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -21,12 +21,12 @@ from framework.pipeline.channels import (
 
 
 def incoming_lanes(placement: Placement, ranks: range) -> list[Lane]:
-    """The lanes that lead over the link to the site with these ranks."""
+    """Lists the lanes that lead over the link to the site with these ranks."""
     return [lane for _, _, lane in _crossings(placement, ranks)]
 
 
 def _crossings(placement: Placement, ranks: range) -> Iterator[tuple[int, Lane, Lane]]:
-    """For each of `incoming_lanes`: its replica, the pipeline ranks that it joins, and the lane itself."""
+    """Yields, for each incoming lane, its replica, the pipeline ranks that it joins, and the lane itself."""
     grid, topology = placement.grid, placement.topology
     for replica, (sender, receiver) in itertools.product(range(grid.replicas), topology.neighbours()):
         if topology.crosses_link(sender, receiver) and grid.server(receiver, replica) in ranks:
@@ -34,17 +34,18 @@ def _crossings(placement: Placement, ranks: range) -> Iterator[tuple[int, Lane, 
 
 
 class RankChannels:
+    """Builds and owns a rank's channels. All ranks of the site must create it; only the root has the `gateway`."""
+
     def __init__(
         self, placement: Placement, site: Site, tp: ProcessGroup, gateway: Gateway | None, link_encoding: LinkEncoding
     ) -> None:
-        """All ranks of the site take part. Only its root has the `gateway`."""
         grid, topology = placement.grid, placement.topology
         dtype = link_encoding.dtype
         here = grid.position(site.rank)
         self.by_replica: dict[int, dict[Lane, Channel]] = {
             replica: {(here.pp_rank, here.pp_rank): LocalChannel()} for replica in grid.served(site.rank)
         }
-        """For each replica that this rank serves, by the pipeline ranks that they join."""
+        """The channels of each replica that this rank serves, keyed by sending and receiving pipeline rank."""
         self._closers: list[Callable[[], None]] = [gateway.close] if gateway else []
 
         for ends in topology.neighbours():

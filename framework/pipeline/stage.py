@@ -1,4 +1,4 @@
-"""What one stage computes for each kind of action."""
+"""The forward and backward passes of one pipeline stage."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,27 +16,27 @@ from framework.system.devices import autocast, to_device
 
 @dataclass(frozen=True)
 class Round:
-    """The microbatches of one step, or of one round of an evaluation."""
+    """The microbatches of one training step, or of one pass of an evaluation through the pipeline."""
 
     step: int
     lengths: Sequence[Sequence[int]]
     data: Mapping[str, Tensor]
     """`tokens` and `targets`, on the CPU, with the microbatches end to end. The cloud has neither."""
     scale: float | None
-    """What the summed loss is multiplied by for its gradient. An evaluation has none."""
+    """The factor on the summed loss in the backward pass. An evaluation has none."""
     seed: int = 0
     loss_weights: LossWeights | None = None
     first: int = 0
     """The number of its first microbatch, among those of all replicas."""
     kv_cache: KVCache | None = None
-    """Only in generation, where the head chooses a token at each target's position."""
+    """Set only in generation, where the head chooses a token at each target's position."""
 
     @property
     def training(self) -> bool:
         return self.scale is not None
 
     def part(self, start: int, stop: int) -> "Round":
-        """With these microbatches only."""
+        """Returns the round with only the microbatches from `start` to `stop`."""
         first, last = (sum(map(sum, self.lengths[:end])) for end in (start, stop))
         data = {name: tensor[first:last] for name, tensor in self.data.items()}
         return replace(self, lengths=self.lengths[start:stop], data=data, first=self.first + start)
@@ -52,7 +52,7 @@ class _Graph:
 
 
 class Stage:
-    """Lives for one round."""
+    """Runs one pipeline stage's forward and backward passes for the microbatches of one round."""
 
     def __init__(self, model: RankModel, number: int, round: Round, device: torch.device) -> None:
         self._model, self._number, self._round, self._device = model, number, round, device
@@ -61,13 +61,13 @@ class Stage:
         self._graphs: dict[int, _Graph] = {}
         self._deferred: dict[int, Deferred] = {}
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
-        """Summed over the supervised tokens so far. It stays 0 without the head."""
+        """The loss, summed over the supervised tokens so far. It stays 0 in a stage without the head."""
         self.auxiliary = {name: self.loss.clone() for name in AUXILIARY_LOSSES}
-        """Summed over the tokens and the layers so far."""
+        """The auxiliary losses, summed over the tokens and the layers so far."""
         self.chosen: list[int] = []
 
     def execute(self, action: Action, received: Tensor | None) -> Tensor | None:
-        """Returns what the neighbouring stage is waiting for."""
+        """Executes one action, and returns the hidden states or the gradient for the neighboring stage."""
         microbatch, queue = action.microbatch, self._model.runtime.queue
         match action.kind:
             case Kind.FORWARD:
@@ -101,7 +101,7 @@ class Stage:
         return outputs.detach()
 
     def _head(self, hidden: Tensor, targets: Tensor, microbatch: Microbatch) -> tuple[Tensor, Tensor | None]:
-        """Gives the rows of `hidden` that have a target, and the gradient of the losses for those."""
+        """Computes the losses. Returns the rows of `hidden` that have a target, and the gradient for those rows."""
         head, depths = self._chunk.output_layer, len(hidden) // microbatch.tokens - 1
         ahead = torch.stack([microbatch.ahead(targets, depth, IGNORED) for depth in range(1 + depths)])
         supervised = ahead != IGNORED

@@ -1,4 +1,4 @@
-"""Times what a rank does, without making the host wait for a GPU."""
+"""Times a rank's actions and waits."""
 
 import time
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from framework.system.devices import synchronize
 
 
 class SpanTimer:
+    """Records spans of a rank's time. On a GPU it uses CUDA events, so that the host does not wait."""
+
     def __init__(self, rank: int, device: torch.device) -> None:
         self._rank, self._device, self._on_gpu = rank, device, device.type == "cuda"
         self._marks: list[tuple[str, Any, Any]] = []
@@ -23,7 +25,7 @@ class SpanTimer:
         self._marks.append((name, start, self._mark()))
 
     def spans(self) -> list[Span]:
-        """By this machine's wall clock. Only this waits for the device."""
+        """Returns the spans so far, on this machine's wall clock. Only this method synchronizes the device."""
         last = self._mark()
         synchronize(self._device)
         now = time.time()

@@ -1,4 +1,4 @@
-"""The charts of a comparison."""
+"""Draws the loss and clipping charts of a report."""
 
 import math
 import textwrap
@@ -13,7 +13,7 @@ from framework.system.terminal import printable
 
 
 def loss_chart(comparison: Comparison, file_format: str) -> bytes:
-    """All runs' training losses overlaid, beside their validation losses."""
+    """Draws all runs' training losses overlaid, beside their validation losses."""
     labels = [_shortened(label) for label in comparison.labels]
     columns = max(1, min(4, 130 // (max(map(len, labels)) + 8)))
     with figure(10, 3.4 + 0.19 * math.ceil(len(labels) / columns)) as drawn:
@@ -38,7 +38,7 @@ def loss_chart(comparison: Comparison, file_format: str) -> bytes:
 
 
 def clipping_chart(run: Run, label: str, file_format: str) -> bytes:
-    """One run's gradient norm, with the band between its moving mean and its threshold."""
+    """Draws one run's gradient norm, with the band between its moving mean and its threshold."""
     steps = [row for row in run.metrics if "train/tokens" in row]
 
     def column(name: str) -> list[float]:

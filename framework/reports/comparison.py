@@ -20,6 +20,8 @@ _UNSET = "-"
 
 @dataclass(frozen=True)
 class Run:
+    """One run's config, metrics and summary, as read from its folder."""
+
     folder: Path
     name: str
     choices: dict[str, str]
@@ -39,34 +41,36 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """By flat key. Callbacks only watch, so theirs are left out."""
+        """The config by flat key. Callbacks only watch, so their settings are left out."""
         return flatten({name: section for name, section in self.config.items() if name != "callbacks"})
 
     def series(self, metric: str) -> tuple[list[int], list[float]]:
-        """The steps that have a finite `metric`, and its values."""
+        """Returns the steps that have a finite `metric`, and its values."""
         rows = [row for row in self.metrics if row.get(metric) is not None]
         return [row["step"] for row in rows], [row[metric] for row in rows]
 
     def setting(self, key: str) -> str:
-        """A group's option, or a key's value as it would be typed."""
+        """Returns a config group's option, or a key's value as it would be typed."""
         value = self.choices.get(key, self.settings.get(key, _UNSET))
         return "null" if value is None else str(value).replace(", ", ",") if isinstance(value, list) else str(value)
 
     def owner(self, key: str) -> str | None:
-        """The option that brought `key` along, if it is a component's."""
+        """Returns the config group option that defines `key`, if the key is a component's."""
         return self.choices.get(key.rpartition(".")[0].replace(".", "/"))
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Several runs side by side: the settings in which they differ, and a table of their results."""
+
     runs: Sequence[Run]
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> "Comparison":
-        """Each path is a run folder, or has some below it."""
+        """Reads the runs at `paths`, each of which is a run folder or has some below it."""
         folders: dict[Path, Path] = {}
         for path in paths:
-            found = sorted((file.parent for file in path.rglob("run.json")), key=_naturally)
+            found = sorted((file.parent for file in path.rglob("run.json")), key=_natural_sort_key)
             if not found:
                 raise UserError(f"{path} is no run folder, and has none below it.")
             folders |= {folder.resolve(): folder for folder in found}
@@ -128,14 +132,14 @@ class Comparison:
 
     @property
     def endings(self) -> list[str]:
-        """Why runs stopped or failed."""
+        """The reasons why runs stopped or failed."""
         summaries = enumerate(run.summary for run in self.runs)
         return [
             f"Run {index} {summary['status']}: {summary['reason']}" for index, summary in summaries if summary["reason"]
         ]
 
     def _without_effect(self, key: str) -> str | None:
-        """Looks at the pairs of finished runs that differ in `key` alone."""
+        """Reports it if finished runs that differ in `key` alone have the same losses."""
         finished = [(index, run) for index, run in enumerate(self.runs) if run.summary["status"] == "finished"]
         others = [other for other in self.differences if other != key]
         pairs = [
@@ -157,6 +161,6 @@ def _losses(run: Run) -> list[tuple[Any, ...]]:
     return [(row.get("train/loss"), row.get("val/loss"), row.get("test/loss")) for row in run.metrics]
 
 
-def _naturally(path: Path) -> list[str]:
-    """A sweep's job 10 comes after its job 9."""
+def _natural_sort_key(path: Path) -> list[str]:
+    """Sorts a sweep's job 10 after its job 9."""
     return [name.zfill(9) if name.isdigit() else name for name in path.parts]

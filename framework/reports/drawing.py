@@ -1,4 +1,4 @@
-"""The look that all our pictures share."""
+"""The matplotlib style that all charts share."""
 
 import io
 import warnings
@@ -26,7 +26,7 @@ _STYLE: dict[Any, Any] = {
 
 @contextmanager
 def figure(width: float, height: float) -> Iterator[Figure]:
-    """Sizes are in inches. Draw and `render` inside the block."""
+    """Yields a figure in that style, of a size in inches. Draw and `render` it inside the block."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield Figure(figsize=(width, height), layout="constrained", facecolor="white")

@@ -1,4 +1,4 @@
-"""The picture of an audit."""
+"""Draws the chart of `horseshoe audit`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ def draw_leakage(
     names: Mapping[str, str],
     file: Path,
 ) -> None:
-    """`shares` are by the edge's first and last layers."""
+    """Draws the fraction of tokens that each attack recovers. `shares` is keyed by the edge's first and last layers."""
     cuts = [f"{first} + {last}" for first, last in shares]
     with figure(9, 3.6) as drawn:
         for axes, (title, attacks) in zip(drawn.subplots(1, 2, sharey=True), _PANELS.items(), strict=True):

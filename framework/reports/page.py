@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""Writes report.html: one file, with no script and nothing to fetch."""
 
 import base64
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Puts a comparison before the user: in the terminal, as a page, and in W&B."""
+"""Publishes a comparison of runs: in the terminal, as an HTML page, and in W&B."""
 
 import io
 from pathlib import Path
@@ -13,22 +13,22 @@ from framework.system.terminal import console, printable, short_path
 
 
 def publish(comparison: Comparison, page: Path, tracking: Tracking | None) -> None:
-    say = console().print
-    say(table(comparison.header, comparison.rows), "")
+    show = console().print
+    show(table(comparison.header, comparison.rows), "")
     for line in comparison.findings + comparison.endings:
-        say(printable(line), style="yellow")
+        show(printable(line), style="yellow")
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         write_page(comparison, page)
     except OSError as error:
         raise UserError(f"The report cannot be written to {page}: {error.strerror}.") from None
-    say(printable(f"Report      {short_path(page)}"))
-    if tracking and (where := _track(comparison, tracking, page.parent)):
-        say(printable(f"W&B         {where}"))
+    show(printable(f"Report      {short_path(page)}"))
+    if tracking and (where := _log_to_wandb(comparison, tracking, page.parent)):
+        show(printable(f"W&B         {where}"))
 
 
-def _track(comparison: Comparison, tracking: Tracking, folder: Path) -> str | None:
-    """The reasons for failures stay at home: an error message can quote a sample."""
+def _log_to_wandb(comparison: Comparison, tracking: Tracking, folder: Path) -> str | None:
+    """Logs the table and the charts, but not the reasons for failures: an error message can quote a sample."""
     import PIL.Image
     import wandb
 

@@ -11,28 +11,28 @@ from framework.layout.grid import Block
 from framework.layout.placement import Placement
 from framework.system.terminal import printable
 
-_FIGURE = re.compile(r"-|[-+]?\d[\d,.e+-]*( ?[A-Za-z%]{1,3})?")
+_NUMBER = re.compile(r"-|[-+]?\d[\d,.e+-]*( ?[A-Za-z%]{1,3})?")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """Columns of figures are set flush right."""
+    """Builds a table in which columns of numbers are right-aligned."""
     rows = list(rows)
     columns = [
         Column(
             Text(printable(name)),
-            justify="right" if all(_FIGURE.fullmatch(row[index]) for row in rows) else "left",
+            justify="right" if all(_NUMBER.fullmatch(row[index]) for row in rows) else "left",
             overflow="fold",
         )
         for index, name in enumerate(header)
     ]
-    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    built = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
-        made.add_row(*(Text(printable(cell)) for cell in row))
-    return made
+        built.add_row(*(Text(printable(cell)) for cell in row))
+    return built
 
 
 def placement_table(placement: Placement, more: Mapping[str, Sequence[str]]) -> Table:
-    """One row a pipeline rank. `more` has further columns."""
+    """Builds the table of what each pipeline rank holds. `more` has further columns."""
     grid = placement.grid
     if len(grid.ranks) > len(grid.blocks):
         more = {"split": [_split(block) for block in grid.blocks], **more}
@@ -60,7 +60,7 @@ def number(value: float | None, style: str) -> str:
 
 
 def amount(value: float, unit: str = "") -> str:
-    """Such as 135 M, or 1.25 GB."""
+    """Formats a quantity with a prefix, such as 135 M or 1.25 GB."""
     for factor, prefix in (1e12, "T"), (1e9, "G" if unit else "B"), (1e6, "M"), (1e3, "k"):
         if value >= 0.9995 * factor:
             return f"{value / factor:.3g} {prefix}{unit}"

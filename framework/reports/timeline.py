@@ -1,4 +1,4 @@
-"""Where a step's time went: as a picture, and as a trace for Perfetto."""
+"""Shows where a step's time went: as a chart, and as a trace for Perfetto."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from framework.reports.drawing import figure, render
 from framework.schedules import Kind
 from framework.schedules.spans import NORM, UPDATE, WAIT, Span
 
-_LOOKS = {
+_STYLES = {
     Kind.FORWARD: ("forward", "#2f6fb7"),
     Kind.BACKWARD: ("backward", "#c9600a"),
     Kind.INPUT_GRADIENT: ("input gradient", "#b58900"),
@@ -26,7 +26,7 @@ _WIDTH_INCHES = 11
 
 
 def draw_timeline(spans: Sequence[Span], placement: Placement, title: str, file: Path) -> None:
-    """One row a rank. A number is a microbatch, and a rank's later stages are drawn paler."""
+    """Draws spans with one row a rank. A number is a microbatch, and a rank's later stages are paler."""
     topology, grid, ranks = placement.topology, placement.grid, sorted({span.rank for span in spans})
     origin = min(span.start for span in spans)
     duration = max(span.end for span in spans) - origin
@@ -36,10 +36,10 @@ def draw_timeline(spans: Sequence[Span], placement: Placement, title: str, file:
         for row, rank in enumerate(ranks):
             stages, bars, colours = topology.stages_of(grid.position(rank).pp_rank), [], []
             for span in (span for span in spans if span.rank == rank):
-                start, width, action = ((span.start - origin) * scale, (span.end - span.start) * scale, span.action)
+                start, width, action = (span.start - origin) * scale, (span.end - span.start) * scale, span.action
                 paleness = 0.55 * stages.index(action.stage) / max(1, len(stages) - 1) if action else 0.0
                 bars.append((start, width))
-                colours.append(tuple(part + (1 - part) * paleness for part in to_rgb(_look(span)[1])))
+                colours.append(tuple(part + (1 - part) * paleness for part in to_rgb(_style(span)[1])))
                 label = str(action.microbatch) if action else ""
                 if label and width / scale / duration * _WIDTH_INCHES > 0.075 * len(label):
                     ink = "black" if paleness > 0.25 else "white"
@@ -51,10 +51,9 @@ def draw_timeline(spans: Sequence[Span], placement: Placement, title: str, file:
         axes.tick_params(axis="y", length=0)
         axes.spines["left"].set_visible(False)
 
-        seen = set(map(_look, spans))
-        handles = [
-            Patch(color=colour, label=name) for name, colour in dict.fromkeys(_LOOKS.values()) if (name, colour) in seen
-        ]
+        seen = set(map(_style, spans))
+        styles = [style for style in dict.fromkeys(_STYLES.values()) if style in seen]
+        handles = [Patch(color=colour, label=name) for name, colour in styles]
         if topology.stages > topology.ranks:
             handles.append(Patch(color="none", label="paler: a rank's later stage"))
         drawn.legend(handles=handles, loc="outside lower left", ncols=len(handles), handlelength=1)
@@ -62,7 +61,7 @@ def draw_timeline(spans: Sequence[Span], placement: Placement, title: str, file:
 
 
 def write_trace(steps: Mapping[int, Sequence[Span]], placement: Placement, file: Path) -> None:
-    """In the Trace Event format, with a process for each rank."""
+    """Writes spans in Chrome's Trace Event format, with a process for each rank."""
     origin = min(span.start for spans in steps.values() for span in spans)
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": rank + 1, "args": {"name": placement.grid.label(rank)}}
@@ -74,10 +73,11 @@ def write_trace(steps: Mapping[int, Sequence[Span]], placement: Placement, file:
             details = {"stage": action.stage, "microbatch": action.microbatch} if (action := span.action) else {}
             place = {"pid": span.rank + 1, "tid": span.rank + 1, "ts": start, "dur": end - start}
             events.append(
-                {"ph": "X", "name": span.name, "cat": _look(span)[0], **place, "args": {"step": step, **details}}
+                {"ph": "X", "name": span.name, "cat": _style(span)[0], **place, "args": {"step": step, **details}}
             )
     file.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
 
-def _look(span: Span) -> tuple[str, str]:
-    return _LOOKS[span.action.kind if span.action else span.name]
+def _style(span: Span) -> tuple[str, str]:
+    """Returns a span's legend label and color."""
+    return _STYLES[action.kind if (action := span.action) else span.name]

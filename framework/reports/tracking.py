@@ -13,6 +13,8 @@ from framework.system.terminal import print_problem, short_path
 
 @dataclass
 class Tracking:
+    """The settings of W&B, as in conf/callbacks/wandb.yaml."""
+
     project: Text
     entity: Text | None
     group: Text | None
@@ -32,7 +34,7 @@ class Tracking:
 
 
 def choose_mode(wanted: str) -> str:
-    """Online needs credentials. Unless we are told otherwise, W&B's own `WANDB_MODE` has its say."""
+    """Resolves the W&B mode. `auto` follows `WANDB_MODE`, and without credentials online becomes offline."""
     import wandb
 
     mode = wandb.setup(wandb.Settings(silent=True)).settings.mode if wanted == "auto" else wanted
@@ -44,7 +46,7 @@ def choose_mode(wanted: str) -> str:
 
 
 def start_run(tracking: Tracking, folder: Path, job_type: str, config: Mapping[str, Any], id: str | None = None) -> Any:
-    """With the `id` of an earlier run, it goes on with that."""
+    """Starts a W&B run, or resumes the one with this `id`. It logs offline if W&B cannot be reached."""
     import wandb
 
     os.environ["WANDB_SILENT"] = "true"
@@ -76,7 +78,7 @@ def start_run(tracking: Tracking, folder: Path, job_type: str, config: Mapping[s
 
 
 def end_run(run: Any, exit_code: int) -> str | None:
-    """Returns where to find the run, or how to upload it."""
+    """Finishes a W&B run, and returns where to find it or how to upload it."""
     import wandb
 
     if run.disabled:

@@ -1,4 +1,4 @@
-"""What a command tells the shell."""
+"""The exit codes of Horseshoe's commands."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ FINISHED, FAILED, MISTAKE, STOPPED = range(4)
 
 
 def of_status(status: str) -> int:
-    """A run that never came to an end counts as failed."""
+    """Maps a run's status to its exit code. A run that never ended counts as failed."""
     return {"finished": FINISHED, "stopped": STOPPED}.get(status, FAILED)
 
 
@@ -15,5 +15,5 @@ def of_signal(number: int) -> int:
 
 
 def worst(codes: Iterable[int]) -> int:
-    """Of several jobs: a failure before a mistake, and that before a stop."""
+    """Combines the exit codes of several jobs: a failure outranks a user's mistake, which outranks a stop."""
     return min(set(codes) - {FINISHED}, default=FINISHED)

@@ -1,4 +1,4 @@
-"""The files that every run leaves behind, whatever its callbacks."""
+"""The run folder: the files that every run writes, whatever its callbacks."""
 
 import fcntl
 import json
@@ -25,7 +25,7 @@ _SUPERSEDED = "metrics.superseded.jsonl"
 
 @dataclass(frozen=True)
 class Identity:
-    """What a run is called in W&B and in reports."""
+    """A run's name, id and origin, as run.json stores them and as W&B and the reports show them."""
 
     name: str
     sweep: str | None = None
@@ -34,11 +34,13 @@ class Identity:
     """The option of each group of components, such as `adaptive` for `optimizer/clip`."""
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     resumes: str | None = None
-    """The other run's folder, or its checkpoint, that this run went on from."""
+    """The other run's folder, or its checkpoint, from which this run resumed."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Reads and writes a run's config, metrics, summary and index of checkpoints."""
+
     path: Path
 
     @property
@@ -47,16 +49,16 @@ class RunFolder:
 
     @property
     def checkpoint_root(self) -> Path:
-        """Where its checkpoints go, unless the settings name another folder."""
+        """The run's checkpoint directory, unless the settings name another."""
         return self.path / "checkpoints"
 
     @contextmanager
     def claimed(self, identity: Identity, config: Mapping[str, Any], again: bool = False) -> Iterator[None]:
-        """Of two runs that want the same folder, only one gets it. A run that resumes in place claims it `again`."""
-        with ExitStack() as holding:
+        """Locks the folder for one run, and writes its config. A run that resumes in place claims it `again`."""
+        with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                file = holding.enter_context((self.path / "run.json").open("a" if again else "x"))
+                file = stack.enter_context((self.path / "run.json").open("a" if again else "x"))
                 _lock(file)
                 if not again:
                     print(_json({"format": FORMAT, **vars(identity)}, indent=2), end="", file=file, flush=True)
@@ -84,7 +86,7 @@ class RunFolder:
 
     def taken(self) -> UserError:
         return UserError(
-            f"{self.path} already holds a run. Set trainer.resume=auto to go on, or choose another hydra.run.dir."
+            f"{self.path} already holds a run. Set trainer.resume=auto to resume it, or choose another hydra.run.dir."
         )
 
     def identity(self) -> Identity:
@@ -99,7 +101,7 @@ class RunFolder:
         return yaml.safe_load((self.path / "config.yaml").read_bytes())
 
     def has_config(self, config: Mapping[str, Any]) -> bool:
-        """Whether these are its settings, however it was told to resume."""
+        """Whether `config` is the stored config, apart from `trainer.resume`."""
         return same_settings(self.config(), config)
 
     def write_ranks(self, ranks: Sequence[Mapping[str, Any]]) -> None:
@@ -110,16 +112,16 @@ class RunFolder:
             file.write(_json(metrics))
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The whole lines so far. A number that was not finite is `None`."""
+        """Reads the complete rows of metrics.jsonl. A number that was not finite is `None`."""
         return _lines(self.path / "metrics.jsonl")
 
     def furthest_step(self, ever: bool = False) -> int:
-        """That has a line, or -1. `ever` also counts steps that a resumed run went back on."""
+        """Returns the highest logged step, or -1. `ever` also counts the steps that a resumed run rolled back."""
         rows = self.metrics() + (_lines(self.path / _SUPERSEDED) if ever else [])
         return max((row["step"] for row in rows), default=-1)
 
     def rewind(self, step: int, past: "RunFolder") -> None:
-        """Makes the metrics those of `past` before `step`. Lines that are to be done again are set aside."""
+        """Replaces the metrics by those of `past` before `step`. Rows of steps to be repeated are set aside."""
         rows, own = [row for row in past.metrics() if row["step"] < step], self.metrics()
         if later := [row for row in own if row["step"] > step or not step]:
             with (self.path / _SUPERSEDED).open("a") as file:
@@ -131,13 +133,11 @@ class RunFolder:
         self._replace("checkpoints.json", _json(index, indent=2))
 
     def checkpoints(self) -> dict[str, Any]:
-        """Empty until a checkpoint has been whole on all sites."""
-        file = self.path / "checkpoints.json"
-        return json.loads(file.read_bytes()) if file.exists() else {}
+        """Reads the index of checkpoints, which is empty until one has been complete on all sites."""
+        return self._read_json("checkpoints.json", missing={})
 
     def samples(self) -> list[dict[str, str | None]]:
-        file = self.path / SAMPLES
-        return json.loads(file.read_bytes()) if file.exists() else []
+        return self._read_json(SAMPLES, missing=[])
 
     def forget_summary(self) -> None:
         (self.path / "summary.json").unlink(missing_ok=True)
@@ -148,21 +148,23 @@ class RunFolder:
         return summary
 
     def summary(self) -> dict[str, Any] | None:
-        file = self.path / "summary.json"
-        return json.loads(file.read_bytes()) if file.exists() else None
+        return self._read_json("summary.json", missing=None)
+
+    def _read_json(self, name: str, missing: Any) -> Any:
+        return json.loads(file.read_bytes()) if (file := self.path / name).exists() else missing
 
     def _replace(self, name: str, text: str) -> None:
         disk.write(self.path / name, text.encode())
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:
-    """A power cut can leave a line of zeros."""
+    """Reads a JSONL file, skipping the lines of zeros that a power cut can leave."""
     lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
     return [json.loads(line) for line in lines if b"\0" not in line]
 
 
 def _lock(file: IO[str]) -> None:
-    """For as long as it is open. Some network file systems have no locks, and go without."""
+    """Locks `file` for as long as it is open. Some network file systems have no locks, and go without."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -175,12 +177,12 @@ def _json(content: Any, indent: int | None = None) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """Replaces NaN and infinity, which JSON lacks, by `None`."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def rank_entry(site: str, rank: int, pid: int) -> dict[str, str | int]:
-    """Of a rank on this machine, for ranks.json."""
+    """Returns the entry in ranks.json of a rank on this machine."""
     return {"site": site, "rank": rank, "host": socket.gethostname(), "pid": pid}

@@ -1,4 +1,4 @@
-"""What the lines of metrics.jsonl come to."""
+"""Summarizes the rows of metrics.jsonl."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 
 def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns a run's summary statistics: counts of steps, the median speed, and the first and last metrics."""
     steps = [row for row in metrics if "train/tokens" in row]
     speeds = [row["perf/tokens_per_second"] for row in steps]
     return {
@@ -26,5 +27,5 @@ def was_clipped(row: Mapping[str, Any]) -> bool:
 
 
 def was_dropped(row: Mapping[str, Any]) -> bool:
-    """By the clipping policy, which never hears of an overflow of fp16."""
+    """Whether the clipping policy dropped the step. An fp16 overflow never reaches the policy, and does not count."""
     return bool(row["clip/zero_grad_flag"] and not row.get("precision/overflow"))

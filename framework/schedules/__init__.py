@@ -1,4 +1,4 @@
-"""Schedules as plain data, and the tools that check, simulate and plan them. Nothing here imports torch."""
+"""Pipeline schedules as plain data, and the tools that check, simulate and plan them. Nothing here imports torch."""
 
 from framework.schedules.actions import Action, Kind, Order, Topology, Transfer
 from framework.schedules.base import Schedule

@@ -1,4 +1,4 @@
-"""The vocabulary of a schedule: actions, and what each one waits for."""
+"""The types that describe a schedule: actions, the transfers between stages, and the stages' topology."""
 
 import enum
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Kind(enum.StrEnum):
+    """The kind of pass that an action computes."""
+
     FORWARD = "F"
     BACKWARD = "B"
     """The input gradient and the weight gradient in one go."""
@@ -33,11 +35,11 @@ class Action(NamedTuple):
 
 
 Order = Sequence[Sequence[Action]]
-"""Each rank's actions, in the order in which it plays them."""
+"""Each rank's actions, in the order in which it executes them."""
 
 
 class Transfer(NamedTuple):
-    """A tensor that one stage hands to its neighbour: hidden states upwards, their gradient downwards."""
+    """A tensor that a stage sends to its neighbor: hidden states to the next stage, their gradient to the previous."""
 
     source: int
     target: int
@@ -50,13 +52,13 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Topology:
-    """Where the stages are."""
+    """Maps stages to pipeline ranks, and actions to the transfers that they consume and produce."""
 
     stage_ranks: tuple[int, ...]
     has_link: bool = False
     """Whether rank 0 is the edge, and the link lies between it and all other ranks."""
     forward_only: int = 0
-    """So many first stages have no backward pass, and get no gradient: nothing in them would learn from it."""
+    """The number of leading stages that have no backward pass, since nothing in them learns from a gradient."""
 
     @cached_property
     def stages(self) -> int:
@@ -83,29 +85,29 @@ class Topology:
         return Transfer(action.stage, target, action.microbatch) if first <= target < self.stages else None
 
     def pruned(self, order: Order) -> Order:
-        """A schedule orders backward passes for all stages. This leaves out those of the `forward_only` ones."""
+        """Removes from `order` the backward passes of the `forward_only` stages, which a schedule also lists."""
         return [[a for a in actions if a.kind is Kind.FORWARD or a.stage >= self.forward_only] for actions in order]
 
     def ends(self, transfer: Transfer) -> tuple[int, int]:
-        """The sending and the receiving rank."""
+        """Returns the sending and the receiving rank of `transfer`."""
         return self.stage_ranks[transfer.source], self.stage_ranks[transfer.target]
 
     def crosses_link(self, sender: int, receiver: int) -> bool:
         return self.has_link and (sender == 0) != (receiver == 0)
 
     def neighbours(self) -> list[tuple[int, int]]:
-        """Every (sender, receiver) pair of different ranks that exchange tensors, in a fixed order."""
+        """Lists every (sender, receiver) pair of different ranks that exchange tensors, in a fixed order."""
         upwards = {pair for pair in zip(self.stage_ranks, self.stage_ranks[1:], strict=False) if len(set(pair)) > 1}
         return sorted(upwards | {(receiver, sender) for sender, receiver in upwards})
 
 
 def passes(kind: Kind, stage: int, microbatches: int) -> list[Action]:
-    """One stage's actions of one kind, in ascending order of microbatch."""
+    """Lists one stage's actions of one kind, in ascending order of microbatch."""
     return [Action(kind, stage, microbatch) for microbatch in range(microbatches)]
 
 
 def alternate(forwards: Sequence[Action], backwards: Sequence[Action], lead: int) -> list[Action]:
-    """One forward, one backward, with the first `lead` forwards ahead of the first backward."""
+    """Interleaves forwards and backwards as 1F1B does, after a warm-up of `lead` forwards."""
     actions = list(forwards[:lead])
     for index, backward in enumerate(backwards):
         actions += [backward, *forwards[lead + index : lead + index + 1]]
@@ -113,7 +115,7 @@ def alternate(forwards: Sequence[Action], backwards: Sequence[Action], lead: int
 
 
 def forward_only(topology: Topology, microbatches: int) -> Order:
-    """The order of an evaluation. Nothing is kept for a backward pass, so each stage runs ahead freely."""
+    """Returns the order of an evaluation. Nothing is kept for a backward pass, so each stage runs ahead freely."""
     return [
         [action for stage in topology.stages_of(rank) for action in passes(Kind.FORWARD, stage, microbatches)]
         for rank in range(topology.ranks)

@@ -12,20 +12,20 @@ _FORWARD_ONLY = ([Kind.FORWARD],)
 
 
 class ScheduleError(UserError):
-    """An order that cannot be played."""
+    """An order that cannot be executed."""
 
 
 def check(order: Order, topology: Topology, microbatches: int, *, training: bool = True) -> list[Program]:
-    """Returns the programs that play `order`, or raises a `ScheduleError` that names the faulty action."""
+    """Returns the programs that execute `order`, or raises a `ScheduleError` that names the faulty action."""
     _check_complete(order, topology, microbatches, training)
     programs = place_transfers(order, topology)
     stuck = []
     for rank, (actions, program) in enumerate(zip(order, programs, strict=True)):
-        timed_actions = sum(isinstance(instruction, Action) for instruction in program)
-        if timed_actions < len(actions):
-            needed = topology.input_of(actions[timed_actions])
+        executed = sum(isinstance(instruction, Action) for instruction in program)
+        if executed < len(actions):
+            needed = topology.input_of(actions[executed])
             assert needed is not None
-            stuck.append(f"rank {rank} waits at {actions[timed_actions]} for stage {needed.source}")
+            stuck.append(f"rank {rank} waits at {actions[executed]} for stage {needed.source}")
     if stuck:
         raise ScheduleError(f"The order deadlocks: {'; '.join(stuck)}.")
     check_programs(programs, topology)
@@ -33,7 +33,7 @@ def check(order: Order, topology: Topology, microbatches: int, *, training: bool
 
 
 def check_programs(programs: Sequence[Program], topology: Topology) -> None:
-    """Plays the programs under the strictest rules that NCCL can impose.
+    """Checks the programs for deadlock, under the strictest rules that NCCL can impose.
 
     Nothing is buffered, there are no tags, and a posted send or receive stalls its rank until the peer has
     reached the matching one. What ends under these rules also ends under gloo's and the link's.
@@ -69,9 +69,9 @@ def _check_complete(order: Order, topology: Topology, microbatches: int, trainin
         stages = topology.stages_of(rank)
         for action in actions:
             if action.stage not in stages:
-                raise ScheduleError(f"Rank {rank} is to play {action}, but it holds stages {stages}.")
+                raise ScheduleError(f"Rank {rank} is given {action}, but it holds stages {stages}.")
             if not 0 <= action.microbatch < microbatches:
-                raise ScheduleError(f"Rank {rank} is to play {action}, of only {microbatches} microbatches.")
+                raise ScheduleError(f"Rank {rank} is given {action}, but there are {microbatches} microbatches.")
             kinds[action.stage, action.microbatch].append(action.kind)
     for stage in range(topology.stages):
         allowed = _TRAINING if training and stage >= topology.forward_only else _FORWARD_ONLY
@@ -79,5 +79,5 @@ def _check_complete(order: Order, topology: Topology, microbatches: int, trainin
             if (found := kinds[stage, microbatch]) not in allowed:
                 needed = " or ".join(f"[{' '.join(sequence)}]" for sequence in allowed)
                 raise ScheduleError(
-                    f"Stage {stage} plays [{' '.join(found)}] on microbatch {microbatch}, but needs {needed}."
+                    f"Stage {stage} executes [{' '.join(found)}] on microbatch {microbatch}, but needs {needed}."
                 )

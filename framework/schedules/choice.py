@@ -1,4 +1,4 @@
-"""From the settings to a schedule, and to a count of microbatches that it takes."""
+"""Builds the configured schedule, and chooses a number of microbatches that it accepts."""
 
 import itertools
 import math
@@ -45,7 +45,7 @@ def check_microbatches(settings: ParallelismSettings, schedule: Schedule, batch_
 def count_microbatches(
     settings: ParallelismSettings, schedule: Schedule, samples: int, tokens: float, microbatch_tokens: int
 ) -> int:
-    """Of each replica, for a step of so many samples and tokens."""
+    """Returns the number of microbatches of each replica, for a step of so many samples and tokens."""
     if isinstance(settings.microbatches, int):
         return settings.microbatches
     samples, tokens = samples // settings.dp, tokens / settings.dp

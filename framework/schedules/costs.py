@@ -1,4 +1,4 @@
-"""What the simulator and the planner know about time."""
+"""The cost model of the schedule simulator and planner."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,25 +8,25 @@ from framework.schedules.actions import Action, Kind
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds that one microbatch takes, for each stage."""
+    """The seconds that each stage's passes take for one microbatch, and those of the link and the update."""
 
     forward: Sequence[float]
     input_gradient: Sequence[float]
     weight_gradient: Sequence[float]
     link_delay: float = 0.0
-    """One way. Any number of tensors can be under way at once."""
+    """The link's one-way latency. Any number of tensors can be in transit at once."""
     link_transfer: float = 0.0
     """How long one tensor occupies its direction of the link."""
     update: float = 0.0
-    """From the last rank's last action to the end of the step: the norm and the optimizer."""
+    """The time from the last rank's last action to the end of the step: the norm and the optimizer."""
 
     @classmethod
     def from_forward(cls, forward: Sequence[float], link_delay: float = 0.0) -> "Costs":
-        """The textbook's costs: either half of a backward pass takes as long as the forward pass."""
+        """Builds textbook costs, in which either half of a backward pass takes as long as the forward pass."""
         return cls(forward, forward, forward, link_delay)
 
     def times(self, factor: float | Sequence[float]) -> "Costs":
-        """With the stages' work scaled, all alike or each by its own factor, and nothing else."""
+        """Scales the stages' costs, all alike or each by its own factor. The link and the update stay as they are."""
         factors = factor if isinstance(factor, Sequence) else [factor] * len(self.forward)
         forward, input_gradient, weight_gradient = (
             [cost * factor for cost, factor in zip(costs, factors, strict=True)]

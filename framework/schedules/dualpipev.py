@@ -1,3 +1,5 @@
+"""The DualPipeV schedule."""
+
 from collections import Counter, deque
 from collections.abc import Sequence
 

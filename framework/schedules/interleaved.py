@@ -1,3 +1,5 @@
+"""The interleaved 1F1B schedule: Megatron's virtual pipeline parallelism."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,7 +33,7 @@ class Interleaved(Schedule):
         return order
 
     def _in_rounds(self, kind: Kind, stages: Sequence[int], microbatches: int) -> list[Action]:
-        """A round takes `pp` microbatches through each of the stages in turn."""
+        """Lists actions in rounds, each of which takes `pp` microbatches through the stages in turn."""
         return [
             Action(kind, stage, first + offset)
             for first in range(0, microbatches, self.pp)

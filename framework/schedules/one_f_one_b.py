@@ -1,10 +1,12 @@
+"""The 1F1B schedule, and its special case without a pipeline."""
+
 from framework.schedules.actions import Kind, Order, alternate, passes
 from framework.schedules.base import Schedule
 from framework.schedules.costs import Costs
 
 
 class OneFOneB(Schedule):
-    """One stage a rank. Each rank fills the pipeline behind it, then alternates backward and forward."""
+    """1F1B with one stage a rank: each rank fills the pipeline behind it, then alternates backward and forward."""
 
     def order(self, microbatches: int, costs: Costs) -> Order:
         return [
@@ -18,7 +20,7 @@ class OneFOneB(Schedule):
 
 
 class Single(OneFOneB):
-    """The whole model in one process."""
+    """The schedule without pipeline parallelism: one stage holds the whole model."""
 
     def __init__(self, pp: int) -> None:
         if pp != 1:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from framework.schedules.actions import Action, Kind, Order, Topology
 from framework.schedules.costs import Costs
-from framework.schedules.simulator import Simulation, peak_held, play, simulate
+from framework.schedules.simulator import Simulation, peak_held, run_simulation, simulate
 
 _GOOD_ENOUGH = 1.01
 """One more microbatch in flight is not worth its memory for less than 1% of the step time."""
 
-Urgency = Callable[[Action], tuple[int, ...]]
+Priority = Callable[[Action], tuple[int, ...]]
 
 
 def _backwards_first(action: Action) -> tuple[int, ...]:
@@ -26,11 +26,11 @@ def _oldest_first(action: Action) -> tuple[int, ...]:
     return can_wait, action.stage > 0, action.microbatch
 
 
-_URGENCIES = _backwards_first, _oldest_first  # Neither wins for all costs.
+_PRIORITIES = _backwards_first, _oldest_first  # Neither wins for all costs.
 
 
 def plan_order(topology: Topology, microbatches: int, costs: Costs, max_in_flight: int | None, rival: Order) -> Order:
-    """The order with the fewest microbatches in flight that is about as fast as any.
+    """Plans the order with the fewest microbatches in flight that is about as fast as any.
 
     It is never slower in simulation than `rival`, unless that has more in flight than `max_in_flight`.
     """
@@ -38,8 +38,8 @@ def plan_order(topology: Topology, microbatches: int, costs: Costs, max_in_fligh
 
     @functools.cache
     def best(limit: int) -> Simulation:
-        attempts = (play(_Greedy(topology, microbatches, limit, rule), topology, costs) for rule in _URGENCIES)
-        return min(attempts, key=lambda simulation: simulation.step_seconds)
+        tries = (run_simulation(_Greedy(topology, microbatches, limit, rule), topology, costs) for rule in _PRIORITIES)
+        return min(tries, key=lambda simulation: simulation.step_seconds)
 
     target = best(most).step_seconds * _GOOD_ENOUGH
     if in_flight(rival, topology) <= most:
@@ -53,7 +53,7 @@ def plan_order(topology: Topology, microbatches: int, costs: Costs, max_in_fligh
 
 
 def in_flight(order: Order, topology: Topology) -> int:
-    """The most microbatches that any one stage holds at once."""
+    """Returns the most microbatches that any one stage holds at once."""
     ones = [1] * topology.stages
     return max(
         int(peak_held((action for action in order[rank] if action.stage == stage), ones, ones))
@@ -62,16 +62,16 @@ def in_flight(order: Order, topology: Topology) -> int:
 
 
 class _Greedy:
-    """Each stage takes its microbatches in ascending order, so the plan changes no bit of the result."""
+    """A greedy `Chooser`. Each stage takes its microbatches in ascending order, so no plan changes the result."""
 
-    def __init__(self, topology: Topology, microbatches: int, limit: int, urgency: Urgency) -> None:
+    def __init__(self, topology: Topology, microbatches: int, limit: int, priority: Priority) -> None:
         self._stages = [topology.stages_of(rank) for rank in range(topology.ranks)]
-        self._microbatches, self._limit, self._urgency = microbatches, limit, urgency
+        self._microbatches, self._limit, self._priority = microbatches, limit, priority
         self._taken: Counter[tuple[Kind, int]] = Counter()
 
     def __call__(self, rank: int, has_input: Callable[[Action], bool]) -> Action | None:
         ready = [action for stage in self._stages[rank] for action in self._next(stage) if has_input(action)]
-        action = min(ready, key=self._urgency, default=None)
+        action = min(ready, key=self._priority, default=None)
         if action:
             self._taken[action.kind, action.stage] += 1
         return action

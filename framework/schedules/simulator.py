@@ -1,4 +1,4 @@
-"""Plays actions against a clock, with no model and no ranks."""
+"""A discrete-event simulator of pipeline schedules. It needs no model and no ranks."""
 
 import heapq
 from collections import deque
@@ -19,10 +19,12 @@ class TimedAction(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
+    """The simulated timeline of one step."""
+
     topology: Topology
     costs: Costs
     timed_actions: list[TimedAction]
-    """In the order in which the actions end, so that each comes after all that it waits for."""
+    """The actions in the order in which they end, so that each comes after all that it waits for."""
 
     @property
     def order(self) -> Order:
@@ -30,7 +32,7 @@ class Simulation:
 
     @property
     def step_seconds(self) -> float:
-        """The leader decides once every rank has reported, and the cloud's report crosses the link."""
+        """The step's duration. The leader waits for every rank's report, and the cloud's crosses the link."""
         reports = (p.end + self.costs.link_delay * self.topology.crosses_link(p.rank, 0) for p in self.timed_actions)
         return max(reports) + self.costs.update
 
@@ -38,12 +40,9 @@ class Simulation:
         busy = sum(p.end - p.start for p in self.timed_actions if p.rank == rank) + self.costs.update
         return 1 - busy / self.step_seconds
 
-    def peak_activations(self, rank: int, sizes: Sequence[float], deferred: Sequence[float]) -> float:
-        return peak_held((p.action for p in self.timed_actions if p.rank == rank), sizes, deferred)
-
 
 def peak_held(actions: Iterable[Action], sizes: Sequence[float], deferred: Sequence[float]) -> float:
-    """A microbatch takes `sizes[stage]` until its backward pass, and then `deferred[stage]` if some of that waits."""
+    """Returns peak activation memory. A microbatch holds `sizes[stage]`, then `deferred[stage]` from I to W."""
     held = peak = 0.0
     for kind, stage, _ in actions:
         held += {
@@ -57,21 +56,21 @@ def peak_held(actions: Iterable[Action], sizes: Sequence[float], deferred: Seque
 
 
 Chooser = Callable[[int, Callable[[Action], bool]], Action | None]
-"""Takes an idle rank and a test of whether an action's input has arrived. Gives the action to start."""
+"""Chooses an idle rank's next action, given a test of whether an action's input has arrived."""
 
 
 def simulate(order: Order, topology: Topology, costs: Costs) -> Simulation:
-    """Plays `order` as far as it goes: a deadlock leaves the result short of some actions."""
+    """Simulates `order` as far as it gets: after a deadlock, the result lacks some actions."""
     waiting = [deque(actions) for actions in order]
 
     def next_in_line(rank: int, has_input: Callable[[Action], bool]) -> Action | None:
         return waiting[rank].popleft() if waiting[rank] and has_input(waiting[rank][0]) else None
 
-    return play(next_in_line, topology, costs)
+    return run_simulation(next_in_line, topology, costs)
 
 
-def play(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
-    """Runs the clock until no rank has anything left that it can start."""
+def run_simulation(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
+    """Advances the clock, starting the actions that `choose` picks, until no rank can start any more."""
     events: list[tuple[float, int, TimedAction | Transfer]] = []  # an action ends, or a tensor arrives
     arrived: set[Transfer | None] = {None}
     wire_free = {True: 0.0, False: 0.0}  # by direction
@@ -79,7 +78,7 @@ def play(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
     timed_actions: list[TimedAction] = []
     now, serial = 0.0, 0
 
-    def expect(time: float, event: TimedAction | Transfer) -> None:
+    def enqueue(time: float, event: TimedAction | Transfer) -> None:
         nonlocal serial
         serial += 1
         heapq.heappush(events, (time, serial, event))
@@ -96,7 +95,7 @@ def play(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
         for rank in sorted(woken & idle):
             if action := choose(rank, lambda action: topology.input_of(action) in arrived):
                 idle.remove(rank)
-                expect(end := now + costs.of(action), TimedAction(rank, action, now, end))
+                enqueue(end := now + costs.of(action), TimedAction(rank, action, now, end))
         if not events:
             return Simulation(topology, costs, timed_actions)
         now, woken = events[0][0], set()
@@ -110,4 +109,4 @@ def play(choose: Chooser, topology: Topology, costs: Costs) -> Simulation:
             idle.add(event.rank)
             woken.add(event.rank)
             if transfer := topology.output_of(event.action):
-                expect(arrival(transfer), transfer)
+                enqueue(arrival(transfer), transfer)

@@ -1,19 +1,21 @@
-"""Stretches of a rank's time, simulated or measured."""
+"""Spans of a rank's time, simulated or measured, from which timelines and costs are made."""
 
 from typing import NamedTuple
 
 from framework.schedules.actions import Action
 
 WAIT = "wait"
-"""For a tensor from another rank."""
+"""The name of a span in which a rank waits for a tensor from another."""
 NORM = "norm"
 UPDATE = "update"
 
 
 class Span(NamedTuple):
+    """An interval, in seconds, that a rank spent on one action, on waiting, on the norm or on the update."""
+
     rank: int
     name: str
-    """An action, or one of the names above."""
+    """`str(action)`, or one of the names above. Checkpoints store spans with their names in this form."""
     start: float
     end: float
 

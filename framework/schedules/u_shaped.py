@@ -1,3 +1,5 @@
+"""The U-shaped schedule of LDT, layerwise disaggregated training."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +13,7 @@ from framework.settings import Count
 
 @dataclass(init=False)
 class UShaped(Schedule):
-    """The edge, rank 0, holds the first and the last stage. Each cloud rank holds one stage between them."""
+    """LDT's schedule: the edge, rank 0, holds the first and the last stage, and each cloud rank one in between."""
 
     has_link = True
     planned: bool
@@ -37,7 +39,7 @@ class UShaped(Schedule):
         return plan_order(self.topology, microbatches, costs, self.max_in_flight, rival=fixed)
 
     def _fixed_order(self, microbatches: int) -> Order:
-        """MindSpeed-LLM's published order, which takes no account of the link's delay."""
+        """Returns MindSpeed-LLM's published order, which takes no account of the link's delay."""
         forward = [passes(Kind.FORWARD, stage, microbatches) for stage in range(self.pp + 1)]
         backward = [passes(Kind.BACKWARD, stage, microbatches) for stage in range(self.pp + 1)]
         lead = self.pp + 1

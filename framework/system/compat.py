@@ -1,4 +1,4 @@
-"""What differs between the versions of torch that Horseshoe supports, 2.11 to 2.14."""
+"""Shims for the differences between the supported versions of torch, 2.11 to 2.14."""
 
 from typing import Any
 
@@ -10,6 +10,6 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 
 
 def fsdp_param_groups(unit: Any) -> list[Any]:
-    """The private state of an FSDP2 unit's parameters. Torch 2.11 has one group a unit, and later versions a list."""
+    """Returns an FSDP2 unit's private parameter groups. Torch 2.11 has one group a unit, and later versions a list."""
     state = unit._get_fsdp_state()
     return state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]

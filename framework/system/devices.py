@@ -1,4 +1,4 @@
-"""What differs between a GPU and a CPU: copies, waits, autocast and memory."""
+"""Helpers that hide the differences between a GPU and a CPU: copies, synchronization, autocast and memory."""
 
 import contextlib
 import socket
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
-    """Copies from the host without waiting for the device, as a plain `to` would."""
+    """Copies host data to `device` without the synchronization of a plain `to`."""
     tensor = torch.as_tensor(values)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
@@ -31,13 +31,13 @@ def synchronize(device: torch.device, poll_s: float = 1e-4) -> None:
 
 
 class SideStream:
-    """Reads the device's tensors while its default stream is stuck, as it is in a collective with a dead peer."""
+    """A second CUDA stream, to read tensors while the default one is stuck in a collective with a dead peer."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def catch_up(self) -> None:
-        """Work on this stream will see the results of all that is queued so far, and wait for nothing later."""
+        """Makes this stream wait for all work that is queued so far, and for nothing later."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.default_stream(self._stream.device))
 
@@ -46,7 +46,7 @@ class SideStream:
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    """`torch.autocast`, turned off for fp32 and for `None`. The meta device has none."""
+    """Returns `torch.autocast`, turned off for fp32 and for `None`. The meta device has none."""
     if device.type == "meta":
         return contextlib.nullcontext()
     return (
@@ -61,12 +61,12 @@ def is_gpu_with_bf16(device: torch.device) -> bool:
 
 
 def gpu_bytes(device: torch.device) -> int:
-    """The size of its memory, or 0 if it is no GPU."""
+    """Returns the size of a GPU's memory, or 0 for any other device."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
 
 def memory_id(device: torch.device) -> str:
-    """A name that is equal for the ranks that draw on the same memory."""
+    """Returns an id that is equal for the ranks that allocate from the same memory."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
 
 

@@ -1,11 +1,11 @@
-"""Writing that survives a crash or a power cut."""
+"""File writes that survive a crash or a power cut."""
 
 import os
 from pathlib import Path
 
 
 def write(file: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, and never a part."""
+    """Writes a file atomically: a reader sees the old content or the new, and never half of it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.partial")
     partial.write_bytes(content)

@@ -1,4 +1,4 @@
-"""Printing, such that users' text stays text."""
+"""Terminal output in which users' text is never read as markup or as control codes."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It reads no markup, and wraps no line, so that paths and commands can be copied."""
+    """Returns a rich console that reads no markup and wraps no line, so that paths and commands can be copied."""
     created = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not created.is_terminal:
         created.width = 200
@@ -17,7 +17,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: object) -> str:
-    """With control characters spelled out, so that they cannot steer the terminal."""
+    """Escapes the control characters in `text`, so that they cannot steer the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 

@@ -17,7 +17,7 @@ FORMAT_1 = Path(__file__).parent / "format1"
 """Run folders that every later version must open. They are never written again."""
 
 
-def test_export_joins_the_sites_parts_shard_by_shard(train, tmp_path):
+def test_export_merges_the_shard_files_of_both_sites(train, tmp_path):
     run = train(
         *("parallelism=ldt", "parallelism.tp=2", "parallelism.dp=2", "parallelism.zero_stage=3"),
         *(

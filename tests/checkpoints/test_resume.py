@@ -47,7 +47,7 @@ def sizes(text):
     ids=["ldt", "tp", "fp16"],
 )
 def test_a_resumed_run_is_bit_identical(train, settings, capfd):
-    """It resumes within the clipping's warm-up, with dropout, and goes on past the end of an epoch."""
+    """It resumes within the clipping's warm-up, with dropout, and continues past the end of an epoch."""
     common = [*settings, "trainer.steps=10", SAVING, *callback("Tally")]
     common += ["model.architecture.hidden_dropout=0.1", "model.architecture.attention_dropout=0.2"]
     common += ["model.architecture.num_layers=3", "callbacks.checkpoint.every=3", "callbacks.checkpoint.keep=null"]
@@ -104,7 +104,7 @@ def test_a_crashed_job_repeats_its_command(train, tmp_path, capfd):
     assert (run.path / "ranks.json").read_text() == before
 
 
-def test_another_folder_goes_on_with_the_wandb_run_and_a_chosen_checkpoint_forks_it(train):
+def test_another_folder_continues_the_wandb_run_and_a_chosen_checkpoint_forks_it(train):
     common = "callbacks=[wandb,checkpoint]", "optimizer/lr_schedule=constant"
     first = train(*common)
     own_files = (file for file in first.path.rglob("*") if file.is_file() and not file.is_symlink())
@@ -136,7 +136,7 @@ def test_what_cannot_be_applied_is_refused_before_launch(train, tmp_path):
         train(f"trainer.resume={train().path}")
 
 
-def test_a_damaged_checkpoint_is_named_and_passed_over(train, capfd):
+def test_a_damaged_checkpoint_is_named_and_skipped(train, capfd):
     common = "parallelism=ldt", "callbacks=[checkpoint]", "callbacks.checkpoint.every=1", "callbacks.checkpoint.keep=9"
     run = train(*common, "trainer.steps=6")
     expected = numbers(run)
@@ -158,7 +158,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(train, capfd):
     out, err = capfd.readouterr()
     assert "Resume after step 1" in out
     assert all(str(file) in err for file in damaged)
-    assert "step-000002 is passed over" in err
+    assert "step-000002 is skipped" in err
     assert numbers(run) == expected
 
     for file in run.path.glob("checkpoints/step-*/cloud/*.safetensors"):
@@ -197,22 +197,22 @@ def test_each_site_has_its_own_folder_and_the_edge_can_replace_the_clouds(train,
     common = [*oracle.overrides(models["tied"], uneven)[:-1], SAVING, *sizes("=ldt pp=3"), "trainer.resume=auto"]
     common += [f"trainer.checkpoint_dir={tmp_path}/home", f"trainer.cloud_checkpoint_dir={tmp_path}/rented"]
 
-    def parts(where):
+    def shard_files(where):
         return sorted("/".join(file.parts[-3:]) for file in (tmp_path / where).rglob("*.safetensors"))
 
     run = train(*common, *callback("StopAt", step=1))
-    assert parts("home") == ["step-000001/edge/rank-0.safetensors"]
-    assert parts("rented") == [f"step-000001/cloud/rank-{rank}.safetensors" for rank in (1, 2)]
+    assert shard_files("home") == ["step-000001/edge/rank-0.safetensors"]
+    assert shard_files("rented") == [f"step-000001/cloud/rank-{rank}.safetensors" for rank in (1, 2)]
     assert not (run.path / "checkpoints").exists()
 
     train(*common, *callback("StopAt", step=3), "callbacks.checkpoint.copy_cloud=true", folder=run)
     shutil.rmtree(tmp_path / "rented")
     oracle.assert_invariant(train(*common, folder=run), oracle.fine_tune(models["tied"], uneven))
     assert run.metrics()[4]["step"] == 4
-    assert not (run.path / "metrics.superseded.jsonl").exists()  # It went on from step 3.
+    assert not (run.path / "metrics.superseded.jsonl").exists()  # It resumed from step 3.
 
 
-def test_a_run_that_dies_before_its_first_checkpoint_remembers_what_it_went_on_from(train, capfd):
+def test_a_run_that_dies_before_its_first_checkpoint_remembers_what_it_resumed_from(train, capfd):
     first = train("callbacks=[checkpoint]")
     with pytest.raises(RunFailed):
         train("trainer.steps=4", f"trainer.resume={first.path}", *callback("Raise", step=3))
@@ -239,7 +239,7 @@ def test_a_stop_holds_until_a_setting_changes(train):
     assert "not finite" in stopped["reason"]
     assert train(*common, "optimizer.clip.patience=1", folder=run).summary() == stopped
     assert train(*common, "optimizer.clip.patience=2", folder=run).summary()["steps"] == stopped["steps"] + 1
-    assert "NaN" not in next(run.path.glob("checkpoints/*/*/trainer.json")).read_text()  # which is no JSON
+    assert "NaN" not in next(run.path.glob("checkpoints/*/*/trainer.json")).read_text()  # which is not JSON
 
 
 def test_a_folder_that_cannot_be_written_is_found_before_the_first_step(train, tmp_path):

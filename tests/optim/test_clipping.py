@@ -32,7 +32,7 @@ def replaced(by_step):
     return [by_step.get(step, norm) for step, norm in enumerate(HEALTHY, start=1)]
 
 
-def verdict(info):
+def decision(info):
     return "dropped" if info.zero_grad_flag else "clipped" if info.clip_coef > 1 else "kept"
 
 
@@ -42,26 +42,26 @@ def statistics(info):
 
 class TestAdaptive:
     def test_leaves_a_healthy_run_alone(self):
-        verdicts = list(map(verdict, decide("adaptive", HEALTHY)))
-        assert "dropped" not in verdicts
-        assert verdicts[WARMUP:].count("clipped") <= 0.02 * len(verdicts[WARMUP:])
+        decisions = list(map(decision, decide("adaptive", HEALTHY)))
+        assert "dropped" not in decisions
+        assert decisions[WARMUP:].count("clipped") <= 0.02 * len(decisions[WARMUP:])
 
     def test_catches_corrupted_steps_and_recovers(self):
         healthy, corrupted = decide("adaptive", HEALTHY), decide("adaptive", replaced(CORRUPTED))
         for step in CORRUPTED:
-            assert verdict(corrupted[step - 1]) != "kept"
+            assert decision(corrupted[step - 1]) != "kept"
             later = min(step + 10, len(HEALTHY)) - 1
             assert corrupted[later].max_norm == pytest.approx(healthy[later].max_norm, rel=0.15)
 
     @pytest.mark.parametrize("scale", [1e-3, 1e3])
-    def test_is_free_of_scale(self, scale):
+    def test_is_scale_invariant(self, scale):
         norms = replaced(CORRUPTED | {3: 90.0})
-        expected = list(map(verdict, decide("adaptive", norms)))
+        expected = list(map(decision, decide("adaptive", norms)))
         assert set(expected) == {"kept", "clipped", "dropped"}
-        assert list(map(verdict, decide("adaptive", [norm * scale for norm in norms]))) == expected
+        assert list(map(decision, decide("adaptive", [norm * scale for norm in norms]))) == expected
 
-    def test_follows_norms_that_double_for_good(self):
-        late = list(map(verdict, decide("adaptive", HEALTHY[:59] + [2 * norm for norm in HEALTHY[59:]])))[90:]
+    def test_follows_norms_that_double_permanently(self):
+        late = list(map(decision, decide("adaptive", HEALTHY[:59] + [2 * norm for norm in HEALTHY[59:]])))[90:]
         assert late.count("kept") >= 0.9 * len(late)
 
     @pytest.mark.parametrize("start", range(WARMUP, 110))
@@ -94,7 +94,7 @@ class TestAdaptive:
     @pytest.mark.parametrize("step", range(1, WARMUP + 1))
     def test_a_spike_during_warm_up_does_not_blind_it(self, step, spike):
         infos = decide("adaptive", replaced(CORRUPTED | {step: spike}))
-        assert all(verdict(infos[corrupted - 1]) != "kept" for corrupted in CORRUPTED)
+        assert all(decision(infos[corrupted - 1]) != "kept" for corrupted in CORRUPTED)
 
     def test_the_decay_shows_from_the_second_step_after_warm_up(self):
         runs = [decide("adaptive", HEALTHY, ema_decay=decay) for decay in (0.9, 0.99, 0.999)]
@@ -112,7 +112,7 @@ def test_reference_gives_the_numbers_of_the_original(case):
 
 def test_reference_stops_a_healthy_run_and_points_to_adaptive():
     reference = policy("reference")
-    assert [verdict(reference.decide(norm)) for norm in HEALTHY[:2]] == ["kept", "dropped"]
+    assert [decision(reference.decide(norm)) for norm in HEALTHY[:2]] == ["kept", "dropped"]
     assert "any norm over 5 extreme" in reference.stop_reason()
     assert "optimizer/clip=adaptive" in reference.stop_reason()
 

@@ -1,4 +1,4 @@
-"""The settings that exist to save memory do. These are counts of the tensors' bytes, and the same on any machine."""
+"""ZeRO, tensor parallelism and recomputation save memory. The tests count tensors' bytes, alike on any machine."""
 
 import json
 
@@ -15,11 +15,11 @@ def test_each_zero_stage_holds_less_also_with_deferred_weight_gradients(train, t
         return json.loads((tmp_path / "bytes").read_text())[0]
 
     whole, *sharded = map(held, range(4))
-    table, matrix = 4 * 264 * 64, 4 * 256 * 64
-    weights = table + 4 * (8 * (64 * (128 + 64 + 256 + 128) + 128) + 64)
-    # Stages 1 and 2 have a shard of the weights beside the whole. The table's gradient stays whole, and one matrix
+    embedding, matrix = 4 * 264 * 64, 4 * 256 * 64
+    weights = embedding + 4 * (8 * (64 * (128 + 64 + 256 + 128) + 128) + 64)
+    # Stages 1 and 2 have a shard of the weights beside the whole. The embedding's gradient stays whole, and one matrix
     # may have been fetched ahead.
-    savings = [weights / 2, weights - table / 2, 2 * weights - table / 2]
+    savings = [weights / 2, weights - embedding / 2, 2 * weights - embedding / 2]
     assert [whole - size for size in sharded] == pytest.approx(savings, abs=matrix)
     assert sharded[-1] < 0.6 * whole
 
@@ -35,7 +35,7 @@ def test_each_zero_stage_holds_less_also_with_deferred_weight_gradients(train, t
         ("parallelism.recompute=true", 64),
     ],
 )
-def test_a_layer_keeps_no_more_than_it_cannot_make_again(train, tmp_path, sizes, numbers_a_layer):
+def test_a_layer_saves_only_the_activations_that_it_cannot_recompute(train, tmp_path, sizes, numbers_a_layer):
     def kept(layers):
         counting = "optimizer._target_=tests.plugins.CountsSavedBytes", f"+optimizer.to={tmp_path}/bytes"
         depth = f"model.architecture.num_layers={layers}"

@@ -13,7 +13,7 @@ from tests.plugins import callback
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 ON_THE_WIRE = {"bf16": "c10::BFloat16", "fp16": "c10::Half", "fp32": "float"}
-NORM, MLP, TABLE = 36, 2 * 48 * 36, 260 * 36  # the sizes of gradients in the oracle's model
+NORM, MLP, EMBEDDING = 36, 2 * 48 * 36, 260 * 36  # the sizes of gradients in the oracle's model
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def weights(run):
     return oracle.flat(oracle.load(run.path / "hf").parameters())
 
 
-def watching_the_wire(folder):
+def recording_collectives(folder):
     return ["optimizer._target_=tests.plugins.ProfilingAdamW", f"+optimizer.to={folder}/collectives.json"]
 
 
@@ -49,11 +49,11 @@ def assert_as_good_as_ddp(run, precision, under_ddp, exact, slack=2):
 def test_each_zero_stage_equals_ddp_with_autocast(train, models, uneven, under_ddp, tmp_path, precision, zero_stage):
     run = train(
         *oracle.overrides(models["shallow"], uneven),
-        *(f"precision={precision}", f"precision.loss_scale.initial={ddp.SCALE}", *watching_the_wire(tmp_path)),
+        *(f"precision={precision}", f"precision.loss_scale.initial={ddp.SCALE}", *recording_collectives(tmp_path)),
         *("parallelism.dp=2", f"parallelism.zero_stage={zero_stage}", "parallelism.microbatches=2"),
     )
     assert_as_good_as_ddp(run, precision, under_ddp, oracle.fine_tune(models["shallow"], uneven))
-    assert communication_dtypes(tmp_path, MLP) == communication_dtypes(tmp_path, TABLE) == {ON_THE_WIRE[precision]}
+    assert communication_dtypes(tmp_path, MLP) == communication_dtypes(tmp_path, EMBEDDING) == {ON_THE_WIRE[precision]}
     assert communication_dtypes(tmp_path, NORM) == {"float"}
 
 
@@ -101,7 +101,7 @@ def test_adapters_learn_beside_frozen_weights_in_fp8(train, models, uneven):
 @pytest.mark.parametrize(
     "sizes", ["", "parallelism.dp=2 parallelism.zero_stage=1", "parallelism.dp=2 parallelism.zero_stage=3"]
 )
-def test_gradients_add_up_in_fp32_under_bf16_weights(train, tmp_path, sizes):
+def test_gradients_accumulate_in_fp32_under_bf16_weights(train, tmp_path, sizes):
     """Equal microbatches have equal gradients. Summed in bf16, 64 of them would be off by several percent."""
     (data := tmp_path / "same.jsonl").write_text('{"question": "Why?", "answer": "So."}\n' * 128)
     common = [f"data.path={data}", "model.architecture.num_layers=1", "trainer.steps=1", "precision=bf16"]
@@ -118,11 +118,11 @@ def test_auto_is_fp32_on_a_cpu_and_bf16_where_a_gpu_has_it(train):
     assert (auto.resolved(has_bf16=True).name, fp16.resolved(has_bf16=True).name) == ("bf16", "fp16")
 
 
-def test_the_safe_modules_decide_the_wire_and_can_be_asked_for(train, models, tmp_path):
+def test_the_safe_modules_decide_the_communication_dtype_and_callbacks_can_query_it(train, models, tmp_path):
     safe = "[torch.nn.RMSNorm,megatron.core.tensor_parallel.RowParallelLinear]"
     run = train(
         *(f"model.path={models['untied']}", "precision=bf16", f"precision.lower_precision_safe_modules={safe}"),
-        *("parallelism.dp=2", *watching_the_wire(tmp_path), *callback("AskDtypes")),
+        *("parallelism.dp=2", *recording_collectives(tmp_path), *callback("AskDtypes")),
     )
     assert (communication_dtypes(tmp_path, NORM), communication_dtypes(tmp_path, MLP)) == ({"c10::BFloat16"}, {"float"})
     assert json.loads((run.path / "dtypes.json").read_text()) == {
@@ -155,7 +155,7 @@ def test_an_outer_autocast_changes_nothing(train, precision):
     assert plain.summary()["final"]["val/loss"] == wrapped.summary()["final"]["val/loss"]
 
 
-def test_both_sites_skip_an_overflow_and_the_policy_never_hears_of_it(train):
+def test_both_sites_skip_an_overflow_and_the_clipping_policy_never_sees_it(train):
     run = train(
         *("parallelism=ldt", "parallelism.dp=2", "parallelism.zero_stage=2", "precision=fp16", "trainer.steps=16"),
         *(f"precision.loss_scale.initial={2.0**26}", "optimizer.clip.patience=2", "callbacks=[parity]"),

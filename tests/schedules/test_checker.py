@@ -12,12 +12,12 @@ TWO_RANKS = Topology((0, 1))
     ("order", "message"),
     [
         (["F0.0 B0.0"], "actions for 1 ranks, but there are 2"),
-        (["F0.0 B0.0", "F1.0"], r"Stage 1 plays \[F\] on microbatch 0"),
-        (["F0.0 B0.0", "F1.0 I1.0"], r"Stage 1 plays \[F I\]"),
-        (["F0.0 B0.0", "F1.0 W1.0 I1.0"], r"Stage 1 plays \[F W I\]"),
-        (["F0.0 F0.0 B0.0", "F1.0 B1.0"], r"Stage 0 plays \[F F B\]"),
-        (["F0.0 F1.0 B0.0", "B1.0"], r"Rank 0 is to play F1.0, but it holds stages \[0\]"),
-        (["F0.0 F0.1 B0.0", "F1.0 B1.0"], "F0.1, of only 1 microbatches"),
+        (["F0.0 B0.0", "F1.0"], r"Stage 1 executes \[F\] on microbatch 0"),
+        (["F0.0 B0.0", "F1.0 I1.0"], r"Stage 1 executes \[F I\]"),
+        (["F0.0 B0.0", "F1.0 W1.0 I1.0"], r"Stage 1 executes \[F W I\]"),
+        (["F0.0 F0.0 B0.0", "F1.0 B1.0"], r"Stage 0 executes \[F F B\]"),
+        (["F0.0 F1.0 B0.0", "B1.0"], r"Rank 0 is given F1.0, but it holds stages \[0\]"),
+        (["F0.0 F0.1 B0.0", "F1.0 B1.0"], "F0.1, but there are 1 microbatches"),
     ],
 )
 def test_an_incomplete_order_is_refused(order, message):

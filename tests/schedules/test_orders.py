@@ -87,8 +87,8 @@ def test_planned_is_never_slower_than_fixed_and_keeps_each_stage_ascending(pp, m
 @given(ranks, counts, st.integers(1, 8), st.floats(0, 30))
 def test_planned_obeys_max_in_flight(pp, microbatches, limit, delay):
     simulation = run(UShaped(pp, "planned", limit), microbatches, u_costs(pp, delay))
-    assert simulation.peak_activations(0, first := [1] + [0] * pp, first) <= limit
-    assert all(simulation.peak_activations(rank, [1] * (pp + 1), [1] * (pp + 1)) <= limit for rank in range(1, pp))
+    assert peak_held(simulation.order[0], first := [1] + [0] * pp, first) <= limit
+    assert all(peak_held(simulation.order[rank], [1] * (pp + 1), [1] * (pp + 1)) <= limit for rank in range(1, pp))
 
 
 def test_planned_keeps_only_as_many_in_flight_as_the_delay_needs():
@@ -112,7 +112,7 @@ def test_textbook_idle_times(pp, rounds, chunks):
 
 def test_1f1b_holds_as_many_microbatches_as_there_are_ranks_ahead():
     simulation = run(OneFOneB(4), 12, even_costs(OneFOneB(4)))
-    assert [simulation.peak_activations(rank, [1] * 4, [0] * 4) for rank in range(4)] == [4, 3, 2, 1]
+    assert [peak_held(simulation.order[rank], [1] * 4, [0] * 4) for rank in range(4)] == [4, 3, 2, 1]
 
 
 def test_tensors_queue_for_a_narrow_link():

@@ -1,4 +1,4 @@
-"""Clipping policies. Nothing here imports torch."""
+"""Gradient clipping policies. Nothing here imports torch."""
 
 from framework.optim.clipping.adaptive import Adaptive
 from framework.optim.clipping.fixed import Fixed, NoClipping

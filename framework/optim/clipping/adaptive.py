@@ -1,3 +1,5 @@
+"""Adaptive gradient clipping, the default policy."""
+
 import math
 import statistics
 from dataclasses import dataclass
@@ -52,6 +54,6 @@ class Adaptive(BuiltInPolicy):
         assert self._moments is not None
         return (
             f"The moving mean is {self._moments.mean:.3g}. If training has diverged, lower optimizer.lr. If the "
-            f"data has changed for good, raise optimizer.clip.extreme_factor (now {self.extreme_factor:g}), "
+            f"data has changed permanently, raise optimizer.clip.extreme_factor (now {self.extreme_factor:g}), "
             "and such steps are clipped instead. optimizer.clip.patience sets how long to wait."
         )

@@ -1,15 +1,17 @@
+"""Gradient clipping at a fixed norm, and no clipping."""
+
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy
 
 
 class Fixed(BuiltInPolicy):
-    """Clips at `max_norm`."""
+    """Clips the global gradient norm at `max_norm`."""
 
     def _decide(self, norm: float) -> AdaptiveGradClipInfo:
         return AdaptiveGradClipInfo(norm, self.max_norm)
 
 
 class NoClipping(BuiltInPolicy):
-    """Only measures. It still drops an update that is not finite, which would destroy the weights."""
+    """Never clips. It still drops an update that is not finite, which would destroy the weights."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

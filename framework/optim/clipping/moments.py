@@ -1,3 +1,5 @@
+"""The moving statistics that the adaptive clipping policies share."""
+
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -5,7 +7,7 @@ from typing import Any
 
 @dataclass
 class Moments:
-    """A moving mean and variance of the norm."""
+    """An exponential moving mean and variance of the gradient norm."""
 
     mean: float
     variance: float
@@ -16,14 +18,14 @@ class Moments:
         return math.sqrt(self.variance)
 
     def move(self, norm: float, weight: float) -> None:
-        """The mean moves first, and the deviation is taken from the new one."""
+        """Moves the mean towards `norm`, then the variance towards the squared deviation from the new mean."""
         self.mean += weight * (norm - self.mean)
         self.squared_deviation = (norm - self.mean) ** 2
         self.variance += weight * (self.squared_deviation - self.variance)
 
 
 def fields_of(moments: Moments | None) -> dict[str, Any]:
-    """Under their names in `AdaptiveGradClipInfo`."""
+    """Returns the moments as keyword arguments of `AdaptiveGradClipInfo`."""
     if moments is None:
         return {}
     return {

@@ -1,4 +1,4 @@
-"""What a clipping policy is: a norm goes in, a record of the decision comes out."""
+"""The interface of a clipping policy: the global gradient norm goes in, and a clipping decision comes out."""
 
 import abc
 import math
@@ -16,7 +16,7 @@ NormType = Annotated[float, Field(ge=1)]
 
 @dataclass(frozen=True)
 class AdaptiveGradClipInfo:
-    """One step's decision. Every field that is not `None` is logged as `clip/FIELD`."""
+    """One step's clipping decision. Every field that is not `None` is logged as `clip/FIELD`."""
 
     max_grad_norm: float
     """The global gradient norm, g."""
@@ -36,7 +36,7 @@ class AdaptiveGradClipInfo:
     """The 2-norm of the weights before the update. The trainer fills it in, and `num_zero_grad` too."""
     num_zero_grad: int | None = None
     clip_coef: float = math.nan
-    """What the gradients are divided by. Unless it is given, it is g over the threshold, or 1."""
+    """The divisor of the gradients. Unless it is given, it is g over the threshold, or 1."""
 
     max_grad_norm_after_clip: float = field(init=False)
     nan_norm_flag: bool = field(init=False)
@@ -63,30 +63,30 @@ class AdaptiveGradClipInfo:
 
 
 class ClipPolicy(abc.ABC):
-    """Runs on the leader alone, once a step, and knows nothing of ranks or tensors."""
+    """Decides whether to clip or drop each step's gradients. It runs on the leader, and sees no ranks or tensors."""
 
     norm_type: float = 2.0
     """The p of the norm that `decide` is given."""
 
     @abc.abstractmethod
     def decide(self, norm: float) -> AdaptiveGradClipInfo:
-        """`norm` may be 0, infinite or NaN."""
+        """Returns the clipping decision for a step's global gradient `norm`, which may be 0, infinite or NaN."""
 
     def stop_reason(self) -> str | None:
-        """Asked after each decision. A reason ends the run as `stopped`."""
+        """Returns a reason to end the run as `stopped`, or `None`. It is called after each decision."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """What it remembers, as plain JSON, for a checkpoint."""
+        """Returns the policy's state for a checkpoint, as plain JSON."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027 (A policy may have no state.)
-        """Called before the first decision of a run that resumes."""
+        """Restores the policy's state, before the first decision of a resumed run."""
 
 
 @dataclass
 class BuiltInPolicy(ClipPolicy):
-    """The settings that all built-in policies accept, so that one sweep can range over any of them."""
+    """The base of the built-in policies. They all accept its settings, so that one sweep can range over them."""
 
     ema_decay: Decay
     max_norm: Positive | None
@@ -133,5 +133,5 @@ class BuiltInPolicy(ClipPolicy):
     def _decide(self, norm: float) -> AdaptiveGradClipInfo: ...
 
     def _advice(self) -> str:
-        """Why finite norms were dropped, and what to set."""
+        """Explains why steps with finite norms were dropped, and what to set."""
         return ""

@@ -1,3 +1,5 @@
+"""MindSpeed-MM's adaptive gradient clipping."""
+
 import math
 from dataclasses import dataclass
 
@@ -8,10 +10,10 @@ from framework.settings import Positive
 
 @dataclass
 class Reference(BuiltInPolicy):
-    """MindSpeed-MM's rule, which assumes norms under 1.
+    """Clips by MindSpeed-MM's rule, which assumes norms under 1.
 
-    Two faults of the original are mended: an inverted test keeps it from ever scaling a gradient, and a NaN
-    on the first step disables it for good.
+    Two faults of the original are fixed: an inverted test keeps it from ever scaling a gradient, and a NaN
+    on the first step disables it permanently.
     """
 
     initial_factor: Positive
@@ -40,5 +42,5 @@ class Reference(BuiltInPolicy):
     def _advice(self) -> str:
         return (
             f"The reference rule calls any norm over {self._extreme_threshold():.3g} extreme. It assumes norms "
-            "under 1, while healthy fine-tuning has norms of 2 to 10. optimizer/clip=adaptive is free of scale."
+            "under 1, while healthy fine-tuning has norms of 2 to 10. optimizer/clip=adaptive works at any scale."
         )

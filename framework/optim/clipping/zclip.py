@@ -1,3 +1,5 @@
+"""Gradient clipping by z-score."""
+
 import math
 import statistics
 from dataclasses import dataclass
