@@ -1,5 +1,5 @@
 # @package _global_
-# All of Qwen3-8B, on 1 + 8 GPUs of 80 GB. Give it data.path.
+# Full fine-tuning of Qwen3-8B, on 1 + 8 GPUs of 80 GB. Give it data.path.
 defaults:
   - override /model: qwen3_8b
   - override /parallelism: ldt_1_8

@@ -1,5 +1,6 @@
 # @package _global_
-# The main job: SmolLM2 learns to triage support tickets, split between an edge and a cloud.
+# The main job: SmolLM2 learns to triage support tickets by layerwise disaggregated training (LDT), which
+# splits it between an edge and a cloud.
 defaults:
   - override /model: smollm2
   - override /data: tickets

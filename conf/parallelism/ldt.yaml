@@ -1,4 +1,4 @@
-# The U-shaped split: the edge holds the first and the last stage, and the cloud those between.
+# LDT, layerwise disaggregated training: the edge holds the first and the last stage, and the cloud those between.
 defaults:
   - single
   - _self_

@@ -1,4 +1,4 @@
-# The U-shaped split on one GPU at the edge and 8 in the cloud: 4 stages of two.
+# Layerwise disaggregated training (LDT) on one GPU at the edge and 8 in the cloud: 4 stages of two.
 defaults:
   - ldt
   - _self_

@@ -4,11 +4,11 @@ pp: 1  # pipeline ranks
 layers: auto  # or the layers of each stage, in model order
 microbatches: auto  # or a count; auto takes what the schedule needs and microbatch_tokens allows
 microbatch_tokens: auto  # or a count; auto fills a GPU, and takes 1024 on CPUs
-recompute: false  # keep only each layer's input, and compute the rest again for the backward pass
+recompute: false  # keep only each layer's input, and recompute the other activations in the backward pass
 tp: 1  # tensor-parallel ranks
-sequence_parallel: false  # they also share out the tokens, for the norms and the residual stream
+sequence_parallel: false  # they also shard the tokens, for the norms and the residual stream
 dp: 1  # data-parallel replicas
-zero_stage: 0  # they share out 1: the optimizer's state, 2: also the gradients, 3: also the weights
-optimizer_replicas: 1  # whole copies of what they share out
-elastic: false  # go on with fewer replicas when one dies
+zero_stage: 0  # they shard 1: the optimizer's state, 2: also the gradients, 3: also the weights
+optimizer_replicas: 1  # whole copies of the sharded state
+elastic: false  # continue with fewer replicas when one dies
 regrow_after_s: 600  # without torchrun: when to try the lost ones again; null: never

@@ -1,4 +1,4 @@
-# Measures, and drops only updates that are not finite.
+# Never clips. It logs the norm, and drops only updates that are not finite.
 defaults:
   - fixed
   - _self_

@@ -1,4 +1,4 @@
-# A straight line down.
+# A linear warm-up, then a linear decay.
 defaults:
   - cosine
   - _self_
