@@ -1,6 +1,6 @@
 # A random Llama with a byte-level tokenizer. It needs no download.
 path: null
-architecture:  # With a path, only the fields for training apply. Other fields of TransformerConfig take a +.
+architecture:  # With a path, only training fields apply. Other fields of TransformerConfig take a +.
   num_layers: 8
   hidden_size: 64
   ffn_hidden_size: 128
@@ -21,9 +21,9 @@ architecture:  # With a path, only the fields for training apply. Other fields o
   init_method_std: 0.05
   position_embedding_type: rope  # or learned_absolute, none
   rotary_base: 10000.0
-  rotary_percent: 1.0  # the share of a head that is rotated
+  rotary_percent: 1.0  # the fraction of a head that is rotated
   seq_len_interpolation_factor: null
   rope_scaling: null  # as in a Hugging Face config
-  layer_spec: null  # a function of your own, from a layer's ModuleSpec and its index to the spec to use
-  hidden_dropout: null  # for training, as is the next; null: the model's own, or 0
+  layer_spec: null  # the import path of a function that maps a layer's ModuleSpec and its index to the spec to use
+  hidden_dropout: null  # a training field, like attention_dropout; null: the model's own value, or 0
   attention_dropout: null

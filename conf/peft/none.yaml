@@ -1,2 +1,2 @@
-# All weights train.
+# Full fine-tuning: all weights are trained.
 method: none

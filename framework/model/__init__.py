@@ -1,6 +1,6 @@
-"""The model: its description (which needs no torch), its Megatron chunks, and its weights in and out."""
+"""The model: its description (`spec`), Hugging Face conversion (`hf`), modules (`nn`) and operations (`ops`)."""
 
 import warnings
 
-# Megatron laments the absence of TransformerEngine and Apex, which we do not use.
+# Megatron warns that TransformerEngine and Apex are missing. Horseshoe uses neither.
 warnings.filterwarnings("ignore", module=r"megatron\.")

@@ -14,7 +14,7 @@ from tests.helpers import plain_grid
 
 @pytest.fixture(scope="module")
 def build():
-    """Builds one rank's part of a model in this process."""
+    """Returns a function that builds one rank's model chunks in this process, with their initial weights."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
     def make(path, layers=None, stage_ranks=None, rank=0, files=None):

@@ -1,6 +1,6 @@
-"""Architectures that `transformers` lacks, written out plainly: one process, one sample at a time, autograd.
+"""A reference for the architectures that `transformers` lacks: one process, one sample at a time, autograd.
 
-Of Horseshoe it takes the description of the model and the initial weights.
+It takes only the architecture and the initial weights from Horseshoe.
 """
 
 import math
@@ -68,7 +68,7 @@ class Plain:
         model, logits = self.model, self.linear(f"{name}.router", x)
         count, top = model.num_moe_experts, model.moe_router_topk
         chosen = logits >= logits.topk(top).values[:, -1:]
-        loss_weights = logits.masked_fill(~chosen, -math.inf).softmax(-1)
+        gates = logits.masked_fill(~chosen, -math.inf).softmax(-1)
         units = lengths if model.moe_router_load_balancing_type == "seq_aux_loss" else [len(x)]
         for unit, picks in zip(logits.split(units), chosen.split(units), strict=True):
             self.sums["load_balancing"] += len(unit) * count * picks.float().mean(0) / top @ unit.softmax(-1).mean(0)
@@ -77,12 +77,12 @@ class Plain:
         for expert in range(count):
             rows = chosen[:, expert].nonzero().flatten()
             if model.moe_token_drop_policy == "probs":
-                rows = rows[loss_weights[rows, expert].argsort(descending=True)]
+                rows = rows[gates[rows, expert].argsort(descending=True)]
             if model.moe_expert_capacity_factor and self.training:
                 capacity = math.ceil(len(x) * top / count * model.moe_expert_capacity_factor)
                 rows, self.dropped = rows[:capacity], self.dropped + len(rows[capacity:])
             served = self.mlp(f"{name}.experts.local_experts.{expert}", x[rows])
-            output = output.index_add(0, rows, served * loss_weights[rows, expert, None])
+            output = output.index_add(0, rows, served * gates[rows, expert, None])
         return output
 
     def layer(self, name, x, lengths):
@@ -95,7 +95,7 @@ class Plain:
             return x + self.mlp(f"{name}.mlp", self.norm(f"{name}.pre_mlp_layernorm", x))
         return x
 
-    def execute(self, samples):
+    def forward(self, samples):
         table, lengths = self.weights["embedding.word_embeddings.weight"], [len(tokens) for tokens, _ in samples]
 
         def embedded(ahead):
@@ -116,10 +116,10 @@ class Plain:
             self.sums["mtp"] += loss(x := self.norm(f"{name}.final_layernorm", x), depth + 2)
 
     def losses(self, samples, microbatches):
-        """The objective, and the metrics."""
+        """Returns the training objective and the metrics, for `samples` packed into this many microbatches."""
         model, self.sums = self.model, dict.fromkeys(["main", "mtp", "load_balancing", "router_z"], 0)
         for microbatch in oracle.deal(samples, microbatches):
-            self.execute(microbatch)
+            self.forward(microbatch)
         tokens = sum(len(tokens) for tokens, _ in samples)
         supervised = sum(int((labels != -100).sum()) for _, labels in samples)
         objective = self.sums["main"] / supervised

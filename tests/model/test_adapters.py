@@ -1,4 +1,4 @@
-"""LoRA and LU-LoRA, against `transformers` with the `peft` library, and Oja's rule written out on its hooks."""
+"""LoRA and LU-LoRA, against `transformers` with the `peft` library, and Oja's rule implemented with forward hooks."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ def adapted(base, folder, trainable=False):
 
 
 def oja(weight, passes):
-    """`passes` has the input and the output of each sample of a microbatch."""
+    """The direction of Oja's rule. `passes` has the input and the output of each sample of a microbatch."""
     direction = sum(torch.outer(y.mean(0), x.mean(0)) for x, y in passes)
     direction = direction - weight * torch.cat([y for _, y in passes]).square().mean(0)[:, None]
     return direction / direction.norm(dim=0)
@@ -53,8 +53,8 @@ def fine_tune(base, start, data, local_layers, microbatches):
     train, first, rows = oracle.read_samples(data / "train.jsonl", base), oracle.flat(matrices.values()), [{}]
     for step in range(oracle.STEPS):
         optimizer.zero_grad()
-        dealt = oracle.deal(oracle.batch(train, step), microbatches)
-        loss = oracle.mean_loss(model, [sample for microbatch in dealt for sample in microbatch])
+        packs = oracle.deal(oracle.batch(train, step), microbatches)
+        loss = oracle.mean_loss(model, [sample for microbatch in packs for sample in microbatch])
         if loss.requires_grad:
             loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(matrices.values(), oracle.MAX_NORM).item()
@@ -62,7 +62,7 @@ def fine_tune(base, start, data, local_layers, microbatches):
         rows.append({"train/loss": loss.item(), "clip/max_grad_norm": norm, "clip/weight_norm": weight_norm})
         optimizer.step()
         for name, weight in local.items():
-            directions = [oja(weight, [seen[name].pop(0) for _ in microbatch]) for microbatch in dealt]
+            directions = [oja(weight, [seen[name].pop(0) for _ in microbatch]) for microbatch in packs]
             weight -= LOCAL_LR * (LOCAL_RATIO if "lora_B" in name else 1) * torch.stack(directions).mean(0)
     return oracle.Outcome(rows, first, oracle.flat(matrices.values()))
 
@@ -100,7 +100,7 @@ def test_adapters_learn_as_in_one_process_and_both_exports_give_our_loss(
     torch.testing.assert_close(merged(val[0][0][None]).logits, model(val[0][0][None]).logits, rtol=0, atol=2e-5)
 
 
-def test_adapters_start_as_published(train):
+def test_adapters_are_initialized_as_published(train):
     run = train("peft=lu_lora", "trainer.skip_train=true", "callbacks=[export]")
     tensors = load_file(run.path / "adapter/adapter_model.safetensors")
 
@@ -133,7 +133,7 @@ def test_adapters_on_latent_attention_learn_alike_under_tensor_parallelism(train
         assert split[name] == pytest.approx(single[name], rel=1e-4)
 
 
-def test_a_checkpoint_holds_what_trains_and_resumes_and_exports_with_its_base(train, models, uneven, tmp_path):
+def test_a_checkpoint_holds_only_adapters_and_resumes_and_exports_with_its_base(train, models, uneven, tmp_path):
     base = shutil.copytree(models["untied"], tmp_path / "base")
     common = [*oracle.overrides(base, uneven), *LU_LORA, "parallelism.microbatches=4"]
     saving = ["callbacks=[checkpoint,export]", "callbacks.checkpoint.every=3"]

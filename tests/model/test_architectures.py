@@ -1,4 +1,4 @@
-"""Architectures from config: against `transformers` where it has the like, and else against a plain model."""
+"""Architectures from config, against `transformers` where it has an equivalent, and otherwise a plain reference."""
 
 import dataclasses
 import functools
@@ -14,9 +14,10 @@ from framework import UserError
 from framework.cli import export, generate
 from framework.launch.config import compose, read_settings, resolve
 from framework.model.hf.source import find_model
-from framework.model.hf.weights import initializer, split
+from framework.model.hf.weights import initializer
 from framework.model.nn.microbatch import KVCache, Microbatch
-from framework.model.spec.validation import _megatrons_fields
+from framework.model.ops.fused_weights import split
+from framework.model.spec.validation import _transformer_config_fields
 from tests import oracle
 from tests.model.plain import Plain
 from tests.trainer.test_invariant import layout
@@ -40,7 +41,7 @@ DEEPSEEK = model(
     "moe_router_load_balancing_type=seq_aux_loss moe_aux_loss_coeff=0.1",
 )
 CASES = [
-    # One sample a microbatch. Those that begin alike tie for an expert's last place, and either may be dropped.
+    # One sample per microbatch: samples with a common prefix would tie for an expert's last slot. See test_experts.py.
     (MOE, "ldt", "tp=2 microbatches=8"),
     (MOE, "vpp", "dp=2 zero_stage=3 microbatches=4 recompute=true"),
     (PADDED, "dualpipev", "tp=2 sequence_parallel=true microbatches=4"),
@@ -57,7 +58,7 @@ CASES = [
 
 
 @functools.cache
-def plainly(overrides, data, tokenizer, microbatches):
+def reference_outcome(overrides, data, tokenizer, microbatches):
     plain = Plain(source_of(overrides))
     outcome = plain.fine_tune(
         *(oracle.read_samples(data / f"{p}.jsonl", tokenizer) for p in ("train", "val")), microbatches
@@ -71,7 +72,7 @@ def plainly(overrides, data, tokenizer, microbatches):
 )
 def test_a_preset_learns_as_one_process_does_on_the_same_microbatches(train, models, uneven, overrides, name, sizes):
     microbatches = math.prod(map(int, re.findall(r"(?:dp|microbatches)=(\d)", sizes)))
-    expected, names = plainly(overrides, uneven, models["tied"], microbatches)
+    expected, names = reference_outcome(overrides, uneven, models["tied"], microbatches)
     run = train(*overrides, *oracle.overrides(None, uneven), *layout(name, sizes), "callbacks=[evaluate,checkpoint]")
     stored = oracle.stored_weights(run)
     assert stored.keys() == set(names)
@@ -90,7 +91,7 @@ def test_auxiliary_losses_follow_the_loss_scale_on_both_sites(train):
     assert exact["train/loss"] == light["train/loss"]
 
 
-def test_a_model_of_no_family_resumes_under_another_layout_answers_and_is_not_exported(train, capfd, tmp_path):
+def test_a_model_without_hf_family_resumes_under_another_layout_generates_and_is_not_exported(train, capfd, tmp_path):
     common = [*DEEPSEEK, "trainer.steps=4", "optimizer.lr=3e-3", "trainer.batch_size=4"]
     whole = train(*common, "parallelism=ldt", "callbacks=[console,checkpoint,export]", "callbacks.checkpoint.every=2")
     assert "not exported: none of the Hugging Face families" in capfd.readouterr().out
@@ -104,31 +105,31 @@ def test_a_model_of_no_family_resumes_under_another_layout_answers_and_is_not_ex
     assert generate.main([str(whole.path), "Hello", "--max-tokens=4", "trainer.device=cpu"]) == 0
 
 
-def test_a_layer_spec_of_ones_own_trains_alike_under_any_layout_and_is_never_taken_from_a_checkpoint(train):
+def test_a_custom_layer_spec_trains_alike_under_any_layout_and_is_never_imported_from_a_checkpoint(train):
     own = [*model("tiny", "layer_spec=tests.plugins.dampen_odd_layers"), "optimizer.lr=3e-3", "callbacks=[checkpoint]"]
-    single, split_up = train(*own), train(*own, *layout("ldt", "tp=2 sequence_parallel=true"))
-    gains = [oracle.stored_weights(run)["decoder.layers.3.pre_mlp_layernorm.gain"] for run in (single, split_up)]
+    single, parallel = train(*own), train(*own, *layout("ldt", "tp=2 sequence_parallel=true"))
+    gains = [oracle.stored_weights(run)["decoder.layers.3.pre_mlp_layernorm.gain"] for run in (single, parallel)]
     assert gains[0] != 1
     torch.testing.assert_close(*gains)
-    assert split_up.metrics()[-1]["train/loss"] == pytest.approx(single.metrics()[-1]["train/loss"], rel=1e-4)
+    assert parallel.metrics()[-1]["train/loss"] == pytest.approx(single.metrics()[-1]["train/loss"], rel=1e-4)
     asking = [str(single.path), "Hello", "--max-tokens=1", "trainer.device=cpu"]
     with pytest.raises(UserError, match=r"layer_spec was tests\.plugins\.dampen_odd_layers"):
         generate.main(asking)
     assert generate.main([*asking, own[1]]) == 0
 
 
-def test_other_choices_train_alike_under_any_layout(train):
+def test_layernorm_gelu_biases_and_learned_positions_train_alike_under_any_layout(train):
     fields = (
         "num_layers=4 normalization=LayerNorm activation_func=gelu gated_linear_unit=false add_bias_linear=true "
         "position_embedding_type=learned_absolute attention_output_gate=true qk_l2_norm=true softmax_scale=0.5"
     )
     common = [*model("tiny", fields), "optimizer.lr=3e-3", "trainer.steps=3"]
-    single, split_up = (
+    single, parallel = (
         train(*common),
         train(*common, *layout("single", "dp=2 zero_stage=2 tp=2 sequence_parallel=true")),
     )
     for name in "train/loss", "clip/max_grad_norm":
-        assert split_up.metrics()[-1][name] == pytest.approx(single.metrics()[-1][name], rel=1e-4)
+        assert parallel.metrics()[-1][name] == pytest.approx(single.metrics()[-1][name], rel=1e-4)
 
 
 SHAPE = {"vocab_size": 264, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": None}
@@ -178,7 +179,7 @@ PEERS = {
 
 @pytest.mark.parametrize("peer", PEERS)
 @torch.no_grad()
-def test_an_architecture_gives_the_logits_of_its_like_in_transformers(build, peer):
+def test_an_architecture_gives_the_logits_of_its_equivalent_in_transformers(build, peer):
     overrides, config, renamed = PEERS[peer]
     ours = build(source_of([*overrides, "model.architecture.num_layers=2"])).eval()
     theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(peer, **config)).eval()
@@ -186,24 +187,24 @@ def test_an_architecture_gives_the_logits_of_its_like_in_transformers(build, pee
     for name, tensors in ours.source.base_tensors().items():
         if (weight := ours.weights[name]).ndim == 1:
             weight.uniform_(0.5, 1.5)
-        for tensor, part in zip(tensors, split(weight, ours.source.param_index[name]), strict=True):
+        for tensor, matrix in zip(tensors, split(weight, ours.source.param_index[name]), strict=True):
             for old, new in renamed.items():
                 tensor = tensor.replace(old, new)
             tensor = tensor.replace("decoder.final_layernorm", "model.norm")
-            unset.pop(tensor).copy_(part.roll(2, 0) if "positions" in tensor else part)  # OPT counts from 2.
+            unset.pop(tensor).copy_(matrix.roll(2, 0) if "positions" in tensor else matrix)  # OPT counts from 2.
     assert not unset
     samples = [torch.randint(264, (length,)) for length in (30, 7)]
     logits = ours(0, torch.cat(samples), Microbatch([30, 7])) @ ours.chunks[0].output_layer.weight.T
     torch.testing.assert_close(logits, torch.cat([theirs(s[None]).logits[0] for s in samples]), rtol=0, atol=2e-5)
 
-    # Generation gives each sample's last token to a model that remembers the others.
+    # Generation gives each sample's last token to a model that has the others in its KV cache.
     ours(0, torch.cat([sample[:-1] for sample in samples]), Microbatch([29, 6], kv_cache=(kv_cache := KVCache([0, 0]))))
     kv_cache.lengths = [29, 6]
     last = ours(0, torch.stack([sample[-1] for sample in samples]), Microbatch([1, 1], kv_cache=kv_cache))
     torch.testing.assert_close(last @ ours.chunks[0].output_layer.weight.T, logits[[29, 36]], rtol=0, atol=2e-5)
 
 
-def test_each_kind_of_weight_is_drawn_as_its_method_says():
+def test_each_kind_of_weight_follows_its_init_method():
     fields = "init_method=xavier_uniform output_layer_init_method=scaled_normal embedding_init_method=normal"
     draw = initializer(source_of(model("tiny", f"{fields} embedding_init_method_std=1.0")), None, seed=0)
     names = "embedding.word_embeddings", "decoder.layers.0.mlp.linear_fc1", "decoder.layers.0.mlp.linear_fc2"
@@ -211,14 +212,14 @@ def test_each_kind_of_weight_is_drawn_as_its_method_says():
     assert [draw(f"{name}.weight").std().item() for name in names] == pytest.approx(expected, rel=0.03)
 
 
-def test_what_is_switched_off_or_at_its_default_is_no_mistake():
+def test_an_unsupported_field_is_accepted_when_off_or_at_its_default():
     fields = "context_parallel_size=1 fp8=null transformer_impl=local attention_softmax_in_fp32=true"
     assert dict(source_of(model("tiny", fields)).param_index) == dict(source_of(model("tiny")).param_index)
     with pytest.raises(UserError, match="attention_softmax_in_fp32=False is not implemented"):
         source_of(model("tiny", "attention_softmax_in_fp32=false"))
 
 
-def test_of_a_pretrained_model_only_the_fields_for_training_can_be_set(models, capsys):
+def test_only_training_fields_can_be_set_on_a_pretrained_model(models, capsys):
     def pretrained(fields):
         return source_of([*model("smollm2", fields), f"model.path={models['tied']}"]).architecture
 
@@ -228,11 +229,11 @@ def test_of_a_pretrained_model_only_the_fields_for_training_can_be_set(models, c
     for field, message in (
         ("fp8=hybrid", "FP8"),
         ("hiden_dropout=0.1", "hidden_dropout"),
-        ("layer_spec=a.b", "is not for"),
+        ("layer_spec=a.b", "cannot be set for a pretrained model"),
     ):
         with pytest.raises(UserError, match=message):
             pretrained(field)
 
 
-def test_the_fields_that_are_offered_are_those_of_megatrons_config():
-    assert _megatrons_fields() == {field.name for field in dataclasses.fields(TransformerConfig)}
+def test_the_fields_parsed_from_source_are_those_of_transformer_config():
+    assert _transformer_config_fields() == {field.name for field in dataclasses.fields(TransformerConfig)}

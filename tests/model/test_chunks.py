@@ -1,3 +1,7 @@
+"""Model chunks in one process: logits, gradients, RoPE scaling, tied weights and the export."""
+
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,16 +13,16 @@ from transformers import AutoTokenizer
 
 from framework.model.hf.export import describe, export
 from framework.model.hf.tokenizer import load_tokenizer
-from framework.model.hf.weights import fuse
 from framework.model.nn.microbatch import Microbatch
-from framework.model.nn.vocab_embedding import Table
+from framework.model.nn.vocab_embedding import VocabEmbedding
+from framework.model.ops.fused_weights import fuse
 from framework.model.ops.kernels import Runtime
 from framework.pipeline.stage import Round, Stage
 from framework.schedules import Action, Kind
 from tests import oracle
 
 CPU = torch.device("cpu")
-PRODUCTS = torch.ops.aten.mm, torch.ops.aten.addmm
+MATMULS = torch.ops.aten.mm, torch.ops.aten.addmm
 
 
 @torch.no_grad()
@@ -93,6 +97,17 @@ def test_packed_samples_do_not_see_each_other_under_any_rope(build, tmp_path, ro
     assert_logits_match(build(tmp_path, layers=(0, 3, 5, 0)), samples, tolerance=2e-5)
 
 
+def test_building_a_model_imports_transformers_only_for_rope_scaling():
+    script = (
+        "import sys; from framework.launch.config import compose, read_settings, resolve\n"
+        "from framework.model.hf.source import find_model\n"
+        "for more in [], ['model.architecture.seq_len_interpolation_factor=2']:\n"
+        "    find_model(read_settings(resolve(compose(['model=tiny_mla', *more]))).model)\n"
+        "    print('transformers' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "True"]
+
+
 def test_a_rank_reads_only_its_own_layers(build, models):
     files = {name: file for name, file in build(models["tied"]).source.weight_files().items() if ".3." in name}
     (chunk,) = build(models["tied"], (3, 1, 4), (0, 1, 0), rank=1, files=files).chunks.values()
@@ -107,7 +122,7 @@ def test_a_tied_head_is_the_embedding_itself(build, models, name):
     assert sum(parameter.numel() for parameter in edge.parameters()) == edge.placement.parameters(0)
 
 
-def test_deferred_weight_gradients_wait_and_cost_no_extra_product(build, models):
+def test_deferred_weight_gradients_wait_and_cost_no_extra_matmul(build, models):
     def execute(*kinds):
         model = build(models["tied"], (1, 6, 1), (0, 1, 0), rank=1)
         stage = Stage(model, 1, Round(1, [[5, 7]], {}, scale=1.0), CPU)
@@ -118,7 +133,7 @@ def test_deferred_weight_gradients_wait_and_cost_no_extra_product(build, models)
             with FlopCounterMode(display=False) as counter:
                 stage.execute(Action(kind, 1, 0), torch.randn(12, 36, generator=generator))
             yield (
-                sum(map(counter.get_flop_counts()["Global"].get, PRODUCTS, (0, 0))),
+                sum(map(counter.get_flop_counts()["Global"].get, MATMULS, (0, 0))),
                 [weight.grad for weight in matrices],
             )
 
@@ -139,7 +154,7 @@ def test_the_chunked_head_equals_cross_entropy(build, models, rows):
     expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     gradients = torch.autograd.grad(expected * 0.25, [hidden, weight])
     architecture = replace(build(models["tied"]).source.architecture, vocab_size=50, hidden_size=8)
-    head = Table(architecture, torch.distributed.group.WORLD, torch.float32, rows)
+    head = VocabEmbedding(architecture, torch.distributed.group.WORLD, torch.float32, rows)
     head.runtime = Runtime()
     head.weight.detach().copy_(weight)
     loss, hidden_gradient = head(hidden, targets, 0.25)

@@ -66,7 +66,7 @@ def test_a_family_computes_learns_and_exports_as_transformers_does(
         ("model=tiny_moe", "qwen3_moe"),
     ],
 )
-def test_a_random_model_exports_as_the_family_that_it_is_of(train, uneven, override, family):
+def test_a_random_model_exports_as_the_family_that_describes_it(train, uneven, override, family):
     run = train(override, "callbacks=[evaluate,export]")
     model = oracle.load(run.path / "hf")
     assert (model.config.model_type, getattr(model.config, "sliding_window", None)) == (family, None)
@@ -94,4 +94,4 @@ def test_qwens_window_counts_only_where_a_layer_uses_it():
 )
 def test_a_presets_shape_has_the_published_number_of_parameters(preset, billions):
     source = find_model(read_settings(resolve(compose([f"model={preset}", "model.path=null"]))).model)
-    assert sum(weight.size for weight in source.param_index.values()) == pytest.approx(billions * 1e9, rel=1e-3)
+    assert sum(spec.size for spec in source.param_index.values()) == pytest.approx(billions * 1e9, rel=1e-3)

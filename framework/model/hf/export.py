@@ -1,4 +1,4 @@
-"""Writes folders that `transformers` and `peft` load."""
+"""Exports a model or its LoRA adapters as a folder that `transformers` or `peft` loads."""
 
 import json
 import shutil
@@ -18,7 +18,7 @@ from framework.model.hf.tokenizer import Tokenizer, stop_tokens
 from framework.model.hf.weights import Initializer
 from framework.model.ops.fused_weights import fuse, split
 from framework.model.spec.parameter_index import ParameterIndex
-from framework.model.spec.peft import adapted_parts, adapter_names
+from framework.model.spec.peft import adapted_projections, adapter_names
 from framework.settings import Lora
 
 SHARD_BYTES = 2 * 10**9
@@ -26,7 +26,7 @@ NO_FAMILY = "none of the Hugging Face families that Horseshoe writes has this ar
 
 
 def describe(source: ModelSource, tokenizer: Tokenizer, end_of_turn: int | None = None) -> dict[str, bytes]:
-    """The files of the folder that hold no weights."""
+    """Renders an export's files other than the weights: the tokenizer, the config and the generation config."""
     config = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, **source.config}
     with tempfile.TemporaryDirectory() as name:
         tokenizer.save_pretrained(folder := Path(name))
@@ -43,83 +43,80 @@ def export(
     dtype: str,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Holds one shard of `weights` at a time."""
-    with _filling(folder, last="config.json") as partial:
-        _write_weights(partial, _shards(source, weights, getattr(torch, dtype), shard_bytes))
+    """Writes a Hugging Face model folder, with one safetensors shard of `weights` in memory at a time."""
+    with _atomic_folder(folder, last="config.json") as staging:
+        _write_weights(staging, _group_into_shards(source, weights, getattr(torch, dtype), shard_bytes))
         for name, content in description.items():
-            (partial / name).write_bytes(content)
+            (staging / name).write_bytes(content)
         config = json.loads(description["config.json"]) | {"dtype": dtype}
         if "torch_dtype" in config:  # the same key, as transformers 4 spelled it
             config["torch_dtype"] = dtype
-        _write_json(partial / "config.json", config)
+        _write_json(staging / "config.json", config)
 
 
 def merged(
     param_index: ParameterIndex, base: Initializer, adapters: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """The frozen weights, with the products of their adapters added."""
-    for name, weight in param_index.items():
-        if weight.learns is None:
-            parts = dict(zip(weight.parts or [name], split(base(name).float(), weight), strict=True))
-            for part in adapted_parts(param_index, name):
-                a, b = (adapters[matrix].float() for matrix in adapter_names(name, part))
-                parts[part] = torch.addmm(parts[part], b, a, alpha=param_index.adapter_scale)
-            yield name, fuse(list(parts.values()), weight.groups)
+    """Yields the frozen base weights with their LoRA adapters merged in."""
+    for name, spec in param_index.items():
+        if spec.learns is None:
+            matrices = dict(zip(spec.projections or [name], split(base(name).float(), spec), strict=True))
+            for projection in adapted_projections(param_index, name):
+                a, b = (adapters[matrix].float() for matrix in adapter_names(name, projection))
+                matrices[projection] = torch.addmm(matrices[projection], b, a, alpha=param_index.adapter_scale)
+            yield name, fuse(list(matrices.values()), spec.groups)
 
 
 def export_adapter(
     folder: Path, source: ModelSource, description: Mapping[str, bytes], adapters: Mapping[str, Tensor], dtype: str
 ) -> None:
-    """For the `peft` library, with the tokenizer and the chat template beside it."""
+    """Writes LoRA adapters in the `peft` library's format, with the tokenizer and the chat template."""
     assert isinstance(source.peft, Lora)
     param_index, tensors, targets = source.param_index, {}, []
-    for name, weight in param_index.items():
-        modules = dict(zip(weight.parts, tensor_names(name, weight), strict=False))
-        for part in adapted_parts(param_index, name):
-            targets.append(module := modules[part].removesuffix(".weight"))
-            for letter, matrix in zip("AB", adapter_names(name, part), strict=True):
+    for name, spec in param_index.items():
+        modules = dict(zip(spec.projections, tensor_names(name, spec), strict=False))
+        for projection in adapted_projections(param_index, name):
+            targets.append(module := modules[projection].removesuffix(".weight"))
+            for letter, matrix in zip("AB", adapter_names(name, projection), strict=True):
                 tensors[f"base_model.model.{module}.lora_{letter}.weight"] = adapters[matrix].to(getattr(torch, dtype))
     config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": source.path}
     config |= {"r": source.peft.rank, "lora_alpha": source.peft.alpha, "target_modules": targets}
-    with _filling(folder, last="adapter_config.json") as partial:
-        save_file(tensors, partial / "adapter_model.safetensors", metadata={"format": "pt"})
+    with _atomic_folder(folder, last="adapter_config.json") as staging:
+        save_file(tensors, staging / "adapter_model.safetensors", metadata={"format": "pt"})
         for name in description.keys() - {"config.json"}:
-            (partial / name).write_bytes(description[name])
-        _write_json(partial / "adapter_config.json", config)
+            (staging / name).write_bytes(description[name])
+        _write_json(staging / "adapter_config.json", config)
 
 
 @contextmanager
-def _filling(folder: Path, last: str) -> Iterator[Path]:
-    """Gives a folder to write in. `folder` appears, or is replaced, only once that one is whole."""
+def _atomic_folder(folder: Path, last: str) -> Iterator[Path]:
+    """Yields a staging folder. `folder` appears, or is replaced, only once the staging folder is complete."""
     folder = folder.resolve()
-    # An empty folder may be a mount point or somebody's working folder, so it stays, and one file comes `last`.
-    inside = folder.is_dir() and not any(folder.iterdir())
-    partial, old = folder / ".partial" if inside else _hidden(folder, "partial"), _hidden(folder, "old")
-    for leftover in partial, old:
+    # An empty folder may be a mount point or a working directory, so files are moved into it, ending with `last`.
+    in_place = folder.is_dir() and not any(folder.iterdir())
+    staging = folder / ".partial" if in_place else folder.with_name(f".{folder.name}.partial")
+    old = folder.with_name(f".{folder.name}.old")
+    for leftover in staging, old:
         shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir(parents=True)
+    staging.mkdir(parents=True)
     try:
-        yield partial
+        yield staging
     except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
         raise
-    if inside:
-        for file in sorted(partial.iterdir(), key=lambda file: file.name == last):
+    if in_place:
+        for file in sorted(staging.iterdir(), key=lambda file: file.name == last):
             file.rename(folder / file.name)
-        partial.rmdir()
+        staging.rmdir()
         return
     if folder.exists():
         folder.rename(old)
-    partial.rename(folder)
+    staging.rename(folder)
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _hidden(folder: Path, suffix: str) -> Path:
-    return folder.with_name(f".{folder.name}.{suffix}")
-
-
 def _generation_config(source: ModelSource, config: dict[str, Any], end_of_turn: int | None) -> dict[str, Any]:
-    """The model's own, made to stop also at the token with which it has learned to end a turn."""
+    """The model's generation config, with the end-of-turn token that it was trained on as a further stop token."""
     generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
     if source.folder and (own := source.folder / "generation_config.json").exists():
         generation = json.loads(own.read_bytes())
@@ -128,7 +125,7 @@ def _generation_config(source: ModelSource, config: dict[str, Any], end_of_turn:
     return generation
 
 
-def _shards(
+def _group_into_shards(
     source: ModelSource, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, shard_bytes: int
 ) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
@@ -136,10 +133,10 @@ def _shards(
         if sum(tensor.nbytes for tensor in shard.values()) >= shard_bytes:
             yield shard
             shard.clear()
-        parts = split(value, source.param_index[name])
-        for tensor, part in zip(tensor_names(name, source.param_index[name]), parts, strict=True):
+        matrices = split(value, source.param_index[name])
+        for tensor, matrix in zip(tensor_names(name, source.param_index[name]), matrices, strict=True):
             # safetensors refuses tensors that share their memory.
-            shard[tensor] = part.to(dtype, copy=len(parts) > 1).contiguous()
+            shard[tensor] = matrix.to(dtype, copy=len(matrices) > 1).contiguous()
     yield shard
 
 

@@ -1,4 +1,4 @@
-"""How each Hugging Face model family maps to ours. One table serves both directions."""
+"""The supported Hugging Face model families, with the mapping of their configs and tensor names in both directions."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,8 +11,8 @@ from framework.model.spec.architecture import EMBEDDING, FINAL_NORM, HEAD, TRAIN
 from framework.model.spec.parameter_index import EXPERTS, ParameterSpec
 from framework.settings import Count
 
-_ENDS = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
-_WORDS = {
+_OUTSIDE_LAYERS = {EMBEDDING: "model.embed_tokens.weight", FINAL_NORM: "model.norm.weight", HEAD: "lm_head.weight"}
+_MODULE_NAMES = {
     "decoder.layers": "model.layers",
     "self_attention": "self_attn",
     "q_layernorm": "q_norm",
@@ -21,17 +21,17 @@ _WORDS = {
     "router": "gate",
     EXPERTS: "mlp.experts",
 }
-_OF_ANY_FAMILY = re.compile("|".join([*TRAINING_ONLY, "padding_idx", "rope_scaling", ".*init_method.*"]))
+_FAMILY_INDEPENDENT = re.compile("|".join([*TRAINING_ONLY, "padding_idx", "rope_scaling", ".*init_method.*"]))
 
 
-def tensor_names(parameter: str, weight: ParameterSpec) -> list[str]:
-    """The Hugging Face tensors of the parameter with this global name. All our families name them alike."""
-    if parameter in _ENDS:
-        return [_ENDS[parameter]]
-    for ours, theirs in _WORDS.items():
+def tensor_names(parameter: str, spec: ParameterSpec) -> list[str]:
+    """The Hugging Face tensor names of the parameter with this global name, which are the same in all families."""
+    if parameter in _OUTSIDE_LAYERS:
+        return [_OUTSIDE_LAYERS[parameter]]
+    for ours, theirs in _MODULE_NAMES.items():
         parameter = parameter.replace(ours, theirs)
     block, module, attribute = parameter.rsplit(".", 2)
-    return [f"{block}.{part}.{attribute}" for part in weight.parts or [module]]
+    return [f"{block}.{projection}.{attribute}" for projection in spec.projections or [module]]
 
 
 def _no_window(config: Mapping[str, Any]) -> int | None:
@@ -55,29 +55,32 @@ def _qwen_moe_window(config: Mapping[str, Any]) -> int | None:
 
 @dataclass(frozen=True)
 class Family:
+    """A Hugging Face `model_type`, and the conversion between its config.json and an `Architecture`."""
+
     model_type: str
     class_name: str
     fields: Mapping[str, str]
-    """From a field of `Architecture` to its key in config.json."""
+    """Maps each field of `Architecture` to its key in config.json."""
     defaults: Mapping[str, Any]
-    """What `transformers` assumes for keys that config.json leaves out."""
-    traits: Mapping[str, bool] = field(default_factory=dict)
-    """Fields of `Architecture` that the family's config has no key for."""
+    """The values that `transformers` assumes for keys that config.json leaves out."""
+    fixed_fields: Mapping[str, bool] = field(default_factory=dict)
+    """The fields of `Architecture` that the family always sets, and has no config key for."""
     window: Callable[[Mapping[str, Any]], int | None] = _no_window
-    """From its config: the most tokens that some layer looks back over."""
-    written: Mapping[str, Any] = field(default_factory=dict)
-    """Keys whose default would describe another model than ours."""
+    """Returns the size of the sliding window, if a layer of this config uses one."""
+    extra_config: Mapping[str, Any] = field(default_factory=dict)
+    """Keys that an export must write, because their defaults describe a different model."""
     heads_divide_width: bool = False
-    """Whether `transformers` insists on that, although the size of a head is given."""
+    """Whether `transformers` requires the head count to divide the hidden size, even if `head_dim` is given."""
 
-    def has(self, architecture: Architecture) -> bool:
-        """Whether its config can describe what this architecture computes."""
-        unusual = {name: value for name, value in architecture.unusual().items() if not _OF_ANY_FAMILY.fullmatch(name)}
+    def supports(self, architecture: Architecture) -> bool:
+        """Whether this family's config can describe the architecture."""
+        changed = architecture.non_default_fields()
+        fixed = [name for name in changed.keys() - self._configurable if not _FAMILY_INDEPENDENT.fullmatch(name)]
         uneven = self.heads_divide_width and architecture.hidden_size % architecture.num_attention_heads
-        return not uneven and {name: unusual[name] for name in unusual.keys() - self._variable} == self.traits
+        return not uneven and {name: changed[name] for name in fixed} == self.fixed_fields
 
     @property
-    def _variable(self) -> set[str]:
+    def _configurable(self) -> set[str]:
         return set(self.fields)
 
     def read_config(self, config: Mapping[str, Any]) -> Architecture:
@@ -102,21 +105,21 @@ class Family:
             "model_type": self.model_type,
             "architectures": [self.class_name],
             **{key: getattr(architecture, name) for name, key in self.fields.items()},
-            **self.written,
+            **self.extra_config,
             "pad_token_id": architecture.padding_idx,
             "rope_theta": architecture.rotary_base,
-            "rope_scaling": architecture.rope_scaling and architecture.rope_scaling.in_use(),
+            "rope_scaling": architecture.rope_scaling and architecture.rope_scaling.to_hf(),
         }
 
     def _read_fields(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: config[key] for name, key in self.fields.items()} | dict(self.traits)
+        return {name: config[key] for name, key in self.fields.items()} | dict(self.fixed_fields)
 
 
 class _MoeFamily(Family):
-    """For the keys of Qwen's MoE that do not map one to one."""
+    """A `Family` that also converts the keys of Qwen's MoE config that do not map one to one."""
 
     @property
-    def _variable(self) -> set[str]:
+    def _configurable(self) -> set[str]:
         return {*self.fields, "moe_layer_freq", "moe_router_pre_softmax"}
 
     def write_config(self, architecture: Architecture) -> dict[str, Any]:
@@ -128,7 +131,7 @@ class _MoeFamily(Family):
         config = {**config, "num_experts": config.get("num_local_experts", config["num_experts"])}
         dense, every = config["mlp_only_layers"], config["decoder_sparse_step"]
         sparse = [int(n not in dense and (n + 1) % every == 0) for n in range(config["num_hidden_layers"])]
-        # `transformers` weighs one loss for all layers, which is top-k at its least. Ours is 1 for each layer.
+        # `transformers` has one loss for all layers, whose minimum is top-k. Ours is per layer, with a minimum of 1.
         coefficient = config["router_aux_loss_coef"] * config["num_experts_per_tok"] / max(1, sum(sparse))
         return super()._read_fields(config) | {
             "moe_layer_freq": sparse,
@@ -138,7 +141,7 @@ class _MoeFamily(Family):
 
 
 def _read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 keeps all of it under `rope_parameters`; earlier versions spread it over two keys."""
+    """Reads the RoPE settings: `rope_parameters` since transformers 5, and `rope_theta` and `rope_scaling` before."""
     rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
     if (config.get("rope_scaling") or rope) != rope:
         raise UserError("it has both rope_parameters and rope_scaling, and they differ. Put it all in rope_parameters.")
@@ -151,11 +154,11 @@ def _read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     rope[length] = config.get(length, rope.get(length, config["max_position_embeddings"]))
     if kind == "longrope":
         rope.setdefault("factor", config["max_position_embeddings"] / rope[length])
-    if (share := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
-        raise UserError(f"it has partial_rotary_factor={share}, which these families do not implement.")
+    if (fraction := rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
+        raise UserError(f"it has partial_rotary_factor={fraction}, which these families do not implement.")
     if unknown := sorted(rope.keys() - RopeScaling.__annotations__.keys()):
         raise UserError(f"its rotary scaling has {' and '.join(unknown)}, which Horseshoe does not implement.")
-    # Dynamic scaling sets in beyond max_position_embeddings, and no sample is longer than that.
+    # Dynamic scaling only applies beyond max_position_embeddings, and no sample is longer than that.
     return {"rotary_base": base, "rope_scaling": None if kind in ("default", "dynamic") else rope}
 
 
@@ -181,7 +184,7 @@ _FIELDS = {
     "attention_dropout": "attention_dropout",
 }
 _REQUIRED = {"hidden_act": "silu", "quantization_config": None}
-"""Keys of which we implement just this one value."""
+"""The config keys of which only one value is supported."""
 
 MISTRAL = Family(
     model_type="mistral",
@@ -189,7 +192,7 @@ MISTRAL = Family(
     fields=_FIELDS,
     defaults={**_DEFAULTS, "max_position_embeddings": 131072, "num_key_value_heads": 8},
     window=_mistral_window,
-    written={"sliding_window": None},
+    extra_config={"sliding_window": None},
 )
 LLAMA = Family(
     model_type="llama",
@@ -203,7 +206,7 @@ QWEN2 = Family(
     class_name="Qwen2ForCausalLM",
     fields=_FIELDS,
     defaults={**_DEFAULTS, "max_position_embeddings": 32768},
-    traits={"add_qkv_bias": True},
+    fixed_fields={"add_qkv_bias": True},
     window=_qwen_window,
 )
 QWEN3 = replace(
@@ -212,7 +215,7 @@ QWEN3 = replace(
     class_name="Qwen3ForCausalLM",
     fields={**QWEN2.fields, "add_bias_linear": "attention_bias"},
     defaults={**QWEN2.defaults, "head_dim": 128, "attention_bias": False},
-    traits={"qk_layernorm": True},
+    fixed_fields={"qk_layernorm": True},
 )
 QWEN3_MOE = _MoeFamily(
     model_type="qwen3_moe",
@@ -229,7 +232,7 @@ QWEN3_MOE = _MoeFamily(
         **{"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": False},
         **{"output_router_logits": False, "router_aux_loss_coef": 0.001},
     },
-    traits=QWEN3.traits,
+    fixed_fields=QWEN3.fixed_fields,
     window=_qwen_moe_window,
 )
 

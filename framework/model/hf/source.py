@@ -1,4 +1,4 @@
-"""Finds the model that the settings name, on disk or on the Hugging Face Hub."""
+"""Finds the model that the settings name: in a folder, on the Hugging Face Hub, or as an architecture."""
 
 import hashlib
 import json
@@ -25,15 +25,17 @@ _WEIGHT_FILES = "model*.safetensors", "model.safetensors.index.json"
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's parameter index and Hugging Face config, and where its weights and tokenizer come from."""
+
     param_index: ParameterIndex
     family: Family | None
-    """A random model may be of none."""
+    """`None` for a random model that no Hugging Face family can describe."""
     config: dict[str, Any]
-    """What the export's config.json starts from."""
+    """The Hugging Face config, on which the export's config.json is based."""
     path: str | None
     """A Hugging Face id or a folder. `None` stands for random weights."""
     folder: Path | None = None
-    """Where its files are. Of a model on the Hub, only those that have been fetched."""
+    """The local folder of its files. For a model on the Hub, it has only those downloaded so far."""
     peft: Peft = NoPeft()  # noqa: RUF009
 
     @property
@@ -41,8 +43,8 @@ class ModelSource:
         return self.param_index.architecture
 
     def base_tensors(self) -> dict[str, list[str]]:
-        """The Hugging Face tensors of each weight that is no adapter."""
-        return {name: tensor_names(name, weight) for name, weight in self.param_index.items() if ".lora_" not in name}
+        """Maps each parameter of the base model, without adapters, to its Hugging Face tensor names."""
+        return {name: tensor_names(name, spec) for name, spec in self.param_index.items() if not spec.lora_matrix}
 
     @property
     def name(self) -> str:
@@ -50,7 +52,7 @@ class ModelSource:
 
     @property
     def longest(self) -> int:
-        """The most tokens in a sequence. A sliding window is not implemented, so none may take effect."""
+        """The maximum sequence length. Sliding windows are not implemented, so it stays within the model's window."""
         window = self.family.window(self.config) if self.family else None
         return min(self.architecture.max_sequence_length, window or self.architecture.max_sequence_length)
 
@@ -58,14 +60,14 @@ class ModelSource:
         if (window := self.longest) < min(max_length, self.architecture.max_sequence_length):
             raise UserError(
                 f"model.path={self.path} has sliding_window={window}, which Horseshoe does not implement and which "
-                f"longer samples would feel. Set data.max_length={window} or less."
+                f"would affect longer samples. Set data.max_length={window} or less."
             )
 
     def fetch_tokenizer(self) -> None:
         self._fetch(_TOKENIZER_FILES)
 
     def weight_files(self) -> dict[str, Path] | None:
-        """The file of each Hugging Face tensor. Downloads them if need be."""
+        """Maps each Hugging Face tensor to its file, downloading if necessary. A random model has `None`."""
         if self.path is None or self.folder is None:
             return None
         self._fetch(_WEIGHT_FILES, with_bar=not any(self.folder.glob("*.safetensors")))
@@ -89,7 +91,7 @@ class ModelSource:
 
 
 def find_model(settings: ModelSettings, peft: Peft = NoPeft()) -> ModelSource:  # noqa: B008
-    """Reads the model's config, and no weights."""
+    """Resolves the model settings to a `ModelSource`. It reads the model's config, and no weights."""
     source = _from_architecture(settings.architecture) if settings.path is None else _from_path(settings)
     return replace(source, param_index=with_adapters(source.param_index, peft), peft=peft)
 
@@ -111,17 +113,17 @@ def _from_path(settings: ModelSettings) -> ModelSource:
         architecture = family.read_config(config)
     except UserError as error:
         raise UserError(f"model.path={settings.path} cannot be run: {error}") from None
-    architecture, overruled = adjust_architecture(architecture, settings.architecture or {})
-    if overruled:
-        more = f" and {len(overruled) - 3} more" * (len(overruled) > 3)
-        print_problem(f"The config of {settings.path} overrules {KEY}: {', '.join(overruled[:3])}{more}.", "Warning")
+    architecture, overridden = adjust_architecture(architecture, settings.architecture or {})
+    if overridden:
+        more = f" and {len(overridden) - 3} more" * (len(overridden) > 3)
+        print_problem(f"The config of {settings.path} overrides {KEY}: {', '.join(overridden[:3])}{more}.", "Warning")
     if contradiction := next(contradictions(architecture), None):
         raise UserError(f"model.path={settings.path} cannot be run: {contradiction}.")
     return ModelSource(list_parameters(architecture), family, config, settings.path, folder)
 
 
 def fingerprint(files: Mapping[str, Path]) -> str:
-    """Tells two models apart in a moment, by 256 samples of each file's bytes."""
+    """A quick hash that identifies a model's weight files, from 256 samples of each file's bytes."""
     digest = hashlib.sha256()
     for path in sorted(set(files.values())):
         with path.open("rb") as file:
@@ -135,7 +137,7 @@ def _from_architecture(fields: dict[str, Any] | None) -> ModelSource:
     if fields is None:
         raise UserError("model.path is null. Name a Hugging Face id or folder, or choose model=tiny.")
     architecture = read_architecture(fields)
-    if family := next((family for family in FAMILIES.values() if family.has(architecture)), None):
+    if family := next((family for family in FAMILIES.values() if family.supports(architecture)), None):
         return ModelSource(list_parameters(architecture), family, family.write_config(architecture), None)
     with hiding_extensions():
         from framework.model.nn.meta_inspection import inspect_on_meta

@@ -1,4 +1,4 @@
-"""The model's tokenizer or, for a random model, one that takes text byte by byte."""
+"""Loads the model's tokenizer, or builds a byte-level one for a random model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,9 +26,7 @@ def load_tokenizer(source: ModelSource, *, fetch: bool = True) -> Tokenizer:
     if folder is not None and not any(folder.glob("tokenizer*")):
         raise UserError(f"model.path={source.path} has no tokenizer files. Save the model's tokenizer there.")
     try:
-        tokenizer = (
-            byte_tokenizer() if folder is None else AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        )
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if folder else byte_tokenizer()
     except (OSError, ValueError) as error:
         raise UserError(f"The tokenizer of model.path={source.path} does not load: {error}") from None
     if len(tokenizer) > source.architecture.vocab_size:
@@ -40,6 +38,7 @@ def load_tokenizer(source: ModelSource, *, fetch: bool = True) -> Tokenizer:
 
 
 def byte_tokenizer() -> Tokenizer:
+    """Builds a tokenizer with one token per byte and the ChatML chat template."""
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 

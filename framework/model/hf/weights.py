@@ -1,4 +1,4 @@
-"""Where initial weights come from, and how our fused tensors relate to Hugging Face's."""
+"""Initial weights, read from Hugging Face's safetensors files or drawn at random."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,22 +17,22 @@ from framework.model.spec.architecture import EMBEDDING, HEAD, Architecture
 from framework.model.spec.parameter_index import ParameterSpec
 
 Initializer = Callable[[str], Tensor]
-"""Gives the whole value of the parameter with this global name."""
+"""Returns the full, unsharded initial value of the parameter with this global name."""
 
 _LOCAL_B_STD = 1e-4
 
 
 def initializer(source: ModelSource, files: Mapping[str, Path] | None, seed: int) -> Initializer:
-    """Reads only the tensors that it is asked for. Adapters, and without `files` all weights, are drawn at random."""
+    """Returns an `Initializer` that reads tensors on demand. Adapters, and without `files` all weights, are random."""
     tensors = source.base_tensors()
 
     def initial(name: str) -> Tensor:
-        weight, random = source.param_index[name], generator(torch.device("cpu"), seed, name)
-        if name not in tensors:
-            return _draw_adapter(name, weight, random)
+        spec, random = source.param_index[name], generator(torch.device("cpu"), seed, name)
+        if spec.lora_matrix:
+            return _draw_adapter(spec, random)
         if files is None:
-            return _draw(name, weight.shape, source.architecture, random)
-        return fuse([_read(files, tensor) for tensor in tensors[name]], weight.groups)
+            return _draw(name, spec.shape, source.architecture, random)
+        return fuse([_read(files, tensor) for tensor in tensors[name]], spec.groups)
 
     return initial
 
@@ -52,22 +52,22 @@ def _draw(name: str, shape: tuple[int, ...], model: Architecture, random: torch.
     return torch.randn(shape, generator=random) * (std / depth)
 
 
-def _draw_adapter(name: str, weight: ParameterSpec, random: torch.Generator) -> Tensor:
-    """A starts as in `peft`. Oja's rule could not move a B that is zero."""
-    if ".lora_A_" in name:
-        return torch.empty(weight.shape).uniform_(-1, 1, generator=random) / math.sqrt(weight.shape[1])
-    if weight.learns == "locally":
-        return torch.randn(weight.shape, generator=random) * _LOCAL_B_STD
-    return torch.zeros(weight.shape)
+def _draw_adapter(spec: ParameterSpec, random: torch.Generator) -> Tensor:
+    """Initializes a LoRA matrix as `peft` does, except that Oja's rule needs a B that is not zero."""
+    if spec.lora_matrix == "A":
+        return torch.empty(spec.shape).uniform_(-1, 1, generator=random) / math.sqrt(spec.shape[1])
+    if spec.learns == "locally":
+        return torch.randn(spec.shape, generator=random) * _LOCAL_B_STD
+    return torch.zeros(spec.shape)
 
 
 def check_weights(source: ModelSource, files: Mapping[str, Path]) -> None:
-    """Holds the files' headers against the config. It reads tensors only where a tied head has a copy."""
+    """Checks the files' tensor shapes against the config, and that a stored copy of a tied head is the embedding."""
     for name, tensors in source.base_tensors().items():
-        weight = source.param_index[name]
-        for tensor, rows in zip(tensors, weight.parts.values() or weight.shape[:1], strict=True):
+        spec = source.param_index[name]
+        for tensor, rows in zip(tensors, spec.projections.values() or spec.shape[:1], strict=True):
             with safe_open(files[tensor], framework="pt") as file:
-                if (found := file.get_slice(tensor).get_shape()) != (expected := [rows, *weight.shape[1:]]):
+                if (found := file.get_slice(tensor).get_shape()) != (expected := [rows, *spec.shape[1:]]):
                     raise UserError(
                         f"{tensor} in {files[tensor]} has the shape {found}, but config.json calls for {expected}."
                     )

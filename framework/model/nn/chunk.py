@@ -12,13 +12,13 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from framework.model.nn.attention import Packing
+from framework.model.nn.attention import PackedSeqParams
 from framework.model.nn.layers import layer_spec
 from framework.model.nn.microbatch import Microbatch, positions
 from framework.model.nn.multi_token_prediction import MultiTokenPrediction
 from framework.model.nn.norms import NORMS
 from framework.model.nn.redirects import redirect
-from framework.model.nn.rotary import Rotary
+from framework.model.nn.rotary import RotaryEmbedding
 from framework.model.nn.transformer_config import transformer_config
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.ops.attention import SampleBounds
@@ -30,21 +30,23 @@ from framework.system.devices import to_device
 
 @dataclass(frozen=True)
 class ChunkOptions:
+    """The device, process groups, precision and kernels that a rank builds its model chunks with."""
+
     device: torch.device
     tp: ProcessGroup
     alone: ProcessGroup
-    """Of this rank only, for the axes that are not in use: to Megatron, `None` means the world."""
+    """A group of this rank only, for the unused parallel dimensions: to Megatron, `None` means the world."""
     dtype: torch.dtype = torch.float32
-    """Of the weights and of the hidden states between layers."""
+    """The dtype of the weights and of the hidden states between layers."""
     sequence_parallel: bool = False
     recompute: bool = False
     runtime: Runtime = field(default_factory=Runtime)
     logit_rows: int = 512
-    """For how many positions the head holds logits at a time."""
+    """The number of positions for which the output head holds logits at a time."""
 
 
 class Chunk(GPTModel):
-    """One stage's part of the model, with uninitialised weights.
+    """A model chunk: the layers of one pipeline stage, with uninitialized weights.
 
     Megatron is told that there is no pipeline, since its own layouts are too regular for ours.
     """
@@ -55,7 +57,7 @@ class Chunk(GPTModel):
         super().__init__(
             config=transformer_config(architecture, options.tp.size(), options.sequence_parallel, options.dtype),
             transformer_layer_spec=TransformerBlockSubmodules(layers, NORMS[architecture.normalization]),
-            vocab_size=options.tp.size(),  # Its tables must split evenly, and ours take their place.
+            vocab_size=options.tp.size(),  # Its embeddings must shard evenly, and ours replace them.
             max_sequence_length=architecture.max_sequence_length,
             pre_process=part.has_embedding,
             post_process=part.has_head,
@@ -63,84 +65,84 @@ class Chunk(GPTModel):
             pg_collection=ProcessGroupCollection(tp=options.tp, pp=options.alone, cp=options.alone, embd=None),
         )
         self.part, self._architecture, self._options = part, architecture, options
-        self._rotary = Rotary(architecture, options.device) if architecture.rotary_size else None
-        self.late_rows: Deferred | None = None
-        """If it is a list, the gradients of the rows that were looked up wait in it for the end of the step."""
-        self._add_ends()
+        self._rotary = RotaryEmbedding(architecture, options.device) if architecture.rotary_size else None
+        self.deferred_lookups: Deferred | None = None
+        """If it is a list, the embedding lookups' gradients are deferred into it until the end of the step."""
+        self._add_embedding_and_head()
         for module in self.modules():
             if isinstance(module, RuntimeModule):
                 module.runtime = options.runtime
 
-    def _add_ends(self) -> None:
+    def _add_embedding_and_head(self) -> None:
         model, options, part = self._architecture, self._options, self.part
         depths = range(model.num_layers, model.num_layers + model.mtp_num_layers * part.has_head)
         if part.has_embedding or (depths and not model.share_embeddings_and_output_weights):
-            self.embedding = nn.ModuleDict({"word_embeddings": self._table()})
+            self.embedding = nn.ModuleDict({"word_embeddings": self._new_embedding()})
         if part.has_embedding and model.position_embedding_type == "learned_absolute":
             shape = model.max_sequence_length, model.hidden_size
             self.embedding["position_embeddings"] = nn.Embedding(*shape, dtype=options.dtype)
         if part.has_head:
-            self.output_layer: nn.Module = self._table()
+            self.output_layer: nn.Module = self._new_embedding()
         specs = [layer_spec(model, index) for index in depths]
         self.mtp = MultiTokenPrediction(self.config, specs, self.pg_collection) if specs else None
 
-    def _table(self) -> VocabEmbedding:
+    def _new_embedding(self) -> VocabEmbedding:
         return VocabEmbedding(self._architecture, self._options.tp, self._options.dtype, self._options.logit_rows)
 
     def global_name(self, name: str) -> str:
-        """Megatron counts a chunk's layers from 0; a global name counts from the start of the model."""
+        """Converts a parameter's name in this chunk, whose layers count from 0, to its name in the whole model."""
         words = name.split(".")
         if words[:2] == ["decoder", "layers"]:
             words[2] = str(self.part.layers[int(words[2])])
         return ".".join(words)
 
     def forward(self, inputs: Tensor, microbatch: Microbatch) -> Tensor:
-        """From packed token ids or hidden states to hidden states, which are tokens x width.
+        """Maps packed token ids or hidden states to hidden states, which are tokens x hidden size.
 
-        Both are whole on every tensor-parallel rank, so the next stage is free to have another `tp`. A chunk
-        with the head stops after the final norm, and `output_layer` goes on from there. In training, the states of
+        Both are replicated on every tensor-parallel rank, so the next stage may have another `tp`. A chunk with
+        the head stops after the final norm, and the caller applies `output_layer`. In training, the states of
         each depth of multi-token prediction follow, as further rows.
         """
-        # Under sequence parallelism one more sample, of zeros, evens out the ranks' shares.
-        spans = microbatch.spans(filler=-microbatch.tokens % self._options.tp.size() * self.config.sequence_parallel)
+        # Under sequence parallelism a padding sample of zeros makes the ranks' shards equally long.
+        spans = microbatch.spans(padding=-microbatch.tokens % self._options.tp.size() * self.config.sequence_parallel)
         bounds = SampleBounds(list(map(len, spans)), inputs.device)
-        packing = Packing(microbatch, bounds, self._rotary.angles(spans) if self._rotary else None)
-        hidden = self._own_share(self._embedded(inputs) if self.pre_process else inputs)
+        packing = PackedSeqParams(microbatch, bounds, self._rotary.angles(spans) if self._rotary else None)
+        hidden = self._scatter(self._embed(inputs) if self.pre_process else inputs)
         if self.pre_process and "position_embeddings" in self.embedding:
-            places = to_device(positions(spans), hidden.device)
-            own = places.split(len(hidden))[self._options.tp.rank() * self.config.sequence_parallel]
+            position_ids = to_device(positions(spans), hidden.device)
+            own = position_ids.split(len(hidden))[self._options.tp.rank() * self.config.sequence_parallel]
             hidden = hidden + self.embedding["position_embeddings"](own[:, None])
         self.set_input_tensor(hidden)
         hidden = super().forward(None, None, None, decoder_input=hidden, packed_seq_params=packing)
         self.set_input_tensor(None)
         if self.mtp is None or not self.training:
-            return self._whole(hidden, microbatch)
+            return self._gather(hidden, microbatch)
 
         assert microbatch.token_ids is not None
         following = (microbatch.ahead(microbatch.token_ids, depth + 1, 0) for depth in range(len(self.mtp.layers)))
-        embedded = [self._own_share(self._embedded(to_device(tokens, hidden.device))) for tokens in following]
+        embedded = [self._scatter(self._embed(to_device(tokens, hidden.device))) for tokens in following]
         deeper = self.mtp(hidden, embedded, packing)
-        return torch.cat([self._whole(states, microbatch) for states in (hidden, *deeper)])
+        return torch.cat([self._gather(states, microbatch) for states in (hidden, *deeper)])
 
-    def _embedded(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor) -> Tensor:
         table = self.embedding["word_embeddings"] if hasattr(self, "embedding") else self.output_layer
 
         def submit(work: Work) -> None:
-            if self.late_rows is None:
+            if self.deferred_lookups is None:
                 self._options.runtime.queue.submit(table, work)
             else:
-                self.late_rows.append((table, work))
+                self.deferred_lookups.append((table, work))
 
         return mappings.reduce_from_tensor_model_parallel_region(table(tokens, submit=submit), self._options.tp)
 
-    def _own_share(self, hidden: Tensor) -> Tensor:
-        """As the layers take it: tokens x 1 x width."""
+    def _scatter(self, hidden: Tensor) -> Tensor:
+        """Returns the layers' input, tokens x 1 x hidden size: under sequence parallelism, this rank's tokens."""
         if self.config.sequence_parallel:
-            filled = F.pad(hidden, (0, 0, 0, -len(hidden) % self._options.tp.size()))
-            hidden = mappings.scatter_to_sequence_parallel_region(filled, self._options.tp)
+            padded = F.pad(hidden, (0, 0, 0, -len(hidden) % self._options.tp.size()))
+            hidden = mappings.scatter_to_sequence_parallel_region(padded, self._options.tp)
         return hidden[:, None]
 
-    def _whole(self, hidden: Tensor, microbatch: Microbatch) -> Tensor:
+    def _gather(self, hidden: Tensor, microbatch: Microbatch) -> Tensor:
         if self.config.sequence_parallel:
             hidden = mappings.gather_from_sequence_parallel_region(hidden, False, self._options.tp)[: microbatch.tokens]
         return hidden.squeeze(1)

@@ -9,12 +9,12 @@ UNUSED_EXTENSIONS = (
     *("transformer_engine", "apex", "flash_attn", "flash_attn_3", "flashattn_hopper", "flash_mla", "flashinfer"),
     *("deep_ep", "grouped_gemm", "nvidia_kitchen", "fla", "mamba_ssm", "modelopt"),
 )
-"""Importing some of them initialises CUDA, after which a forked process cannot use it. Horseshoe needs none."""
+"""Extensions that Horseshoe does not need. Importing some initializes CUDA, which a forked process then cannot use."""
 
 
 @contextmanager
 def hiding_extensions() -> Iterator[None]:
-    """In this context they seem not to be installed. Afterwards, users' code can import them as usual."""
+    """Makes `UNUSED_EXTENSIONS` fail to import inside this context. Afterwards, user code can import them."""
     modules: dict[str, Any] = sys.modules
     hidden = [name for name in UNUSED_EXTENSIONS if name not in modules]
     modules.update(dict.fromkeys(hidden))

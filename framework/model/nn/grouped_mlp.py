@@ -1,4 +1,4 @@
-"""The routed experts of a layer, computed with one grouped product for each of their two linear layers."""
+"""The routed experts of a layer, computed with one grouped matmul for each of their two linear layers."""
 
 import functools
 from collections.abc import Sequence
@@ -28,11 +28,11 @@ class StackedWeight:
 
     @property
     def weights(self) -> list[nn.Parameter]:
-        """Under FSDP2 these are whole only during a pass, so work that is deferred must keep hold of them."""
+        """The experts' weights. FSDP2 unshards them only during a pass, so deferred work must keep this list."""
         return [linear.weight for linear in self._linears]
 
     def allocate(self) -> None:
-        """Makes the weights, which must be uninitialised, views of one block. Those that FSDP2 holds cannot be."""
+        """Makes the weights, which must be uninitialized, views of one block. That is impossible under FSDP2."""
         self._block = self.first.new_empty(len(self._linears), *self.first.shape)
         for linear, view in zip(self._linears, self._block, strict=True):
             linear.weight.data = view
@@ -43,7 +43,7 @@ class StackedWeight:
 
 
 def stacked_gradient(weights: Sequence[nn.Parameter]) -> Tensor:
-    """The block of which the gradients of these weights are views."""
+    """Returns the block of which these weights' gradients are views, and allocates it if they have none."""
     first = weights[0]
     if first.grad is None:
         block = first.new_zeros(len(weights), *first.shape, dtype=first.grad_dtype)
@@ -54,22 +54,22 @@ def stacked_gradient(weights: Sequence[nn.Parameter]) -> Tensor:
 
 
 class GroupedMLP(RuntimeModule, SequentialMLP):
-    """Has the parameters of Megatron's `SequentialMLP`, whose loop it keeps for linear layers of a user's own."""
+    """Megatron's `SequentialMLP` with grouped matmuls. With custom linear layers it keeps Megatron's loop."""
 
     local_experts: Any
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         layers = [[getattr(mlp, name) for mlp in self.local_experts] for name in ("linear_fc1", "linear_fc2")]
-        are_ours = [type(linears[0]) for linears in layers] == [ColumnLinear, RowLinear]
-        self.stacks = [StackedWeight(linears) for linears in layers] * are_ours
+        can_group = [type(linears[0]) for linears in layers] == [ColumnLinear, RowLinear]
+        self.stacks = [StackedWeight(linears) for linears in layers] * can_group
 
     def forward(self, rows: Tensor, ends: Tensor, gates: Tensor) -> Tensor:
-        """`rows` are sorted by expert, `ends` says where each expert's end, and `gates` has a weight for each."""
+        """Runs the experts on `rows`, sorted by expert up to each of `ends`, and weights each row by its gate."""
         if not self.stacks:
             return super().forward(rows, ends.diff(prepend=ends.new_zeros(1)), gates)[0]
         fc1, fc2 = (functools.partial(self._linear, stack, ends) for stack in self.stacks)
-        # Megatron's MLP knows all the activations. This runs it around the grouped products.
+        # Megatron's MLP implements all the activations, so its forward pass is run around the grouped matmuls.
         one = self.local_experts[0]
         grouped = SimpleNamespace(
             config=one.config, activation_func=one.activation_func, linear_fc1=fc1, linear_fc2=fc2
@@ -77,13 +77,13 @@ class GroupedMLP(RuntimeModule, SequentialMLP):
         return MLP.forward(grouped, rows, gates)[0]
 
     def _linear(self, stack: StackedWeight, ends: Tensor, inputs: Tensor) -> tuple[Tensor, None]:
-        runtime, make = self.runtime, functools.partial(stack.value, self.runtime.dtype)
+        runtime, prepared = self.runtime, functools.partial(stack.value, self.runtime.dtype)
+        if stack.first.dtype != runtime.dtype:
+            prepared = functools.partial(runtime.copies.get, stack.first, prepared)
         call = GroupedLinearCall(
             runtime.kernels.grouped_linear,
             ends,
-            prepared=make
-            if stack.first.dtype == runtime.dtype
-            else functools.partial(runtime.copies.get, stack.first, make),
+            prepared,
             total=functools.partial(stacked_gradient, stack.weights) if stack.first.requires_grad else None,
             submit=functools.partial(runtime.queue.submit, self),
         )

@@ -1,6 +1,6 @@
 """DeepSeek's multi-latent attention, with the parameters of Megatron's `MLASelfAttention`.
 
-That class reaches for Megatron's global process groups, and rotates positions by itself, on CUDA.
+That class is not used: it needs Megatron's global process groups, and applies RoPE itself, on CUDA.
 """
 
 from typing import Any
@@ -9,14 +9,14 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from framework.model.nn.attention import PackedAttention, Packing
-from framework.model.nn.linears import ColumnLinear, RowLinear, WholeLinear, enter_tensor_parallel
+from framework.model.nn.attention import PackedAttention, PackedSeqParams
+from framework.model.nn.linears import ColumnLinear, ReplicatedLinear, RowLinear, enter_tensor_parallel
 from framework.model.nn.norms import NORMS
 from framework.model.spec.architecture import Architecture
 
 
 class LatentAttention(nn.Module):
-    """Each tensor-parallel rank computes the whole latents, and its own heads from them."""
+    """Multi-latent attention (MLA). Each tensor-parallel rank computes the full latents, and its heads from them."""
 
     def __init__(self, config: TransformerConfig, layer_number: int, pg_collection: Any, layer: Architecture) -> None:
         super().__init__()
@@ -25,17 +25,16 @@ class LatentAttention(nn.Module):
         norm, common = NORMS[layer.normalization], {"config": config, "init_method": None, "tp_group": self._tp}
 
         def to_heads(inputs: int, size: int) -> ColumnLinear:
-            return ColumnLinear(
-                inputs, heads * size, bias=False, is_expert=True, **common
-            )  # which does not communicate
+            # `is_expert` keeps it from communicating.
+            return ColumnLinear(inputs, heads * size, bias=False, is_expert=True, **common)
 
         if layer.q_lora_rank:
-            self.linear_q_down_proj = WholeLinear(hidden, layer.q_lora_rank, config)
+            self.linear_q_down_proj = ReplicatedLinear(hidden, layer.q_lora_rank, config)
             self.q_layernorm = norm(config, layer.q_lora_rank, layer.layernorm_epsilon)
             self.linear_q_up_proj = to_heads(layer.q_lora_rank, layer.qk_head_dim + rotated)
         else:
             self.linear_q_proj = to_heads(hidden, layer.qk_head_dim + rotated)
-        self.linear_kv_down_proj = WholeLinear(hidden, layer.kv_lora_rank + rotated, config)
+        self.linear_kv_down_proj = ReplicatedLinear(hidden, layer.kv_lora_rank + rotated, config)
         self.kv_layernorm = norm(config, layer.kv_lora_rank, layer.layernorm_epsilon)
         self.linear_kv_up_proj = to_heads(layer.kv_lora_rank, layer.qk_head_dim + layer.v_head_dim)
         self.core_attention = PackedAttention(config, layer_number, pg_collection, config.softmax_scale)
@@ -48,7 +47,7 @@ class LatentAttention(nn.Module):
             **common,
         )
 
-    def forward(self, hidden: Tensor, packed_seq_params: Packing, **_: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(self, hidden: Tensor, packed_seq_params: PackedSeqParams, **_: Any) -> tuple[Tensor, Tensor | None]:
         layer, tokens = self._layer, enter_tensor_parallel(hidden, self.config, self._tp)[:, 0]
         rotated, plain = layer.qk_pos_emb_head_dim, layer.qk_head_dim
         if layer.q_lora_rank:

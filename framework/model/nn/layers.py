@@ -1,4 +1,4 @@
-"""Megatron's transformer layer, with the parts that we plug into it."""
+"""Megatron's transformer layer, and the `ModuleSpec` that plugs our attention, norms and MLPs into it."""
 
 import inspect
 from dataclasses import replace
@@ -18,11 +18,11 @@ from torch.utils.checkpoint import checkpoint
 from framework.components import imported
 from framework.errors import UserError
 from framework.model.nn.attention import PackedAttention
-from framework.model.nn.experts import Experts
+from framework.model.nn.experts import MixtureOfExperts
 from framework.model.nn.latent_attention import LatentAttention
 from framework.model.nn.linears import ColumnLinear, RowLinear
 from framework.model.nn.norms import NORMS, L2Norm, Norm
-from framework.model.nn.transformer_config import varied
+from framework.model.nn.transformer_config import config_with
 from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.randomness import generator
 from framework.model.ops.recomputation import recomputable
@@ -31,7 +31,7 @@ from framework.model.spec.validation import KEY
 
 
 class Layer(TransformerLayer):
-    """Has its own sizes, and knows its index in the whole model."""
+    """A `TransformerLayer` with per-layer sizes, a global layer index, seeded dropout and recomputation."""
 
     def __init__(
         self,
@@ -41,27 +41,28 @@ class Layer(TransformerLayer):
         index: int,
         **arguments: Any,
     ) -> None:
-        config = varied(config, num_attention_heads=layer.num_attention_heads, num_query_groups=layer.num_query_groups)
+        heads, groups = layer.num_attention_heads, layer.num_query_groups
+        config = config_with(config, num_attention_heads=heads, num_query_groups=groups)
         if index >= layer.num_layers:
             config.no_rope_freq = None
-        # Megatron hands its group to no MLP but its own, and gives all of them one width.
+        # Megatron passes the process group only to its own MLP class, and gives all MLPs one width.
         super().__init__(config, replace(submodules, mlp=IdentityOp), **arguments | {"layer_number": index + 1})
-        mlp_config = varied(config, ffn_hidden_size=layer.ffn_hidden_size, add_bias_linear=layer.add_mlp_bias)
+        mlp_config = config_with(config, ffn_hidden_size=layer.ffn_hidden_size, add_bias_linear=layer.add_mlp_bias)
         self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=self.tp_group)
         for mlp in self.mlp.modules():
-            if type(mlp) is MLP and _is_swiglu(mlp.config):  # Told that it has no gate, it hands over both halves.
-                mlp.config, mlp.activation_func = varied(mlp.config, gated_linear_unit=False), _SwiGLU()
+            if type(mlp) is MLP and _is_swiglu(mlp.config):  # Ungated, it passes on both gate and up.
+                mlp.config, mlp.activation_func = config_with(mlp.config, gated_linear_unit=False), _SwiGLU()
         for norm, block in (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp):
             if isinstance(norm, Norm):
-                norm.feeds_product = type(block) in (SelfAttention, MLP)
+                norm.feeds_matmul = type(block) in (SelfAttention, MLP)
         for block, name in (self.self_attention, "self_attn_bda"), (self.mlp, "mlp_bda"):
             if not isinstance(block, IdentityOp):
                 delattr(self, name)
                 setattr(self, name, lambda training, fused: self._add_to_residual)
 
         self.recomputes = self.forward_only = False
-        self.listeners: list[Any] = [self.mlp] * isinstance(self.mlp, Experts)
-        """Parts that need the microbatch, and that Megatron does not pass it to."""
+        self.microbatch_users: list[Any] = [self.mlp] * isinstance(self.mlp, MixtureOfExperts)
+        """The submodules that need the `Microbatch`, which Megatron does not pass to them."""
 
     def forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
         if self.forward_only:
@@ -75,15 +76,15 @@ class Layer(TransformerLayer):
 
     def _forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
         microbatch = arguments["packed_seq_params"].microbatch
-        for listener in self.listeners:
-            listener.microbatch = microbatch
+        for user in self.microbatch_users:
+            user.microbatch = microbatch
         if self.hidden_dropout and self.training:
             tokens = self.pg_collection.tp.rank() if self.config.sequence_parallel else 0
             self._generator = generator(hidden_states.device, *microbatch.seed, "hidden", self.layer_number, tokens)
         return super().forward(hidden_states, **arguments)
 
     def _add_to_residual(self, output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, rate: float) -> Tensor:
-        """Megatron's own rounds the residual stream to the dtype of autocast."""
+        """Adds bias, dropout and residual. Megatron's version rounds the residual stream to autocast's dtype."""
         output, bias = output_and_bias
         if bias is not None:
             output = output + bias
@@ -93,8 +94,8 @@ class Layer(TransformerLayer):
 
 
 class _SwiGLU(RuntimeModule):
-    def forward(self, both: Tensor) -> Tensor:
-        return recomputable(self.runtime.kernels.swiglu, both)
+    def forward(self, gate_up: Tensor) -> Tensor:
+        return recomputable(self.runtime.kernels.swiglu, gate_up)
 
 
 def _is_swiglu(config: TransformerConfig) -> bool:
@@ -103,30 +104,28 @@ def _is_swiglu(config: TransformerConfig) -> bool:
 
 
 def layer_spec(architecture: Architecture, index: int) -> ModuleSpec:
+    """Builds the `ModuleSpec` of the layer with this global index, through the user's `layer_spec` if there is one."""
     layer, submodules = architecture.of_layer(index), TransformerLayerSubmodules()
     if layer.num_attention_heads:
         submodules.input_layernorm, submodules.self_attention = NORMS[layer.normalization], _attention_spec(layer)
     if layer.ffn_hidden_size:
         submodules.pre_mlp_layernorm, submodules.mlp = NORMS[layer.normalization], _mlp_spec(layer, index)
     spec = ModuleSpec(Layer, {"layer": layer, "index": index}, submodules)
-    if architecture.layer_spec is None:
+    if (path := architecture.layer_spec) is None:
         return spec
-    function = imported(architecture.layer_spec, key := f"{KEY}.layer_spec")
+    function = imported(path, key := f"{KEY}.layer_spec")
     try:
         inspect.signature(function).bind(spec, index)
     except TypeError:
-        raise UserError(
-            f"{key}={architecture.layer_spec} must be a function of a layer's spec and its index."
-        ) from None
+        raise UserError(f"{key}={path} must be a function of a layer's spec and its index.") from None
     return function(spec, index)
 
 
 def _attention_spec(layer: Architecture) -> ModuleSpec:
     if layer.multi_latent_attention:
         return ModuleSpec(LatentAttention, {"layer": layer})
-    norm = (
-        NORMS[layer.normalization] if layer.qk_layernorm else L2Norm if layer.other_fields.get("qk_l2_norm") else None
-    )
+    l2_norm = L2Norm if layer.other_fields.get("qk_l2_norm") else None
+    norm = NORMS[layer.normalization] if layer.qk_layernorm else l2_norm
     submodules = SelfAttentionSubmodules(
         linear_qkv=ColumnLinear,
         core_attention=PackedAttention,
@@ -140,5 +139,5 @@ def _attention_spec(layer: Architecture) -> ModuleSpec:
 def _mlp_spec(layer: Architecture, index: int) -> ModuleSpec:
     submodules = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
     if layer.num_moe_experts:
-        return ModuleSpec(Experts, {"layer": index}, submodules)
+        return ModuleSpec(MixtureOfExperts, {"layer": index}, submodules)
     return ModuleSpec(MLP, {"ffn_hidden_size": layer.ffn_hidden_size}, submodules)

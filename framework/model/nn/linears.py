@@ -1,4 +1,4 @@
-"""Megatron's linear layers, with products of our own, whose weight gradients can wait and which take adapters."""
+"""Megatron's linear layers with our own matmuls, which support deferred weight gradients and LoRA adapters."""
 
 import functools
 from typing import Any
@@ -17,9 +17,11 @@ from framework.model.ops.recomputation import recomputation_for_rows
 
 
 class QueuedLinear(RuntimeModule):
+    """The base of our linear layers: it runs the rank's kernels, and submits weight gradients to its queue."""
+
     adapters: Adapters | None = None
     keeps_precision = False
-    """Whether it computes in its weight's dtype, whatever the precision."""
+    """Whether it computes in its weight's dtype, whatever the mixed-precision setting."""
 
     def _forward_impl(
         self,
@@ -49,22 +51,21 @@ class QueuedLinear(RuntimeModule):
         rows = inputs.flatten(0, -2)
         outputs = Linear.apply(rows, recomputation, weight, bias, call)
         if self.adapters:
-            self.adapters.add_to(
-                outputs, rows, recomputation_for_rows(rows, rows) if sequence_parallel else recomputation, self
-            )
+            of_rows = recomputation_for_rows(rows, rows) if sequence_parallel else recomputation
+            self.adapters.add_to(outputs, rows, of_rows, self)
         return outputs.unflatten(0, inputs.shape[:-1])
 
 
 class ColumnLinear(QueuedLinear, ColumnParallelLinear):
-    pass
+    """A linear layer whose output features are sharded over the tensor-parallel ranks."""
 
 
 class RowLinear(QueuedLinear, RowParallelLinear):
-    pass
+    """A linear layer whose input features are sharded over the tensor-parallel ranks."""
 
 
-class WholeLinear(QueuedLinear):
-    """Each tensor-parallel rank has a duplicate."""
+class ReplicatedLinear(QueuedLinear):
+    """A linear layer without a bias that is replicated on every tensor-parallel rank."""
 
     def __init__(self, inputs: int, outputs: int, config: TransformerConfig, keeps_precision: bool = False) -> None:
         super().__init__()
@@ -76,15 +77,15 @@ class WholeLinear(QueuedLinear):
 
 
 def enter_tensor_parallel(hidden: Tensor, config: TransformerConfig, group: ProcessGroup) -> Tensor:
-    """All tokens, for a block of which each tensor-parallel rank computes a part. Their gradients add up."""
+    """Gives every rank all the tokens, at the start of a tensor-parallel block. The backward pass sums over ranks."""
     if config.sequence_parallel:
         return mappings.gather_from_sequence_parallel_region(hidden, group=group)
     return mappings.copy_to_tensor_model_parallel_region(hidden, group=group)
 
 
-def leave_tensor_parallel(part: Tensor, rows: int, config: TransformerConfig, group: ProcessGroup) -> Tensor:
-    """The sum of the ranks' parts, filled up to so many `rows`."""
-    part = F.pad(part, (0, 0, 0, rows - len(part)))[:, None]
+def leave_tensor_parallel(partial_sum: Tensor, rows: int, config: TransformerConfig, group: ProcessGroup) -> Tensor:
+    """Sums the ranks' outputs, padded to `rows` rows, at the end of a tensor-parallel block."""
+    partial_sum = F.pad(partial_sum, (0, 0, 0, rows - len(partial_sum)))[:, None]
     if config.sequence_parallel:
-        return mappings.reduce_scatter_to_sequence_parallel_region(part, group=group)
-    return mappings.reduce_from_tensor_model_parallel_region(part, group=group)
+        return mappings.reduce_scatter_to_sequence_parallel_region(partial_sum, group=group)
+    return mappings.reduce_from_tensor_model_parallel_region(partial_sum, group=group)

@@ -1,4 +1,4 @@
-"""What the layers know of the microbatch that is going through them."""
+"""The state that accompanies a microbatch through the layers: sample lengths, seed, KV cache and auxiliary losses."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,15 +16,16 @@ AUXILIARY_LOSSES = LOAD_BALANCING, ROUTER_Z, MTP
 
 @dataclass
 class KVCache:
-    """What generation remembers of one microbatch from round to round."""
+    """The keys and values of one microbatch that generation keeps from one token to the next."""
 
     lengths: list[int]
-    """Of each sample, before this round."""
+    """The number of cached tokens of each sample, before the current forward pass."""
     keys_and_values: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """By layer and sample."""
+    """The cached tensors, by layer and sample."""
 
     def extend(self, layer: int, sample: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if sample >= len(self.lengths):  # the filler of sequence parallelism
+        """Appends new keys and values to a sample's cache, and returns all of them."""
+        if sample >= len(self.lengths):  # the padding sample of sequence parallelism
             return key, value
         if earlier := self.keys_and_values.get((layer, sample)):
             key, value = torch.cat([earlier[0], key]), torch.cat([earlier[1], value])
@@ -34,15 +35,15 @@ class KVCache:
 
 @dataclass(frozen=True)
 class LossWeights:
-    """What a microbatch counts for in its step, among those of all replicas."""
+    """The weights of one microbatch within its step, among the microbatches of all replicas."""
 
     token: float = 0.0
-    """What a loss that is summed over all tokens, supervised or not, is multiplied by for its gradient."""
+    """The factor on the gradient of a loss that is summed over all tokens, supervised or not."""
     microbatch: float = 0.0
 
 
 class Microbatch:
-    """Samples end to end. It is no dataclass, since FSDP2 would hand the model a copy of one."""
+    """What the layers know about a pack of samples. It is not a dataclass, which FSDP2 would copy on each call."""
 
     def __init__(
         self,
@@ -52,31 +53,27 @@ class Microbatch:
         loss_weights: LossWeights | None = None,
         token_ids: Tensor | None = None,
     ) -> None:
-        """`seed` is that of its dropout. Multi-token prediction alone needs `token_ids`, on the host."""
-        self.lengths, self.seed, self.kv_cache, self.loss_weights = (
-            list(lengths),
-            seed,
-            kv_cache,
-            loss_weights or LossWeights(),
-        )
+        """`seed` seeds its dropout. Only multi-token prediction needs `token_ids`, on the host."""
+        self.lengths, self.seed, self.kv_cache = list(lengths), seed, kv_cache
+        self.loss_weights = loss_weights or LossWeights()
         self.tokens, self.token_ids = sum(lengths), token_ids
         self.losses: dict[tuple[str, int], Tensor] = {}
-        """Auxiliary losses, summed over the tokens, by name and layer. To recompute a layer adds nothing."""
+        """Auxiliary losses, summed over the tokens, by name and layer. A recomputed layer overwrites its own."""
         self._mean_weights: Tensor | None = None
 
-    def spans(self, filler: int = 0) -> list[range]:
-        """The positions of each sample's tokens. A `filler` is one more sample, of that length."""
-        lengths = self.lengths + [filler] * bool(filler)
+    def spans(self, padding: int = 0) -> list[range]:
+        """The position ids of each sample's tokens. `padding` appends one more sample of that length."""
+        lengths = self.lengths + [padding] * bool(padding)
         starts = itertools.chain(self.kv_cache.lengths if self.kv_cache else [], itertools.repeat(0))
         return [range(start, start + length) for start, length in zip(starts, lengths, strict=False)]
 
     def ahead(self, values: Tensor, distance: int, fill: int) -> Tensor:
-        """For each position, the value so much further on in its sample. `values` is on the host."""
+        """Shifts `values`, on the host, left by `distance` within each sample, and pads its end with `fill`."""
         following = np.repeat(np.cumsum(self.lengths), self.lengths) - np.arange(self.tokens) - 1
         return values.roll(-distance).masked_fill(torch.from_numpy(following < distance), fill)
 
     def mean_weights(self, device: torch.device) -> Tensor:
-        """Samples x tokens, in fp32. Times a matrix with one row a token, it gives each sample's mean row."""
+        """The fp32 matrix, samples x tokens, that averages the rows of each sample's tokens when multiplied."""
         if self._mean_weights is None:
             lengths = to_device(np.array(self.lengths)[:, None], device)
             ends, tokens = lengths.cumsum(dim=0), torch.arange(self.tokens, device=device)
@@ -85,5 +82,5 @@ class Microbatch:
 
 
 def positions(spans: Sequence[range]) -> np.ndarray:
-    """Of the tokens of all the `spans`, end to end."""
+    """The position ids of all the `spans`, concatenated."""
     return np.concatenate([np.arange(span.start, span.stop) for span in spans])

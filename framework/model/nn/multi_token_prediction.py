@@ -1,4 +1,4 @@
-"""Multi-token prediction, with the parameters of Megatron's block, which reaches for its global process groups."""
+"""Multi-token prediction (MTP), with the parameters of Megatron's block, which needs global process groups."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,34 +7,34 @@ import torch
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from torch import Tensor, nn
 
-from framework.model.nn.attention import Packing
-from framework.model.nn.linears import WholeLinear
+from framework.model.nn.attention import PackedSeqParams
+from framework.model.nn.linears import ReplicatedLinear
 from framework.model.nn.norms import NORMS
 
 
-class _Depth(nn.Module):
+class _MTPLayer(nn.Module):
     def __init__(self, config: TransformerConfig, spec: ModuleSpec, pg_collection: Any) -> None:
         super().__init__()
         width = config.hidden_size
         self.enorm, self.hnorm, self.final_layernorm = (
             NORMS[config.normalization](config, width, config.layernorm_epsilon) for _ in range(3)
         )
-        self.eh_proj = WholeLinear(2 * width, width, config)
+        self.eh_proj = ReplicatedLinear(2 * width, width, config)
         self.transformer_layer = build_module(spec, config=config, pg_collection=pg_collection)
 
-    def forward(self, hidden: Tensor, embedded: Tensor, packing: Packing) -> Tensor:
+    def forward(self, hidden: Tensor, embedded: Tensor, packing: PackedSeqParams) -> Tensor:
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1)).to(hidden.dtype)
         return self.final_layernorm(self.transformer_layer(joined, packed_seq_params=packing)[0])
 
 
 class MultiTokenPrediction(nn.Module):
-    """Depth k joins the states of the depth before with the token k places on, to predict the one after that."""
+    """The MTP layers. Depth k joins the previous depth's states with the token k ahead, to predict the next."""
 
     def __init__(self, config: TransformerConfig, specs: Sequence[ModuleSpec], pg_collection: Any) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(_Depth(config, spec, pg_collection) for spec in specs)
+        self.layers = nn.ModuleList(_MTPLayer(config, spec, pg_collection) for spec in specs)
 
-    def forward(self, hidden: Tensor, embedded: Sequence[Tensor], packing: Packing) -> list[Tensor]:
+    def forward(self, hidden: Tensor, embedded: Sequence[Tensor], packing: PackedSeqParams) -> list[Tensor]:
         states = [hidden]
         for depth, tokens in zip(self.layers, embedded, strict=True):
             states.append(depth(states[-1], tokens, packing))

@@ -1,4 +1,4 @@
-"""All the chunks that one rank holds, as one module."""
+"""All the model chunks that one rank holds, as one module."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,38 +15,38 @@ from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.spec.architecture import EMBEDDING, HEAD, StageLayers, layer_of
 from framework.model.spec.parameter_index import ParameterIndex
-from framework.model.spec.peft import adapted_parts
+from framework.model.spec.peft import adapted_projections
 
 
 class RankModel(nn.Module):
-    """Its weights are on the meta device, so that they can be sharded before they take any memory."""
+    """One rank's model chunks. They are built on the meta device, so that they can be sharded before allocation."""
 
-    def __init__(self, param_index: ParameterIndex, parts: Mapping[int, StageLayers], options: ChunkOptions) -> None:
-        """`parts` are this rank's stages, by their number."""
+    def __init__(self, param_index: ParameterIndex, stages: Mapping[int, StageLayers], options: ChunkOptions) -> None:
+        """`stages` maps the number of each of this rank's stages to its layers."""
         super().__init__()
         architecture, self.param_index, self.runtime = param_index.architecture, param_index, options.runtime
         self._tied, self.sequence_parallel = architecture.share_embeddings_and_output_weights, options.sequence_parallel
         with torch.device("meta"):
-            self.chunks = {stage: Chunk(architecture, part, options) for stage, part in parts.items()}
+            self.chunks = {stage: Chunk(architecture, stage_layers, options) for stage, stage_layers in stages.items()}
         self._modules.update({f"stage{stage}": chunk for stage, chunk in self.chunks.items()})
-        self._share_the_embedding(self.chunks[min(parts)], self.chunks[max(parts)])
+        self._share_embedding(self.chunks[min(stages)], self.chunks[max(stages)])
 
         layers = {module.layer_number - 1: module for module in self.modules() if isinstance(module, Layer)}
         for index, layer in layers.items():
             layer.recomputes, layer.forward_only = options.recompute, index < param_index.forward_only_layers
         for name, module, attribute in list(self.owners()):
             module.get_parameter(attribute).requires_grad_(param_index[name].learns is not None)
-            if isinstance(module, QueuedLinear) and adapted_parts(param_index, name):
+            if isinstance(module, QueuedLinear) and adapted_projections(param_index, name):
                 module.adapters = Adapters(module, name, param_index, options.tp)
-                layers[layer_of(name)].listeners.append(module.adapters)
+                layers[layer_of(name)].microbatch_users.append(module.adapters)
             if param_index.is_frozen and isinstance(module, QueuedLinear) and not module.keeps_precision:
-                frozen = module.get_parameter(attribute)  # Products would only ever read its rounded copy.
+                frozen = module.get_parameter(attribute)  # Matmuls would only ever read its low-precision copy.
                 frozen.data = frozen.data.to(self.runtime.dtype if attribute == "weight" else frozen.dtype)
         groups = [module for module in self.modules() if isinstance(module, GroupedMLP) and module.stacks]
         self.stacks = [stack for group in groups for stack in group.stacks]
         self._groups = {module: group for group in groups for module in group.modules()}
 
-    def _share_the_embedding(self, first: Chunk, last: Chunk) -> None:
+    def _share_embedding(self, first: Chunk, last: Chunk) -> None:
         if not (first.part.has_embedding and last.part.has_head and (self._tied or last.mtp)):
             return
         if self._tied:
@@ -55,13 +55,13 @@ class RankModel(nn.Module):
             last.embedding["word_embeddings"] = first.embedding["word_embeddings"]
         # The head's gradients are summed first and each stage's lookups after them, so that it makes no
         # difference, not even in rounding, how a schedule interleaves the two stages.
-        first.late_rows, last.late_rows = [], []
+        first.deferred_lookups, last.deferred_lookups = [], []
 
     def forward(self, stage: int, inputs: Tensor, microbatch: Microbatch) -> Tensor:
         return self.chunks[stage](inputs, microbatch)
 
     def owners(self) -> Iterator[tuple[str, nn.Module, str]]:
-        """Each parameter's global name, its module, and its name there. A tied head goes by the embedding's name."""
+        """Yields each parameter's global name, module and attribute. A tied head has the embedding's name."""
         seen: set[nn.Module] = set()
         for chunk in self.chunks.values():
             for path, module in chunk.named_modules(seen):
@@ -74,13 +74,13 @@ class RankModel(nn.Module):
         return self._groups.get(module, module)
 
     def classes_of(self, name: str, module: nn.Module) -> list[type]:
-        """What the module of the parameter `name` counts as, in the terms of torch and of Megatron."""
+        """The torch and Megatron classes that the module of the parameter `name` stands in for."""
         if isinstance(module, VocabEmbedding):
             embedding, head = [nn.Embedding, VocabParallelEmbedding], [nn.Linear, ColumnParallelLinear]
             return [*embedding * (name == EMBEDDING), *head * (name == HEAD or self._tied)]
         return [type(module), *[nn.Linear] * isinstance(module, QueuedLinear)]
 
     def finish_gradients(self) -> None:
-        """Call once the step's last action has been played."""
+        """Adds the deferred gradients of embedding lookups. Call it after the step's last action."""
         for chunk in self.chunks.values():
-            self.runtime.queue.finish(chunk.late_rows or [])
+            self.runtime.queue.finish(chunk.deferred_lookups or [])

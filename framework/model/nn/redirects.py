@@ -1,4 +1,4 @@
-"""The few places where megatron-core assumes CUDA. Names are rebound inside its modules; torch is left alone."""
+"""Patches the few places where megatron-core assumes CUDA. Names are rebound in its modules; torch is left alone."""
 
 import contextlib
 import inspect
@@ -10,11 +10,11 @@ from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer import attention, transformer_block
 
-from framework import compat
+from framework.system import compat
 
 
-class _Except:
-    """Stands in for a module, but for the given attributes."""
+class _ModuleProxy:
+    """Stands in for a Python module, with the given attributes overridden."""
 
     def __init__(self, module: Any, **attributes: Any) -> None:
         vars(self).update(attributes, _module=module)
@@ -25,12 +25,12 @@ class _Except:
 
 def redirect(device: torch.device) -> None:
     # Sequence parallelism allocates the outputs of its collectives on the current GPU.
-    mappings.torch = _Except(torch, cuda=_Except(torch.cuda, current_device=lambda: device))
-    # It calls them by names that torch has deprecated.
+    mappings.torch = _ModuleProxy(torch, cuda=_ModuleProxy(torch.cuda, current_device=lambda: device))
+    # Megatron calls these collectives by names that torch has deprecated.
     mappings.dist_all_gather_func = compat.all_gather_single
     mappings.dist_reduce_scatter_func = compat.reduce_scatter_single
-    # And it forks a CUDA generator that belongs to Megatron's global set-up, which we never run.
+    # Sequence parallelism also forks a CUDA generator from Megatron's global set-up, which we never run.
     tracker = SimpleNamespace(fork=contextlib.nullcontext)
-    transformer_block.tensor_parallel = _Except(tensor_parallel, get_cuda_rng_tracker=lambda: tracker)
+    transformer_block.tensor_parallel = _ModuleProxy(tensor_parallel, get_cuda_rng_tracker=lambda: tracker)
     # The gate of `attention_output_gate` is compiled, which takes 20 s for each length of microbatch.
     attention.Attention._apply_output_gate = inspect.unwrap(attention.Attention._apply_output_gate)

@@ -1,4 +1,4 @@
-"""From our architecture to Megatron's `TransformerConfig`."""
+"""Converts an `Architecture` to Megatron's `TransformerConfig`."""
 
 import copy
 import typing
@@ -15,14 +15,14 @@ from framework.errors import UserError
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.validation import KEY
 
-_OURS = {"mtp_num_layers", "multi_latent_attention", "init_method", "output_layer_init_method", "embedding_init_method"}
-"""Fields of both that we act on ourselves."""
-_READ = {
+_OWN = {"mtp_num_layers", "multi_latent_attention", "init_method", "output_layer_init_method", "embedding_init_method"}
+"""The fields of both classes that Horseshoe implements itself, and hides from Megatron."""
+_IMPLEMENTED = {
     *("softmax_scale", "qk_l2_norm", "attention_output_gate", "no_rope_freq"),
     *("glu_linear_offset", "activation_func_clamp_value"),
     *("moe_router_num_groups", "moe_router_group_topk", "moe_router_topk_scaling_factor"),
 }
-"""The `other_fields` that our layers act on."""
+"""The `other_fields` that our layers implement."""
 
 
 def _squared_relu(inputs: Tensor) -> Tensor:
@@ -35,18 +35,18 @@ _ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu, "squared_relu": 
 def transformer_config(
     architecture: Architecture, tp: int, sequence_parallel: bool, dtype: torch.dtype
 ) -> TransformerConfig:
-    shared = {spec.name for spec in fields(TransformerConfig)} - _OURS
+    shared = {spec.name for spec in fields(TransformerConfig)} - _OWN
     arguments = {name: value for name, value in vars(architecture).items() if name in shared} | {
         "activation_func": _ACTIVATIONS[architecture.activation_func],
         "tensor_model_parallel_size": tp,
-        "expert_tensor_parallel_size": 1,  # Experts are handed their group.
+        "expert_tensor_parallel_size": 1,  # Experts are passed their process group.
         "sequence_parallel": sequence_parallel,
         "params_dtype": dtype,
         "use_cpu_initialization": True,
         "perform_initialization": False,
-        "cuda_graph_scope": [],  # Its own default earns a deprecation warning.
+        "cuda_graph_scope": [],  # Megatron's default causes a deprecation warning.
     }
-    if architecture.multi_latent_attention:  # which has no groups
+    if architecture.multi_latent_attention:  # MLA has no query groups.
         arguments["num_query_groups"] = architecture.num_attention_heads
     try:
         config = TransformerConfig(**arguments | _other_fields(architecture, TransformerConfig(**arguments)))
@@ -59,17 +59,17 @@ def transformer_config(
     return config
 
 
-def varied(config: TransformerConfig, **changes: Any) -> TransformerConfig:
-    """For a layer or a block that differs from the rest."""
+def config_with(config: TransformerConfig, **changes: Any) -> TransformerConfig:
+    """A copy of `config` with `changes`, for a layer or a block that differs from the rest. It is not validated."""
     vars(changed := copy.copy(config)).update(changes)
     return changed
 
 
-def _other_fields(architecture: Architecture, usual: TransformerConfig) -> dict[str, Any]:
+def _other_fields(architecture: Architecture, defaults: TransformerConfig) -> dict[str, Any]:
     annotations, others = typing.get_type_hints(TransformerConfig) if architecture.other_fields else {}, {}
     for name, value in architecture.other_fields.items():
         others[name] = checked(annotations[name], value, f"{KEY}.{name}")
-        if name not in _READ and others[name] != getattr(usual, name) and not architecture.layer_spec:
+        if name not in _IMPLEMENTED and others[name] != getattr(defaults, name) and not architecture.layer_spec:
             raise UserError(
                 f"{KEY}.{name}={value} is not implemented by Horseshoe's layers. A layer_spec of your own may read it."
             )

@@ -1,4 +1,4 @@
-"""The embedding and the head: tables with a row a token, whose rows the tensor-parallel ranks share out."""
+"""The input embedding and the output head, with the vocabulary sharded over the tensor-parallel ranks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ from framework.model.spec.tensor_shard import shard_range
 
 
 class VocabEmbedding(RuntimeModule):
-    """A tied table is one module that is called for both jobs, so that FSDP2 sees its weight once."""
+    """A vocabulary-parallel embedding or head. If they are tied, one module is both, so FSDP2 sees one weight."""
 
     def __init__(
         self, architecture: Architecture, group: dist.ProcessGroup, dtype: torch.dtype, logit_rows: int
@@ -25,7 +25,7 @@ class VocabEmbedding(RuntimeModule):
         self._start, self._stop = shard_range(size, group.rank(), group.size())
         self._positions_at_once = logit_rows
         self.weight = nn.Parameter(torch.empty(self._stop - self._start, architecture.hidden_size, dtype=dtype))
-        self._room: Tensor | None = None
+        self._logits_buffer: Tensor | None = None
 
     def forward(
         self,
@@ -34,23 +34,24 @@ class VocabEmbedding(RuntimeModule):
         scale: float | None = None,
         submit: Callable[[Work], None] | None = None,
     ) -> Any:
-        """With a way to `submit` its gradient it is the embedding, and else the head, which chooses or has a loss."""
+        """Embeds tokens if given `submit` for its gradient. As the head, returns the loss on `targets`, or argmax."""
         if submit:
             return self._look_up(inputs, submit)
-        return self._choose(inputs) if targets is None else self._loss(inputs, targets, scale)
+        return self._argmax(inputs) if targets is None else self._loss(inputs, targets, scale)
 
-    def _choose(self, hidden: Tensor) -> Tensor:
-        """The likeliest token for each row, and of several the first."""
+    def _argmax(self, hidden: Tensor) -> Tensor:
+        """The most likely token for each row. Of tied tokens it returns the first."""
         weight = self._prepared_weight()
         logits, rows = self.runtime.kernels.linear.matmul(hidden.to(weight.dtype), weight.T).float().nan_to_num().max(1)
-        is_best = logits == self._reduce(logits.clone(), dist.ReduceOp.MAX)
-        return self._reduce(torch.where(is_best, self._start + rows, torch.iinfo(rows.dtype).max), dist.ReduceOp.MIN)
+        is_best = logits == self._all_reduce(logits.clone(), dist.ReduceOp.MAX)
+        candidates = torch.where(is_best, self._start + rows, torch.iinfo(rows.dtype).max)
+        return self._all_reduce(candidates, dist.ReduceOp.MIN)
 
     def _look_up(self, tokens: Tensor, submit: Callable[[Work], None]) -> Tensor:
-        """Tokens of other ranks get zeros, so the sum over the group is the embedding."""
-        ours = (tokens >= self._start) & (tokens < self._stop)
-        trained = ours & (tokens != self._padding_idx)
-        return Lookup.apply((tokens - self._start) * ours, trained, self.weight, submit) * ours[:, None]
+        """Looks up this rank's tokens. Other ranks' tokens get zeros, so the sum over the group is the embedding."""
+        is_local = (tokens >= self._start) & (tokens < self._stop)
+        trained = is_local & (tokens != self._padding_idx)
+        return Lookup.apply((tokens - self._start) * is_local, trained, self.weight, submit) * is_local[:, None]
 
     @torch.no_grad()
     def _loss(self, hidden: Tensor, targets: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
@@ -66,25 +67,25 @@ class VocabEmbedding(RuntimeModule):
         for block in range(blocks):
             positions = slice(*shard_range(len(hidden), block, blocks))
             inputs = hidden[positions].to(weight.dtype)
-            logits = kernels.linear.matmul(inputs, weight.T, out=self._room_for_logits(weight, len(inputs)))
-            loss += kernels.cross_entropy(logits, targets[positions, None] - self._start, scale, self._reduce)
+            logits = kernels.linear.matmul(inputs, weight.T, out=self._reused_logits(weight, len(inputs)))
+            loss += kernels.cross_entropy(logits, targets[positions, None] - self._start, scale, self._all_reduce)
             if gradient is not None:  # The logits have become their own gradient.
                 gradient[positions] = kernels.linear.input_gradient(logits, weight)
                 if self.weight.requires_grad:
                     add_weight_gradient(kernels.linear, self.weight, logits, inputs)
-        return loss, None if gradient is None else self._reduce(gradient)
+        return loss, None if gradient is None else self._all_reduce(gradient)
 
     def _prepared_weight(self) -> Tensor:
         runtime = self.runtime
         return runtime.copies.get(self.weight, lambda: runtime.kernels.linear.prepare(self.weight, runtime.dtype))
 
-    def _room_for_logits(self, weight: Tensor, positions: int) -> Tensor:
-        """Always the same memory. So large a block would rarely find a gap in the heap, which would grow by it."""
-        if self._room is None:
-            self._room = weight.new_empty(self._positions_at_once, len(weight))
-        return self._room[:positions]
+    def _reused_logits(self, weight: Tensor, positions: int) -> Tensor:
+        """The buffer for logits. So large a block would rarely find a gap in the heap, which would keep growing."""
+        if self._logits_buffer is None:
+            self._logits_buffer = weight.new_empty(self._positions_at_once, len(weight))
+        return self._logits_buffer[:positions]
 
-    def _reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+    def _all_reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         if self._group.size() > 1:
             dist.all_reduce(tensor, operation, self._group)
         return tensor

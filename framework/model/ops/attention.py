@@ -4,9 +4,9 @@ Keys and values may have fewer heads than the queries, and values another head s
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -17,13 +17,13 @@ from framework.model.ops.recomputation import recomputable
 from framework.system.devices import to_device
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN makes a plan for each new length, which takes seconds for a pack."""
+"""The SDPA backends but cuDNN, which makes a plan for each new length. That takes seconds for a pack."""
 _FLASH_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
 class SampleBounds:
-    """Where the samples of a pack start and end."""
+    """The boundaries of the samples in a pack, as lengths and as FlashAttention's `cu_seqlens`."""
 
     lengths: list[int]
     device: torch.device
@@ -35,22 +35,21 @@ class SampleBounds:
 
 @dataclass(frozen=True)
 class AttentionOptions:
+    """The softmax scale, the dropout rate and the sliding window of an attention call."""
+
     scale: float | None = None
-    """Of the scores. By default it is one over the root of the head size."""
+    """By default it is one over the square root of the head size."""
     dropout: float = 0.0
     window: int | None = None
-    """How many tokens each sees at most, itself included, as Hugging Face's `sliding_window`."""
+    """The most tokens that a query attends to, itself included, as Hugging Face's `sliding_window`."""
 
 
-class Attention(Protocol):
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, options: AttentionOptions
-    ) -> Tensor: ...
+Attention = Callable[[Tensor, Tensor, Tensor, SampleBounds, AttentionOptions], Tensor]
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, options: AttentionOptions) -> Tensor:
-    """One call a sample."""
-    samples = zip(*(part.split(bounds.lengths) for part in (query, key, value)), strict=True)
+    """Attends with one `scaled_dot_product_attention` call per sample."""
+    samples = zip(*(tensor.split(bounds.lengths) for tensor in (query, key, value)), strict=True)
     return recomputable(lambda *each: torch.cat(each), *(attend_sample(q, k, v, options) for q, k, v in samples))
 
 
@@ -58,11 +57,11 @@ def attend_sample(query: Tensor, key: Tensor, value: Tensor, options: AttentionO
     """Attention within one sample. In generation the queries are those of its last tokens only."""
     if query.is_cuda and query.dtype == torch.float32:
         # CUDA's one fused fp32 kernel takes no grouped queries, and the fallback keeps every score.
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
     earlier, window, mask = len(key) - len(query), options.window or len(key), None
     if earlier or window < len(key):
         mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
-    query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     with sdpa_kernel(_WITHOUT_CUDNN):
         output = F.scaled_dot_product_attention(
             query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=True
@@ -71,7 +70,7 @@ def attend_sample(query: Tensor, key: Tensor, value: Tensor, options: AttentionO
 
 
 def fast(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, options: AttentionOptions) -> Tensor:
-    """One variable-length FlashAttention call, which needs CUDA and a dtype of 16 bits.
+    """Attends with one variable-length FlashAttention call, which needs CUDA and a 16-bit dtype.
 
     The public `varlen_attn` wraps this operator, but has no dropout and other arguments in each version of torch.
     """
@@ -79,7 +78,7 @@ def fast(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, option
     size = max(head_size, value_size)
     size += -size % _FLASH_ALIGNMENT  # It takes one head size for all three. Channels of zeros change no score.
     output = torch.ops.aten._flash_attention_forward(
-        *(part if part.shape[-1] == size else F.pad(part, (0, size - part.shape[-1])) for part in (query, key, value)),
+        *(x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in (query, key, value)),
         cum_seq_q=bounds.cu_seqlens,
         cum_seq_k=bounds.cu_seqlens,
         max_q=longest,

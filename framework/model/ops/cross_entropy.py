@@ -1,7 +1,7 @@
 """The summed cross-entropy of a block of logits, whose columns may be sharded over tensor-parallel ranks."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,44 +10,41 @@ from torch.distributed import ReduceOp
 from framework.model.ops.fusion import fused
 
 AllReduce = Callable[[Tensor, Any], Tensor]
-"""Reduces a tensor in place over the ranks that share the vocabulary, by a `ReduceOp`, and returns it."""
-
-
-class CrossEntropy(Protocol):
-    def __call__(self, logits: Tensor, targets: Tensor, scale: float | None, all_reduce: AllReduce) -> Tensor:
-        """Returns the sum in float64, and overwrites `logits`: given a `scale`, with the gradient of that multiple.
-
-        `targets` is positions x 1, and counts from this rank's first column. Those of other ranks are out of range.
-        """
+"""Reduces a tensor in place, by a `ReduceOp`, over the ranks that shard the vocabulary, and returns it."""
+CrossEntropy = Callable[[Tensor, Tensor, float | None, AllReduce], Tensor]
 
 
 def reference(logits: Tensor, targets: Tensor, scale: float | None, all_reduce: AllReduce) -> Tensor:
-    columns, ours = _own_columns(logits, targets)
+    """Returns the summed loss in float64, and overwrites `logits`: given a `scale`, with the scaled loss's gradient.
+
+    `targets` is positions x 1, and counts from this rank's first column. Those of other ranks are out of range.
+    """
+    columns, is_local = _local_columns(logits, targets)
     values = logits.float()
     values -= all_reduce(values.amax(dim=1, keepdim=True), ReduceOp.MAX)
-    wanted = values.gather(1, columns) * ours
-    wanted, totals = all_reduce(torch.stack([wanted, values.exp_().sum(dim=1, keepdim=True)]), ReduceOp.SUM)
+    terms = [values.gather(1, columns) * is_local, values.exp_().sum(dim=1, keepdim=True)]
+    target_logits, totals = all_reduce(torch.stack(terms), ReduceOp.SUM)
     if scale is not None:
-        logits.copy_(values.mul_(scale / totals).scatter_add_(1, columns, ours * -scale))
-    return (totals.log() - wanted).sum(dtype=torch.float64)
+        logits.copy_(values.mul_(scale / totals).scatter_add_(1, columns, is_local * -scale))
+    return (totals.log() - target_logits).sum(dtype=torch.float64)
 
 
 def fast(logits: Tensor, targets: Tensor, scale: float | None, all_reduce: AllReduce) -> Tensor:
-    """It makes no copy of the logits in fp32."""
-    columns, ours = _own_columns(logits, targets)
+    """Computes the same as `reference` with fused kernels, and makes no fp32 copy of the logits."""
+    columns, is_local = _local_columns(logits, targets)
     own_largest, own_totals = _softmax_terms(logits)
     largest = all_reduce(own_largest.clone(), ReduceOp.MAX)
-    terms = [(logits.gather(1, columns) - largest) * ours, own_totals * (own_largest - largest).exp()]
-    wanted, totals = all_reduce(torch.stack(terms), ReduceOp.SUM)
-    if scale is not None:  # As a number, each new scale would be compiled for.
+    terms = [(logits.gather(1, columns) - largest) * is_local, own_totals * (own_largest - largest).exp()]
+    target_logits, totals = all_reduce(torch.stack(terms), ReduceOp.SUM)
+    if scale is not None:  # It is passed as a tensor, since each new float would recompile.
         _write_gradient(logits, targets, largest, 1 / totals, largest.new_full((), scale))
-    return (totals.log() - wanted).sum(dtype=torch.float64)
+    return (totals.log() - target_logits).sum(dtype=torch.float64)
 
 
-def _own_columns(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's column, or 0, and whether this rank has it."""
-    ours = (targets >= 0) & (targets < logits.shape[1])
-    return targets * ours, ours
+def _local_columns(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's column on this rank, or 0, and whether this rank has it."""
+    is_local = (targets >= 0) & (targets < logits.shape[1])
+    return targets * is_local, is_local
 
 
 @fused

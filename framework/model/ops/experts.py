@@ -1,4 +1,4 @@
-"""The products of all the experts of a layer, and the permutation that sorts tokens by expert.
+"""The grouped matmuls of a layer's experts, and the permutation that sorts tokens by expert.
 
 Weights are experts x outputs x inputs. Rows are sorted by expert, and `ends` has each expert's last row plus one.
 """
@@ -14,33 +14,35 @@ from framework.model.ops import linear
 
 
 class GroupedLinearKernel(Protocol):
-    def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-        """Each expert's rows times its matrix."""
-
-    def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
-        """`total` is in fp32."""
-
-
-class _OneByOne(GroupedLinearKernel):
-    """The host waits for `ends`, and then makes one product an expert."""
+    """The matmuls of one linear layer of all the experts."""
 
     def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-        return torch.cat([part @ matrix for part, matrix in zip(_split(rows, ends), matrices, strict=True)])
+        """Multiplies each expert's rows by that expert's matrix."""
 
     def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
-        for parts in zip(_split(gradient, ends), _split(inputs, ends), total, strict=True):
-            linear.reference.weight_gradient(*parts, accumulate=True)
+        """Adds each expert's weight gradient to `total`, which is in fp32."""
 
 
-class _Grouped(GroupedLinearKernel):
-    """One product for all. Its widths must be multiples of 16 bytes."""
+class _LoopOverExperts(GroupedLinearKernel):
+    """Runs one matmul per expert, for which the host must wait for `ends`."""
+
+    def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        return torch.cat([block @ matrix for block, matrix in zip(_split(rows, ends), matrices, strict=True)])
+
+    def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
+        for operands in zip(_split(gradient, ends), _split(inputs, ends), total, strict=True):
+            linear.reference.weight_gradient(*operands, accumulate=True)
+
+
+class _GroupedMatmul(GroupedLinearKernel):
+    """Runs one `grouped_mm` for all experts. The widths must be multiples of 16 bytes."""
 
     def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
 
     def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
         products = F.grouped_mm(gradient.contiguous().T, inputs.contiguous(), offs=ends)
-        idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # Some GPUs leave an idle expert's result uninitialised.
+        idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # Some GPUs leave an idle expert's result uninitialized.
         total += products.masked_fill_(idle[:, None, None], 0)
 
 
@@ -48,33 +50,33 @@ def _split(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
     return rows.tensor_split(ends[:-1].tolist())
 
 
-reference, fast = _OneByOne(), _Grouped()
+reference, fast = _LoopOverExperts(), _GroupedMatmul()
 
 
 @dataclass(frozen=True)
 class Permutation:
-    """Gives each token one row for each of its experts, sorted by expert. No size depends on the routing."""
+    """The permutation that gives a token one row per chosen expert, sorted by expert. No size depends on routing."""
 
     order: Tensor
-    """Each row's place among all the tokens' choices."""
+    """Each row's index in the flattened choices of all the tokens."""
     rows: Tensor
-    """Tokens x choices: the inverse of `order`."""
+    """The inverse of `order`, as tokens x choices."""
     ends: Tensor
 
     @classmethod
     def of(cls, choices: Tensor, experts: int) -> "Permutation":
-        """`choices` has the numbers of each token's experts."""
+        """Builds the permutation from `choices`, which has the indices of each token's experts."""
         ascending, order = choices.flatten().sort(stable=True)
         ends = torch.searchsorted(ascending, torch.arange(experts, device=choices.device), right=True, out_int32=True)
         rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         return cls(order, rows.view_as(choices), ends)
 
     def permute(self, tokens: Tensor) -> Tensor:
-        return _Adjoint.apply(tokens, self._spread, self._collect)
+        return _LinearMap.apply(tokens, self._spread, self._collect)
 
     def unpermute(self, rows: Tensor) -> Tensor:
-        """The sum of each token's rows."""
-        return _Adjoint.apply(rows, self._collect, self._spread)
+        """Sums each token's rows, back in the order of the tokens."""
+        return _LinearMap.apply(rows, self._collect, self._spread)
 
     def _spread(self, tokens: Tensor) -> Tensor:
         return tokens.index_select(0, self.order // self.rows.shape[1])
@@ -83,7 +85,7 @@ class Permutation:
         return rows.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape).sum(dim=1, dtype=rows.dtype)
 
 
-class _Adjoint(torch.autograd.Function):
+class _LinearMap(torch.autograd.Function):
     """A linear map whose transpose is given. Autograd's own would scatter, which on CUDA sums in no fixed order."""
 
     @staticmethod

@@ -8,14 +8,14 @@ from torch import Tensor
 from framework.model.spec.parameter_index import ParameterSpec
 
 
-def fuse(parts: Sequence[Tensor], groups: int) -> Tensor:
-    """Joins the parts of a weight that has so many groups."""
-    if len(parts) == 1:
-        return parts[0]
-    return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)
+def fuse(matrices: Sequence[Tensor], groups: int) -> Tensor:
+    """Concatenates the matrices' rows, interleaved in this many groups."""
+    if len(matrices) == 1:
+        return matrices[0]
+    return torch.cat([matrix.unflatten(0, (groups, -1)) for matrix in matrices], dim=1).flatten(0, 1)
 
 
-def split(value: Tensor, weight: ParameterSpec) -> list[Tensor]:
-    """The inverse of `fuse`."""
-    sizes = [rows // weight.groups for rows in weight.parts.values()] or [len(value)]
-    return [part.flatten(0, 1) for part in value.unflatten(0, (weight.groups, -1)).split(sizes, dim=1)]
+def split(value: Tensor, spec: ParameterSpec) -> list[Tensor]:
+    """Splits a fused weight into its projections: the inverse of `fuse`."""
+    sizes = [rows // spec.groups for rows in spec.projections.values()] or [len(value)]
+    return [matrix.flatten(0, 1) for matrix in value.unflatten(0, (spec.groups, -1)).split(sizes, dim=1)]

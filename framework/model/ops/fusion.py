@@ -12,7 +12,7 @@ from framework.system.devices import autocast
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_VARIANTS = 256
+_RECOMPILE_LIMIT = 256
 """Each width and dtype compiles once. Beyond its limit, by default 8, torch would run the rest uncompiled."""
 _OPTIONS: dict[str, Any] = {
     "compile_threads": 1,  # A pool of compiler processes takes longer to start than these kernels to compile.
@@ -35,16 +35,16 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*arguments: Any) -> R:
         first = arguments[0]
-        # Under each other layout, `requires_grad` or autocast, and for fewer than two rows, it would compile again.
-        plain: list[Any] = [part.detach().contiguous() if isinstance(part, Tensor) else part for part in arguments]
+        # Different strides, `requires_grad` or autocast, and fewer than two rows, would each cause a recompilation.
+        plain: list[Any] = [arg.detach().contiguous() if isinstance(arg, Tensor) else arg for arg in arguments]
         with torch.no_grad(), autocast(first.device, None):
             if len(first) < 2 or first.is_meta:
                 return function(*plain)  # type: ignore[call-arg]
             run = compiled()
-            for part in plain:
-                if isinstance(part, Tensor) and part.ndim > 1:
-                    torch._dynamo.mark_dynamic(part, 0)
-            torch._dynamo.config.recompile_limit = _VARIANTS  # It may hold for one thread only, and CUDA has two.
+            for argument in plain:
+                if isinstance(argument, Tensor) and argument.ndim > 1:
+                    torch._dynamo.mark_dynamic(argument, 0)
+            torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT  # It may be thread-local, and CUDA runs two.
             return run(*plain)
 
     return call  # type: ignore[return-value]

@@ -1,7 +1,7 @@
-"""Products whose weight gradients are added in place, at once or later.
+"""Autograd functions for matmuls and embeddings that accumulate weight gradients in place, at once or deferred.
 
 Autograd would allocate a fresh gradient for each weight and microbatch, and cannot be told to leave weight
-gradients for later without computing some products twice. So these functions return input gradients only,
+gradients for later without computing some matmuls twice. So these functions return input gradients only,
 and hand the work for the weight to a `GradientQueue`.
 """
 
@@ -23,16 +23,16 @@ from framework.system.compat import all_gather_single
 
 Work = Callable[[], None]
 Deferred = list[tuple[nn.Module, Work]]
-"""Pieces of work, each with the module whose weight it is for."""
+"""Deferred weight-gradient computations, each with the module that owns the weight."""
 
 
 class GradientQueue:
-    """Does work at once or, inside `deferring`, sets it aside."""
+    """Runs weight-gradient computations at once or, inside `deferring`, collects them for later."""
 
     def __init__(self) -> None:
         self._deferred: Deferred | None = None
         self.after_deferred: Callable[[nn.Module], None] = lambda module: None
-        """Hears of each gradient that was added outside a backward pass."""
+        """A hook, called with the module of each gradient that is added outside a backward pass."""
 
     def submit(self, module: nn.Module, work: Work) -> None:
         if self._deferred is None:
@@ -50,7 +50,7 @@ class GradientQueue:
 
     @torch.no_grad()
     def finish(self, deferred: Deferred) -> None:
-        """Does the work in order, and lets go of each piece's tensors as soon as it is done."""
+        """Runs the deferred computations in order, and frees each one's tensors as soon as it is done."""
         deferred.reverse()
         while deferred:
             module, work = deferred.pop()
@@ -59,13 +59,14 @@ class GradientQueue:
 
 
 def gradient_of(weight: Tensor) -> Tensor:
+    """Returns `weight.grad`, which it first sets to zeros if there is none."""
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
     return weight.grad
 
 
 def add_weight_gradient(kernel: LinearKernel, weight: Tensor, output_gradient: Tensor, inputs: Tensor) -> None:
-    """For `inputs @ weight.T`, with one row a token."""
+    """Adds the weight gradient of `inputs @ weight.T`, with one row per token, to `weight.grad`."""
     accumulate = weight.grad is not None
     if weight.grad is None:
         weight.grad = torch.empty_like(weight, dtype=weight.grad_dtype)
@@ -74,25 +75,24 @@ def add_weight_gradient(kernel: LinearKernel, weight: Tensor, output_gradient: T
 
 @dataclass(frozen=True)
 class LinearCall:
-    """What `Linear` needs beside its tensors."""
+    """The arguments of `Linear` that are not tensors."""
 
     kernel: LinearKernel
     prepared: Callable[[], Any]
-    """Gives the weight as the kernel takes it. Under ZeRO 3, the backward pass must prepare it anew."""
+    """Returns the weight as the kernel takes it. Under ZeRO 3, the backward pass must prepare it again."""
     submit: Callable[[Work], None]
     sequence_group: dist.ProcessGroup | None
-    """Its ranks all have the same inputs. Each has a recipe for its share of the tokens, and they are gathered
-    again for the weight gradient."""
+    """The sequence-parallel group. Each rank saves only its own tokens, and all-gathers for the weight gradient."""
 
 
 class Linear(torch.autograd.Function):
-    """Computes in the dtype of `inputs`, which have one row a token. It keeps only their `recipe`, if that."""
+    """A linear layer in the dtype of `inputs`, one row per token. Unless frozen, it saves their `Recomputation`."""
 
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, recomputation: Recomputation, weight: Tensor, bias: Tensor | None, call: LinearCall
     ) -> Tensor:
-        ctx.make, ctx.weight, ctx.bias, ctx.call = recomputation.make, weight, bias, call
+        ctx.recompute, ctx.weight, ctx.bias, ctx.call = recomputation.recompute, weight, bias, call
         if weight.requires_grad:
             ctx.save_for_backward(*recomputation.saved_inputs)
         return call.kernel.forward(inputs, call.prepared(), None if bias is None else bias.to(inputs.dtype))
@@ -101,30 +101,30 @@ class Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         weight, bias, call = ctx.weight, ctx.bias, ctx.call
 
-        def add(kept: Tensor) -> None:
-            inputs = kept
+        def add(saved: Tensor) -> None:
+            inputs = saved
             if call.sequence_group:
-                inputs = kept.new_empty(len(gradient), kept.shape[1])
-                all_gather_single(inputs, kept.contiguous(), call.sequence_group)
+                inputs = saved.new_empty(len(gradient), saved.shape[1])
+                all_gather_single(inputs, saved.contiguous(), call.sequence_group)
             add_weight_gradient(call.kernel, weight, gradient, inputs)
             if bias is not None:
                 gradient_of(bias).add_(gradient.sum(dim=0, dtype=bias.grad_dtype))
 
         if saved_inputs := ctx.saved_tensors:
-            call.submit(functools.partial(add, ctx.make(*saved_inputs)))
+            call.submit(functools.partial(add, ctx.recompute(*saved_inputs)))
         return call.kernel.input_gradient(gradient, call.prepared()), None, None, None, None
 
 
 @dataclass(frozen=True)
 class GroupedLinearCall:
-    """What `GroupedLinear` needs beside its inputs."""
+    """The arguments of `GroupedLinear` other than its inputs."""
 
     kernel: GroupedLinearKernel
     ends: Tensor
     prepared: Callable[[], Tensor]
-    """Gives all the experts' weights, in the dtype of the inputs."""
+    """Returns all the experts' weights, in the dtype of the inputs."""
     total: Callable[[], Tensor] | None
-    """Gives the sum of their gradients so far, unless they are frozen."""
+    """Returns their accumulated gradient. It is `None` if they are frozen."""
     submit: Callable[[Work], None]
 
 

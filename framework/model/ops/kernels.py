@@ -1,4 +1,4 @@
-"""The list of the hot operations, and what a rank's modules compute with."""
+"""The registry of the hot operations' kernels, and the `Runtime` that hands them to a rank's modules."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
@@ -50,10 +50,10 @@ FAST = Kernels(*(module.fast for module in _MODULES))
 
 
 class WeightCopies:
-    """The low-precision copies of a rank's weights. Each is made at its first use after an update."""
+    """A cache of the low-precision copies of a rank's weights. Each is made at its first use after an update."""
 
     def __init__(self, keep: bool = True) -> None:
-        """Under ZeRO 3 none is kept, since whole copies would undo the sharding."""
+        """Under ZeRO 3, `keep` is false, since full copies would undo the sharding."""
         self._keep = keep
         self._copies: dict[Tensor, Any] = {}
         self._outdated: set[Tensor] = set()
@@ -69,19 +69,19 @@ class WeightCopies:
         return self._copies[weight]
 
     def outdate(self) -> None:
-        """Call when the weights that train have changed."""
+        """Marks the copies of trainable weights as stale. Call it when those weights have changed."""
         self._outdated = {weight for weight in self._copies if weight.requires_grad}
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """What all the modules of one rank compute with."""
+    """The kernels, compute dtype, weight copies and gradient queue that all modules of one rank share."""
 
     kernels: Kernels = REFERENCE
     dtype: torch.dtype = torch.float32
-    """Of the inputs and the results of matrix products."""
+    """The dtype of the inputs and outputs of matmuls."""
     fp8: bool = False
-    """Whether the layers' products round those inputs to fp8."""
+    """Whether the layers' matmuls quantize those inputs to fp8."""
     copies: WeightCopies = field(default_factory=WeightCopies)
     queue: GradientQueue = field(default_factory=GradientQueue)
 

@@ -1,4 +1,4 @@
-"""The three matrix products of a linear layer. Inputs and gradients have one row a token."""
+"""The three matmuls of a linear layer. Inputs and gradients have one row per token."""
 
 import functools
 from typing import Any, Protocol
@@ -10,19 +10,21 @@ from framework.system.devices import autocast
 
 
 class LinearKernel(Protocol):
+    """The forward pass, the input gradient and the weight gradient of a linear layer."""
+
     def prepare(self, weight: Tensor, dtype: torch.dtype) -> Any:
-        """The copy of a weight that the next two take. It serves until the weight changes."""
+        """Returns the copy of a weight that `forward` and `input_gradient` take, valid until the weight changes."""
 
     def forward(self, inputs: Tensor, weight: Any, bias: Tensor | None) -> Tensor: ...
 
     def input_gradient(self, gradient: Tensor, weight: Any) -> Tensor: ...
 
     def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
-        """Adds it to `total`, which is in fp32, or overwrites that."""
+        """Adds the weight gradient to `total`, which is in fp32, or overwrites `total` unless `accumulate`."""
 
 
 class DenseLinear(LinearKernel):
-    """Plain products in the dtype of the inputs."""
+    """A `LinearKernel` of plain matmuls in the dtype of the inputs."""
 
     def prepare(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.detach().to(dtype)
@@ -44,7 +46,7 @@ class DenseLinear(LinearKernel):
 
 
 class _FastLinear(DenseLinear):
-    """Sums a weight gradient in fp32 within the product, so that it is never rounded and takes no pass of its own.
+    """Accumulates a weight gradient in fp32 within the matmul, so that it is never rounded and needs no extra pass.
 
     A CPU without instructions for the dtype multiplies the same rounded values in fp32, several times as fast.
     """
@@ -52,7 +54,7 @@ class _FastLinear(DenseLinear):
     def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
         if _is_emulated(inputs):
             gradient, inputs = gradient.float(), inputs.float()
-        if inputs.dtype == total.dtype or inputs.is_cpu:  # A CPU has no product with a wider result.
+        if inputs.dtype == total.dtype or inputs.is_cpu:  # A CPU's matmul has no `out_dtype`.
             super().weight_gradient(gradient, inputs, total, accumulate)
         else:
             torch.addmm(total, gradient.T, inputs, out_dtype=total.dtype, beta=int(accumulate), out=total)
@@ -71,7 +73,7 @@ def _is_emulated(tensor: Tensor) -> bool:
 
 @functools.cache
 def _emulated_dtypes() -> list[torch.dtype]:
-    """Those for whose products this CPU has no instructions."""
+    """The dtypes for which this CPU has no matmul instructions."""
     needs = {
         torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
         torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),

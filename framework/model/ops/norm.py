@@ -1,6 +1,7 @@
 """RMSNorm over the last axis. It computes in the gain's dtype or a wider one, and returns `dtype`."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,24 +9,22 @@ from torch import Tensor
 
 from framework.model.ops.fusion import fused
 
-
-class RMSNorm(Protocol):
-    def __call__(self, inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor: ...
+RMSNorm = Callable[[Tensor, Tensor, float, torch.dtype], Tensor]
 
 
 def reference(inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     inputs = inputs.to(gain.dtype)
     if inputs.is_cpu and inputs.dtype.itemsize > 2:
-        return _OnCpu.apply(inputs, gain, eps).to(dtype)
+        return _CpuRMSNorm.apply(inputs, gain, eps).to(dtype)
     return F.rms_norm(inputs, gain.shape, gain, eps).to(dtype)
 
 
 def fast(inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    return _Fused.apply(inputs.reshape(-1, len(gain)).contiguous(), gain, eps, dtype).view(inputs.shape)
+    return _FusedRMSNorm.apply(inputs.reshape(-1, len(gain)).contiguous(), gain, eps, dtype).view(inputs.shape)
 
 
-class _OnCpu(torch.autograd.Function):
-    """Torch has no kernel for it there, and autograd would keep each intermediate result."""
+class _CpuRMSNorm(torch.autograd.Function):
+    """RMSNorm for the CPU, where torch has no kernel for it and autograd would save each intermediate result."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -43,7 +42,7 @@ class _OnCpu(torch.autograd.Function):
         return for_inputs.addcmul_(inputs, along_inputs, value=-1).mul_(scales), for_gain, None
 
 
-class _Fused(torch.autograd.Function):
+class _FusedRMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
         outputs, scales = _forward(rows, gain, eps, dtype)
@@ -66,6 +65,6 @@ def _forward(rows: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> tupl
 def _backward(
     gradient: Tensor, rows: Tensor, gain: Tensor, scales: Tensor, gain_learns: bool
 ) -> tuple[Tensor, Tensor | None]:
-    normalised, slopes = rows * scales, gradient.float() * gain
-    for_rows = (slopes - normalised * (slopes * normalised).mean(dim=1, keepdim=True)) * scales
-    return for_rows.to(rows.dtype), (gradient * normalised).sum(dim=0) if gain_learns else None
+    normalized, slopes = rows * scales, gradient.float() * gain
+    for_rows = (slopes - normalized * (slopes * normalized).mean(dim=1, keepdim=True)) * scales
+    return for_rows.to(rows.dtype), (gradient * normalized).sum(dim=0) if gain_learns else None

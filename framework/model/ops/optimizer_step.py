@@ -1,4 +1,4 @@
-"""An optimizer's step on its gradients divided by a number, which both clips and unscales them."""
+"""The optimizer step on gradients divided by a number, which both clips and unscales them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ def reference(optimizer: Optimizer, divisor: float) -> None:
 
 
 def fast(optimizer: Any, divisor: float) -> None:
-    """Fused Adam divides as it reads, as it does for `GradScaler`. A subclass may expect divided gradients."""
+    """Lets fused Adam divide as it reads, as it does for `GradScaler`. A subclass may expect divided gradients."""
     first = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
     if divisor == 1 or first is None or type(optimizer) not in (Adam, AdamW) or not optimizer.defaults["fused"]:
         reference(optimizer, divisor)

@@ -1,20 +1,20 @@
-"""Random numbers that depend on what they are for, and never on the rank or on what was drawn before."""
+"""Random generators seeded by a key, such as a parameter's name, and never by the rank or by earlier draws."""
 
 import hashlib
 
 import torch
 
 
-def generator(device: torch.device, *purpose: object) -> torch.Generator:
-    return torch.Generator(device).manual_seed(_seed(purpose))
+def generator(device: torch.device, *key: object) -> torch.Generator:
+    return torch.Generator(device).manual_seed(_seed(key))
 
 
-def seed_default(device: torch.device, *purpose: object) -> None:
-    """For code that takes no generator."""
-    torch.default_generator.manual_seed(_seed(purpose))
+def seed_default(device: torch.device, *key: object) -> None:
+    """Seeds torch's default generators from `key`, for code that takes no generator."""
+    torch.default_generator.manual_seed(_seed(key))
     if device.type == "cuda":
-        torch.cuda.manual_seed(_seed(purpose))
+        torch.cuda.manual_seed(_seed(key))
 
 
-def _seed(purpose: tuple[object, ...]) -> int:
-    return int.from_bytes(hashlib.sha256(" ".join(map(str, purpose)).encode()).digest()[:8])
+def _seed(key: tuple[object, ...]) -> int:
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, key)).encode()).digest()[:8])

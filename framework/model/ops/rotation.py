@@ -1,4 +1,4 @@
-"""The rotation of rotary positions. It turns pairs of a head's first channels, and leaves the others alone."""
+"""Applies rotary position embeddings (RoPE): it rotates pairs of a head's first channels, and keeps the rest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,18 +14,18 @@ from framework.model.ops.fusion import fused
 
 @dataclass(frozen=True)
 class Angles:
-    """A channel becomes itself times `cos`, plus its partner times `sin`. Both are tokens x 1 x head size."""
+    """RoPE's tables, tokens x 1 x head size. A channel becomes itself times `cos`, plus its partner times `sin`."""
 
     cos: Tensor
     sin: Tensor
     size: int
-    """So many channels are rotated."""
+    """The number of channels that are rotated."""
     interleaved: bool
-    """Whether a channel's partner is its neighbour, and not the channel at its place in the other half."""
+    """Whether a channel's partner is its neighbor, and not the channel at its place in the other half."""
 
     @classmethod
     def of(cls, radians: Tensor, head_size: int, interleaved: bool, gain: float = 1.0) -> "Angles":
-        """`radians` is tokens x pairs."""
+        """Builds the tables from `radians`, which is tokens x pairs, and multiplies them by `gain`."""
         cos, sin, size = radians.cos() * gain, radians.sin() * gain, 2 * radians.shape[1]
         cos, sin = (torch.stack(pair, dim=2 if interleaved else 1).flatten(1) for pair in ((cos, cos), (-sin, sin)))
         rest = 0, head_size - size
@@ -37,41 +37,41 @@ class Angles:
 
 
 Rotate = Callable[[Tensor, Angles], Tensor]
-"""Takes queries or keys, which are tokens x heads x head size."""
+"""Rotates queries or keys, which are tokens x heads x head size."""
 
 
 def reference(heads: Tensor, angles: Angles) -> Tensor:
-    return _Rotation.apply(heads, angles, _turn_in_place)
+    return _Rotation.apply(heads, angles, _rotate_in_place)
 
 
 def fast(heads: Tensor, angles: Angles) -> Tensor:
-    return _Rotation.apply(heads, angles, _turn_fused)
+    return _Rotation.apply(heads, angles, _rotate_fused)
 
 
 class _Rotation(torch.autograd.Function):
-    """The gradient is turned back, so no input is kept."""
+    """The rotation, whose backward pass is the inverse rotation, so that it saves no input."""
 
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, angles: Angles, turn: Callable[..., Tensor]) -> Tensor:
-        ctx.angles, ctx.turn = angles, turn
-        return turn(heads, angles.cos, angles.sin, angles.size, angles.interleaved)
+    def forward(ctx: Any, heads: Tensor, angles: Angles, rotate: Callable[..., Tensor]) -> Tensor:
+        ctx.angles, ctx.rotate = angles, rotate
+        return rotate(heads, angles.cos, angles.sin, angles.size, angles.interleaved)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         angles = ctx.angles.inverse
-        return ctx.turn(gradient, angles.cos, angles.sin, angles.size, angles.interleaved), None, None
+        return ctx.rotate(gradient, angles.cos, angles.sin, angles.size, angles.interleaved), None, None
 
 
-def _turn_in_place(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
+def _rotate_in_place(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
     sides = (slice(0, size, 2), slice(1, size, 2)) if interleaved else (slice(size // 2), slice(size // 2, size))
-    turned = heads * cos
+    rotated = heads * cos
     for own, partners in sides, sides[::-1]:
-        turned[..., own].addcmul_(heads[..., partners], sin[..., own])
-    return turned.to(heads.dtype)
+        rotated[..., own].addcmul_(heads[..., partners], sin[..., own])
+    return rotated.to(heads.dtype)
 
 
 @fused
-def _turn_fused(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
+def _rotate_fused(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
     pairs = heads[..., :size].unflatten(2, (-1, 2) if interleaved else (2, -1))
     partners = F.pad(pairs.flip(3 if interleaved else 2).flatten(2), (0, heads.shape[2] - size))
     return (heads * cos + partners * sin).to(heads.dtype)

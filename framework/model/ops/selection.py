@@ -13,24 +13,27 @@ from framework.model.ops.trials import TRIALS, Inputs
 from framework.model.spec.architecture import Architecture
 
 CHECK_TOKENS = {"cpu": 203, "cuda": 4099}
-"""Multiples of no kernel's block. The check compiles the fused kernels, which a GPU tunes for the size that it sees."""
+"""Token counts that no kernel's block size divides. The check compiles fused kernels, which a GPU tunes for them."""
 FASTER_ON_A_CPU = "linear", "optimizer_step"
-"""They use no compiler. The fused operations would save a CPU less than they take to compile."""
+"""The fast kernels that need no compiler. The fused ones would save a CPU less time than they take to compile."""
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-"""Of the relative error of each result. In 16 bits, that is a few roundings."""
+"""The largest relative error allowed in each result. In 16 bits, that is a few roundings."""
 _IN_FP32 = "statistics", "optimizer_step"
 
 
 class Status(enum.StrEnum):
+    """The outcome of a kernel check. `MISSING` means that the fast kernel cannot run here, or not in this dtype."""
+
     OK = "ok"
     MISSING = "missing"
-    """It cannot run here, or not in this dtype."""
     MISMATCH = "mismatch"
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of checking one operation's fast kernel against its reference."""
+
     operation: str
     status: Status
     error: float = math.nan
@@ -44,6 +47,7 @@ class Comparison:
 
 
 def compare(operation: str, inputs: Inputs) -> Comparison:
+    """Runs an operation's fast and reference kernels on the same random inputs, and compares their results."""
     errors = []
     for trial in TRIALS[operation](inputs):
         expected = trial(getattr(REFERENCE, operation))
@@ -67,7 +71,7 @@ def _relative_error(result: Tensor, expected: Tensor) -> float:
 
 
 def operations_of(model: Architecture, fp8: bool) -> list[str]:
-    """Those that a run of this model uses."""
+    """The names of the operations that a run of this model uses."""
     unused = {
         "fp8_linear": not fp8,
         "grouped_linear": not model.num_moe_experts,
@@ -81,7 +85,7 @@ def operations_of(model: Architecture, fp8: bool) -> list[str]:
 def select_kernels(
     setting: str, inputs: Inputs, fp8: bool, all_agree: Callable[[Sequence[bool]], list[bool]]
 ) -> tuple[Kernels, list[Comparison]]:
-    """The kernels for `trainer.kernels`, and the comparisons that this rank's fast ones did not pass.
+    """Returns the kernels for `trainer.kernels`, and the comparisons that failed on this rank.
 
     `all_agree` tells which flags hold on every rank of the site. They all use the same kernels, since replicas that
     rounded differently would drift apart.

@@ -1,4 +1,4 @@
-"""The norms and the count of zeros of one rank's tensors."""
+"""The gradient norm, the weight norm and the count of zero gradients of one rank's tensors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 _EXACT_COUNT = 1 << 24
-"""The largest up to which fp32 can count."""
+"""The largest count up to which fp32 is exact."""
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Both functions return a vector with entries for parts of the tensors."""
+    """Computes norms and counts of zeros, from two functions that return one entry per block of the tensors."""
 
     partial_norms: Callable[[Sequence[Tensor], float], Tensor]
     nonzero_counts: Callable[[Sequence[Tensor]], Tensor]
@@ -29,21 +29,21 @@ class Statistics:
         return torch.stack([self.norm(gradients, norm_type, device), self.norm(weights, 2.0, device), zeros])
 
     def norm(self, tensors: Sequence[Tensor], norm_type: float, device: torch.device) -> Tensor:
-        """Of all the tensors as one vector."""
+        """The norm of all the tensors, taken as one vector."""
         if not (tensors := [tensor for tensor in tensors if tensor.numel()]):
             return torch.zeros((), dtype=torch.float64, device=device)
         return torch.linalg.vector_norm(self.partial_norms(tensors, norm_type).double(), norm_type)
 
 
 def _underflows(norm_type: float) -> bool:
-    """High powers of small gradients do, in fp32."""
+    """Whether this norm's powers of small gradients underflow in fp32."""
     return 2 < norm_type < math.inf
 
 
 def _norms_by_row(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
-    """The CPU kernel keeps one running fp32 sum, which loses 0.15% of the norm of SmolLM2's embedding.
+    """The norm of each row. The total is then exact to nine digits, and no slower.
 
-    Row by row, it is exact to nine digits and no slower.
+    For a whole tensor the CPU kernel keeps one running fp32 sum, which loses 0.15% of the norm of SmolLM2's embedding.
     """
     dtype = torch.float64 if _underflows(norm_type) else None
     return torch.cat([torch.linalg.vector_norm(t, norm_type, dim=-1, dtype=dtype).flatten() for t in tensors])

@@ -12,35 +12,36 @@ from framework.model.ops.fusion import fused
 SwiGLU = Callable[[Tensor], Tensor]
 
 
-def reference(both: Tensor) -> Tensor:
-    return _InPlace.apply(both)
+def reference(gate_up: Tensor) -> Tensor:
+    return _InPlaceSwiGLU.apply(gate_up)
 
 
-def fast(both: Tensor) -> Tensor:
-    return _Fused.apply(both.flatten(0, -2)).unflatten(0, both.shape[:-1])
+def fast(gate_up: Tensor) -> Tensor:
+    return _FusedSwiGLU.apply(gate_up.flatten(0, -2)).unflatten(0, gate_up.shape[:-1])
 
 
-class _InPlace(torch.autograd.Function):
+class _InPlaceSwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        gate, up = both.chunk(2, dim=-1)
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (both,) = ctx.saved_tensors
-        (gate, up), (for_gate, for_up) = both.chunk(2, dim=-1), (for_both := torch.empty_like(both)).chunk(2, dim=-1)
+        (gate_up,) = ctx.saved_tensors
+        for_gate_up = torch.empty_like(gate_up)
+        (gate, up), (for_gate, for_up) = gate_up.chunk(2, dim=-1), for_gate_up.chunk(2, dim=-1)
         torch.ops.aten.silu.out(gate, out=for_up).mul_(gradient)
         torch.ops.aten.silu_backward.grad_input(torch.mul(gradient, up, out=for_gate), gate, grad_input=for_gate)
-        return for_both
+        return for_gate_up
 
 
-class _Fused(torch.autograd.Function):
+class _FusedSwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        return _forward(both)
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        return _forward(gate_up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -48,14 +49,14 @@ class _Fused(torch.autograd.Function):
 
 
 @fused
-def _forward(both: Tensor) -> Tensor:
-    gate, up = both.float().chunk(2, dim=1)
-    return (F.silu(gate) * up).to(both.dtype)
+def _forward(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=1)
+    return (F.silu(gate) * up).to(gate_up.dtype)
 
 
 @fused
-def _backward(gradient: Tensor, both: Tensor) -> Tensor:
-    gate, up = both.float().chunk(2, dim=1)
+def _backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=1)
     sigmoid = gate.sigmoid()
     for_gate, for_up = gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid
-    return torch.cat([for_gate.to(both.dtype), for_up.to(both.dtype)], dim=1)
+    return torch.cat([for_gate.to(gate_up.dtype), for_up.to(gate_up.dtype)], dim=1)

@@ -1,4 +1,4 @@
-"""Runs an implementation of each operation on random inputs, forward and backward."""
+"""Test cases for the kernel check: each runs one operation on random inputs, forward and backward."""
 
 import functools
 import itertools
@@ -38,7 +38,7 @@ class Inputs:
         return torch.randn(shape, generator=self.generator, device=self.device).to(dtype or self.dtype)
 
     def heads(self) -> tuple[int, int]:
-        """This rank's, for the queries and for the keys."""
+        """This rank's numbers of query heads and of key-value heads."""
         queries, groups = self.model.num_attention_heads, self.model.num_query_groups
         return max(1, queries // self.tp), max(1, (queries if self.model.multi_latent_attention else groups) // self.tp)
 
@@ -47,8 +47,8 @@ class Inputs:
         return (self.model.moe_ffn_hidden_size or self.model.ffn_hidden_size) // self.tp
 
 
-def _differentiated(inputs: Inputs, call: Callable[..., Tensor], shape: Sequence[int], *leaves: Tensor) -> Trial:
-    """`call` takes an implementation and the `leaves`, and returns a tensor of this `shape`."""
+def _autograd_trial(inputs: Inputs, call: Callable[..., Tensor], shape: Sequence[int], *leaves: Tensor) -> Trial:
+    """A trial of the output and gradients of `call(implementation, *leaves)`, whose output has this `shape`."""
     gradient = inputs.normal(*shape)
 
     @torch.enable_grad()
@@ -67,9 +67,9 @@ def attention(inputs: Inputs) -> Iterator[Trial]:
     value_size = model.v_head_dim if model.multi_latent_attention else model.head_size
     shapes = (heads, model.head_size), (groups, model.head_size), (groups, value_size)
     for options in AttentionOptions(), AttentionOptions(scale=0.1, window=19):
-        yield _differentiated(
+        yield _autograd_trial(
             inputs,
-            lambda attend, *parts, options=options: attend(*parts, bounds, options),
+            lambda attend, *qkv, options=options: attend(*qkv, bounds, options),
             (tokens, heads, value_size),
             *(inputs.normal(tokens, *shape) for shape in shapes),
         )
@@ -114,7 +114,7 @@ def rms_norm(inputs: Inputs) -> Iterator[Trial]:
     model, tokens = inputs.model, inputs.tokens
     of_heads = [((tokens, inputs.heads()[0], model.head_size), inputs.dtype)] * model.qk_layernorm
     for shape, dtype in [((tokens, model.hidden_size), inputs.param_dtype), *of_heads]:
-        yield _differentiated(
+        yield _autograd_trial(
             inputs,
             lambda norm, rows, gain: norm(rows, gain, model.layernorm_epsilon, inputs.dtype),
             shape,
@@ -129,12 +129,12 @@ def rotation(inputs: Inputs) -> Iterator[Trial]:
     angles = Angles.of(radians, model.head_size, model.rotary_interleaved)
     for heads in dict.fromkeys(inputs.heads()):
         shape = inputs.tokens, heads, model.head_size
-        yield _differentiated(inputs, lambda rotate, part: rotate(part, angles), shape, inputs.normal(*shape))
+        yield _autograd_trial(inputs, lambda rotate, rows: rotate(rows, angles), shape, inputs.normal(*shape))
 
 
 def swiglu(inputs: Inputs) -> Iterator[Trial]:
-    both = inputs.normal(inputs.tokens, 2 * inputs.mlp_width) * 2
-    yield _differentiated(inputs, lambda activate, both: activate(both), (inputs.tokens, inputs.mlp_width), both)
+    gate_up = inputs.normal(inputs.tokens, 2 * inputs.mlp_width) * 2
+    yield _autograd_trial(inputs, lambda activate, rows: activate(rows), (inputs.tokens, inputs.mlp_width), gate_up)
 
 
 def cross_entropy(inputs: Inputs) -> Iterator[Trial]:

@@ -1,4 +1,4 @@
-"""What a model is, as plain data."""
+"""A model's architecture, and the layers that a pipeline stage holds, as plain data."""
 
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
@@ -18,12 +18,12 @@ TRAINING_ONLY = (
     *("hidden_dropout", "attention_dropout", "moe_router_load_balancing_type", "moe_aux_loss_coeff"),
     *("moe_z_loss_coeff", "moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity", "moe_token_drop_policy"),
 )
-"""Fields that have no part in evaluation, generation or export."""
+"""The fields of `Architecture` that do not affect evaluation, generation or export."""
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Stretches the rotary wavelengths. The fields are named as in a Hugging Face config."""
+    """RoPE scaling, which extends the context length. The fields are named as in a Hugging Face config."""
 
     rope_type: Literal["linear", "llama3", "yarn", "longrope"]
     factor: Positive
@@ -37,19 +37,20 @@ class RopeScaling:
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 
-    def in_use(self) -> dict[str, Any]:
-        own = {
+    def to_hf(self) -> dict[str, Any]:
+        """The `rope_scaling` entry of a Hugging Face config, with only the keys that this type reads."""
+        keys = {
             "linear": (),
             "llama3": ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
             "yarn": ("original_max_position_embeddings", "beta_fast", "beta_slow", "truncate", "attention_factor"),
             "longrope": ("original_max_position_embeddings", "short_factor", "long_factor", "attention_factor"),
         }
-        return {name: getattr(self, name) for name in ("rope_type", "factor", *own[self.rope_type])}
+        return {name: getattr(self, name) for name in ("rope_type", "factor", *keys[self.rope_type])}
 
 
 @dataclass(frozen=True)
-class Variation:
-    """How some layers differ from the rest. With 0 heads they have no attention, and with a width of 0 no MLP."""
+class LayerOverride:
+    """Sizes in which some layers differ from the rest. 0 heads means no attention, and a width of 0 no MLP."""
 
     layers: tuple[CountOrZero, ...]
     num_attention_heads: CountOrZero | None = None
@@ -60,7 +61,7 @@ class Variation:
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Architecture:
-    """A decoder, by default Llama's. Where megatron-core has a name for a field, this is it."""
+    """The hyperparameters of a decoder-only transformer, by default Llama. Fields have megatron-core's names."""
 
     num_layers: Count
     hidden_size: Count
@@ -76,7 +77,7 @@ class Architecture:
     rotary_base: Positive
     rope_scaling: RopeScaling | None = None
     padding_idx: int | None = None
-    """As in `transformers`, looking this token up gives its row of the embedding no gradient."""
+    """The pad token. As in `transformers`, looking it up gives its embedding row no gradient."""
 
     normalization: Literal["RMSNorm", "LayerNorm"] = "RMSNorm"
     layernorm_zero_centered_gamma: bool = False
@@ -122,20 +123,20 @@ class Architecture:
     mtp_num_layers: CountOrZero = 0
     mtp_loss_scaling_factor: NonNegative = 0.1
 
-    heterogeneous_layers: tuple[Variation, ...] = ()
+    heterogeneous_layers: tuple[LayerOverride, ...] = ()
     layer_spec: str | None = None
-    """The qualified name of a function from a layer's `ModuleSpec` and its index to the spec to use."""
+    """The import path of a function that maps a layer's `ModuleSpec` and its index to the spec to use."""
     other_fields: dict[str, Any] = field(default_factory=dict)
-    """Of `TransformerConfig`."""
+    """Further fields of Megatron's `TransformerConfig`."""
 
     @property
     def head_size(self) -> int:
-        """Of queries and keys."""
+        """The number of channels in a query or key head."""
         return self.qk_head_dim + self.qk_pos_emb_head_dim if self.multi_latent_attention else self.kv_channels
 
     @property
     def rotary_size(self) -> int:
-        """So many channels of a head are rotated."""
+        """The number of a head's channels that RoPE rotates."""
         if self.position_embedding_type != "rope":
             return 0
         return self.qk_pos_emb_head_dim if self.multi_latent_attention else int(self.kv_channels * self.rotary_percent)
@@ -145,47 +146,47 @@ class Architecture:
         return self.gated_linear_unit and self.activation_func == "silu"
 
     def of_layer(self, layer: int) -> "Architecture":
-        """As this layer sees it. Those of multi-token prediction count on from the last, and are like it."""
+        """The architecture with one layer's overrides applied. MTP layers follow the last, and are like it."""
         layer, frequency = min(layer, self.num_layers - 1), self.moe_layer_freq
         changes: dict[str, Any] = {}
-        for variation in self.heterogeneous_layers:
-            if layer in variation.layers:
-                changes |= {key: size for key, size in vars(variation).items() if key != "layers" and size is not None}
+        for override in self.heterogeneous_layers:
+            if layer in override.layers:
+                changes |= {key: size for key, size in vars(override).items() if key != "layers" and size is not None}
         sparse = layer % frequency == 0 if isinstance(frequency, int) else frequency[layer]
         if self.num_moe_experts and (not sparse or "ffn_hidden_size" in changes):
             changes |= {"num_moe_experts": None, "moe_ffn_hidden_size": None}
         return replace(self, **changes) if changes else self
 
-    def unusual(self) -> dict[str, Any]:
-        """The optional fields in which it differs from the default."""
-        usual: dict[str, Any] = {spec.name: spec.default for spec in fields(self) if spec.default is not MISSING}
-        usual["other_fields"] = {}
-        return {name: getattr(self, name) for name, default in usual.items() if getattr(self, name) != default}
+    def non_default_fields(self) -> dict[str, Any]:
+        defaults: dict[str, Any] = {spec.name: spec.default for spec in fields(self) if spec.default is not MISSING}
+        defaults["other_fields"] = {}
+        return {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
 
 
 @dataclass(frozen=True)
 class StageLayers:
-    """The part of the model that one stage holds."""
+    """The layers that one pipeline stage holds, and whether it has the embedding and the output head."""
 
     layers: range
     has_embedding: bool
     has_head: bool
 
     def holds(self, parameter: str) -> bool:
-        """Whether the parameter with this global name belongs here."""
+        """Whether this stage holds the parameter with this global name."""
         if (layer := layer_of(parameter)) is not None:
             return layer in self.layers
         return self.has_embedding if parameter.startswith("embedding.") else self.has_head
 
     def __str__(self) -> str:
         span = f"{self.layers.start}" + (f"-{self.layers[-1]}" if len(self.layers) > 1 else "")
-        parts: list[Any] = [
+        labels: list[Any] = [
             self.has_embedding and "embedding",
             self.layers and f"layer{'s' * (len(self.layers) > 1)} {span}",
             self.has_head and "head",
         ]
-        return ", ".join(filter(None, parts))
+        return ", ".join(filter(None, labels))
 
 
 def layer_of(parameter: str) -> int | None:
+    """The index of the decoder layer that holds the parameter with this global name, if one does."""
     return int(parameter.split(".")[2]) if parameter.startswith("decoder.layers.") else None

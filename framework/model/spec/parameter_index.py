@@ -1,4 +1,4 @@
-"""Every weight of a model by its global name, and the arithmetic that follows from them. It needs no torch."""
+"""The index of a model's parameters by global name, with the FLOP and activation counts that follow from it."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ ROWS, COLUMNS = 0, 1
 EXPERTS, ROUTER = "mlp.experts.local_experts", "mlp.router"
 _ROUTING_TENSORS = 4
 
-_PROJECTIONS = {
+_HF_PROJECTIONS = {
     "linear_proj": "o_proj",
     "linear_fc1": "up_proj",
     "linear_fc2": "down_proj",
@@ -26,31 +26,34 @@ _PROJECTIONS = {
 
 @dataclass(frozen=True)
 class ParameterSpec:
+    """The full shape of one parameter, how tensor parallelism shards it, and how it is trained."""
+
     shape: tuple[int, ...]
     split: int | None = None
-    """The axis along which tensor-parallel ranks share it out. Without one, each has a duplicate."""
+    """The axis that tensor parallelism shards. With `None`, the parameter is replicated."""
     partial: bool = False
-    """Whether a duplicate serves its own rank's heads or channels only, so that their gradients add up."""
-    parts: Mapping[str, int] = field(default_factory=dict)
-    """The rows of each projection that it holds, by the name that Hugging Face models give it."""
+    """Whether each replica has a partial gradient, of its rank's heads or channels, so that they must be summed."""
+    projections: Mapping[str, int] = field(default_factory=dict)
+    """The number of rows of each projection that is fused into it, by Hugging Face's name, such as `q_proj`."""
     groups: int = 1
-    """Its rows are so many groups, each of which has its share of each part in turn."""
+    """The number of groups in which the projections' rows are interleaved: the query groups, for a fused QKV."""
     learns: Literal["backprop", "locally"] | None = "backprop"
     lr_ratio: float = 1.0
+    lora_matrix: Literal["A", "B"] | None = None
 
     @classmethod
     def named(
         cls, name: str, shape: tuple[int, ...], split: int | None, layer: Architecture, partial: bool = False
     ) -> "ParameterSpec":
-        """With the parts that a module of this name has in such a layer."""
+        """Builds the spec of the parameter `name`, with the projections that Megatron fuses into its module."""
         module, rows = name.split(".")[-2], shape[0]
         if module == "linear_qkv":
             keys = layer.num_query_groups * layer.kv_channels
-            parts = {"q_proj": rows - 2 * keys, "k_proj": keys, "v_proj": keys}
-            return cls(shape, split, partial, parts, layer.num_query_groups)
+            projections = {"q_proj": rows - 2 * keys, "k_proj": keys, "v_proj": keys}
+            return cls(shape, split, partial, projections, layer.num_query_groups)
         if module == "linear_fc1" and layer.gated_linear_unit:
             return cls(shape, split, partial, {"gate_proj": rows // 2, "up_proj": rows // 2})
-        return cls(shape, split, partial, {_PROJECTIONS[module]: rows} if module in _PROJECTIONS else {})
+        return cls(shape, split, partial, {_HF_PROJECTIONS[module]: rows} if module in _HF_PROJECTIONS else {})
 
     @property
     def size(self) -> int:
@@ -59,139 +62,135 @@ class ParameterSpec:
 
 @dataclass(frozen=True)
 class ParameterIndex(Mapping[str, ParameterSpec]):
-    """In model order. A tied head is not in it."""
+    """Maps each parameter's global name to its `ParameterSpec`, in model order. A tied head is left out."""
 
     architecture: Architecture
-    weights: Mapping[str, ParameterSpec]
+    specs: Mapping[str, ParameterSpec]
     adapter_scale: float = 0.0
-    """What the product of an adapter's two matrices is multiplied by."""
+    """LoRA's `alpha / rank`, which multiplies the product of an adapter's two matrices."""
 
     def __getitem__(self, name: str) -> ParameterSpec:
-        return self.weights[name]
+        return self.specs[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.weights)
+        return iter(self.specs)
 
     def __len__(self) -> int:
-        return len(self.weights)
+        return len(self.specs)
 
     @cached_property
     def trained(self) -> list[str]:
-        """What a checkpoint holds."""
-        return [name for name, weight in self.items() if weight.learns]
+        """The names of the trainable parameters, which are those that a checkpoint holds."""
+        return [name for name, spec in self.items() if spec.learns]
 
     @property
     def is_frozen(self) -> bool:
-        """Whether only adapters train."""
+        """Whether the base model is frozen, so that only adapters train."""
         return self[EMBEDDING].learns is None
 
     @property
     def head(self) -> str:
-        """The name of the head's weight."""
+        """The name of the output head's weight, which is the embedding's if they are tied."""
         return HEAD if HEAD in self else EMBEDDING
 
     @cached_property
     def forward_only_layers(self) -> int:
-        """So many first layers have nothing to learn from a backward pass."""
-        layers = (layer_of(name) or 0 for name, weight in self.items() if weight.learns == "backprop")
+        """The number of leading layers that need no backward pass."""
+        layers = (layer_of(name) or 0 for name, spec in self.items() if spec.learns == "backprop")
         return min(layers, default=self.architecture.num_layers)
 
-    def has_backward(self, part: StageLayers) -> bool:
-        return not self.is_frozen or part.layers.stop > self.forward_only_layers
+    def has_backward(self, stage: StageLayers) -> bool:
+        return not self.is_frozen or stage.layers.stop > self.forward_only_layers
 
     def layer_flops(self, layer: int | None, sample_tokens: float) -> tuple[float, float, float]:
-        """For each token of a sample of this length: the forward pass, the input gradient and the weight gradient.
+        """A layer's FLOPs per token in a sample of this length: forward, input gradient and weight gradient.
 
         `None` stands for the layers of multi-token prediction.
         """
-        products = attention = weight_gradient = 0.0
-        for name, weight, use in self._used[layer]:
-            products += (flops := 2 * use * weight.size * (len(weight.shape) > 1))
-            attention += 2 * weight.shape[-1] * sample_tokens * name.endswith("linear_proj.weight")
-            weight_gradient += flops * (weight.learns == "backprop")
+        matmuls = attention = weight_gradient = 0.0
+        for name, spec, fraction in self._layer_parameters[layer]:
+            matmuls += (flops := 2 * fraction * spec.size * (len(spec.shape) > 1))
+            attention += 2 * spec.shape[-1] * sample_tokens * name.endswith("linear_proj.weight")
+            weight_gradient += flops * (spec.learns == "backprop")
         has_backward = layer is None or layer >= self.forward_only_layers
-        return products + attention, (products + 2 * attention) * has_backward, weight_gradient
+        return matmuls + attention, (matmuls + 2 * attention) * has_backward, weight_gradient
 
     @property
     def head_flops(self) -> float:
-        """Of the head's forward pass and its gradients, for each supervised token."""
+        """The FLOPs of the output head's forward and backward passes, per supervised token."""
         return 2 * self[EMBEDDING].size * (3 - self.is_frozen) * (1 + self.architecture.mtp_num_layers)
 
     def inner_activations(self, layer: int | None, tp: int) -> float:
-        """The numbers that a layer's attention and MLP keep on one rank for the backward pass, for each token."""
-        model, sharded, whole = self.architecture, 0.0, 0.0
-        for name, weight, use in self._used[layer]:
-            if len(weight.shape) != 2:
+        """The activation elements per token that a layer's attention and MLP save on one rank for backward."""
+        model, sharded, replicated = self.architecture, 0.0, 0.0
+        for name, spec, fraction in self._layer_parameters[layer]:
+            if len(spec.shape) != 2:
                 continue
-            outputs, inputs = weight.shape
-            if name.endswith("linear_qkv.weight"):  # A norm of the queries and keys keeps them a second time.
-                sharded += outputs + (outputs - weight.parts["v_proj"]) * model.qk_layernorm
+            outputs, inputs = spec.shape
+            if name.endswith("linear_qkv.weight"):  # A norm of the queries and keys saves them a second time.
+                sharded += outputs + (outputs - spec.projections["v_proj"]) * model.qk_layernorm
             elif name.endswith("linear_fc2.weight"):
-                # SwiGLU's result is made again. An expert keeps it with and without its gate, and its own input.
-                routed, remade = EXPERTS in name, model.has_swiglu and EXPERTS not in name
-                sharded += use * inputs * (not remade) * (1 + routed + (not model.has_swiglu))
-                whole += use * outputs * routed
-            elif ROUTER in name:  # It keeps its input in fp32, and several numbers an expert.
-                whole += 2 * (inputs + _ROUTING_TENSORS * outputs)
-            elif weight.split is not None and name.endswith(".weight"):
-                sharded += use * weight.shape[weight.split] * (1 + model.multi_latent_attention * ("_up_" in name))
+                # SwiGLU's output is recomputed. An expert saves it with and without its gate, and its own input.
+                routed, recomputed = EXPERTS in name, model.has_swiglu and EXPERTS not in name
+                sharded += fraction * inputs * (not recomputed) * (1 + routed + (not model.has_swiglu))
+                replicated += fraction * outputs * routed
+            elif ROUTER in name:  # The router saves its input in fp32, and several elements per expert.
+                replicated += 2 * (inputs + _ROUTING_TENSORS * outputs)
+            elif spec.split is not None and name.endswith(".weight"):
+                sharded += fraction * spec.shape[spec.split] * (1 + model.multi_latent_attention * ("_up_" in name))
             else:
-                whole += min(weight.shape)
-        return sharded / tp + whole
+                replicated += min(spec.shape)
+        return sharded / tp + replicated
 
     def largest_product(self, layer: int, tp: int) -> float:
-        """The most inputs and outputs that one of the layer's products has on one rank, for each token."""
+        """The most input and output elements per token that one of the layer's matmuls has on one rank."""
         return max(
-            (self.architecture.moe_router_topk if EXPERTS in name else 1) * _sides(weight, tp)
-            for name, weight, _ in self._used[layer]
+            (self.architecture.moe_router_topk if EXPERTS in name else 1) * _local_features(spec, tp)
+            for name, spec, _ in self._layer_parameters[layer]
         )
 
     def deferred_activations(self, layer: int | None, tp: int) -> float:
-        """The numbers that its weight gradients wait with, for each token: each matrix's input and output gradient."""
+        """The elements per token that a layer's deferred weight gradients hold: inputs and output gradients."""
         return sum(
-            use * _sides(weight, tp)
-            for name, weight, use in self._used[layer]
-            if weight.learns == "backprop" and name.endswith(".weight") and len(weight.shape) == 2
+            fraction * _local_features(spec, tp)
+            for name, spec, fraction in self._layer_parameters[layer]
+            if spec.learns == "backprop" and name.endswith(".weight") and len(spec.shape) == 2
         )
 
     @cached_property
-    def _used(self) -> dict[int | None, list[tuple[str, ParameterSpec, float]]]:
-        """Each layer's weights, with the share of the tokens that go through them."""
+    def _layer_parameters(self) -> dict[int | None, list[tuple[str, ParameterSpec, float]]]:
+        """Each layer's parameters, with the fraction of the tokens that pass through them."""
         model = self.architecture
-        used: dict[int | None, list[tuple[str, ParameterSpec, float]]] = {
-            n: [] for n in [*range(model.num_layers), None]
-        }
-        for name, weight in self.items():
+        layers: dict[int | None, list] = {n: [] for n in [*range(model.num_layers), None]}
+        for name, spec in self.items():
             if name.startswith(("decoder.layers.", "mtp.")):
-                use = model.moe_router_topk / (model.num_moe_experts or 1) if EXPERTS in name else 1.0
-                used[layer_of(name)].append((name, weight, use))
-        return used
+                fraction = model.moe_router_topk / (model.num_moe_experts or 1) if EXPERTS in name else 1.0
+                layers[layer_of(name)].append((name, spec, fraction))
+        return layers
 
 
-def _sides(weight: ParameterSpec, tp: int) -> float:
-    return sum(size / (tp if axis == weight.split else 1) for axis, size in enumerate(weight.shape))
+def _local_features(spec: ParameterSpec, tp: int) -> float:
+    return sum(size / (tp if axis == spec.split else 1) for axis, size in enumerate(spec.shape))
 
 
 def list_parameters(model: Architecture) -> ParameterIndex:
-    """Of an architecture that some Hugging Face family has. Any other is built and looked at: see `survey`."""
-    table, norm = ParameterSpec((model.vocab_size, model.hidden_size), ROWS), ParameterSpec((model.hidden_size,))
-    weights = {EMBEDDING: table}
+    """Builds the index for an architecture of a Hugging Face family. Any other needs `inspect_on_meta`."""
+    embedding, norm = ParameterSpec((model.vocab_size, model.hidden_size), ROWS), ParameterSpec((model.hidden_size,))
+    specs = {EMBEDDING: embedding}
     for number in range(model.num_layers):
-        weights |= {f"decoder.layers.{number}.{name}": weight for name, weight in _layer(model.of_layer(number))}
-    head = {} if model.share_embeddings_and_output_weights else {HEAD: table}
-    return ParameterIndex(model, weights | {FINAL_NORM: norm} | head)
+        specs |= {f"decoder.layers.{number}.{name}": spec for name, spec in _list_layer(model.of_layer(number))}
+    head = {} if model.share_embeddings_and_output_weights else {HEAD: embedding}
+    return ParameterIndex(model, specs | {FINAL_NORM: norm} | head)
 
 
-def _layer(layer: Architecture) -> Iterator[tuple[str, ParameterSpec]]:
+def _list_layer(layer: Architecture) -> Iterator[tuple[str, ParameterSpec]]:
     hidden, head = layer.hidden_size, layer.kv_channels
 
     def linear(module: str, shape: tuple[int, int], split: int, bias: bool) -> Iterator[tuple[str, ParameterSpec]]:
         yield f"{module}.weight", ParameterSpec.named(f"{module}.weight", shape, split, layer)
         if bias:
-            yield (
-                f"{module}.bias",
-                ParameterSpec.named(f"{module}.bias", shape[:1], ROWS if split == ROWS else None, layer),
-            )
+            bias_split = ROWS if split == ROWS else None
+            yield f"{module}.bias", ParameterSpec.named(f"{module}.bias", shape[:1], bias_split, layer)
 
     def mlp(module: str, width: int) -> Iterator[tuple[str, ParameterSpec]]:
         yield from linear(f"{module}.linear_fc1", (2 * width, hidden), ROWS, layer.add_mlp_bias)

@@ -1,4 +1,4 @@
-"""Reads `model.architecture`, and refuses what contradicts itself or is not run."""
+"""Parses and validates `model.architecture`, rejecting contradictory, ineffective and unsupported settings."""
 
 import ast
 import functools
@@ -15,20 +15,20 @@ from framework.model.spec.architecture import TRAINING_ONLY, Architecture
 
 KEY = "model.architecture"
 
-_NOT_RUN = "which Horseshoe does not run yet"
-_REFUSED = {
-    r"context_parallel|cp_comm|_cp_rank": f"asks for context parallelism, {_NOT_RUN}",
-    r"expert_(model|tensor)?_?parallel|deepep|hybridep|moe_extended": f"asks for expert parallelism, {_NOT_RUN}",
-    r"fp8": "is not for here. Choose precision=fp8 for FP8",
-    r"fp4": f"asks for FP4, {_NOT_RUN}",
+_NOT_YET = "which Horseshoe does not support yet"
+_UNSUPPORTED = {
+    r"context_parallel|cp_comm|_cp_rank": f"asks for context parallelism, {_NOT_YET}",
+    r"expert_(model|tensor)?_?parallel|deepep|hybridep|moe_extended": f"asks for expert parallelism, {_NOT_YET}",
+    r"fp8": "cannot be set here. Choose precision=fp8 for FP8",
+    r"fp4": f"asks for FP4, {_NOT_YET}",
     r"transformer_impl|use_te_|tp_comm_overlap$|grouped_gemm|(rope|permute|router)_fusion|cpu_offloading$": (
-        f"needs TransformerEngine, {_NOT_RUN}"
+        f"needs TransformerEngine, {_NOT_YET}"
     ),
-    r"tensor_model_parallel_size": "is not for here. Set parallelism.tp",
-    r"^sequence_parallel": "is not for here. Set parallelism.sequence_parallel",
-    r"pipeline": "is not for here. Choose parallelism, and set parallelism.pp and parallelism.layers",
-    r"recompute": "is not for here. Set parallelism.recompute",
-    r"^(fp16|bf16|params_dtype)$|autocast": "is not for here. Choose precision",
+    r"tensor_model_parallel_size": "cannot be set here. Set parallelism.tp",
+    r"^sequence_parallel": "cannot be set here. Set parallelism.sequence_parallel",
+    r"pipeline": "cannot be set here. Choose parallelism, and set parallelism.pp and parallelism.layers",
+    r"recompute": "cannot be set here. Set parallelism.recompute",
+    r"^(fp16|bf16|params_dtype)$|autocast": "cannot be set here. Choose precision",
 }
 _OFF = "None", "False", "1", "local"
 _ONLY_WITH = {
@@ -39,42 +39,41 @@ _ONLY_WITH = {
 
 
 def read_architecture(given: Mapping[str, Any]) -> Architecture:
-    """Of a random model."""
-    own, others = _sorted_out(given)
+    """Builds and validates the architecture of a randomly initialized model."""
+    own, others = _split_fields(given)
     own.setdefault("add_mlp_bias", own.get("add_bias_linear", False))
     if "num_moe_experts" in own:
         own.setdefault("moe_ffn_hidden_size", own.get("ffn_hidden_size"))
     architecture = checked(Architecture, own | {"other_fields": others}, KEY)
-    if contradiction := next(_needless(architecture), None) or next(contradictions(architecture), None):
+    if contradiction := next(_ineffective_settings(architecture), None) or next(contradictions(architecture), None):
         raise UserError(f"{KEY}: {contradiction}.")
     return architecture
 
 
 def adjust_architecture(pretrained: Architecture, given: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
-    """Applies the fields for training. Also returns the settings that the model's config overrules."""
-    own, others = _sorted_out(given)
+    """Applies the training-only fields to a pretrained model. Also lists the settings that its config overrides."""
+    own, others = _split_fields(given)
     if foreign := [*others, *own.keys() & {"layer_spec"}]:
-        raise UserError(f"{KEY}.{foreign[0]} is not for a pretrained model. Leave it out, or set model.path=null.")
-    wished = checked(Architecture, asdict(pretrained) | own, KEY)
+        raise UserError(f"{KEY}.{foreign[0]} cannot be set for a pretrained model. Remove it, or set model.path=null.")
+    requested = checked(Architecture, asdict(pretrained) | own, KEY)
     usable = [name for name in TRAINING_ONLY if pretrained.num_moe_experts or not name.startswith("moe_")]
-    adjusted = replace(pretrained, **{name: getattr(wished, name) for name in usable})
-    return adjusted, [f"{name}={own[name]}" for name in own if getattr(wished, name) != getattr(adjusted, name)]
+    adjusted = replace(pretrained, **{name: getattr(requested, name) for name in usable})
+    return adjusted, [f"{name}={own[name]}" for name in own if getattr(requested, name) != getattr(adjusted, name)]
 
 
-def _sorted_out(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields of `Architecture`, and the others. A null stands for the default."""
+def _split_fields(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits settings into the fields of `Architecture` and Megatron's others. A null means the default."""
     own = {name: value for name, value in given.items() if value is not None}
     if factor := own.pop("seq_len_interpolation_factor", None):
         if "rope_scaling" in own:
-            raise UserError(f"{KEY}: seq_len_interpolation_factor and rope_scaling both stretch positions. Set one.")
+            raise UserError(f"{KEY}: seq_len_interpolation_factor and rope_scaling both scale RoPE. Set only one.")
         own["rope_scaling"] = {"rope_type": "linear", "factor": factor}
     known, others = {spec.name for spec in fields(Architecture)} - {"other_fields"}, {}
     for name in [name for name in own if name not in known]:
-        value, reason = own.pop(name), next((why for like, why in _REFUSED.items() if re.search(like, name)), None)
-        if name not in (offered := _megatrons_fields()):
-            raise UserError(
-                unknown_key(f"{KEY}.{name}", known | offered | {"seq_len_interpolation_factor"}, listed=False)
-            )
+        value, reason = own.pop(name), next((why for like, why in _UNSUPPORTED.items() if re.search(like, name)), None)
+        if name not in _transformer_config_fields():
+            valid = known | _transformer_config_fields() | {"seq_len_interpolation_factor"}
+            raise UserError(unknown_key(f"{KEY}.{name}", valid, listed=False))
         if reason is None:
             others[name] = value
         elif str(value) not in _OFF:
@@ -83,8 +82,8 @@ def _sorted_out(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any
 
 
 @functools.cache
-def _megatrons_fields() -> set[str]:
-    """Those of `TransformerConfig`, from its source. To import it would take ten seconds to find a typing error."""
+def _transformer_config_fields() -> set[str]:
+    """The fields of `TransformerConfig`, parsed from its source: importing it would take ten seconds to find a typo."""
     folder = Path(str(distribution("megatron-core").locate_file("megatron/core")))
     files = folder / "model_parallel_config.py", folder / "transformer/transformer_config.py"
     nodes = (node for file in files for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef))
@@ -93,9 +92,10 @@ def _megatrons_fields() -> set[str]:
 
 
 def contradictions(model: Architecture) -> Iterator[str]:
+    """Yields a message for each combination of fields that cannot be built or trained."""
     if isinstance(model.moe_layer_freq, tuple) and len(model.moe_layer_freq) != model.num_layers:
         yield f"moe_layer_freq has {len(model.moe_layer_freq)} entries, but num_layers={model.num_layers}"
-    for number in (number for variation in model.heterogeneous_layers for number in variation.layers):
+    for number in (number for override in model.heterogeneous_layers for number in override.layers):
         if number >= model.num_layers:
             yield f"heterogeneous_layers names layer {number}, but the last is {model.num_layers - 1}"
     for number in range(model.num_layers):
@@ -108,12 +108,12 @@ def contradictions(model: Architecture) -> Iterator[str]:
 
     if model.position_embedding_type == "rope" and (model.rotary_size % 2 or not model.rotary_size):
         key = "qk_pos_emb_head_dim" if model.multi_latent_attention else "kv_channels"
-        share = f" times rotary_percent={model.rotary_percent}" * (model.rotary_percent != 1)
-        yield f"{key}={getattr(model, key)}{share} must be even"
+        percent = f" times rotary_percent={model.rotary_percent}" * (model.rotary_percent != 1)
+        yield f"{key}={getattr(model, key)}{percent} must be even"
     if (scaling := model.rope_scaling) and scaling.rope_type == "longrope":
-        waves = model.rotary_size // 2
-        if not len(scaling.short_factor) == len(scaling.long_factor) == waves:
-            yield f"longrope needs {waves} entries in both short_factor and long_factor"
+        frequencies = model.rotary_size // 2
+        if not len(scaling.short_factor) == len(scaling.long_factor) == frequencies:
+            yield f"longrope needs {frequencies} entries in both short_factor and long_factor"
 
     if scaling and scaling.rope_type == "llama3" and scaling.low_freq_factor >= scaling.high_freq_factor:
         yield "llama3 needs a low_freq_factor under its high_freq_factor"
@@ -131,9 +131,9 @@ def contradictions(model: Architecture) -> Iterator[str]:
             yield "experts have no biases. Set add_mlp_bias=false"
 
 
-def _needless(model: Architecture) -> Iterator[str]:
-    """Settings that would be ignored."""
-    for name in [*model.unusual(), *model.other_fields]:
+def _ineffective_settings(model: Architecture) -> Iterator[str]:
+    """Yields a message for each setting that would be ignored."""
+    for name in [*model.non_default_fields(), *model.other_fields]:
         for switch, pattern in _ONLY_WITH.items():
             if re.fullmatch(pattern, name) and not getattr(model, switch):
                 yield f"{name} has no effect without {switch}"
@@ -148,6 +148,6 @@ def _needless(model: Architecture) -> Iterator[str]:
     if "moe_router_num_groups" in model.other_fields and "moe_router_group_topk" not in model.other_fields:
         yield "moe_router_num_groups has no effect without moe_router_group_topk"
     if model.qk_layernorm and model.other_fields.get("qk_l2_norm"):
-        yield "qk_l2_norm and qk_layernorm are both the norm of queries and keys. Turn one off"
+        yield "qk_l2_norm and qk_layernorm both normalize queries and keys. Turn one off"
     if model.moe_aux_loss_coeff and model.moe_router_load_balancing_type == "none":
         yield "moe_aux_loss_coeff has no effect with moe_router_load_balancing_type=none"

@@ -1,4 +1,4 @@
-"""The operations written out in float64, with nothing of Horseshoe's."""
+"""Independent float64 implementations of the operations, and the comparison with them."""
 
 import torch
 
@@ -12,7 +12,7 @@ def error(result, expected):
 
 
 def assert_same(ours, oracle, *inputs, within=1e-5):
-    """The result and each input's gradient. The oracle gets the same numbers in float64."""
+    """Asserts that the result and each input's gradient match those of the oracle, which runs in float64."""
     leaves, exact = [x.detach().requires_grad_() for x in inputs], [x.double().requires_grad_() for x in inputs]
     result, expected = ours(*leaves), oracle(*exact)
     assert result.shape == expected.shape
@@ -23,7 +23,7 @@ def assert_same(ours, oracle, *inputs, within=1e-5):
 
 
 def attention(query, key, value, lengths, scale=None, window=None):
-    """One matrix of scores for the whole pack."""
+    """Computes attention with one masked matrix of scores for the whole pack."""
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
     sample = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     behind = torch.arange(len(query))[:, None] - torch.arange(len(query))

@@ -25,7 +25,9 @@ def flash_on_a_cpu():
 
 @pytest.mark.parametrize("attend", [attention.reference, attention.fast])
 @pytest.mark.parametrize(("lengths", "key_size", "value_size", "options"), oracles.ATTENTION_CASES)
-def test_a_token_sees_its_own_samples_past_only(flash_on_a_cpu, attend, lengths, key_size, value_size, options):
+def test_attention_is_causal_and_stays_within_each_sample(
+    flash_on_a_cpu, attend, lengths, key_size, value_size, options
+):
     bounds, tokens = SampleBounds(lengths, torch.device("cpu")), sum(lengths)
     oracles.assert_same(
         lambda *parts: attend(*parts, bounds, AttentionOptions(**options)),

@@ -1,4 +1,4 @@
-"""The norm, the rotation, SwiGLU and the cross-entropy."""
+"""The fused operations: RMSNorm, RoPE, SwiGLU and the cross-entropy."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from tests.model.ops.oracles import BOTH, assert_same, error
 both = pytest.mark.parametrize("kernels", BOTH.values(), ids=BOTH)
 
 
-def alone(tensor, operation):
+def no_all_reduce(tensor, operation):
     return tensor
 
 
@@ -29,7 +29,7 @@ def test_rms_norm_of_a_tensor_that_is_not_contiguous(kernels, shape):
 
 
 @both
-def test_no_rows_are_no_fault(kernels):
+def test_an_input_without_rows_is_accepted(kernels):
     rows, gain = torch.ones(0, 8, requires_grad=True), torch.ones(8, requires_grad=True)
     kernels.swiglu(kernels.rms_norm(rows, gain, 0.1, torch.float32)).sum().backward()
     assert (rows.grad.shape, gain.grad.tolist()) == ((0, 8), [0] * 8)
@@ -46,8 +46,11 @@ def test_rotation_is_a_complex_product_and_leaves_the_other_channels_alone(kerne
     radians = torch.randn(7, 2)
 
     def by_complex_numbers(x):
-        turned, result = torch.complex(x[..., real], x[..., imaginary]) * 1.5 * (1j * radians[:, None]).exp(), x.clone()
-        result[..., real], result[..., imaginary] = turned.real, turned.imag
+        rotated, result = (
+            torch.complex(x[..., real], x[..., imaginary]) * 1.5 * (1j * radians[:, None]).exp(),
+            x.clone(),
+        )
+        result[..., real], result[..., imaginary] = rotated.real, rotated.imag
         return result
 
     angles = Angles.of(radians, 6, interleaved, gain=1.5)
@@ -56,12 +59,12 @@ def test_rotation_is_a_complex_product_and_leaves_the_other_channels_alone(kerne
 
 @both
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
-def test_cross_entropy_of_large_logits_leaves_its_gradient_in_their_place(kernels, dtype, within):
+def test_cross_entropy_of_large_logits_overwrites_them_with_its_gradient(kernels, dtype, within):
     logits, targets = (torch.randn(9, 50) * 5 + 100).to(dtype), torch.randint(50, (9, 1))
     expected = F.cross_entropy(exact := logits.double().requires_grad_(), targets[:, 0], reduction="sum")
     expected.mul(0.3).backward()
-    assert error(kernels.cross_entropy(logits.clone(), targets, None, alone), expected.detach()) < 1e-6
-    assert error(kernels.cross_entropy(logits, targets, 0.3, alone), expected.detach()) < 1e-6
+    assert error(kernels.cross_entropy(logits.clone(), targets, None, no_all_reduce), expected.detach()) < 1e-6
+    assert error(kernels.cross_entropy(logits, targets, 0.3, no_all_reduce), expected.detach()) < 1e-6
     assert error(logits, exact.grad) < within
 
 
@@ -72,7 +75,7 @@ def test_the_fused_operations_compile_once_for_any_number_of_tokens():
         FAST.swiglu(torch.randn(tokens, 10, requires_grad=True)).sum().backward()
         heads = torch.randn(tokens, 3, 6, requires_grad=True)
         FAST.rotation(heads, Angles.of(torch.randn(tokens, 2), 6, interleaved=True)).sum().backward()
-        FAST.cross_entropy(torch.randn(tokens, 50), torch.randint(50, (tokens, 1)), 1 / tokens, alone)
+        FAST.cross_entropy(torch.randn(tokens, 50), torch.randint(50, (tokens, 1)), 1 / tokens, no_all_reduce)
         FAST.fp8_linear.quantize_rows(matrix := torch.randn(tokens, 16).bfloat16())
         FAST.fp8_linear.quantize_transposed(matrix, FAST.fp8_linear.column_scales(matrix))
 

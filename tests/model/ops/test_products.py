@@ -1,4 +1,4 @@
-"""The products of linear layers: dense, in fp8, and for all the experts at once."""
+"""The matmuls of linear layers: dense, in fp8, and grouped over experts."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ both = pytest.mark.parametrize("kernels", BOTH.values(), ids=BOTH)
 
 
 def errors(kernel, inputs, weight, gradient):
-    """Of the three products, against float64."""
+    """The relative errors of the forward pass, the input gradient and the weight gradient, against float64."""
     bias, total = torch.randn(len(weight)).to(inputs.dtype), torch.full(weight.shape, torch.nan)
     prepared = kernel.prepare(weight, inputs.dtype)
     kernel.weight_gradient(gradient, inputs, total, accumulate=False)
@@ -23,14 +23,14 @@ def errors(kernel, inputs, weight, gradient):
 
 
 def operands(dtype, tokens=45, width=72, outputs=40):
-    """No size is a multiple of 16."""
+    """Returns inputs, a weight and an output gradient, none of whose sizes is a multiple of 16."""
     torch.manual_seed(0)
     return torch.randn(tokens, width).to(dtype), torch.randn(outputs, width), torch.randn(tokens, outputs).to(dtype)
 
 
 @both
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8), (torch.half, 2**-11)])
-def test_dense_products(kernels, dtype, within):
+def test_dense_matmuls(kernels, dtype, within):
     assert max(errors(kernels.linear, *operands(dtype))) < within
 
 
@@ -61,7 +61,7 @@ def test_in_fp8_an_outlier_or_a_row_of_zeros_harms_no_other_token(kernels):
 
 @both
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
-def test_each_row_meets_its_own_experts_matrix(kernels, dtype, within):
+def test_each_row_is_multiplied_by_its_own_experts_matrix(kernels, dtype, within):
     experts, ends = torch.tensor([1] * 3 + [2] * 14 + [4]), torch.tensor([0, 3, 17, 17, 18, 18], dtype=torch.int32)
     rows, gradient, weights = (torch.randn(shape).to(dtype) for shape in ((18, 16), (18, 24), (6, 24, 16)))
     expected = torch.einsum("ri,roi->ro", rows.double(), weights.double()[experts])
@@ -79,7 +79,7 @@ def test_the_permutation_sorts_by_expert_and_back():
     assert_same(permutation.unpermute, lambda rows: rows[:3].mul(0).index_add(0, tokens, rows), torch.randn(6, 4))
 
 
-def test_a_weight_is_copied_once_an_update_and_a_frozen_one_once():
+def test_a_weight_is_copied_once_per_update_and_a_frozen_one_once():
     trained, frozen, copies, made = torch.ones(1, requires_grad=True), torch.ones(1), WeightCopies(), []
     for _ in range(3):
         for name, weight in [("trained", trained), ("frozen", frozen)] * 4:

@@ -21,7 +21,7 @@ def inputs():
 
 @pytest.fixture
 def offer(monkeypatch):
-    """Puts other implementations in the place of the fast ones. Those that are not given are the references."""
+    """Returns a function that replaces the fast kernels: with those it is given, and otherwise the references."""
     return lambda **implementations: monkeypatch.setattr(selection, "FAST", replace(REFERENCE, **implementations))
 
 
@@ -68,7 +68,7 @@ def fast_ones(kernels):
     return {name for name in OPERATIONS if getattr(kernels, name) is getattr(FAST, name)}
 
 
-def test_what_fails_here_or_on_another_rank_is_left_to_its_reference(inputs, offer):
+def test_a_kernel_that_fails_on_any_rank_falls_back_to_its_reference(inputs, offer):
     offer(swiglu=with_gradient_times(2), attention=FAST.attention)
     kernels, failed = select_kernels("fast", inputs, False, lambda passed: [*passed[:-1], False])
     assert fast_ones(kernels) == set(OPERATIONS) - {"swiglu", "attention", "fp8_linear", OPERATIONS[-1]}
@@ -81,7 +81,7 @@ def test_on_a_cpu_only_fast_needs_a_check(inputs, setting, fast):
     assert (fast_ones(kernels), failed) == (fast, [])
 
 
-def test_a_run_without_a_compiler_names_each_missing_kernel_once_and_goes_on(train, monkeypatch, tmp_path, capfd):
+def test_a_run_without_a_compiler_names_each_missing_kernel_once_and_continues(train, monkeypatch, tmp_path, capfd):
     common = "parallelism.dp=2", "model.architecture.num_layers=1"
     reference = train(*common, "trainer.kernels=reference")
     monkeypatch.setenv("PATH", str(tmp_path))
