@@ -45,7 +45,7 @@ def run_rank(spec: RankSpec, launcher: Connection, *outputs: Connection) -> None
 def _work(spec: RankSpec, watchdog: Watchdog) -> None:
     import torch
 
-    from framework import devices
+    from framework.system import devices
     from framework.worker.out_of_memory import explaining_out_of_memory
     from framework.worker.rank import Rank
 
