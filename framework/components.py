@@ -12,6 +12,8 @@ from framework.errors import UserError
 from framework.settings import Component
 
 T = TypeVar("T")
+_UNPARSED = {"int_parsing": "a valid integer", "float_parsing": "a valid number", "bool_parsing": "a valid boolean"}
+"""What a value must be, for the types of pydantic error whose own message says too much."""
 
 
 @overload
@@ -111,9 +113,10 @@ def _explain(error: ValidationError, root: Any, root_key: str) -> str:
         elif problem["type"] == "missing" and isinstance(value, dict):
             lines.append(f"{_join(key, str(problem['loc'][-1]))} is missing.")
         elif problem["type"] != "is_instance_of" or error.error_count() == 1:
-            wish = problem["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
-            expected.setdefault(f"{key}={'null' if value is None else value}", []).append(wish.split(", un")[0])
-    lines += [f"{setting} must be {', or '.join(dict.fromkeys(wish))}." for setting, wish in expected.items()]
+            requirement = problem.get("ctx", {}).get("error") or _UNPARSED.get(problem["type"], problem["msg"])
+            setting = f"{key}={'null' if value is None else value}"
+            expected.setdefault(setting, []).append(str(requirement).removeprefix("Input should be "))
+    lines += [f"{setting} must be {', or '.join(dict.fromkeys(each))}." for setting, each in expected.items()]
     return "\n".join(lines)
 
 

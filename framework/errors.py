@@ -1,5 +1,6 @@
 """The errors that reach a user as a few lines of text, without a traceback."""
 
+from pathlib import Path
 from typing import Any
 
 
@@ -19,6 +20,10 @@ class Outage(LinkError):
     """The link has been down for too long."""
 
 
+class LinkTimeout(LinkError):
+    """The link is up, but the other site has sent nothing for `trainer.timeout_s`."""
+
+
 class PeerGone(LinkError):
     """The other site has ended the job."""
 
@@ -36,7 +41,11 @@ class Interrupted(HorseshoeError):
 
 
 class Reshaped(HorseshoeError):
-    """An elastic cloud has another number of replicas than the edge was started for. The message is that number."""
+    """An elastic cloud has another number of replicas than the edge was started for."""
+
+    def __init__(self, replicas: object) -> None:
+        super().__init__(f"The other site has {replicas!s:.20} replicas.")
+        self.replicas = int(str(replicas)) if str(replicas).isdecimal() else 0  # It came over the link, unchecked.
 
 
 class BadState(HorseshoeError):
@@ -65,5 +74,4 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, reason: str, summary: dict[str, Any]) -> None:
         super().__init__(reason)
         self.summary = summary
-        self.place = ""
-        """The override that names the folder in which to go on."""
+        self.folder, self.in_sweep = Path(), False  # The command line sets these, to say how to resume.

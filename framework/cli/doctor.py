@@ -37,7 +37,7 @@ _DEFAULT_MODEL = ["model=qwen3_0.6b", "model.path=null"]
 
 def main(arguments: Sequence[str]) -> int:
     options = parser_with_overrides("doctor", __doc__).parse_intermixed_args(arguments)
-    names_a_model = any(override.startswith(("model=", "model.path=", "+exp=")) for override in options.overrides)
+    names_a_model = any(each.partition("=")[0] in ("model", "model.path", "+exp") for each in options.overrides)
     options.overrides = [*_DEFAULTS, *_DEFAULT_MODEL * (not names_a_model), *options.overrides]
     settings = settings_from(options)
     model = find_model(settings.model).architecture

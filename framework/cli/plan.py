@@ -64,7 +64,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "on paper",
         "By default, this machine and the data are measured. link.delay_ms and link.mbit_per_s give the link.",
     )
-    paper.add_argument("--tflops", type=positive, metavar="X", help="what one rank's device sustains")
+    paper.add_argument("--tflops", type=positive, metavar="X", help="of one rank's device; sets trainer.peak_tflops")
     paper.add_argument("--edge-tflops", type=positive, metavar="X", help="the same for rank 0, if it differs")
     paper.add_argument(
         "--memory-gb-per-s", type=positive, default=1000.0, metavar="X", help="with --tflops; default: 1000"
@@ -79,6 +79,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_intermixed_args(arguments)
     if options.supervised_share > 1:
         parser.error("--supervised-share cannot be over 1")
+    if options.tflops:
+        options.overrides.append(f"trainer.peak_tflops={options.tflops}")
     return options
 
 
@@ -90,9 +92,9 @@ def _workload(options: argparse.Namespace, settings: Settings, checked: Checked)
 
 
 def _rates(options: argparse.Namespace, settings: Settings, placement: Placement, workload: Workload) -> list[Rates]:
-    if options.tflops:
+    if tflops := settings.trainer.peak_tflops:
         is_gpu = settings.trainer.device != "cpu"
-        rate = Rates(options.tflops * 1e12, options.memory_gb_per_s * 1e9, options.memory_gb * 1e9, is_gpu, is_gpu)
+        rate = Rates(tflops * 1e12, options.memory_gb_per_s * 1e9, options.memory_gb * 1e9, is_gpu, is_gpu)
         rates = [rate] * placement.topology.ranks
     else:
         from framework.launch.probe import probe

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
@@ -21,14 +22,14 @@ from omegaconf.errors import OmegaConfBaseException
 from framework.cli.errors import report_error
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
 from framework.errors import HorseshoeError, Stopped, UserError
-from framework.launch.config import CONF, choices, explain, resolve
+from framework.launch.config import CONF, choices, explain, preferring_options_in, resolve
 from framework.launch.launcher_group import under_torchrun
 from framework.launch.run import find_launcher_group, launch
 from framework.runs import exit_codes
 from framework.runs.folder import Identity, RunFolder
 from framework.system.terminal import console, print_problem, printable, short_path
 
-_PROGRAM = sys.argv[0]
+_PROGRAM = Path(sys.argv[0]).resolve()
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -41,10 +42,10 @@ def main(arguments: Sequence[str]) -> int:
     except HorseshoeError as error:
         return report_error(error)
     except Stopped as stopped:
-        if stopped.summary["status"] == "finished" and stopped.place.startswith("hydra.run"):
+        if stopped.summary["status"] == "finished" and not stopped.in_sweep:
             return exit_codes.FINISHED
         if launchers.is_leader:
-            print_problem(f"{stopped} To go on:\n  {_resuming_command(arguments, stopped.place)}", "Stopped")
+            print_problem(f"{stopped} To resume:\n  {_resuming_command(arguments, stopped)}", "Stopped")
         return exit_codes.STOPPED
     finally:
         launchers.leave()
@@ -63,7 +64,7 @@ def _run_hydra(arguments: Sequence[str]) -> int:
     # Hydra reads its arguments from sys.argv, and prints errors in its own way unless told to raise them.
     sys.argv = ["horseshoe train", *_options_first(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    with watching_sweeps() as sweeps:
+    with preferring_options_in(get_args_parser().parse_args().config_dir), watching_sweeps() as sweeps:
         try:
             hydra.main(str(CONF), "config", version_base="1.3")(task)()
         except (HydraException, OmegaConfBaseException) as error:
@@ -91,9 +92,7 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
             _check_restartable(resolved, details)
         summary = launch(resolved, folder, identity)
     except Stopped as stopped:
-        stopped.place = (
-            f"hydra.sweep.dir={_quoted(folder.path.parent)}" if in_sweep else f"hydra.run.dir={_quoted(folder.path)}"
-        )
+        stopped.folder, stopped.in_sweep = folder.path, in_sweep
         raise
     except Exception as error:
         if in_sweep and not folder.has_run:
@@ -109,13 +108,13 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
     return exit_codes.of_status(summary["status"]), summary["final"].get("val/loss")
 
 
-def _resuming_command(arguments: Sequence[str], place: str) -> str:
-    program = (
-        ["python", short_path(Path(_PROGRAM).resolve())] if _PROGRAM.endswith("run.py") else ["horseshoe", "train"]
-    )
-    kept = [word for word in arguments if word.partition("=")[0] not in ("trainer.resume", place.partition("=")[0])]
-    command = shlex.join([*(["run.py"] if under_torchrun() else program), *kept, place, "trainer.resume=auto"])
-    return f"torchrun ... {command}" if under_torchrun() else command
+def _resuming_command(arguments: Sequence[str], stopped: Stopped) -> str:
+    script = (CONF.parent / "run.py").resolve()
+    program = ["python", short_path(script)] if script == _PROGRAM else ["horseshoe", "train"]
+    key, folder = ("hydra.sweep.dir", stopped.folder.parent) if stopped.in_sweep else ("hydra.run.dir", stopped.folder)
+    kept = [word for word in arguments if word.partition("=")[0] not in ("trainer.resume", key)]
+    rest = shlex.join([*kept, f"{key}={_quoted(folder)}", "trainer.resume=auto"])
+    return f"torchrun ... run.py {rest}" if under_torchrun() else f"{shlex.join(program)} {rest}"
 
 
 def _quoted(path: Path) -> str:
@@ -129,7 +128,7 @@ def _check_restartable(config: dict[str, Any], details: HydraConf) -> None:
     unresolved = str(OmegaConf.to_container(section))
     if config["trainer"]["resume"] != "auto" or "${now:" in unresolved:
         raise UserError(
-            "Under torchrun, parallelism.elastic=true goes on by repeating this command. Give it trainer.resume=auto, "
+            "Under torchrun, parallelism.elastic=true resumes by repeating this command. Give it trainer.resume=auto, "
             "and a hydra.run.dir (in a sweep, hydra.sweep.dir) that all machines share and that has no time in it."
         )
 

@@ -1,14 +1,20 @@
 """From Hydra's config to typed settings. What is built from those knows nothing of Hydra."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.errors import HydraException, OverrideParseException
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from framework.components import checked, unknown_key
 from framework.errors import UserError
@@ -17,13 +23,43 @@ from framework.settings import OptimizerSettings, ParallelismSettings, Settings,
 _PACKAGE = Path(__file__).parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 """A wheel has the configs inside the package, and a checkout has them beside it."""
+_CONFIG_DIR: ContextVar[str | Path | None] = ContextVar("config_dir", default=None)
+
+
+class _GroupOptions(FileConfigSource):
+    """A config folder without its top-level files, so that a user's config.yaml does not replace the root config."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "options"
+
+    def is_config(self, config_path: str) -> bool:
+        return "/" in config_path and super().is_config(config_path)
+
+
+class _UserOptionsFirst(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if (config_dir := _CONFIG_DIR.get()) is not None:
+            search_path.prepend("config-dir", f"options://{Path(config_dir).resolve()}", anchor="main")
+
+
+@contextlib.contextmanager
+def preferring_options_in(config_dir: str | Path | None) -> Iterator[None]:
+    """Makes the options in `config_dir` win over shipped ones of the same name. Hydra alone searches it last."""
+    for plugin in _GroupOptions, _UserOptionsFirst:
+        Plugins.instance().register(plugin)
+    token = _CONFIG_DIR.set(config_dir)
+    try:
+        yield
+    finally:
+        _CONFIG_DIR.reset(token)
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
     """The config that `horseshoe train` would make of these overrides and this `--config-dir`."""
     search = [] if config_dir is None else [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"]
     try:
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        with preferring_options_in(config_dir), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             return hydra.compose("config", [*search, *overrides])
     except (HydraException, OmegaConfBaseException) as error:
         raise explain(error) from None
@@ -32,7 +68,7 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
 def explain(error: BaseException) -> UserError:
     """Hydra's complaint, without its advice to add an unknown key with `+`, and without its search path."""
     cause = error.__cause__
-    if str(error).startswith("Could not override") and (key := getattr(cause, "full_key", None)):
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and (key := cause.full_key):
         parent = getattr(cause, "parent_node", None)
         hint = " To add a template argument, put + before it." * key.startswith("data.template_args")
         return UserError(unknown_key(key, map(str, parent) if isinstance(parent, DictConfig) else ()) + hint)
@@ -41,8 +77,10 @@ def explain(error: BaseException) -> UserError:
             f"The override {error.override} does not parse: {str(error).splitlines()[0]}. A value with commas, "
             "brackets or spaces needs quotes that reach Hydra, as in KEY=\"'a, b'\"."
         )
-    message = str(error).split("Config search path:")[0].strip()
-    return UserError(f"{message}\n{cause}" if isinstance(cause, OmegaConfBaseException) else message)
+    if isinstance(error, MissingConfigException):
+        options = f" Its group has: {', '.join(error.options)}." if error.options else ""
+        return UserError(f"There is no config {error.missing_cfg_file}.{options} Add your own with --config-dir.")
+    return UserError(f"{error}\n{cause}" if isinstance(cause, OmegaConfBaseException) else str(error).strip())
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -56,8 +94,8 @@ def resolve(config: DictConfig) -> dict[str, Any]:
 def read_settings(config: dict[str, Any]) -> Settings:
     """Checks every key and type of the fixed sections. Components are checked where they are built."""
     sections = {
-        "parallelism": _gather_rest(config.get("parallelism"), ParallelismSettings, "schedule"),
-        "optimizer": _gather_rest(config.get("optimizer"), OptimizerSettings, "algorithm"),
+        "parallelism": _nest_component(config.get("parallelism"), ParallelismSettings, "schedule"),
+        "optimizer": _nest_component(config.get("optimizer"), OptimizerSettings, "algorithm"),
     }
     settings = checked(Settings, config | sections, "")
     trainer = settings.trainer
@@ -84,18 +122,20 @@ def read_settings(config: dict[str, Any]) -> Settings:
 def choices(config: dict[str, Any]) -> dict[str, str]:
     """Names each component by the shipped option that has its `_target_`, or else by its class."""
     flat, named = flatten(config), {}
-    for group in "parallelism", "optimizer", "optimizer/clip", "optimizer/lr_schedule":
-        target = str(flat.get(f"{group.replace('/', '.')}._target_"))
-        options = (file.stem for file in (CONF / group).glob("*.yaml") if f"_target_: {target}\n" in file.read_text())
-        named[group] = next(options, target.rpartition(".")[2])
-    codec = {key.removeprefix("link.codec."): value for key, value in flat.items() if key.startswith("link.codec.")}
-    # Two codecs share a class, so all their keys count.
-    options = (file.stem for file in (CONF / "link/codec").glob("*.yaml") if OmegaConf.load(file) == codec)
-    named["link/codec"] = next(options, str(codec.get("_target_")).rpartition(".")[2])
+    for group in "parallelism", "optimizer", "optimizer/clip", "optimizer/lr_schedule", "link/codec":
+        prefix = f"{group.replace('/', '.')}."
+        own = {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}
+        target = str(own.get("_target_"))
+        named[group] = target.rpartition(".")[2]
+        for file in (CONF / group).glob("*.yaml"):
+            option: Any = OmegaConf.load(file)
+            # Two codecs share a class, so all their keys count.
+            if (option == own) if group == "link/codec" else (option.get("_target_") == target):
+                named[group] = file.stem
     return named
 
 
-def _gather_rest(section: Any, shape: type, name: str) -> Any:
+def _nest_component(section: Any, shape: type, name: str) -> Any:
     """Some sections mix fixed keys with a component's. This moves the component's keys under `name`."""
     if not isinstance(section, dict):
         return section

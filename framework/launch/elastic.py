@@ -23,7 +23,7 @@ def fit_world(settings: ParallelismSettings, topology: Topology, site: str, worl
 
 
 @dataclass
-class Capacity:
+class ElasticReplicas:
     """On one machine, where no agent knows what is there: a lost replica is tried again after a while."""
 
     full: ParallelismSettings
@@ -38,30 +38,22 @@ class Capacity:
     def shrink(self, failure: Failure, ranks: RankJob) -> bool:
         """Whether the run can go on without the replica at fault. The edge is none."""
         grid = ranks.placement.grid
-        if (
-            not self.full.elastic
-            or failure.cause != Cause.FAULT
-            or grid.replicas == 1
-            or grid.site(failure.rank) == "edge"
-        ):
+        is_replica = grid.replicas > 1 and grid.site(failure.rank) != "edge"
+        if not (self.full.elastic and failure.cause == Cause.FAULT and is_replica):
             return False
         self.lost_replicas, self._since = self.lost_replicas + 1, time.monotonic()
         self.lost_devices.add(ranks.assignments[failure.rank].device)
         return True
 
-    def follow(self, replicas: str) -> None:
+    def follow_cloud(self, replicas: int) -> None:
         """An edge takes the count from its cloud, which decides when to grow."""
-        if not (replicas.isdecimal() and 0 < int(replicas) <= self.full.dp):
-            raise UserError(f"The cloud has {replicas:.20} replicas, more than parallelism.dp={self.full.dp} here.")
-        self.lost_replicas, self._since = self.full.dp - int(replicas), math.inf
+        if not 0 < replicas <= self.full.dp:
+            raise UserError(f"The cloud has {replicas} replicas, but parallelism.dp={self.full.dp} here.")
+        self.lost_replicas, self._since = self.full.dp - replicas, math.inf
 
     def stop_reason(self) -> str | None:
-        due = (
-            self.lost_replicas
-            and self.full.regrow_after_s
-            and time.monotonic() - self._since >= self.full.regrow_after_s
-        )
-        return REGROWING if due else None
+        wait_s = self.full.regrow_after_s
+        return REGROWING if self.lost_replicas and wait_s and time.monotonic() - self._since >= wait_s else None
 
     def regrow(self) -> None:
         self.lost_replicas, self.lost_devices = 0, set()

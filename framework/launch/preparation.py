@@ -57,12 +57,12 @@ class Preparation:
         self, parallelism: ParallelismSettings, launchers: LauncherGroup, lost_devices: Collection[str] = ()
     ) -> tuple[RankJob, Job | None]:
         """For one set of ranks, and for their leader."""
-        known = None
+        from_leader = None
         if self.resume:
             paths = {site: list(map(str, [f.own, *f.others])) for site, f in self.resume.folders.items()}
             key = self.dataset.splits["train"].fingerprint() if self.dataset and self.settings.link.noise else ""
-            known = asdict(self.dataset.workload if self.dataset else _ANY_WORKLOAD), paths, key
-        fields, paths, noise_key = launchers.share(known)[0]
+            from_leader = asdict(self.dataset.workload if self.dataset else _ANY_WORKLOAD), paths, key
+        fields, paths, noise_key = launchers.share(from_leader)[0]
         folders = {
             site: CheckpointDirectory(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()
         }
@@ -91,7 +91,7 @@ class Preparation:
             settings, self.config, self.folder, self.identity, self.dataset, self.resume, ranks, self.model_files
         )
 
-    def summarise(self, status: str, reason: str | None) -> dict[str, Any]:
+    def write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
         return self.folder.write_summary(status, reason, self.dataset.summary() if self.dataset else None)
 
 
@@ -104,7 +104,7 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
             config = {key: value for key, value in config.items() if key not in ("data", "callbacks")}
             settings = replace(settings, callbacks={})
         if launchers.is_leader:
-            identity, resume = _find_past(settings, folder, identity)
+            identity, resume = _find_resume_point(settings, folder, identity)
         has_data = launchers.is_leader and site != "cloud"
         checked = check_settings(settings, with_data=has_data)
         model, topology = checked.model, checked.schedule.topology
@@ -116,22 +116,17 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
         start_fork_server()
         check_with_torch(settings, topology)
         files = checked_weight_files(model)
-        mark = fingerprint(files or {})
+        weights_id = fingerprint(files or {})
     with launchers.together(instead="The data cannot be used; its output says why."):  # which may quote a record
-        dataset, described = _read_data(settings.data, checked) if has_data else (None, {})
+        dataset, model_files = _read_data(settings.data, checked) if has_data else (None, {})
     if launchers.world_size:
         terms = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
         terms |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
-        launchers.agree(terms | {"the fingerprint of the model's weights": mark})
+        launchers.agree(terms | {"the fingerprint of the model's weights": weights_id})
 
-    preparation = Preparation(
-        config, settings, folder, identity, in_place, model, files, mark, topology, dataset, described, resume
+    return Preparation(
+        config, settings, folder, identity, in_place, model, files, weights_id, topology, dataset, model_files, resume
     )
-    _, job = preparation.jobs(settings.parallelism, launchers)
-    with launchers.together():
-        if job:
-            _check_resume(job, in_place)
-    return preparation
 
 
 def _read_data(settings: DataSettings, checked: Checked) -> tuple[Dataset, dict[str, bytes]]:
@@ -143,7 +138,7 @@ def _read_data(settings: DataSettings, checked: Checked) -> tuple[Dataset, dict[
     return dataset, describe(checked.model, tokenizer, Renderer(tokenizer, settings.template_args).end_of_turn())
 
 
-def _find_past(all_settings: Settings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:
+def _find_resume_point(all_settings: Settings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:
     """A folder that holds a run is only for that run to go on in."""
     settings = all_settings.trainer
     if all_settings.link.site == "cloud":  # The edge decides what resumes, so a cloud may always have its folder back.
@@ -166,7 +161,7 @@ def _find_past(all_settings: Settings, folder: RunFolder, identity: Identity) ->
     return stored, resume
 
 
-def _check_resume(job: Job, in_place: bool) -> None:
+def check_resume(job: Job, in_place: bool) -> None:
     """By the newest checkpoint that can be read. Whether its tensors are whole is for the ranks to find."""
     records = [record for _, record in job.resume.records(job.ranks.placement.grid.site(0))]
     if newest := next((record for record in records if isinstance(record, CheckpointMetadata)), None):

@@ -1,6 +1,7 @@
 """The life of one rank's process."""
 
 import contextlib
+import functools
 import os
 import time
 import traceback
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
-from framework.errors import BadState, HorseshoeError, UserError
+from framework import errors, link
 from framework.launch.watchdog import Cause, Failure, Watchdog
 from framework.protocol.job import DeviceAssignment, RankJob
 from framework.trainer.callback import Callback, build_callbacks
@@ -16,6 +17,14 @@ from framework.trainer.job import Job
 
 if TYPE_CHECKING:
     from framework.worker.rank import Rank, Rendezvous
+
+_BETWEEN_SITES: dict[type, Cause] = {
+    errors.Outage: Cause.OUTAGE,
+    errors.PeerGone: Cause.PEER_GONE,
+    errors.Dismissed: Cause.DISMISSED,
+    errors.Interrupted: Cause.INTERRUPTED,
+    errors.Reshaped: Cause.RESHAPED,
+}
 
 
 @dataclass(frozen=True)
@@ -36,20 +45,22 @@ def run_rank(spec: RankSpec, launcher: Connection, *outputs: Connection) -> None
     os.environ.clear()
     os.environ.update(spec.environment)
     try:
-        _work(spec, watchdog)
+        _set_up_and_serve(spec, watchdog)
     except BaseException as error:
-        failure = _failure(spec.rank, error, spec.job.sites_are_separate)
+        failure = _classify_failure(spec.rank, error, spec.job.sites_are_separate)
     watchdog.end(failure)
 
 
-def _work(spec: RankSpec, watchdog: Watchdog) -> None:
+def _set_up_and_serve(spec: RankSpec, watchdog: Watchdog) -> None:
     import torch
 
-    from framework import devices
+    from framework.pipeline import channels
+    from framework.system import devices
     from framework.worker.out_of_memory import explaining_out_of_memory
     from framework.worker.rank import Rank
 
     job, leader_job = spec.job, spec.leader_job
+    watchdog.communication_modules = torch.distributed, link, channels, devices
     bind_device(job.assignments[spec.rank], job.settings.seed)
     device = torch.device(job.assignments[spec.rank].device)
     watchdog.watch_device(lambda: devices.synchronize(device, poll_s=0.05), spec.rank, job.patience_s)
@@ -82,15 +93,17 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
         Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.commands.interruption)
 
 
-def _failure(rank: int, error: BaseException, sites_are_separate: bool) -> Failure:
-    if sites_are_separate and type(error).__name__ in set(Cause):
-        return Failure(time.time(), rank, str(error), cause=Cause(type(error).__name__))
-    if isinstance(error, UserError):
-        return Failure(time.time(), rank, str(error), cause=Cause.MISTAKE)
-    if isinstance(error, HorseshoeError):
-        cause = Cause.BAD_STATE if isinstance(error, BadState) else Cause.FAULT
-        return Failure(time.time(), rank, f"failed: {error}", cause=cause)
-    return Failure(time.time(), rank, f"raised {type(error).__name__}: {error}", traceback.format_exc())
+def _classify_failure(rank: int, error: BaseException, sites_are_separate: bool) -> Failure:
+    # A collective that times out raises a plain RuntimeError.
+    may_be_timeout = isinstance(error, errors.LinkTimeout | RuntimeError | TimeoutError)
+    failure = functools.partial(Failure, time.time(), rank, may_be_timeout=may_be_timeout)
+    if sites_are_separate and (cause := _BETWEEN_SITES.get(type(error))):
+        return failure(str(error), cause=cause, replicas=error.replicas if isinstance(error, errors.Reshaped) else 0)
+    if isinstance(error, errors.UserError):
+        return failure(str(error), cause=Cause.MISTAKE)
+    if isinstance(error, errors.HorseshoeError):
+        return failure(f"failed: {error}", cause=Cause.BAD_STATE if isinstance(error, errors.BadState) else Cause.FAULT)
+    return failure(f"raised {type(error).__name__}: {error}", traceback.format_exc())
 
 
 def bind_device(assignment: DeviceAssignment, seed: int) -> None:

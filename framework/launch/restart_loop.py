@@ -1,11 +1,10 @@
 """Starts one set of ranks after another, for as long as there is a reason to."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any
 
 from framework.errors import RunFailed, Stopped, UserError
-from framework.launch.elastic import Capacity
+from framework.launch.elastic import ElasticReplicas
 from framework.launch.launcher_group import LauncherGroup
 from framework.launch.preparation import Preparation
 from framework.launch.signals import StopRequest, stop_reason
@@ -14,81 +13,79 @@ from framework.launch.watchdog import Cause, Failure
 from framework.protocol.job import CLOUD_STOPPING, REGROWING, RankJob
 from framework.runs.folder import rank_entry
 from framework.system.terminal import print_problem
+from framework.trainer.job import Job
 
 
-@dataclass
 class RestartLoop:
-    preparation: Preparation
-    launchers: LauncherGroup
-    request: StopRequest
-    capacity: Capacity = field(init=False)
+    def __init__(self, preparation: Preparation, launchers: LauncherGroup, jobs: tuple[RankJob, Job | None]) -> None:
+        self.preparation, self.launchers, self.request = preparation, launchers, StopRequest()
+        self.elastic = ElasticReplicas(preparation.settings.parallelism)
+        self._first_jobs: tuple[RankJob, Job | None] | None = jobs
 
-    def __post_init__(self) -> None:
-        self.capacity = Capacity(self.preparation.settings.parallelism)
+    def run(self) -> dict[str, Any]:
+        return self._run_cloud() if self.preparation.settings.link.site == "cloud" else self._run_leader_site()
 
-    def lead(self) -> dict[str, Any]:
+    def _run_leader_site(self) -> dict[str, Any]:
         """For the leader's site. Only an elastic run takes more than one attempt."""
         folder, launchers = self.preparation.folder, self.launchers
-        setbacks: Counter[int] = Counter()
+        failures_at_step: Counter[int] = Counter()
         while True:
             ranks, failure = self._attempt()
             has_finished = (folder.summary() or {}).get("status") == "finished"
             if failure is None:
-                summary, stops = launchers.share(
-                    [folder.summary() if launchers.is_leader else None, launchers.notices("stop")]
-                )[0]
+                written = folder.summary() if launchers.is_leader else None
+                summary, stops = launchers.share([written, launchers.notices("stop")])[0]
                 signals = [reason for reason in stops if reason != REGROWING]
                 if signals or summary["reason"] == CLOUD_STOPPING:
                     raise Stopped([*signals, CLOUD_STOPPING][0], summary)
                 if summary["reason"] != REGROWING:
                     return summary
-                self.capacity.regrow()
+                self.elastic.regrow()
             elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
                 if summary := launchers.share(folder.summary() if has_finished else None)[0]:
                     return summary  # Only the goodbyes were lost.
-                raise Stopped(failure.description, self._summarise("stopped", failure.description))
+                raise Stopped(failure.description, self._write_summary("stopped", failure.description))
             elif failure.cause == Cause.RESHAPED:
-                self.capacity.follow(failure.description)
+                self.elastic.follow_cloud(failure.replicas)
             elif self.request.signal or has_finished:
                 raise _error(failure, ranks)
-            elif failure.cause == Cause.PEER_GONE and self.capacity.full.elastic:
-                setbacks[step := launchers.share(folder.furthest_step())[0]] += 1
-                if setbacks[step] >= self.capacity.full.dp:  # It has run out of replicas, and gets no further.
+            elif failure.cause == Cause.PEER_GONE and self.elastic.full.elastic:
+                failures_at_step[step := launchers.share(folder.furthest_step())[0]] += 1
+                if failures_at_step[step] >= self.elastic.full.dp:  # It has run out of replicas, and gets no further.
                     raise _error(failure, ranks)
                 print_problem(f"{failure.description} Being elastic, it may come back with fewer replicas.", "Warning")
             elif not self._shrink(failure, ranks):
                 raise _error(failure, ranks)
 
-    def serve(self) -> dict[str, Any]:
+    def _run_cloud(self) -> dict[str, Any]:
         """For a cloud of its own. It stays for as long as the edge has more jobs, or for good with `link.stay`."""
-        stays = self.preparation.settings.link.stay
+        stays, launchers = self.preparation.settings.link.stay, self.launchers
         while True:
             ranks, failure = self._attempt()
-            greetings, stops = self.launchers.share([self.launchers.notices("hello"), self.launchers.notices("stop")])[
-                0
-            ]
-            cause, has_more = failure and failure.cause, stays or any(greetings)
+            hellos, stops = launchers.share([launchers.notices("hello"), launchers.notices("stop")])[0]
+            cause, has_more = failure and failure.cause, stays or any(hellos)
             reasons = [reason for reason in stops if reason != REGROWING]
             if failure and cause == Cause.OUTAGE and not stays:
                 reasons.append(failure.description)
             if reasons:
-                raise Stopped(reasons[0], self._summarise("stopped", reasons[0]))
+                raise Stopped(reasons[0], self._write_summary("stopped", reasons[0]))
             if stops and cause in (None, Cause.INTERRUPTED):
-                self.capacity.regrow()
+                self.elastic.regrow()
 
             if (failure and self._shrink(failure, ranks)) or cause == Cause.INTERRUPTED:
                 continue  # with the same job
             if failure is None or cause == Cause.DISMISSED:
                 if not has_more:
-                    return self._summarise("finished", None)
-            elif not (greetings and has_more):  # What failed before any edge came would only fail again.
+                    return self._write_summary("finished", None)
+            elif not (hellos and has_more):  # What failed before any edge came would only fail again.
                 raise _error(failure, ranks)
             elif cause != Cause.RESHAPED:
                 print_problem(_error(failure, ranks), "Warning")
 
     def _attempt(self) -> tuple[RankJob, Failure | None]:
         preparation, launchers = self.preparation, self.launchers
-        ranks, job = preparation.jobs(self.capacity.settings, launchers, self.capacity.lost_devices)
+        ranks, job = self._first_jobs or preparation.jobs(self.elastic.settings, launchers, self.elastic.lost_devices)
+        self._first_jobs = None
         if launchers.is_leader:
             preparation.folder.forget_summary()
 
@@ -102,22 +99,23 @@ class RestartLoop:
         failure = Supervisor(ranks, job, launchers, self._stop_reason).run(started)
         is_ours = failure and failure.cause in (Cause.FAULT, Cause.BAD_STATE, Cause.MISTAKE)
         if is_ours and launchers.is_leader and ranks.settings.link.site != "both":
-            from framework.launch.shutdown_notices import abandon
+            from framework.launch.shutdown_notices import notify_failure
 
-            abandon(ranks.settings.link, ranks.session)
+            notify_failure(ranks.settings.link, ranks.session)
         return ranks, failure
 
     def _stop_reason(self) -> str | None:
-        return stop_reason(self.request.signal) or self.capacity.stop_reason()
+        return stop_reason(self.request.signal) or self.elastic.stop_reason()
 
     def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
         """Under torchrun, that is the agent's job."""
-        if shrunk := not self.launchers.world_size and self.capacity.shrink(failure, ranks):
-            print_problem(f"{_error(failure, ranks)}\nThe run goes on with dp={self.capacity.settings.dp}.", "Warning")
+        if shrunk := not self.launchers.world_size and self.elastic.shrink(failure, ranks):
+            print_problem(f"{_error(failure, ranks)}\nThe run continues with dp={self.elastic.settings.dp}.", "Warning")
         return shrunk
 
-    def _summarise(self, status: str, reason: str | None) -> dict[str, Any]:
-        return self.launchers.share(self.preparation.summarise(status, reason) if self.launchers.is_leader else None)[0]
+    def _write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
+        summary = self.preparation.write_summary(status, reason) if self.launchers.is_leader else None
+        return self.launchers.share(summary)[0]
 
 
 def _error(failure: Failure, ranks: RankJob) -> Exception:

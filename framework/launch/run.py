@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 from framework.errors import RunFailed, Stopped, UserError
 from framework.launch.config import choices, resolve
 from framework.launch.launcher_group import LauncherGroup, under_torchrun
-from framework.launch.preparation import prepare
+from framework.launch.preparation import check_resume, prepare
 from framework.launch.restart_loop import RestartLoop
-from framework.launch.signals import StopRequest, handling_stops
+from framework.launch.signals import handling_stops
 from framework.runs.folder import Identity, RunFolder
 from framework.settings import flatten
 from framework.system.terminal import console, printable, short_path
@@ -40,21 +40,23 @@ def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dic
             console().print(printable(f"{short_path(folder.path)} has finished already."))
         return done
     preparation = prepare(config, folder, identity, launchers)
+    ranks, job = preparation.jobs(preparation.settings.parallelism, launchers)
     with contextlib.ExitStack() as claims:
         with launchers.together():
+            if job:
+                check_resume(job, preparation.in_place)
             if launchers.is_leader:
-                claims.enter_context(
-                    folder.claimed(preparation.identity, preparation.config, again=preparation.in_place)
-                )
-        restart_loop = RestartLoop(preparation, launchers, StopRequest())
+                claim = folder.claimed(preparation.identity, preparation.config, again=preparation.in_place)
+                claims.enter_context(claim)
+        restart_loop = RestartLoop(preparation, launchers, (ranks, job))
         try:
             with handling_stops(restart_loop.request.handle):
-                return restart_loop.serve() if preparation.settings.link.site == "cloud" else restart_loop.lead()
+                return restart_loop.run()
         except Stopped:
             raise
         except (RunFailed, UserError, KeyboardInterrupt) as error:
             if launchers.is_leader:  # The leader may have died, or have seen only a symptom.
-                preparation.summarise("failed", str(error) or "Interrupted.")
+                preparation.write_summary("failed", str(error) or "Interrupted.")
             raise
 
 

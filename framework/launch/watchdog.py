@@ -7,9 +7,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import NoReturn
 
 from framework.errors import Terminated
@@ -21,12 +22,6 @@ _HEARTBEAT_S = 0.25
 _STALLED_S = 1.0
 """A device that takes so long over its queue is taken to be waiting for a peer."""
 _UNWIND = signal.SIGUSR2
-_WAITING_FOR_PEERS = (
-    "torch/distributed/",
-    "framework/link/",
-    "framework/pipeline/channels.py",
-    "framework/system/devices.py",
-)
 
 
 class Cause(enum.StrEnum):
@@ -35,12 +30,12 @@ class Cause(enum.StrEnum):
     MISTAKE = "mistake"
     """Of the user's."""
     BAD_STATE = "bad state"
-    # The rest come about only between sites that have a command each. They are named after their errors.
-    OUTAGE = "Outage"
-    PEER_GONE = "PeerGone"
-    DISMISSED = "Dismissed"
-    INTERRUPTED = "Interrupted"
-    RESHAPED = "Reshaped"
+    # The rest arise only between sites that are started separately. See the errors of the same names.
+    OUTAGE = "outage"
+    PEER_GONE = "peer gone"
+    DISMISSED = "dismissed"
+    INTERRUPTED = "interrupted"
+    RESHAPED = "reshaped"
 
 
 SILENT, ABSENT, STUCK = 0.0, 0.5, 1.0
@@ -55,11 +50,15 @@ class Failure:
     description: str
     traceback: str = ""
     cause: Cause = Cause.FAULT
+    may_be_timeout: bool = False
+    """Whether it may be a wait that timed out, in which case a stuck peer is the real cause."""
+    replicas: int = 0
+    """The other site's, with `Cause.RESHAPED`."""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    place: str | None
+    location: str | None
     """Where the rank's main thread is, unless it is waiting for a peer."""
     signal: str | None
     """That has asked this rank to stop."""
@@ -84,7 +83,7 @@ class Abort:
     emergency_save: bool
 
 
-class _Stall:
+class _StallTimer:
     """Counts for how long a rank's device has finished nothing."""
 
     def __init__(self, rank: int, timeout_s: float) -> None:
@@ -96,10 +95,9 @@ class _Stall:
         self.seconds += min(self._ticked - ticked, 2 * _HEARTBEAT_S)
         if self.seconds <= max(self._timeout_s, _STALLED_S):
             return None
+        stalled = f"timed out: its GPU has finished nothing for {self._timeout_s:g} s."
         advice = "If a step is merely slow, raise trainer.timeout_s."
-        return Failure(
-            time.time(), self._rank, f"timed out: its GPU has finished nothing for {self._timeout_s:g} s. {advice}"
-        )
+        return Failure(time.time(), self._rank, f"{stalled} {advice}", may_be_timeout=True)
 
 
 class Watchdog:
@@ -107,15 +105,17 @@ class Watchdog:
         self.stop_reason: str | None = None
         self.emergency_save: Callable[[], None] = lambda: None
         self.on_stop: Callable[[], None] = lambda: None
+        self.communication_modules: Sequence[ModuleType] = ()
+        """A main thread that is inside one of these modules or packages is waiting for a peer, and is not stuck."""
         self._pipe, self._sending, self._aborted = pipe, threading.Lock(), threading.Event()
         self._signal: str | None = None
         self._unwinds = False
-        self._stall: _Stall | None = None
+        self._stall: _StallTimer | None = None
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too.
         for number in signal.SIGTERM, signal.SIGUSR1:
-            signal.signal(number, self._note)
+            signal.signal(number, self._record_signal)
             signal.siginterrupt(number, False)
-        threading.Thread(target=self._serve, name="lifeline", daemon=True).start()
+        threading.Thread(target=self._serve, name="watchdog", daemon=True).start()
 
     @contextlib.contextmanager
     def unwinding(self) -> Iterator[None]:
@@ -134,7 +134,7 @@ class Watchdog:
 
     def watch_device(self, synchronize: Callable[[], None], rank: int, timeout_s: float) -> None:
         """Under NCCL, a rank whose peer is gone or stuck raises nothing. Its GPU stalls, and the host at any line."""
-        self._stall = stall = _Stall(rank, timeout_s)
+        self._stall = stall = _StallTimer(rank, timeout_s)
 
         def watch() -> None:
             with contextlib.suppress(RuntimeError):  # The main thread gets the device's error too.
@@ -171,7 +171,7 @@ class Watchdog:
 
     def _send_heartbeat(self) -> None:
         stall = self._stall
-        self._send(Heartbeat(None if stall and stall.seconds > _STALLED_S else _place(), self._signal))
+        self._send(Heartbeat(None if stall and stall.seconds > _STALLED_S else self._location(), self._signal))
         if stall and (failure := stall.tick()):
             self._send(failure)
 
@@ -192,11 +192,11 @@ class Watchdog:
         with self._sending, contextlib.suppress(OSError):
             self._pipe.send(message)
 
-    def _note(self, number: int, frame: object) -> None:
+    def _record_signal(self, number: int, frame: object) -> None:
         self._signal = signal.Signals(number).name
 
-
-def _place() -> str | None:
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    file = frame.f_code.co_filename
-    return None if any(part in file for part in _WAITING_FOR_PEERS) else f"{file}:{frame.f_lineno}"
+    def _location(self) -> str | None:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        module = f"{frame.f_globals.get('__name__')}."
+        is_waiting = any(module.startswith(f"{each.__name__}.") for each in self.communication_modules)
+        return None if is_waiting else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Iterable
 
-from framework.errors import LinkError, PeerGone
+from framework.errors import LinkError, LinkTimeout, PeerGone
 from framework.link.frames import Frame, decode
 from framework.link.wire import Wire
 
@@ -51,7 +51,7 @@ class Gateway:
                 break
             except queue.Empty:
                 if not patient and self.wire.uptime() - started > self.wire.timeout_s:
-                    raise LinkError(
+                    raise LinkTimeout(
                         f"The {self.peer} sent nothing for {self.wire.timeout_s:g} s. If it is merely slow, raise "
                         "trainer.timeout_s."
                     ) from None

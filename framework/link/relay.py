@@ -5,11 +5,13 @@ import threading
 
 from torch.distributed import ProcessGroup
 
-from framework.errors import LinkError, Outage, PeerGone
+from framework.errors import LinkError, LinkTimeout, Outage, PeerGone
 from framework.link.frames import Frame, receive_frame, send_frame
 from framework.link.gateway import Gateway, Lane
 
 _END = Frame("end")
+_ERRORS = Outage, PeerGone, LinkTimeout, LinkError
+"""The error types that keep their identity through a relay, which sends an index into this."""
 
 
 class Relay:
@@ -28,7 +30,8 @@ class Relay:
                     while True:
                         send_frame(gateway.receive(lane, patient=True), inward, peer=1)
                 except LinkError as error:
-                    send_frame(Frame(_END.kind, {"error": type(error).__name__, "message": str(error)}), inward, peer=1)
+                    index = [isinstance(error, kind) for kind in _ERRORS].index(True)
+                    send_frame(Frame(_END.kind, {"error": index, "message": str(error)}), inward, peer=1)
 
         def carry_out() -> None:
             with contextlib.suppress(RuntimeError):
@@ -56,8 +59,7 @@ class RelayedGateway:
 
     def receive(self, lane: Lane) -> Frame:
         if (frame := receive_frame(self._inward, peer=0)).kind == _END.kind:
-            kinds = {kind.__name__: kind for kind in (Outage, PeerGone)}
-            raise kinds.get(str(frame.fields.get("error")), LinkError)(str(frame.fields.get("message")))
+            raise _ERRORS[frame.fields["error"]](frame.fields["message"])
         return frame
 
     def close(self) -> None:

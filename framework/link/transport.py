@@ -20,6 +20,7 @@ _TLS_FAULTS = {
     "CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE|not in peer certificate": "has no certificate that goes with link.certs",
     "WRONG_VERSION_NUMBER": "does not speak TLS. Give it link.certs too",
 }
+"""gRPC gives every failed connection the status UNAVAILABLE, and the TLS reason code only within its details."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Dialer:
             self._wire.fail(Outage(f"{cloud} has given this job up while the link was down."))
         elif code == grpc.StatusCode.ABORTED:
             self._wire.fail(PeerGone(f"{cloud} has ended this job. Its output says why."))
-        elif code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        elif code == grpc.StatusCode.RESOURCE_EXHAUSTED and self._wire.is_up:  # A busy cloud sends it before that.
             self._wire.fail(LinkError(f"A message is oversized: {details:.200}"))
         for pattern, fault in _TLS_FAULTS.items():
             if re.search(pattern, details) and not self._wire.has_been_up:
