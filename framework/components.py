@@ -1,4 +1,4 @@
-"""Checks settings against type annotations, and builds the parts that a `_target_` names."""
+"""Validates settings against type annotations, and instantiates the components that a `_target_` names."""
 
 import difflib
 import inspect
@@ -33,7 +33,7 @@ def checked(annotation: Any, value: Any, key: str) -> Any:
 
 
 def build(base: type[T], component: Component, key: str, **extra: Any) -> T:
-    """Instantiates the component at `key`, which must be a `base`. `extra` are arguments of our own."""
+    """Instantiates the component at `key`, which must be a `base`. `extra` are arguments that no config gives."""
     target = _target(component, key)
     arguments = _checked_arguments(target, component, key, extra)
     try:
@@ -46,7 +46,7 @@ def build(base: type[T], component: Component, key: str, **extra: Any) -> T:
 
 
 def imported(name: str, key: str) -> Any:
-    """What the qualified name at `key` stands for."""
+    """Imports the object with the qualified `name`, which is the setting at `key`."""
     try:
         return get_object(name)
     except (ImportError, ValueError) as error:
@@ -57,6 +57,7 @@ def imported(name: str, key: str) -> Any:
 
 
 def unknown_key(key: str, known: Iterable[str] = (), listed: bool = True) -> str:
+    """Returns the error message for an unknown `key`, with the closest `known` name or, if `listed`, all."""
     section, _, name = key.rpartition(".")
     names = sorted(known)
     message = f"There is no setting {key}."
@@ -100,7 +101,7 @@ def _checked_arguments(
 
 
 def _explain(error: ValidationError, root: Any, root_key: str) -> str:
-    """One line per faulty key. A union reports once per member, so those reports are joined."""
+    """Formats a validation error as one line per key. A union reports once per member, so those are joined."""
     lines: list[str] = []
     expected: dict[str, list[str]] = {}
     for problem in error.errors():

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class HorseshoeError(Exception):
-    """An error whose message says all there is to say."""
+    """The base of the errors that are shown as their message alone."""
 
 
 class UserError(HorseshoeError):
@@ -13,11 +13,11 @@ class UserError(HorseshoeError):
 
 
 class LinkError(HorseshoeError):
-    """The other site went away, fell silent, or sent something that it should not have."""
+    """The link failed: the other site disconnected, timed out, or sent something invalid."""
 
 
 class Outage(LinkError):
-    """The link has been down for too long."""
+    """The link has been down for longer than `trainer.timeout_s`."""
 
 
 class LinkTimeout(LinkError):
@@ -29,19 +29,19 @@ class PeerGone(LinkError):
 
 
 class Refused(LinkError, UserError):
-    """The sites cannot come together as they are set up."""
+    """The sites cannot connect, or their settings are incompatible."""
 
 
 class Dismissed(HorseshoeError):
-    """A cloud that waits for the next job has been told that there is none."""
+    """The edge has told a waiting cloud that its sweep has no more jobs."""
 
 
 class Interrupted(HorseshoeError):
-    """A site was asked to stop while it waited for the other."""
+    """A site was asked to stop while it waited for the other to connect."""
 
 
 class Reshaped(HorseshoeError):
-    """An elastic cloud has another number of replicas than the edge was started for."""
+    """The sites of an elastic run have different numbers of replicas, so the edge must restart with the cloud's."""
 
     def __init__(self, replicas: object) -> None:
         super().__init__(f"The other site has {replicas!s:.20} replicas.")
@@ -49,7 +49,7 @@ class Reshaped(HorseshoeError):
 
 
 class BadState(HorseshoeError):
-    """The weights cannot be trusted, so nothing is to be saved or made of them."""
+    """The weights are corrupt, so they must not be saved or exported."""
 
 
 class RunFailed(HorseshoeError):
@@ -69,7 +69,7 @@ class Terminated(KeyboardInterrupt):
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal came or the link failed, and the run has saved and stopped, or finished. No other is to start."""
+    """The run has saved and stopped, or finished, after a signal or a link outage. No further job is to start."""
 
     def __init__(self, reason: str, summary: dict[str, Any]) -> None:
         super().__init__(reason)

@@ -1,12 +1,18 @@
 """The manual's commands and examples work, and its links lead somewhere."""
 
+import itertools
 import re
 import shlex
 import subprocess
 import sys
 
 import pytest
+import transformers
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from framework.cli import COMMANDS
+from framework.cli.certs import main as make_certs
+from framework.launch.checks import check_settings, check_with_torch
 from framework.launch.config import compose, read_settings, resolve
 from framework.runs.folder import RunFolder
 from tests.helpers import ROOT
@@ -35,12 +41,46 @@ RUNS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def working_folder(tmp_path_factory):
+    """Holds what the commands take for granted: certificates, and the default model's config."""
+    folder = tmp_path_factory.mktemp("manual")
+    make_certs(["--to", str(folder / "certs")])
+    shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "max_position_embeddings": 8192}
+    transformers.LlamaConfig(**shape, num_attention_heads=9, num_key_value_heads=3).save_pretrained(folder / "smollm2")
+    return folder
+
+
+def jobs(command):
+    """The overrides of each job that the command starts."""
+    values = [
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_sweep_override() and {"-m", "--multirun"} & set(command)
+        else [override.input_line]
+        for override in OverridesParser.create().parse_overrides(
+            [word for word in command if not word.startswith("-") and ("=" in word or word.startswith("~"))]
+        )
+    ]
+    return itertools.product(*values)
+
+
 @pytest.mark.parametrize("command", RUNS, ids=lambda command: " ".join(command)[:80])
-def test_every_command_composes(command):
-    overrides = [word for word in command if "=" in word or word.startswith("~")]
-    if "-m" in command:
-        overrides = [override.split(",")[0] for override in overrides]
-    assert read_settings(resolve(compose(overrides))).trainer.batch_size > 0
+def test_every_command_passes_the_checks_before_a_launch(command, working_folder, monkeypatch):
+    monkeypatch.chdir(working_folder)
+    for overrides in jobs(command):
+        config = resolve(compose(overrides))
+        config["model"]["path"] = None if config["model"]["architecture"] else "./smollm2"  # so nothing is downloaded
+        settings = read_settings(config)
+        check_with_torch(settings, check_settings(settings, with_data=False).schedule.topology)
+
+
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "train"])
+def test_every_flag_in_a_command_exists(name, horseshoe, capsys):
+    used = [command for page in PAGES for command in commands(page.read_text()) if command[:2] == ["horseshoe", name]]
+    assert used, f"The manual never shows horseshoe {name}."
+    assert horseshoe(name, "--help") == 0
+    flags = {word.partition("=")[0] for command in used for word in command if word.startswith("--")}
+    assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
 
 
 def test_every_translated_setting_composes():

@@ -12,7 +12,7 @@ from framework.system.terminal import console, printable
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("horseshoe certs", description=__doc__)
     parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="gets the folders edge and cloud")
-    parser.add_argument("--days", type=float, default=365.0, metavar="X", help="for which they hold; default: 365")
+    parser.add_argument("--days", type=float, default=365.0, metavar="X", help="how long they are valid; default: 365")
     options = parser.parse_args(arguments)
     if not 0 < options.days <= 36500:
         parser.error("--days must be over 0, and at most 36500")

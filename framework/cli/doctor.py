@@ -32,7 +32,7 @@ from framework.system.terminal import console, print_problem, printable
 _PACKAGES = "horseshoe", "torch", "triton", "megatron-core", "transformers"
 _DEFAULTS = ["trainer.timeout_s=90"]
 _DEFAULT_MODEL = ["model=qwen3_0.6b", "model.path=null"]
-"""Real widths, and no download."""
+"""A model with realistic widths that needs no download."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -76,7 +76,7 @@ def _describe(device: torch.device) -> str:
 
 
 def _show_kernels(model: Architecture, settings: Settings, device: torch.device) -> list[Comparison]:
-    """Those of the model, and also those for fp8 and for experts."""
+    """Compares and times the model's kernels, and also those for fp8 and for experts."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     say, precision = console().print, Precision(settings.precision.resolved(is_gpu_with_bf16(device)))
@@ -114,7 +114,7 @@ def _row(comparison: Comparison, inputs: Inputs) -> list[str]:
 
 
 def _show_collectives(devices: Sequence[str], timeout_s: float) -> list[str]:
-    """Returns the names of those that are wrong."""
+    """Runs and prints the collectives, and returns the names of those with wrong results."""
     say, backend = console().print, "gloo" if devices[0] == "cpu" else "NCCL"
     say(f"\nCollectives by {backend}, between ranks on {', '.join(devices)}.\n")
     collectives = try_collectives(devices, timeout_s)

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         nargs="+",
         type=Path,
         metavar="CHECKPOINT",
-        help="a checkpoint, or a run folder for its newest; and the cloud's part, if that lies elsewhere",
+        help="a checkpoint, or a run folder for its newest; and the cloud's shards, if they lie elsewhere",
     )
     parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="write the adapters alone, for the peft library")
@@ -40,73 +40,77 @@ def main(arguments: Sequence[str]) -> int:
     shard_bytes = max(1, int(1e9 * checked(Positive, options.shard_gb, "--shard-gb")))
     if options.to.exists() and (not options.to.is_dir() or any(options.to.iterdir())):
         raise UserError(f"--to {options.to} exists already. Name a new or empty folder.")
-    record, source, parts = _newest_whole([found for path in options.checkpoints for found in checkpoints_at(path)])
+    metadata, source, reader = _newest_complete(
+        [found for path in options.checkpoints for found in checkpoints_at(path)]
+    )
 
     from framework.checkpoints.shard_files import WEIGHT
     from framework.model.hf.export import export, export_adapter, merged
 
     if (options.adapter or options.model) and not source.param_index.is_frozen:
         raise UserError("This checkpoint has no adapters, so --adapter and --model are not for it.")
-    weights = ((name, parts.read(name, shard, only=WEIGHT)[WEIGHT]) for name, shard in _wholes(source))
-    model_files = {file.name: file.read_bytes() for file in record.model_folder.iterdir()}
+    weights = ((name, reader.read(name, shard, only=WEIGHT)[WEIGHT]) for name, shard in _unsharded(source))
+    model_files = {file.name: file.read_bytes() for file in metadata.model_folder.iterdir()}
     try:
         if options.adapter:
-            base = replace(source, path=options.model or record.content["config"]["model"]["path"])
+            base = replace(source, path=options.model or metadata.content["config"]["model"]["path"])
             export_adapter(options.to, base, model_files, dict(weights), dtype)
         elif source.param_index.is_frozen:
-            whole = merged(source.param_index, _frozen_weights(record, options.model), dict(weights))
+            whole = merged(source.param_index, _frozen_weights(metadata, options.model), dict(weights))
             export(options.to, source, model_files, whole, dtype, shard_bytes)
         else:
             export(options.to, source, model_files, weights, dtype, shard_bytes)
     except OSError as error:
         raise UserError(f"--to {options.to} cannot be written: {error}") from None
-    console().print(printable(f"Step {record.step} is in {options.to}, in {dtype}."))
+    console().print(printable(f"Step {metadata.step} is in {options.to}, in {dtype}."))
     return 0
 
 
-def _newest_whole(folders: Sequence[Path]) -> tuple[CheckpointMetadata, ModelSource, "ShardReader"]:
+def _newest_complete(folders: Sequence[Path]) -> tuple[CheckpointMetadata, ModelSource, "ShardReader"]:
     from framework.checkpoints.shard_files import ShardReader
 
     clouds = [folder for folder in folders if not any(folder.glob(f"*/{TRAINER}"))]
-    for record in newest_first(folders):
-        source, same_step = _source(record), (folder for folder in folders if folder.name == record.name)
-        parts = ShardReader([*same_step, *clouds], record.content["stamp"])
+    for metadata in newest_first(folders):
+        source, same_step = _source(metadata), (folder for folder in folders if folder.name == metadata.name)
+        reader = ShardReader([*same_step, *clouds], metadata.content["stamp"])
         try:
-            for name, shard in _wholes(source):
-                parts.check(name, shard)
+            for name, shard in _unsharded(source):
+                reader.check(name, shard)
         except Damaged as error:
-            warn_skipped(record.folder.parent, error)
+            warn_skipped(metadata.folder.parent, error)
         else:
-            return record, source, parts
+            return metadata, source, reader
     raise UserError("There is no whole checkpoint. If the cloud's part lies elsewhere, name that too.")
 
 
-def _source(record: CheckpointMetadata) -> ModelSource:
+def _source(metadata: CheckpointMetadata) -> ModelSource:
     from framework.model.hf.export import NO_FAMILY
 
-    if "model_type" not in json.loads((record.model_folder / "config.json").read_bytes()):
+    if "model_type" not in json.loads((metadata.model_folder / "config.json").read_bytes()):
         raise UserError(f"This checkpoint cannot be exported: {NO_FAMILY}.")
-    peft = checked(Peft, record.content["config"]["peft"], "peft")
-    return find_model(ModelSettings(str(record.model_folder), None), peft)
+    peft = checked(Peft, metadata.content["config"]["peft"], "peft")
+    return find_model(ModelSettings(str(metadata.model_folder), None), peft)
 
 
-def _frozen_weights(record: CheckpointMetadata, moved: str | None) -> "Initializer":
+def _frozen_weights(metadata: CheckpointMetadata, moved: str | None) -> "Initializer":
     from framework.model.hf.weights import initializer
 
-    config = record.content["config"]
+    config = metadata.content["config"]
     path = moved or config["model"]["path"]
     try:
         base = find_model(ModelSettings(path, None if path else config["model"]["architecture"] | {"layer_spec": None}))
         files = base.weight_files()
     except UserError as error:
-        raise UserError(f"The model that the adapters belong to cannot be had; name it with --model. {error}") from None
-    if files and fingerprint(files) != record.content["base"]:
+        raise UserError(
+            f"The model that the adapters belong to cannot be loaded; name it with --model. {error}"
+        ) from None
+    if files and fingerprint(files) != metadata.content["base"]:
         raise UserError(
             f"{path} has other weights than those that the adapters were trained on. Name them with --model."
         )
     return initializer(base, files, config["seed"])
 
 
-def _wholes(source: ModelSource) -> Iterator[tuple[str, TensorShard]]:
+def _unsharded(source: ModelSource) -> Iterator[tuple[str, TensorShard]]:
     for name in source.param_index.trained:
         yield name, TensorShard.whole(source.param_index[name].shape)

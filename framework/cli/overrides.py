@@ -1,4 +1,4 @@
-"""For the commands other than `train` that take a run's overrides."""
+"""Argument parsing for the commands other than `train` that take a run's overrides."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,7 @@ def parser_with_overrides(
 ) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"horseshoe {command}", description=description, parents=first)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for `horseshoe train`")
-    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of configs of your own")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="your own configs, which win over shipped ones")
     return parser
 
 
@@ -21,7 +21,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
 
 
 def picture(text: str) -> Path:
-    """The type of an argument that names a picture to be drawn."""
+    """Parses an argument that names an image file to be written."""
     if (file := Path(text)).suffix not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
         raise argparse.ArgumentTypeError("must end in .png, .svg or .pdf, and be in a folder that exists")
     return file

@@ -60,20 +60,20 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--to", type=picture, default=Path("plan.png"), metavar="FILE", help="the timeline: .png, .svg or .pdf"
     )
-    paper = parser.add_argument_group(
-        "on paper",
+    given = parser.add_argument_group(
+        "without measuring",
         "By default, this machine and the data are measured. link.delay_ms and link.mbit_per_s give the link.",
     )
-    paper.add_argument("--tflops", type=positive, metavar="X", help="of one rank's device; sets trainer.peak_tflops")
-    paper.add_argument("--edge-tflops", type=positive, metavar="X", help="the same for rank 0, if it differs")
-    paper.add_argument(
+    given.add_argument("--tflops", type=positive, metavar="X", help="of one rank's device; sets trainer.peak_tflops")
+    given.add_argument("--edge-tflops", type=positive, metavar="X", help="the same for rank 0, if it differs")
+    given.add_argument(
         "--memory-gb-per-s", type=positive, default=1000.0, metavar="X", help="with --tflops; default: 1000"
     )
-    paper.add_argument(
+    given.add_argument(
         "--memory-gb", type=positive, default=80.0, metavar="X", help="with --tflops, of each GPU; default: 80"
     )
-    paper.add_argument("--sample-tokens", type=positive, metavar="N", help="a typical sample's length")
-    paper.add_argument(
+    given.add_argument("--sample-tokens", type=positive, metavar="N", help="a typical sample's length")
+    given.add_argument(
         "--supervised-share", type=positive, default=0.5, metavar="X", help="with --sample-tokens; default: 0.5"
     )
     options = parser.parse_intermixed_args(arguments)

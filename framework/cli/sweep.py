@@ -1,4 +1,4 @@
-"""What a sweep adds to its jobs: names that tell them apart, and a comparison at the end."""
+"""Names the jobs of a `--multirun` sweep, and compares them at its end."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +25,7 @@ _SWEEPS: ContextVar[list[Path]] = ContextVar("sweeps")
 
 
 class NoteSweep(Callback):
-    """Tells `watching_sweeps` a sweep's folder. Hydra's own closing hook is skipped when a job is lost."""
+    """Records a sweep's folder for `watching_sweeps`. Hydra's own closing hook is skipped when a job is lost."""
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         _SWEEPS.get([]).append(Path(config.hydra.sweep.dir).resolve())
@@ -33,6 +33,7 @@ class NoteSweep(Callback):
 
 @contextmanager
 def watching_sweeps() -> Iterator[list[Path]]:
+    """Yields a list that collects the folders of the sweeps that start within the block."""
     token = _SWEEPS.set([])
     try:
         yield _SWEEPS.get()
@@ -52,7 +53,7 @@ def job_identity(details: HydraConf) -> Identity:
 
 
 def finish_sweep(folder: Path) -> int:
-    """Compares the jobs. Returns the exit code of the one that fared worst."""
+    """Compares the jobs of a sweep, and returns the worst of their exit codes."""
     from framework.reports.publish import publish
 
     comparison = Comparison.of([folder])
@@ -65,14 +66,14 @@ def finish_sweep(folder: Path) -> int:
 def _dismiss_clouds(comparison: Comparison) -> None:
     links = (run.config["link"] for run in comparison.runs if run.config.get("link", {}).get("site") == "edge")
     for link in {link["address"]: link for link in links}.values():
-        from framework.launch.shutdown_notices import dismiss
+        from framework.launch.shutdown_notices import dismiss_cloud
 
         with suppress(UserError):
-            dismiss(checked(LinkSettings, link, "link"))
+            dismiss_cloud(checked(LinkSettings, link, "link"))
 
 
 def _tracking(comparison: Comparison, sweep: str) -> Tracking | None:
-    """The summary run goes where the jobs went."""
+    """Returns the W&B settings for the sweep's summary run, which goes to the jobs' project and group."""
     for run in comparison.runs:
         try:
             tracking = build(Tracking, run.config["callbacks"]["wandb"], "callbacks.wandb")

@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
         if stopped.summary["status"] == "finished" and not stopped.in_sweep:
             return exit_codes.FINISHED
         if launchers.is_leader:
-            print_problem(f"{stopped} To resume:\n  {_resuming_command(arguments, stopped)}", "Stopped")
+            print_problem(f"{stopped} To resume:\n  {_resume_command(arguments, stopped)}", "Stopped")
         return exit_codes.STOPPED
     finally:
         launchers.leave()
@@ -55,7 +55,7 @@ def _run_hydra(arguments: Sequence[str]) -> int:
     code = exit_codes.FINISHED
 
     def task(config: DictConfig) -> float | None:
-        """Returns the final validation loss, which is what a sweeper plugin would minimise."""
+        """Returns the final validation loss, which is what a sweeper plugin would minimize."""
         nonlocal code
         job_code, loss = _run_job(config)
         code = exit_codes.worst([code, job_code])
@@ -108,7 +108,7 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
     return exit_codes.of_status(summary["status"]), summary["final"].get("val/loss")
 
 
-def _resuming_command(arguments: Sequence[str], stopped: Stopped) -> str:
+def _resume_command(arguments: Sequence[str], stopped: Stopped) -> str:
     script = (CONF.parent / "run.py").resolve()
     program = ["python", short_path(script)] if script == _PROGRAM else ["horseshoe", "train"]
     key, folder = ("hydra.sweep.dir", stopped.folder.parent) if stopped.in_sweep else ("hydra.run.dir", stopped.folder)
@@ -118,7 +118,7 @@ def _resuming_command(arguments: Sequence[str], stopped: Stopped) -> str:
 
 
 def _quoted(path: Path) -> str:
-    """For Hydra's grammar."""
+    """Quotes a path for Hydra's override grammar."""
     text = short_path(path.resolve())
     return text if re.fullmatch(r"[\w./-]+", text, re.ASCII) else "'{}'".format(text.replace("'", "\\'"))
 
@@ -134,7 +134,7 @@ def _check_restartable(config: dict[str, Any], details: HydraConf) -> None:
 
 
 def _options_first(arguments: Sequence[str]) -> list[str]:
-    """Hydra takes overrides only in one block, so `a=1 -m b=2` would be refused."""
+    """Moves flags before overrides. Hydra takes overrides only in one block, so it would refuse `a=1 -m b=2`."""
     return sorted(
         arguments, key=lambda argument: not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
     )

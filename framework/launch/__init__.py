@@ -1,1 +1,1 @@
-"""Checks a run's settings, starts its ranks, and sees them all end."""
+"""The launcher: it validates a run's settings, starts its ranks, detects their failures and restarts them."""

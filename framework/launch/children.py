@@ -1,4 +1,4 @@
-"""The ranks' processes, as their launcher sees them."""
+"""The fork server from which every rank's process is started, and its allocator settings."""
 
 import atexit
 import contextlib
@@ -36,7 +36,7 @@ def start_fork_server() -> None:
 
 @contextlib.contextmanager
 def _tuned_allocator() -> Iterator[None]:
-    """For processes that start meanwhile. Tunables that the user has set come last, and so win."""
+    """Sets glibc's malloc tunables for processes started in the block. The user's own come last, and so win."""
     own = os.environ.get("GLIBC_TUNABLES")
     os.environ["GLIBC_TUNABLES"] = ":".join([*(f"glibc.malloc.{tunable}" for tunable in _MALLOC), *filter(None, [own])])
     try:

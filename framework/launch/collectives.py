@@ -1,4 +1,4 @@
-"""Runs one round of collectives between this machine's devices, in ranks that are started as a run's are."""
+"""Tests and times collectives between this machine's devices for `horseshoe doctor`, in real ranks."""
 
 import multiprocessing
 import tempfile
@@ -24,15 +24,15 @@ from framework.system.devices import synchronize
 _SHARD_NUMBERS = 1 << 21
 
 
-class Collective(NamedTuple):
+class CollectiveResult(NamedTuple):
     name: str
     is_right: bool
     bytes_per_second: float
     """The size of a rank's whole buffer, over the time of the slowest rank."""
 
 
-def try_collectives(devices: Sequence[str], timeout_s: float) -> list[Collective]:
-    """One rank for each of the `devices`, which may repeat. Raises `HorseshoeError` if a rank fails or hangs."""
+def try_collectives(devices: Sequence[str], timeout_s: float) -> list[CollectiveResult]:
+    """Runs each collective on one rank per device; `devices` may repeat. A failure or hang is a `HorseshoeError`."""
     start_fork_server()
     context, processes, pipes = multiprocessing.get_context("forkserver"), [], []
     with tempfile.TemporaryDirectory() as folder:
@@ -50,14 +50,14 @@ def try_collectives(devices: Sequence[str], timeout_s: float) -> list[Collective
                 process.kill()
                 process.join()
     return [
-        Collective(each[0].name, all(one.is_right for one in each), min(one.bytes_per_second for one in each))
+        CollectiveResult(each[0].name, all(r.is_right for r in each), min(r.bytes_per_second for r in each))
         for each in zip(*reports, strict=True)
     ]
 
 
-def _await_reports(pipes: Sequence[Any], timeout_s: float) -> list[list[Collective]]:
+def _await_reports(pipes: Sequence[Any], timeout_s: float) -> list[list[CollectiveResult]]:
     deadline = time.monotonic() + timeout_s
-    reports: dict[int, list[Collective]] = {}
+    reports: dict[int, list[CollectiveResult]] = {}
     while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in reports]:
         if not (ready := wait(waiting, deadline - time.monotonic())):
             raise HorseshoeError(f"The collectives did not end within trainer.timeout_s={timeout_s:g}.")
@@ -79,25 +79,26 @@ def _run_rank(devices: Sequence[str], rank: int, folder: Path, timeout_s: float,
         site = Site(ranks, rank, LocalRendezvous(folder, timeout_s).store("doctor"), device, timeout_s)
         if len(set(devices)) < len(devices):
             share_gpu(rank)
-        pipe.send(_round(site, site.device_group(ranks)))
+        pipe.send(_run_collectives(site, site.device_group(ranks)))
     except Exception as error:
         pipe.send(f"raised {type(error).__name__}: {error}")
     time.sleep(timeout_s)  # Its peers may still need it. It is killed once all have reported.
 
 
-def _round(site: Site, group: dist.ProcessGroup) -> list[Collective]:
-    """Each rank's numbers are its own multiple of one pattern, so that every result is known exactly."""
+def _run_collectives(site: Site, group: dist.ProcessGroup) -> list[CollectiveResult]:
+    """Runs the collectives. Each rank holds its own multiple of one pattern, so every result is known exactly."""
     rank, size = site.rank, len(site.ranks)
     pattern = (torch.arange(size * _SHARD_NUMBERS, device=site.device) % 251).float()
     multiples = torch.arange(1, size + 1, device=site.device)
-    own, total, shards = pattern * (rank + 1), pattern * multiples.sum(), pattern.view(size, -1)
+    own, total = pattern * (rank + 1), pattern * multiples.sum()
+    scattered, gathered = total.view(size, -1)[rank], (pattern.view(size, -1) * multiples[:, None]).flatten()
 
-    def pass_on(received: Tensor) -> None:
+    def ring_exchange(received: Tensor) -> None:
         sending = dist.P2POp(dist.isend, own, (rank + 1) % size, group)
         for work in dist.batch_isend_irecv([sending, dist.P2POp(dist.irecv, received, (rank - 1) % size, group)]):
             work.wait()
 
-    def timed(name: str, expected: Tensor, communicate: Callable[[Tensor], object]) -> Collective:
+    def timed(name: str, expected: Tensor, communicate: Callable[[Tensor], object]) -> CollectiveResult:
         for _ in range(2):  # The first time, the backend may connect.
             result = own[: len(expected)].clone()
             synchronize(site.device)
@@ -106,20 +107,12 @@ def _round(site: Site, group: dist.ProcessGroup) -> list[Collective]:
             communicate(result)
             synchronize(site.device)
             seconds = time.perf_counter() - started
-        return Collective(name, torch.equal(result, expected), own.nbytes / seconds)
+        return CollectiveResult(name, torch.equal(result, expected), own.nbytes / seconds)
 
     return [
         timed("all_reduce", total, lambda result: dist.all_reduce(result, group=group)),
-        timed(
-            "reduce_scatter",
-            total.view(size, -1)[rank],
-            lambda result: reduce_scatter_single(result, own, group=group),
-        ),
-        timed(
-            "all_gather",
-            (shards * multiples[:, None]).flatten(),
-            lambda result: all_gather_single(result, own.view(size, -1)[rank], group),
-        ),
+        timed("reduce_scatter", scattered, lambda result: reduce_scatter_single(result, own, group=group)),
+        timed("all_gather", gathered, lambda result: all_gather_single(result, own.view(size, -1)[rank], group)),
         timed("broadcast", pattern, lambda result: dist.broadcast(result, 0, group)),
-        timed("send, recv", pattern * ((rank - 1) % size + 1), pass_on),
+        timed("send, recv", pattern * ((rank - 1) % size + 1), ring_exchange),
     ]

@@ -1,4 +1,4 @@
-"""From Hydra's config to typed settings. What is built from those knows nothing of Hydra."""
+"""Composes the Hydra config and converts it to typed settings, so that no other code depends on Hydra."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -56,7 +56,7 @@ def preferring_options_in(config_dir: str | Path | None) -> Iterator[None]:
 
 
 def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
-    """The config that `horseshoe train` would make of these overrides and this `--config-dir`."""
+    """Composes the config that `horseshoe train` would make of these overrides and this `--config-dir`."""
     search = [] if config_dir is None else [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"]
     try:
         with preferring_options_in(config_dir), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
@@ -66,7 +66,7 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
 
 
 def explain(error: BaseException) -> UserError:
-    """Hydra's complaint, without its advice to add an unknown key with `+`, and without its search path."""
+    """Converts a Hydra error to a `UserError`, without Hydra's search path and its advice to add a key with `+`."""
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and (key := cause.full_key):
         parent = getattr(cause, "parent_node", None)
@@ -84,6 +84,7 @@ def explain(error: BaseException) -> UserError:
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
+    """Converts the config to plain containers, with its interpolations resolved."""
     try:
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -92,7 +93,7 @@ def resolve(config: DictConfig) -> dict[str, Any]:
 
 
 def read_settings(config: dict[str, Any]) -> Settings:
-    """Checks every key and type of the fixed sections. Components are checked where they are built."""
+    """Validates a resolved config and returns it as `Settings`. Components are validated where they are built."""
     sections = {
         "parallelism": _nest_component(config.get("parallelism"), ParallelismSettings, "schedule"),
         "optimizer": _nest_component(config.get("optimizer"), OptimizerSettings, "algorithm"),
@@ -120,7 +121,7 @@ def read_settings(config: dict[str, Any]) -> Settings:
 
 
 def choices(config: dict[str, Any]) -> dict[str, str]:
-    """Names each component by the shipped option that has its `_target_`, or else by its class."""
+    """Returns, for each config group, the shipped option with the component's `_target_`, or else its class name."""
     flat, named = flatten(config), {}
     for group in "parallelism", "optimizer", "optimizer/clip", "optimizer/lr_schedule", "link/codec":
         prefix = f"{group.replace('/', '.')}."
@@ -136,7 +137,7 @@ def choices(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _nest_component(section: Any, shape: type, name: str) -> Any:
-    """Some sections mix fixed keys with a component's. This moves the component's keys under `name`."""
+    """Moves a component's keys under `name`, in a section that mixes them with the fixed keys of `shape`."""
     if not isinstance(section, dict):
         return section
     fixed = {field.name for field in fields(shape)} - {name}

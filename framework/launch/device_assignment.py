@@ -1,4 +1,4 @@
-"""Shares each machine's GPUs and cores among its ranks."""
+"""Assigns each machine's GPUs and CPU threads to its ranks."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ class Machine:
 def this_machine(ranks: Iterable[int]) -> Machine:
     import torch
 
-    gpus = torch.cuda.device_count()  # asks the driver's management library, and does not initialise CUDA
+    gpus = torch.cuda.device_count()  # asks the driver's management library, and does not initialize CUDA
     cores = len(os.sched_getaffinity(0))
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         cores = max(1, int(limit)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Under torchrun, it is for each rank.
@@ -31,8 +31,9 @@ def this_machine(ranks: Iterable[int]) -> Machine:
 
 
 def find_machines(launchers: LauncherGroup, ranks: range) -> list[Machine]:
+    """Gathers the ranks, GPUs and cores of every machine from all launchers."""
     machines: dict[str, Machine] = {}
-    for node, fields in launchers.share([os.environ.get("GROUP_RANK"), vars(this_machine(launchers.ours(ranks)))]):
+    for node, fields in launchers.all_gather([os.environ.get("GROUP_RANK"), vars(this_machine(launchers.ours(ranks)))]):
         earlier = machines[node].ranks if node in machines else []
         machines[node] = Machine([*earlier, *fields["ranks"]], fields["gpus"], fields["cores"])
     return list(machines.values())
@@ -41,30 +42,32 @@ def find_machines(launchers: LauncherGroup, ranks: range) -> list[Machine]:
 def assign_devices(
     placement: Placement, workload: Workload, settings: TrainerSettings, machines: Sequence[Machine]
 ) -> tuple[DeviceAssignment, ...]:
-    """A site computes on GPUs if each of its ranks gets one, since NCCL refuses two ranks on one device.
+    """Returns each rank's device and thread count.
 
-    The two sites are separate worlds, so the edge may share a GPU with the cloud. With `share_gpus`, any ranks may.
-    Ranks on the CPU get threads in proportion to their work.
+    A site computes on GPUs if each of its ranks gets one, since NCCL refuses two ranks on one device. The two sites are
+    separate worlds, so the edge may share a GPU with the cloud. With `share_gpus`, any ranks may. Ranks on the CPU get
+    threads in proportion to their work.
     """
     grid, flops = placement.grid, placement.rank_flops(workload)
     devices, threads = dict.fromkeys(grid.ranks, ELSEWHERE), dict.fromkeys(grid.ranks, 1)
     devices |= {rank: "cpu" for machine in machines for rank in machine.ranks}
     free = [itertools.cycle(machine.gpus) for machine in machines]
     for site in reversed(grid.sites.values()):
-        guests = [[rank for rank in machine.ranks if rank in site] for machine in machines]
-        short = [
+        local_ranks = [[rank for rank in machine.ranks if rank in site] for machine in machines]
+        shortages = [
             (len(ranks), len(m.gpus))
-            for ranks, m in zip(guests, machines, strict=True)
+            for ranks, m in zip(local_ranks, machines, strict=True)
             if len(ranks) > len(m.gpus) and not (settings.share_gpus and m.gpus)
         ]
-        if short and settings.device == "cuda":
+        if shortages and settings.device == "cuda":
             raise UserError(
-                f"trainer.device=cuda needs a GPU for each of {short[0][0]} ranks, and their machine has "
-                f"{short[0][1]}. Lower parallelism.pp, .dp or .tp, or set trainer.device=auto. To try the layout "
+                f"trainer.device=cuda needs a GPU for each of {shortages[0][0]} ranks, and their machine has "
+                f"{shortages[0][1]}. Lower parallelism.pp, .dp or .tp, or set trainer.device=auto. To try the layout "
                 "out, set trainer.share_gpus=true."
             )
-        if settings.device != "cpu" and not short:
-            devices |= {rank: f"cuda:{next(gpus)}" for ranks, gpus in zip(guests, free, strict=True) for rank in ranks}
+        if settings.device != "cpu" and not shortages:
+            for ranks, gpus in zip(local_ranks, free, strict=True):
+                devices |= {rank: f"cuda:{next(gpus)}" for rank in ranks}
 
     for machine in machines:
         work = {rank: flops[grid.position(rank).pp_rank] * (devices[rank] == "cpu") for rank in machine.ranks}

@@ -1,4 +1,4 @@
-"""How many replicas an elastic run has, as ranks come and go. Each change is a restart that resumes."""
+"""The number of data-parallel replicas of an elastic run. Each change is a restart that resumes the run."""
 
 import math
 import time
@@ -17,14 +17,14 @@ def with_replicas(settings: ParallelismSettings, dp: int) -> ParallelismSettings
 
 
 def fit_world(settings: ParallelismSettings, topology: Topology, site: str, world_size: int) -> ParallelismSettings:
-    """Under torchrun: as many replicas as there are ranks for. Ranks that are left over stand by."""
+    """Lowers `dp` until the layout fits torchrun's `world_size`. Ranks that are left over stand by."""
     smaller = (with_replicas(settings, dp) for dp in range(settings.dp, 0, -1))
     return next((fit for fit in smaller if len(Grid.of(topology, fit).started(site)) <= world_size), settings)
 
 
 @dataclass
 class ElasticReplicas:
-    """On one machine, where no agent knows what is there: a lost replica is tried again after a while."""
+    """Tracks lost replicas on one machine. No torchrun agent reports their return, so they are retried on a timer."""
 
     full: ParallelismSettings
     lost_replicas: int = 0
@@ -36,7 +36,7 @@ class ElasticReplicas:
         return with_replicas(self.full, self.full.dp - self.lost_replicas)
 
     def shrink(self, failure: Failure, ranks: RankJob) -> bool:
-        """Whether the run can go on without the replica at fault. The edge is none."""
+        """Drops the failed rank's replica, and returns whether the run can continue. The edge is no replica."""
         grid = ranks.placement.grid
         is_replica = grid.replicas > 1 and grid.site(failure.rank) != "edge"
         if not (self.full.elastic and failure.cause == Cause.FAULT and is_replica):
@@ -46,7 +46,7 @@ class ElasticReplicas:
         return True
 
     def follow_cloud(self, replicas: int) -> None:
-        """An edge takes the count from its cloud, which decides when to grow."""
+        """Adopts the cloud's number of replicas at the edge. The cloud decides when to grow."""
         if not 0 < replicas <= self.full.dp:
             raise UserError(f"The cloud has {replicas} replicas, but parallelism.dp={self.full.dp} here.")
         self.lost_replicas, self._since = self.full.dp - replicas, math.inf

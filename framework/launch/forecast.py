@@ -1,4 +1,4 @@
-"""What a run would cost, worked out on paper from its placement and from rates."""
+"""Predicts a run's step time, memory and link traffic from its placement and its devices' rates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +15,12 @@ from framework.settings import Settings
 
 _FP32_BYTES = 4
 _UPDATE_PASSES = 10
-"""Over a rank's parameters: AdamW reads four tensors and writes three, and the statistics read three."""
+"""Passes over the parameters per update: AdamW reads four tensors and writes three, and the statistics read three."""
 
 
 @dataclass(frozen=True)
 class Rates:
-    """What one rank's device sustains, and what it is."""
+    """The throughput, memory and kind of one rank's device."""
 
     flops: float
     memory_bytes_per_second: float
@@ -31,7 +31,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Forecast:
-    """Its `rank` is a pipeline rank, and stands for each of the ranks that play it."""
+    """The predicted cost of one step. A `rank` here is a pipeline rank, and stands for all its TP and DP ranks."""
 
     settings: Settings
     placement: Placement
@@ -49,18 +49,12 @@ class Forecast:
 
     @property
     def link_bytes(self) -> float:
-        """Of one step, in both directions."""
+        """The bytes that cross the link in one step, in both directions."""
         topology = self.placement.topology
-        transfers = filter(
-            None, (topology.output_of(timed_actions.action) for timed_actions in self.simulation.timed_actions)
-        )
+        transfers = filter(None, (topology.output_of(timed.action) for timed in self.simulation.timed_actions))
         crossings = sum(topology.crosses_link(*topology.ends(transfer)) for transfer in transfers)
-        return (
-            crossings
-            / self.microbatches
-            * self.step_tokens
-            * token_bytes(self.settings, self.placement.architecture.hidden_size)
-        )
+        bytes_per_token = token_bytes(self.settings, self.placement.architecture.hidden_size)
+        return crossings / self.microbatches * self.step_tokens * bytes_per_token
 
     def spans(self) -> list[Span]:
         end, update = self.simulation.step_seconds, self.simulation.costs.update
@@ -72,7 +66,7 @@ class Forecast:
 def forecast(
     settings: Settings, schedule: Schedule, placement: Placement, workload: Workload, rates: Sequence[Rates]
 ) -> Forecast:
-    """`rates` has an entry for each pipeline rank.
+    """Simulates one step. `rates` has an entry for each pipeline rank.
 
     All microbatches are taken to be of the same length, and communication within a site to take no time.
     """
@@ -92,13 +86,10 @@ def forecast(
 
     def demand(rank: int, order: Order) -> Demand:
         rate, footprint = rates[rank], footprints[rank]
-        rows = logit_rows(
-            placement.architecture.vocab_size, placement.grid.blocks[rank].tp, rate.memory_bytes * rate.is_gpu
-        )
+        gpu_bytes, token_cost = rate.memory_bytes * rate.is_gpu, footprint.token_bytes(order[rank])
+        rows = logit_rows(placement.architecture.vocab_size, placement.grid.blocks[rank].tp, gpu_bytes)
         fixed = footprint.state_bytes() + footprint.workspace_bytes(rows)
-        return Demand(
-            str(rank), rate.is_gpu, rate.memory_bytes, fixed, footprint.token_bytes(order[rank]), frame_tokens
-        )
+        return Demand(str(rank), rate.is_gpu, rate.memory_bytes, fixed, token_cost, frame_tokens)
 
     def demands(order: Order) -> list[Demand]:
         return [demand(rank, order) for rank in range(topology.ranks)]
@@ -115,7 +106,7 @@ def forecast(
 def _costs(
     settings: Settings, placement: Placement, workload: Workload, rates: Sequence[Rates], tokens: float
 ) -> Costs:
-    """For one microbatch of every replica, which have so many `tokens` between them."""
+    """Returns the seconds that each action takes for one microbatch per replica, with `tokens` in all of them."""
     grid, link = placement.grid, settings.link
     seconds = [tokens / grid.replicas / rates[rank].flops for rank in placement.topology.stage_ranks]
     costs = placement.shared_flops(workload).times(seconds)

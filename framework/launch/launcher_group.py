@@ -1,4 +1,4 @@
-"""The launchers of one job. There is one for all ranks or, under torchrun, one for each."""
+"""Communication between the launchers of one job: one for all ranks or, under torchrun, one per rank."""
 
 import contextlib
 import os
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 class LauncherGroup:
-    """Of one launcher. All launchers of a larger crew must call its methods in the same order, but for the notices."""
+    """A group of one launcher. In a larger one, all call the same methods in the same order, except for notices."""
 
     rank = 0
     world_size: int | None = None
-    """The ranks that there are launchers for. One launcher alone starts as many as the run needs."""
+    """The number of torchrun workers, or `None` for a single launcher, which starts all the ranks."""
     prints_errors = True
     """Whether this launcher prints errors. One on each machine does."""
 
@@ -31,15 +31,15 @@ class LauncherGroup:
         return self.rank == 0
 
     def ours(self, ranks: range) -> range:
-        """The ranks that this launcher starts."""
+        """Returns the ranks that this launcher starts."""
         return ranks
 
-    def share(self, value: Any) -> list[Any]:
-        """Every launcher's `value`, which is plain JSON."""
+    def all_gather(self, value: Any) -> list[Any]:
+        """Returns every launcher's `value`, which is plain JSON."""
         return [value]
 
     def post(self, topic: str, notice: Any) -> None:
-        """Tells the launchers of the current `meeting`, without waiting for them."""
+        """Publishes a notice to the launchers of the current rendezvous, without waiting for them."""
         self._notices[topic].append(notice)
 
     def notices(self, topic: str) -> list[Any]:
@@ -47,7 +47,7 @@ class LauncherGroup:
 
     @contextlib.contextmanager
     def rendezvous(self, timeout_s: float) -> Iterator["Rendezvous"]:
-        """For one set of ranks."""
+        """Opens the rendezvous for one set of ranks, with no notices posted yet."""
         from framework.launch.rendezvous import LocalRendezvous
 
         self._notices.clear()
@@ -55,27 +55,28 @@ class LauncherGroup:
             yield LocalRendezvous(Path(folder), timeout_s)
 
     def silent_neighbor(self, limit_s: float) -> int | None:
-        """The next launcher's rank, if it has given no sign of life for so long."""
+        """Returns the next launcher's rank, if it has sent no heartbeat for `limit_s`."""
         return None
 
     def leave(self) -> None:
-        """Call once this launcher has printed its last word."""
+        """Leaves the group. Call it once this launcher has printed all of its output."""
 
     @contextlib.contextmanager
     def together(self, instead: str | None = None) -> Iterator[None]:
-        """If the block fails for one launcher, it fails for all. The others are told why, or `instead`."""
+        """Raises on all launchers if the block raises on one. The others get its message, or `instead`."""
         try:
             yield
         except Exception as error:
             message = instead or (str(error) if isinstance(error, HorseshoeError) else repr(error))
-            self.share([isinstance(error, UserError), message])
+            self.all_gather([isinstance(error, UserError), message])
             raise
-        for rank, failure in enumerate(self.share(None)):
+        for rank, failure in enumerate(self.all_gather(None)):
             if failure:
                 raise (UserError if failure[0] else RunFailed)(f"At rank {rank}: {failure[1]}")
 
-    def agree(self, terms: Mapping[str, Any]) -> None:
-        leaders, *others = self.share({key: repr(value) for key, value in terms.items()})
+    def check_equal(self, values: Mapping[str, Any]) -> None:
+        """Raises a `UserError` on all launchers unless they were all given the same `values`."""
+        leaders, *others = self.all_gather({key: repr(value) for key, value in values.items()})
         for rank, theirs in enumerate(others, start=1):
             if different := [key for key in leaders | theirs if leaders.get(key) != theirs.get(key)]:
                 details = (

@@ -1,4 +1,4 @@
-"""What the fork server imports, so that no rank has to. It must not start a thread, gRPC or CUDA."""
+"""The imports that the fork server does once for all ranks. They must not start a thread, gRPC or CUDA."""
 
 import gc
 import os
@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from framework.model.nn.extensions import hiding_extensions
 
-# Asking whether there is a GPU then leaves CUDA uninitialised, and so usable after the fork.
+# Asking whether there is a GPU then leaves CUDA uninitialized, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # The compiler makes progress bars, whose default lock is a semaphore that a rank would be warned of leaking.
 tqdm.set_lock(threading.RLock())

@@ -1,4 +1,4 @@
-"""All that the launchers work out before any rank starts."""
+"""Everything that happens before a rank starts: validation, loading the data, and finding where to resume."""
 
 import secrets
 from collections.abc import Collection
@@ -32,37 +32,39 @@ from framework.settings import DataSettings, ParallelismSettings, Settings, flat
 from framework.trainer.job import Job
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
-"""For a cloud of its own. How its layers are split does not depend on the data."""
+"""For a separately started cloud, which has no data. The split of its layers does not depend on the workload."""
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """The inputs of a run that stay the same when its ranks are restarted."""
+
     config: dict[str, Any]
     settings: Settings
     folder: RunFolder
     identity: Identity
     in_place: bool
-    """Whether the run goes on in a folder that holds its past."""
+    """Whether the run resumes in the folder that already holds it."""
     model: ModelSource
     weight_files: dict[str, Path] | None
     weights_fingerprint: str
     topology: Topology
     dataset: Dataset | None
-    """Only the leader's launcher has it, and the next."""
+    """Only the leader's launcher has the dataset and the model's files."""
     model_files: dict[str, bytes]
     resume: Resume | None
-    """Only the launcher that leads has it."""
+    """Only the first launcher of the group has it."""
 
     def jobs(
         self, parallelism: ParallelismSettings, launchers: LauncherGroup, lost_devices: Collection[str] = ()
     ) -> tuple[RankJob, Job | None]:
-        """For one set of ranks, and for their leader."""
+        """Places the layers and assigns devices. Returns the job of every rank, and the leader's if it is here."""
         from_leader = None
         if self.resume:
             paths = {site: list(map(str, [f.own, *f.others])) for site, f in self.resume.folders.items()}
             key = self.dataset.splits["train"].fingerprint() if self.dataset and self.settings.link.noise else ""
             from_leader = asdict(self.dataset.workload if self.dataset else _ANY_WORKLOAD), paths, key
-        fields, paths, noise_key = launchers.share(from_leader)[0]
+        fields, paths, noise_key = launchers.all_gather(from_leader)[0]
         folders = {
             site: CheckpointDirectory(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()
         }
@@ -96,7 +98,7 @@ class Preparation:
 
 
 def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launchers: LauncherGroup) -> Preparation:
-    """Checks first what is quickest to check. The server that forks the ranks starts up meanwhile."""
+    """Validates a run and loads its data, with the quickest checks first. The fork server starts up meanwhile."""
     with launchers.together():
         settings, in_place, resume = read_settings(config), launchers.is_leader and folder.has_run, None
         site = settings.link.site
@@ -109,9 +111,8 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
         checked = check_settings(settings, with_data=has_data)
         model, topology = checked.model, checked.schedule.topology
         if launchers.world_size and settings.parallelism.elastic:
-            settings = replace(
-                settings, parallelism=fit_world(settings.parallelism, topology, site, launchers.world_size)
-            )
+            fitted = fit_world(settings.parallelism, topology, site, launchers.world_size)
+            settings = replace(settings, parallelism=fitted)
         check_world(settings.parallelism, topology, site, launchers.world_size)
         start_fork_server()
         check_with_torch(settings, topology)
@@ -120,9 +121,9 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
     with launchers.together(instead="The data cannot be used; its output says why."):  # which may quote a record
         dataset, model_files = _read_data(settings.data, checked) if has_data else (None, {})
     if launchers.world_size:
-        terms = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
-        terms |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
-        launchers.agree(terms | {"the fingerprint of the model's weights": weights_id})
+        shared = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
+        shared |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
+        launchers.check_equal(shared | {"the fingerprint of the model's weights": weights_id})
 
     return Preparation(
         config, settings, folder, identity, in_place, model, files, weights_id, topology, dataset, model_files, resume
@@ -130,7 +131,7 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
 
 
 def _read_data(settings: DataSettings, checked: Checked) -> tuple[Dataset, dict[str, bytes]]:
-    """The model's files are made here too, so that the leader need not import `transformers` to save or export."""
+    """Loads the dataset and makes the model's files, so that the leader saves and exports without `transformers`."""
     from framework.model.hf.export import describe
 
     tokenizer = load_tokenizer(checked.model)
@@ -139,7 +140,7 @@ def _read_data(settings: DataSettings, checked: Checked) -> tuple[Dataset, dict[
 
 
 def _find_resume_point(all_settings: Settings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:
-    """A folder that holds a run is only for that run to go on in."""
+    """Returns the run's identity and where it resumes from. A folder that holds a run accepts only that run."""
     settings = all_settings.trainer
     if all_settings.link.site == "cloud":  # The edge decides what resumes, so a cloud may always have its folder back.
         if folder.has_run and flatten(folder.config()).get("link.site") != "cloud":
@@ -162,9 +163,9 @@ def _find_resume_point(all_settings: Settings, folder: RunFolder, identity: Iden
 
 
 def check_resume(job: Job, in_place: bool) -> None:
-    """By the newest checkpoint that can be read. Whether its tensors are whole is for the ranks to find."""
-    records = [record for _, record in job.resume.records(job.ranks.placement.grid.site(0))]
-    if newest := next((record for record in records if isinstance(record, CheckpointMetadata)), None):
+    """Checks the job against the newest readable checkpoint's metadata. The ranks check its tensors."""
+    candidates = [record for _, record in job.resume.records(job.ranks.placement.grid.site(0))]
+    if newest := next((record for record in candidates if isinstance(record, CheckpointMetadata)), None):
         changes(newest.content, job.terms)
         home = RunFolder(Path(newest.content["run_folder"]))
         shares_folders = newest.content["folders"] and home != job.folder and home.has_run
@@ -179,10 +180,10 @@ def check_resume(job: Job, in_place: bool) -> None:
                 "trainer.steps or trainer.epochs."
             )
     elif job.resume.required or (in_place and job.folder.checkpoints()):
-        reasons = "".join(f"\n  {fault}" for fault in records)
+        reasons = "".join(f"\n  {fault}" for fault in candidates)
         raise UserError(f"trainer.resume={job.settings.trainer.resume} has no whole checkpoint.{reasons}")
     elif in_place and job.folder.furthest_step() > 0 and not job.folder.has_config(job.config):
         raise UserError(
-            f"{job.folder.path} holds a run with other settings, and no checkpoint to go on from. Choose another "
+            f"{job.folder.path} holds a run with other settings, and no checkpoint to resume from. Choose another "
             "hydra.run.dir."
         )

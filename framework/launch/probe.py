@@ -1,4 +1,4 @@
-"""Measures what this machine's devices sustain, for a forecast."""
+"""Measures the FLOP/s, memory bandwidth and free memory of this machine's devices, for a forecast."""
 
 import functools
 

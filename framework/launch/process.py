@@ -1,4 +1,4 @@
-"""The life of one rank's process."""
+"""The entry point of a rank's process: it sets the rank up, runs it, and reports any failure to the launcher."""
 
 import contextlib
 import functools
@@ -29,16 +29,18 @@ _BETWEEN_SITES: dict[type, Cause] = {
 
 @dataclass(frozen=True)
 class RankSpec:
+    """The arguments with which one rank's process is started."""
+
     rank: int
     job: RankJob
     leader_job: Job | None
     rendezvous: "Rendezvous"
     environment: dict[str, str]
-    """The launcher's, as it is now. A fork would have the one that its server started with."""
+    """The launcher's current environment. A fork would inherit the one that the fork server started with."""
 
 
 def run_rank(spec: RankSpec, launcher: Connection, *outputs: Connection) -> None:
-    """`outputs` are the launcher's stdout and stderr as they are now."""
+    """Runs one rank, and exits its process. `outputs` are the launcher's current stdout and stderr."""
     for descriptor, output in enumerate(outputs, start=1):
         os.dup2(output.fileno(), descriptor)
     watchdog, failure = Watchdog(launcher), None
@@ -107,6 +109,7 @@ def _classify_failure(rank: int, error: BaseException, sites_are_separate: bool)
 
 
 def bind_device(assignment: DeviceAssignment, seed: int) -> None:
+    """Sets this process's seed, thread count and CUDA device."""
     import torch
 
     torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""How the ranks of a run find each other."""
+"""The rendezvous of a run's ranks: each site's `torch.distributed` store, and the address of the link."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class LocalRendezvous:
-    """On one machine: through files in a folder that only we can read."""
+    """A rendezvous on one machine, through files in a folder that only its owner can read."""
 
     folder: Path
     timeout_s: float
@@ -32,19 +32,19 @@ class LocalRendezvous:
         return store
 
     def connect(self, wire: Wire, site: str) -> None:
-        """The secret keeps other local processes from posing as the edge."""
-        _meet(self.store("link"), wire, site, _LOOPBACK, with_tls=False)
+        """Connects the link on loopback. A secret keeps other local processes from posing as the edge."""
+        _connect_link(self.store("link"), wire, site, _LOOPBACK, with_tls=False)
 
 
 @dataclass(frozen=True)
 class StoreRendezvous:
-    """On several machines: through torchrun's store."""
+    """A rendezvous across machines, through torchrun's TCP store."""
 
     host: str
     port: int
     prefix: str
     address: str
-    """At which the others reach this machine."""
+    """The address at which the other machines reach this one."""
     timeout_s: float
 
     def store(self, site: str) -> dist.Store:
@@ -53,12 +53,14 @@ class StoreRendezvous:
         return dist.PrefixStore(f"{self.prefix}/{site}", store)
 
     def connect(self, wire: Wire, site: str) -> None:
-        """The link may leave the machine, so it gets certificates that are made for this run."""
-        _meet(self.store("link"), wire, site, f"[{self.address}]" if ":" in self.address else self.address, True)
+        """Connects the link with certificates that are made for this run, since it may leave the machine."""
+        _connect_link(
+            self.store("link"), wire, site, f"[{self.address}]" if ":" in self.address else self.address, True
+        )
 
 
-def _meet(store: dist.Store, wire: Wire, site: str, host: str, with_tls: bool) -> None:
-    """The cloud takes any free port, and leaves an invitation in the store."""
+def _connect_link(store: dist.Store, wire: Wire, site: str, host: str, with_tls: bool) -> None:
+    """The cloud listens on a free port and puts its address and credentials in the store. The edge then dials it."""
     if site == "cloud":
         (edge, cloud), secret = issue(days=3650) if with_tls else (None, None), secrets.token_hex()
         address = Listener(wire, Access(f"{host}:0", cloud, secret)).address
@@ -69,7 +71,7 @@ def _meet(store: dist.Store, wire: Wire, site: str, host: str, with_tls: bool) -
 
 
 def own_address(peer: str) -> str:
-    """The one from which this machine reaches `peer`. Connecting a datagram socket sends nothing."""
+    """Returns the address from which this machine reaches `peer`. Connecting a datagram socket sends nothing."""
     family, _, _, _, target = min(socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM))
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(target)
@@ -77,7 +79,7 @@ def own_address(peer: str) -> str:
 
 
 def _bind_gloo(address: str) -> None:
-    """Left alone, gloo listens wherever the host's name points, which is often an address that nobody can reach."""
+    """Binds gloo to the interface with `address`. By default it follows the host name, which is often unreachable."""
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

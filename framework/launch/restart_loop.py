@@ -1,4 +1,4 @@
-"""Starts one set of ranks after another, for as long as there is a reason to."""
+"""Restarts a run's ranks: after an elastic run loses or regains a replica, and for a cloud's next job."""
 
 from collections import Counter
 from typing import Any
@@ -17,6 +17,8 @@ from framework.trainer.job import Job
 
 
 class RestartLoop:
+    """Runs one set of ranks after another under a `Supervisor`, the first with `jobs`, and returns the summary."""
+
     def __init__(self, preparation: Preparation, launchers: LauncherGroup, jobs: tuple[RankJob, Job | None]) -> None:
         self.preparation, self.launchers, self.request = preparation, launchers, StopRequest()
         self.elastic = ElasticReplicas(preparation.settings.parallelism)
@@ -26,7 +28,7 @@ class RestartLoop:
         return self._run_cloud() if self.preparation.settings.link.site == "cloud" else self._run_leader_site()
 
     def _run_leader_site(self) -> dict[str, Any]:
-        """For the leader's site. Only an elastic run takes more than one attempt."""
+        """Runs the site that has the leader. Only an elastic run takes more than one attempt."""
         folder, launchers = self.preparation.folder, self.launchers
         failures_at_step: Counter[int] = Counter()
         while True:
@@ -34,7 +36,7 @@ class RestartLoop:
             has_finished = (folder.summary() or {}).get("status") == "finished"
             if failure is None:
                 written = folder.summary() if launchers.is_leader else None
-                summary, stops = launchers.share([written, launchers.notices("stop")])[0]
+                summary, stops = launchers.all_gather([written, launchers.notices("stop")])[0]
                 signals = [reason for reason in stops if reason != REGROWING]
                 if signals or summary["reason"] == CLOUD_STOPPING:
                     raise Stopped([*signals, CLOUD_STOPPING][0], summary)
@@ -42,27 +44,29 @@ class RestartLoop:
                     return summary
                 self.elastic.regrow()
             elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
-                if summary := launchers.share(folder.summary() if has_finished else None)[0]:
-                    return summary  # Only the goodbyes were lost.
+                if summary := launchers.all_gather(folder.summary() if has_finished else None)[0]:
+                    return summary  # Only the closing messages were lost.
                 raise Stopped(failure.description, self._write_summary("stopped", failure.description))
             elif failure.cause == Cause.RESHAPED:
                 self.elastic.follow_cloud(failure.replicas)
             elif self.request.signal or has_finished:
                 raise _error(failure, ranks)
             elif failure.cause == Cause.PEER_GONE and self.elastic.full.elastic:
-                failures_at_step[step := launchers.share(folder.furthest_step())[0]] += 1
-                if failures_at_step[step] >= self.elastic.full.dp:  # It has run out of replicas, and gets no further.
+                failures_at_step[step := launchers.all_gather(folder.furthest_step())[0]] += 1
+                if (
+                    failures_at_step[step] >= self.elastic.full.dp
+                ):  # The cloud has run out of replicas, and gets no further.
                     raise _error(failure, ranks)
                 print_problem(f"{failure.description} Being elastic, it may come back with fewer replicas.", "Warning")
             elif not self._shrink(failure, ranks):
                 raise _error(failure, ranks)
 
     def _run_cloud(self) -> dict[str, Any]:
-        """For a cloud of its own. It stays for as long as the edge has more jobs, or for good with `link.stay`."""
+        """Runs a separately started cloud, while the edge has more jobs or, with `link.stay`, until a signal."""
         stays, launchers = self.preparation.settings.link.stay, self.launchers
         while True:
             ranks, failure = self._attempt()
-            hellos, stops = launchers.share([launchers.notices("hello"), launchers.notices("stop")])[0]
+            hellos, stops = launchers.all_gather([launchers.notices("hello"), launchers.notices("stop")])[0]
             cause, has_more = failure and failure.cause, stays or any(hellos)
             reasons = [reason for reason in stops if reason != REGROWING]
             if failure and cause == Cause.OUTAGE and not stays:
@@ -92,7 +96,7 @@ class RestartLoop:
         def started(pids: dict[int, int]) -> None:
             if ranks.settings.link.site == "cloud":  # Elsewhere, the leader writes it.
                 own = [rank_entry("cloud", rank, pid) for rank, pid in pids.items()]
-                everyone = [rank for theirs in launchers.share(own) for rank in theirs]
+                everyone = [rank for theirs in launchers.all_gather(own) for rank in theirs]
                 if launchers.is_leader:
                     preparation.folder.write_ranks(everyone)
 
@@ -108,14 +112,14 @@ class RestartLoop:
         return stop_reason(self.request.signal) or self.elastic.stop_reason()
 
     def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
-        """Under torchrun, that is the agent's job."""
+        """Drops the failed replica if the run is elastic. Under torchrun, its agent does that."""
         if shrunk := not self.launchers.world_size and self.elastic.shrink(failure, ranks):
             print_problem(f"{_error(failure, ranks)}\nThe run continues with dp={self.elastic.settings.dp}.", "Warning")
         return shrunk
 
     def _write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
         summary = self.preparation.write_summary(status, reason) if self.launchers.is_leader else None
-        return self.launchers.share(summary)[0]
+        return self.launchers.all_gather(summary)[0]
 
 
 def _error(failure: Failure, ranks: RankJob) -> Exception:

@@ -1,4 +1,4 @@
-"""One run, from its config to its summary."""
+"""Launches one run, from its config to its summary. `framework.train` is defined here."""
 
 import contextlib
 import functools
@@ -30,12 +30,12 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
 
 
 def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dict[str, Any]:
-    """Under torchrun, the leader's `folder` is the one that counts."""
+    """Prepares a resolved config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts."""
     launchers = find_launcher_group()
-    launchers.agree(flatten(config))
+    launchers.check_equal(flatten(config))
     with launchers.together():
         done = _finished_before(config, folder) if launchers.is_leader else None
-    if done := launchers.share(done)[0]:
+    if done := launchers.all_gather(done)[0]:
         if launchers.is_leader:
             console().print(printable(f"{short_path(folder.path)} has finished already."))
         return done
@@ -61,7 +61,7 @@ def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dic
 
 
 def _finished_before(config: dict[str, Any], folder: RunFolder) -> dict[str, Any] | None:
-    """The summary, if this is a command that resumes, is repeated, and has nothing left to do."""
+    """Returns the summary, if this command resumes a run that has already finished with the same config."""
     flat = flatten(config)
     if flat.get("trainer.resume") is None or flat.get("link.site") == "cloud":
         return None
@@ -72,7 +72,7 @@ def _finished_before(config: dict[str, Any], folder: RunFolder) -> dict[str, Any
 
 
 def find_launcher_group() -> LauncherGroup:
-    """The launchers of this job: this process alone, or all of torchrun's workers."""
+    """Returns the launchers of this job: this process alone, or all of torchrun's workers."""
     return _torchrun_group() if under_torchrun() else LauncherGroup()
 
 

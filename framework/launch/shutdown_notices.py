@@ -1,4 +1,4 @@
-"""What a launcher tells the other site when its ranks cannot. Silence would look like a link that is down."""
+"""Notices that a launcher sends to the other site once its ranks are gone. Silence would look like an outage."""
 
 import contextlib
 import secrets
@@ -14,8 +14,8 @@ from framework.settings import LinkSettings
 _BRIEF_S, _RESTART_S, _HELLO_BYTES = 2.0, 30.0, 1 << 20
 
 
-def abandon(settings: LinkSettings, session: str) -> None:
-    """Says that this site's ranks have failed."""
+def notify_failure(settings: LinkSettings, session: str) -> None:
+    """Tells the other site that this site's ranks have failed."""
     wire = Wire(settings, _RESTART_S, _HELLO_BYTES)
     with contextlib.suppress(HorseshoeError), contextlib.closing(wire):
         access = Access(*address_and_credentials(settings))
@@ -27,8 +27,8 @@ def abandon(settings: LinkSettings, session: str) -> None:
             Listener(wire, access).has_told.wait(_BRIEF_S)
 
 
-def dismiss(settings: LinkSettings) -> None:
-    """Lets a cloud go that has stayed for the next job of a sweep."""
+def dismiss_cloud(settings: LinkSettings) -> None:
+    """Tells a cloud that waits for the next job of a sweep that there is none."""
     wire = Wire(settings, _RESTART_S, _HELLO_BYTES)
     with contextlib.suppress(HorseshoeError), contextlib.closing(wire):
         Dialer(wire, Access(*address_and_credentials(settings)), secrets.token_hex())

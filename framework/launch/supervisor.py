@@ -1,4 +1,4 @@
-"""Starts this launcher's ranks, passes on a request to stop, and ends them all as soon as any rank fails."""
+"""Supervises one set of ranks: starts them, detects dead ones, forwards stop requests, and aborts all on a failure."""
 
 import os
 import time
@@ -16,14 +16,14 @@ from framework.protocol.job import RankJob
 from framework.trainer.job import Job
 
 _FROZEN_FRACTION = 0.7
-"""Of `trainer.timeout_s`. A rank that is silent for so long is named before its peers' waits run out."""
+"""A rank that is silent for this part of `trainer.timeout_s` is frozen. It is named before its peers time out."""
 _STOPPING_SILENCE_S = 8.0
-"""The same for a launcher, once a stop is asked for: torchrun asks when one has died, and kills soon after."""
+"""The limit for a launcher once a stop is requested: torchrun requests one when a worker dies, and kills soon after."""
 _SETTLE_S, _ROLL_CALL_S = 0.3, 2.0
 
 
 class Supervisor:
-    """For one set of ranks. All that concerns the whole job goes through the crew's notices."""
+    """Runs this launcher's ranks once. What concerns the whole job is posted as a notice to all launchers."""
 
     def __init__(
         self, ranks: RankJob, job: Job | None, launchers: LauncherGroup, stop_reason: Callable[[], str | None]
@@ -34,7 +34,7 @@ class Supervisor:
         self._posted: set[object] = set()
 
     def run(self, started: Callable[[dict[int, int]], None]) -> Failure | None:
-        """Returns the cause, if a rank has failed. In any case, none of ours is left. `started` gets their pids."""
+        """Runs the ranks until none is left, and returns the root cause of any failure. `started` gets their pids."""
         with self._launchers.rendezvous(self._timeout_s) as rendezvous:
             try:
                 for rank in self._launchers.ours(self._ranks.started):
@@ -45,7 +45,7 @@ class Supervisor:
                 started({monitor.rank: monitor.process.pid or 0 for monitor in self._monitors})
                 try:
                     failure = self._watch()
-                except RunFailed as error:  # The crew is out of reach.
+                except RunFailed as error:  # The other launchers are out of reach.
                     failure = Failure(SILENT, self._first + self._launchers.rank, f"has lost the others: {error}")
                 if failure:
                     self._abort(failure)
@@ -72,7 +72,7 @@ class Supervisor:
         return None
 
     def _detect_dead_ranks(self) -> list[RankMonitor]:
-        """Posts what is new, and returns the children that are running."""
+        """Posts each rank's failure, exit or stop signal, and returns the ranks that are still running."""
         running = [monitor for monitor in self._monitors if monitor.poll()]
         for monitor in self._monitors:
             if monitor in running:
@@ -89,13 +89,13 @@ class Supervisor:
         return running
 
     def _find_root_cause(self) -> Failure:
-        """The first word of a failure is often a bystander's."""
+        """Returns the failure that caused the others. The first report often comes from a peer of the failed rank."""
         time.sleep(_SETTLE_S)
         running, first = self._detect_dead_ranks(), self._failures()[0]
         for monitor in running:
             if first.may_be_timeout and monitor.stuck_s > self._timeout_s / 2:
-                stuck = f"has been at {monitor.heartbeat.location} for {monitor.stuck_s:.0f} s, and the others timed out."
-                advice = "If it is merely slow, raise trainer.timeout_s."
+                stuck = f"has been at {monitor.heartbeat.location} for {monitor.stuck_s:.0f} s."
+                advice = "The others timed out. If it is merely slow, raise trainer.timeout_s."
                 self._post_failure(Failure(STUCK, monitor.rank, f"{stuck} {advice}"))
         self._launchers.post("present", self._launchers.rank)
         launchers, deadline = set(range(self._launchers.world_size or 1)), time.monotonic() + _ROLL_CALL_S
@@ -105,6 +105,7 @@ class Supervisor:
         return min(self._failures() + missing)
 
     def _abort(self, failure: Failure) -> None:
+        """Ends the surviving ranks, after an emergency checkpoint where their state is sound."""
         emergency_save = self._ranks.emergency_saves and failure.cause in (Cause.FAULT, Cause.OUTAGE, Cause.PEER_GONE)
         for monitor in self._monitors:
             monitor.send(Abort(emergency_save))

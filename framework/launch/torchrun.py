@@ -1,4 +1,4 @@
-"""Launchers that torchrun has started, one a rank. They talk through its store, in JSON."""
+"""The launcher group under torchrun, which starts one launcher per rank."""
 
 import contextlib
 import json
@@ -21,32 +21,32 @@ from framework.launch.rendezvous import StoreRendezvous, own_address
 _POLL_S, _HEARTBEAT_S, _SILENCE_S = 0.02, 0.25, 60.0
 _ARRIVAL_S = 600.0
 """torchrun starts its workers together, so they differ only in how long their imports take."""
-_FAREWELL_S = 5.0
+_LEAVE_S = 5.0
 
 
 class TorchrunLauncherGroup(LauncherGroup):
+    """Launchers that exchange JSON and heartbeats through torchrun's store."""
+
     def __init__(self) -> None:
         store, self.rank, self.world_size = next(dist.rendezvous("env://"))
         self._ranks = range(self.world_size)
         self.prints_errors = os.environ["LOCAL_RANK"] == "0"
         self._prefix = f"horseshoe/{self._find_generation(store)}"
         self._store: Any = dist.PrefixStore(self._prefix, store)
-        self._exchanges = self._meeting = 0
-        self._heard: dict[int, tuple[int, float]] = {}
-        self._left, self._heart = (
-            threading.Event(),
-            threading.Thread(target=self._send_heartbeat, name="crew-beat", daemon=True),
-        )
-        self._heart.start()
+        self._exchanges = self._attempt = 0
+        self._last_heartbeat: dict[int, tuple[int, float]] = {}
+        self._left = threading.Event()
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeat, name="launcher-heartbeat", daemon=True)
+        self._heartbeat_thread.start()
 
     def ours(self, ranks: range) -> range:
         return ranks[self.rank : self.rank + 1]
 
-    def share(self, value: Any) -> list[Any]:
-        """It waits for as long as the others live, since the leader may have much to download and to tokenise."""
+    def all_gather(self, value: Any) -> list[Any]:
+        """Waits for as long as the others send heartbeats, since the leader may have much to download and tokenize."""
         self._exchanges += 1
         keys = [f"shared/{self._exchanges}/{rank}" for rank in self._ranks]
-        with self._reaching():
+        with self._store_errors():
             self._store.set(keys[self.rank], json.dumps(value))
             while not self._store.check(keys):
                 if gone := [rank for rank in self._read("left") if not self._store.check([keys[rank]])]:
@@ -56,41 +56,41 @@ class TorchrunLauncherGroup(LauncherGroup):
                     )
                 absent = next((rank for rank in self._ranks if not self._store.check([keys[rank]])), self.rank)
                 if self._silent_s(absent) > _SILENCE_S:
-                    raise RunFailed(f"Rank {absent} has gone: its launcher was silent for {_SILENCE_S:g} s.")
+                    raise RunFailed(f"Rank {absent} is gone: its launcher sent no heartbeat for {_SILENCE_S:g} s.")
                 time.sleep(_POLL_S)
             return [json.loads(value) for value in self._store.multi_get(keys)]
 
     def post(self, topic: str, notice: Any) -> None:
-        with self._reaching():
-            self._store.append(f"notices/{self._meeting}/{topic}", json.dumps(notice) + "\n")
+        with self._store_errors():
+            self._store.append(f"notices/{self._attempt}/{topic}", json.dumps(notice) + "\n")
 
     def notices(self, topic: str) -> list[Any]:
-        with self._reaching():
-            return self._read(f"notices/{self._meeting}/{topic}")
+        with self._store_errors():
+            return self._read(f"notices/{self._attempt}/{topic}")
 
     @contextlib.contextmanager
     def rendezvous(self, timeout_s: float) -> Iterator[StoreRendezvous]:
-        self._meeting += 1
+        self._attempt += 1
         self._store.set_timeout(timedelta(seconds=timeout_s))
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         # On the store's own machine, its name often points to a loopback address, which no other can reach.
-        others = [address for address in self.share(own_address(host)) if not ip_address(address).is_loopback]
+        others = [address for address in self.all_gather(own_address(host)) if not ip_address(address).is_loopback]
         address = own_address(others[0] if others and ip_address(own_address(host)).is_loopback else host)
-        yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._meeting}", address, timeout_s)
+        yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._attempt}", address, timeout_s)
 
     def silent_neighbor(self, limit_s: float) -> int | None:
-        neighbour = (self.rank + 1) % len(self._ranks)
-        with self._reaching():
-            return neighbour if self._silent_s(neighbour) > limit_s else None
+        neighbor = (self.rank + 1) % len(self._ranks)
+        with self._store_errors():
+            return neighbor if self._silent_s(neighbor) > limit_s else None
 
     def leave(self) -> None:
         """Waits for the leader, whom torchrun would end in mid-report as soon as one of us exits with an error."""
         with contextlib.suppress(dist.DistError):
             self._store.append("left", f"{self.rank}\n")
-            _wait(lambda: 0 in self._read("left") or self._silent_s(0) > _FAREWELL_S, math.inf)
-            _wait(lambda: len(self._read("left")) == len(self._ranks), _FAREWELL_S)
+            _wait(lambda: 0 in self._read("left") or self._silent_s(0) > _LEAVE_S, math.inf)
+            _wait(lambda: len(self._read("left")) == len(self._ranks), _LEAVE_S)
         self._left.set()
-        self._heart.join()
+        self._heartbeat_thread.join()
 
     def _send_heartbeat(self) -> None:
         with contextlib.suppress(dist.DistError):
@@ -99,17 +99,17 @@ class TorchrunLauncherGroup(LauncherGroup):
 
     def _silent_s(self, rank: int) -> float:
         beats = self._store.add(f"beats/{rank}", 0)
-        if rank not in self._heard or beats != self._heard[rank][0]:
-            self._heard[rank] = beats, time.monotonic()
-        return time.monotonic() - self._heard[rank][1]
+        if rank not in self._last_heartbeat or beats != self._last_heartbeat[rank][0]:
+            self._last_heartbeat[rank] = beats, time.monotonic()
+        return time.monotonic() - self._last_heartbeat[rank][1]
 
     def _read(self, key: str) -> list[Any]:
         return list(map(json.loads, self._store.get(key).splitlines())) if self._store.check([key]) else []
 
     def _find_generation(self, store: dist.Store) -> str:
-        """A name for this start of the workers. torchrun keeps its store over a restart, with all that is in it.
+        """Returns a name for this start of the workers, since torchrun keeps its store's contents over a restart.
 
-        So each rank asks with a fresh token, and trusts only the answer to that.
+        Each rank asks with a fresh token, and trusts only the answer to that.
         """
         token = secrets.token_hex(8)
         if not self.is_leader:
@@ -118,7 +118,7 @@ class TorchrunLauncherGroup(LauncherGroup):
                 generation = store.get(f"horseshoe/answer/{token}").decode()
                 store.add(f"horseshoe/{generation}/arrived", 1)
                 return generation
-            raise RunFailed(f"Rank 0 did not turn up within {_ARRIVAL_S:g} s.")
+            raise RunFailed(f"Rank 0 did not start within {_ARRIVAL_S:g} s.")
 
         def answer_all() -> bool:
             for question in (f"horseshoe/question/{rank}" for rank in self._ranks[1:]):
@@ -127,16 +127,16 @@ class TorchrunLauncherGroup(LauncherGroup):
             return store.add(f"horseshoe/{token}/arrived", 0) == len(self._ranks) - 1
 
         if not _wait(answer_all, _ARRIVAL_S):
-            raise RunFailed(f"Not all {len(self._ranks)} ranks turned up within {_ARRIVAL_S:g} s.")
+            raise RunFailed(f"Not all {len(self._ranks)} ranks started within {_ARRIVAL_S:g} s.")
         return token
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _store_errors(self) -> Iterator[None]:
         try:
             yield
         except dist.DistError as error:
             reason = str(error).splitlines()[0]
-            raise RunFailed(f"torchrun's store on {os.environ['MASTER_ADDR']} has gone: {reason}") from None
+            raise RunFailed(f"torchrun's store on {os.environ['MASTER_ADDR']} is gone: {reason}") from None
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""A rank's line to its launcher. A thread of its own serves it, so it works while the rank waits for a dead peer."""
+"""The watchdog in each rank's process, and the messages between it and the launcher's `RankMonitor`."""
 
 import contextlib
 import enum
@@ -25,10 +25,12 @@ _UNWIND = signal.SIGUSR2
 
 
 class Cause(enum.StrEnum):
+    """The kind of a rank's failure, which decides whether state is saved and whether the ranks restart."""
+
     FAULT = "fault"
     """A rank died, froze or raised. The state of the others is sound."""
     MISTAKE = "mistake"
-    """Of the user's."""
+    """A `UserError`."""
     BAD_STATE = "bad state"
     # The rest arise only between sites that are started separately. See the errors of the same names.
     OUTAGE = "outage"
@@ -39,13 +41,14 @@ class Cause(enum.StrEnum):
 
 
 SILENT, ABSENT, STUCK = 0.0, 0.5, 1.0
-"""Times before any that a rank reports: of one that died or froze, went with its launcher, or kept others waiting."""
+"""Failure times that sort before all real ones: a rank died or froze, vanished with its launcher, or blocked others."""
 
 
 @dataclass(frozen=True, order=True)
 class Failure:
+    """One rank's failure. Failures sort by time, and the earliest is the root cause of the others."""
+
     time: float
-    """The earliest failure is the cause of the others. What a launcher finds has one of the times above."""
     rank: int
     description: str
     traceback: str = ""
@@ -61,36 +64,38 @@ class Heartbeat:
     location: str | None
     """Where the rank's main thread is, unless it is waiting for a peer."""
     signal: str | None
-    """That has asked this rank to stop."""
+    """The stop signal that this rank has received, if any."""
 
 
 @dataclass(frozen=True)
 class Hello:
-    """The other site has come."""
+    """Tells the launcher that the other site has connected, and whether it will return for another job."""
 
     comes_back: bool
 
 
 @dataclass(frozen=True)
 class Stop:
-    """To the root of a site: finish the step, save and end."""
+    """Tells the root of a site to finish the step, save and exit."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Abort:
+    """Tells a rank to exit now, after an emergency checkpoint if one is asked for."""
+
     emergency_save: bool
 
 
 class _StallTimer:
-    """Counts for how long a rank's device has finished nothing."""
+    """Counts how long a rank's device has finished nothing."""
 
     def __init__(self, rank: int, timeout_s: float) -> None:
         self.seconds, self._rank, self._timeout_s, self._ticked = 0.0, rank, timeout_s, time.monotonic()
 
     def tick(self) -> Failure | None:
-        """A longer gap between two ticks means that the process was suspended, which counts for little."""
+        """Returns a failure once the stall times out. A long gap between ticks is a suspension, and counts little."""
         ticked, self._ticked = self._ticked, time.monotonic()
         self.seconds += min(self._ticked - ticked, 2 * _HEARTBEAT_S)
         if self.seconds <= max(self._timeout_s, _STALLED_S):
@@ -101,6 +106,8 @@ class _StallTimer:
 
 
 class Watchdog:
+    """Sends a rank's heartbeats and obeys the launcher, on a thread that runs while the rank waits for a dead peer."""
+
     def __init__(self, pipe: Connection) -> None:
         self.stop_reason: str | None = None
         self.emergency_save: Callable[[], None] = lambda: None
@@ -119,7 +126,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def unwinding(self) -> Iterator[None]:
-        """In here, an abort raises, so that the leader closes its callbacks, unless it is doing so already."""
+        """Makes an abort raise within the block, so that the leader closes its callbacks, unless it already is."""
 
         def unwind(number: int, frame: object) -> None:
             if self._unwinds and sys.exception() is None:
@@ -133,7 +140,7 @@ class Watchdog:
             self._unwinds = False
 
     def watch_device(self, synchronize: Callable[[], None], rank: int, timeout_s: float) -> None:
-        """Under NCCL, a rank whose peer is gone or stuck raises nothing. Its GPU stalls, and the host at any line."""
+        """Times out a stalled GPU. Under NCCL, a dead or stuck peer raises nothing, and the host blocks at any line."""
         self._stall = stall = _StallTimer(rank, timeout_s)
 
         def watch() -> None:
@@ -149,7 +156,7 @@ class Watchdog:
         self._send(Hello(comes_back))
 
     def end(self, failure: Failure | None) -> NoReturn:
-        """After a failure, it waits to hear from the launcher whether the state is to be rescued."""
+        """Exits the process. After a failure, it first waits for the launcher's `Abort`, and any emergency save."""
         sys.stdout.flush()
         sys.stderr.flush()
         if failure:
@@ -158,7 +165,7 @@ class Watchdog:
         os._exit(int(failure is not None))  # Other threads may be blocked on peers that will never answer.
 
     def _serve(self) -> None:
-        with contextlib.suppress(EOFError, OSError):  # The launcher has gone.
+        with contextlib.suppress(EOFError, OSError):  # The launcher is gone.
             while True:
                 self._send_heartbeat()
                 match self._pipe.recv() if self._pipe.poll(_HEARTBEAT_S) else None:
@@ -180,7 +187,7 @@ class Watchdog:
             if emergency_save:
                 self.emergency_save()
         except Exception as error:
-            print_problem(f"The latest state could not be written out, so the run will fall back: {error}", "Warning")
+            print_problem(f"The emergency checkpoint failed, so the run will fall back: {error}", "Warning")
         finally:
             self._aborted.set()
             if self._unwinds:

@@ -1,4 +1,4 @@
-"""Where the two sites meet, when each has a command of its own."""
+"""Validates `link.address` and `link.certs`, for sites that are started separately."""
 
 import ipaddress
 import re
@@ -25,6 +25,7 @@ def check_link(settings: LinkSettings, has_link: bool) -> None:
 
 
 def address_and_credentials(settings: LinkSettings) -> tuple[str, Credentials | None]:
+    """Returns HOST:PORT and this site's certificates. Only a loopback address may have none."""
     match = _ADDRESS.fullmatch(settings.address or "")
     if not match or not 0 < (port := int(match["port"] or PORT)) < 65536:
         example = "0.0.0.0" if settings.site == "cloud" else "cloud.example.org"

@@ -1,4 +1,4 @@
-"""Certificates for mutual TLS. They name a role and not a host, so they hold through NAT and tunnels."""
+"""Certificates for mutual TLS. They name a role and not a host, so they work through NAT and tunnels."""
 
 import os
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _CLOCK_SKEW = timedelta(hours=1)
 
 @dataclass(frozen=True)
 class Credentials:
-    """One site's, as PEM."""
+    """One site's certificate authority, certificate and private key, as PEM."""
 
     authority: str
     certificate: str
@@ -28,7 +28,7 @@ class Credentials:
 
 
 def issue(days: float) -> tuple[Credentials, Credentials]:
-    """For an edge and a cloud. The authority's key is thrown away, so no third certificate can ever join them."""
+    """Issues the edge's and the cloud's credentials. The authority's key is discarded, so no third can be made."""
     authority_key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
 
     def sign(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> str:
@@ -59,7 +59,7 @@ def write_credentials(folder: Path, credentials: Credentials) -> None:
 
 
 def read_credentials(folder: Path, site: str) -> Credentials:
-    """Finds here what TLS would report to the other site alone, or in riddles."""
+    """Reads and validates a site's credentials. TLS would report their faults obscurely, or only to the other site."""
     remedy = f"It must be the {site}'s folder from `horseshoe certs`."
     try:
         found = Credentials(**{field: (folder / name).read_text() for field, name in _FILES.items()})
@@ -75,7 +75,7 @@ def read_credentials(folder: Path, site: str) -> Credentials:
         raise UserError(f"link.certs={folder} is for another role. {remedy}")
     if not own.not_valid_before_utc <= datetime.now(UTC) <= own.not_valid_after_utc:
         raise UserError(
-            f"link.certs={folder} has expired or is not valid yet: it holds from {own.not_valid_before_utc:%F %R} to "
+            f"link.certs={folder} has expired or is not valid yet: it runs from {own.not_valid_before_utc:%F %R} to "
             f"{own.not_valid_after_utc:%F %R} UTC. Make new ones for both sites with `horseshoe certs`."
         )
     return found

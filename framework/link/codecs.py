@@ -1,4 +1,4 @@
-"""How hidden states and their gradients are packed for the link."""
+"""The codecs that compress hidden states and their gradients for the link."""
 
 import abc
 import functools
@@ -18,15 +18,15 @@ _BLOCK = 64
 
 
 class Codec(abc.ABC):
-    """Both sites build their own. What is not finite must stay so, or a bad step would not be dropped."""
+    """Encodes tensors for the link. Each site builds its own. NaN and inf must survive, so a bad step is dropped."""
 
     @abc.abstractmethod
     def encode(self, tensor: Tensor) -> dict[str, Tensor]:
-        """`tensor` is tokens x width."""
+        """Returns the named tensors to send for `tensor`, which is tokens x width."""
 
     @abc.abstractmethod
     def decode(self, parts: Mapping[str, Tensor], like: Tensor) -> Tensor:
-        """`like` is on the meta device, and has the shape and the dtype that are due. To raise is to refuse a frame."""
+        """Rebuilds a tensor with the shape and dtype of `like`, a meta tensor. Raising rejects the frame."""
 
 
 class Plain(Codec):
@@ -47,7 +47,7 @@ class Bfloat16(Codec):
 
 @dataclass
 class Rotated(Codec):
-    """Rounds to evenly spaced levels, with one bfloat16 scale for each group of values.
+    """Quantizes to int8 or int4, with one bfloat16 scale for each group of values.
 
     A few channels of a trained model are thousands of times larger than the rest, and would leave those no levels.
     So each block of 64 values is first rotated by a Hadamard matrix, which spreads an outlier over all of it.
@@ -75,7 +75,7 @@ class Rotated(Codec):
 
 
 def token_bytes(settings: RankSettings, width: int) -> float:
-    """What one token's hidden state takes on the link."""
+    """Returns the encoded size of one token's hidden state."""
     sample = torch.linspace(-1, 1, 64 * width).view(64, width).to(getattr(torch, settings.precision.param_dtype))
     parts = build(Codec, settings.link.codec, "link.codec").encode(sample)
     sizes: list[int] = [part.nbytes for part in parts.values()]
@@ -84,7 +84,7 @@ def token_bytes(settings: RankSettings, width: int) -> float:
 
 @functools.cache
 def _hadamard(device: torch.device) -> Tensor:
-    """It is its own inverse."""
+    """Returns the normalized Hadamard matrix of one block, which is its own inverse."""
     two = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=device)
     return functools.reduce(torch.kron, [two] * (_BLOCK.bit_length() - 1)) / math.sqrt(_BLOCK)
 

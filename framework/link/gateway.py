@@ -1,4 +1,4 @@
-"""A site's end of the link. It numbers what goes out, and sorts what comes in by the rank that it is for."""
+"""A site's end of the link, which multiplexes the frames of all its ranks over one wire."""
 
 import queue
 import threading
@@ -16,11 +16,13 @@ Lane = tuple[int, int]
 
 CONTROL_LANE: Lane = CONTROL, CONTROL
 _BACKLOG_FRAMES = 10
-"""Frames that nobody has asked for yet may take as much memory as so many of the largest."""
+"""The limit on frames that are queued and not yet received, in multiples of the largest frame."""
 _FRAME_OVERHEAD_BYTES = 4096
 
 
 class Gateway:
+    """Numbers outgoing frames, and validates incoming ones and queues them by lane."""
+
     def __init__(self, wire: Wire, incoming: Iterable[Lane], peer: str) -> None:
         self.wire, self.peer = wire, peer
         self._inboxes: dict[Lane, queue.SimpleQueue[tuple[Frame, int] | LinkError]] = {
@@ -28,11 +30,11 @@ class Gateway:
         }
         self._sending, self._counting = threading.Lock(), threading.Lock()
         self._sequence = self._bytes_sent = self._bytes_received = self._backlog = 0
-        threading.Thread(target=self._sort, name="link-gateway", daemon=True).start()
+        threading.Thread(target=self._route_incoming, name="link-gateway", daemon=True).start()
 
     @property
     def bytes(self) -> int:
-        """In both directions, so far."""
+        """The bytes sent and received so far."""
         return self._bytes_sent + self._bytes_received
 
     def send(self, frame: Frame, lane: Lane = CONTROL_LANE) -> None:
@@ -43,7 +45,7 @@ class Gateway:
             self.wire.send(data)
 
     def receive(self, lane: Lane = CONTROL_LANE, *, patient: bool = False) -> Frame:
-        """A `patient` receive waits for as long as the link stands. No other counts the time that it is down."""
+        """Returns the lane's next frame. Time while the link is down does not count, and `patient` never times out."""
         started = self.wire.uptime()
         while True:
             try:
@@ -64,7 +66,7 @@ class Gateway:
     def close(self) -> None:
         self.wire.close()
 
-    def _sort(self) -> None:
+    def _route_incoming(self) -> None:
         failure: LinkError = PeerGone(f"The {self.peer} has closed the link.")
         try:
             for sequence, data in enumerate(self.wire):
@@ -74,7 +76,7 @@ class Gateway:
                     raise LinkError(f"Frame {envelope.get('sequence')} came in place of frame {sequence}.")
                 lane = envelope.get("sender", 0), envelope.get("receiver", 0)
                 if lane not in self._inboxes:
-                    raise LinkError(f"Frame {sequence} is from rank {lane[0]} to {lane[1]}, which are no neighbours.")
+                    raise LinkError(f"Frame {sequence} is from rank {lane[0]} to {lane[1]}, which are not neighbors.")
                 if self._count(size := len(data) + _FRAME_OVERHEAD_BYTES) > _BACKLOG_FRAMES * self.wire.frame_bytes:
                     raise LinkError(
                         f"The {self.peer} has sent {self._backlog:,} bytes that nobody has asked for yet. If that is "

@@ -13,10 +13,10 @@ class Noise:
     level: float = 0.0
     """The standard deviation, as a multiple of each token's root mean square."""
     key: str = ""
-    """Which the cloud must not know, or it could draw the same noise and take it away."""
+    """The seed's secret part. A cloud that knew it could draw the same noise and subtract it."""
 
     def add_to(self, tensor: Tensor) -> Tensor:
-        """The same tensor always gets the same noise, so a run can be repeated."""
+        """Adds noise that is seeded by the key and the tensor's values, so that a run can be repeated."""
         if not self.level:
             return tensor
         values = tensor.float()

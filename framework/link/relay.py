@@ -15,7 +15,7 @@ _ERRORS = Outage, PeerGone, LinkTimeout, LinkError
 
 
 class Relay:
-    """At the rank that has the gateway: carries the frames of one other rank, on two threads.
+    """Forwards frames between the gateway and one other rank of its site, on two threads of the gateway's rank.
 
     `inward` and `outward` are gloo groups of the two ranks, in which the gateway's is rank 0.
     """
@@ -24,7 +24,7 @@ class Relay:
         """`lane` leads from the other site to the rank that is served."""
 
         # gloo raises RuntimeError when its peer is gone. The ranks that compute notice that, and report it.
-        def carry_in() -> None:
+        def inbound() -> None:
             with contextlib.suppress(RuntimeError):
                 try:
                     while True:
@@ -33,12 +33,12 @@ class Relay:
                     index = [isinstance(error, kind) for kind in _ERRORS].index(True)
                     send_frame(Frame(_END.kind, {"error": index, "message": str(error)}), inward, peer=1)
 
-        def carry_out() -> None:
+        def outbound() -> None:
             with contextlib.suppress(RuntimeError):
                 while (frame := receive_frame(outward, peer=1)).kind != _END.kind:
                     gateway.send(frame, (lane[1], lane[0]))
 
-        self._threads = [threading.Thread(target=job, name="link-relay", daemon=True) for job in (carry_in, carry_out)]
+        self._threads = [threading.Thread(target=job, name="link-relay", daemon=True) for job in (inbound, outbound)]
         for thread in self._threads:
             thread.start()
 
@@ -49,7 +49,7 @@ class Relay:
 
 
 class RelayedGateway:
-    """At the rank that is served: stands in for the gateway."""
+    """Stands in for the gateway at a rank that a `Relay` serves."""
 
     def __init__(self, inward: ProcessGroup, outward: ProcessGroup) -> None:
         self._inward, self._outward = inward, outward

@@ -1,4 +1,4 @@
-"""Connects a wire over gRPC. The edge dials, again and again if need be, and the cloud listens."""
+"""The gRPC transport under a wire: the edge is the client and reconnects as needed, and the cloud is the server."""
 
 import hmac
 import re
@@ -12,7 +12,7 @@ import grpc
 
 from framework.errors import LinkError, Outage, PeerGone, Refused
 from framework.link.certificates import CLOUD_NAME, EDGE_NAME, Credentials
-from framework.link.wire import HEADER, PIECE_BYTES, Wire
+from framework.link.wire import FRAGMENT_BYTES, HEADER, Wire
 
 _SERVICE, _METHOD = "horseshoe.Link", "Exchange"
 _REDIAL_S = 0.25
@@ -25,23 +25,28 @@ _TLS_FAULTS = {
 
 @dataclass(frozen=True)
 class Access:
+    """The address and the credentials with which a site listens or dials."""
+
     address: str
     """HOST:PORT. A cloud's port may be 0, for any free one."""
     credentials: Credentials | None = None
     secret: str = ""
-    """That the edge must know too."""
+    """A token that the edge must present."""
 
 
 class Dialer:
-    """`session` tells the cloud that a new connection is the old edge's. With `abandon`, it says that that has died."""
+    """The edge's gRPC client, which reconnects until the wire is closed.
+
+    `session` lets the cloud recognize a returning edge. With `abandon`, it only reports that this session has failed.
+    """
 
     def __init__(self, wire: Wire, access: Access, session: str, abandon: bool = False) -> None:
         self._wire, self._access, self._session, self._abandon = wire, access, session, abandon
         self.obstacle = ""
-        """Why the latest attempt came to nothing."""
-        threading.Thread(target=self._keep_dialling, name="link-dialer", daemon=True).start()
+        """Why the latest connection attempt failed."""
+        threading.Thread(target=self._keep_connecting, name="link-dialer", daemon=True).start()
 
-    def _keep_dialling(self) -> None:
+    def _keep_connecting(self) -> None:
         wire = self._wire
         while not wire.is_over:
             purpose = "abandon" if self._abandon else "return" if wire.has_been_up else "join"
@@ -50,14 +55,14 @@ class Dialer:
             with self._channel() as channel:
                 try:
                     call = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
-                    for message in call(wire.departures(connection), metadata=metadata):
+                    for message in call(wire.outgoing(connection), metadata=metadata):
                         wire.arrive(connection, message)
                 except grpc.RpcError as error:
-                    self._judge(error.code(), error.details() or "")
+                    self._handle_rpc_error(error.code(), error.details() or "")
             wire.disconnect(connection)
             time.sleep(_REDIAL_S)
 
-    def _judge(self, code: grpc.StatusCode, details: str) -> None:
+    def _handle_rpc_error(self, code: grpc.StatusCode, details: str) -> None:
         cloud, self.obstacle = f"The cloud at {self._access.address}", details[-200:]
         if code == grpc.StatusCode.PERMISSION_DENIED:
             self._wire.fail(Refused(f"{cloud} has turned this edge away: {details:.200}"))
@@ -81,12 +86,12 @@ class Dialer:
 
 
 class Listener:
-    """Serves the first edge that joins, and from then on no other. Whoever is turned away leaves the wire alone."""
+    """The cloud's gRPC server. It serves only the first edge that joins, and a rejected client disturbs nothing."""
 
     def __init__(self, wire: Wire, access: Access) -> None:
         self._wire, self._access, self._session, self._admitting = wire, access, "", threading.Lock()
         self.has_told = threading.Event()
-        """That its job is over, to an edge that came back."""
+        """Set once a returning edge has been told that its job is over."""
         methods = {_METHOD: grpc.stream_stream_rpc_method_handler(self._exchange)}
         handlers = [grpc.method_handlers_generic_handler(_SERVICE, methods)]
         server = grpc.server(
@@ -119,7 +124,7 @@ class Listener:
             self._wire.disconnect(connection)
 
         threading.Thread(target=collect, name="link-listener", daemon=True).start()
-        yield from self._wire.departures(connection)
+        yield from self._wire.outgoing(connection)
 
     def _admit(self, context: grpc.ServicerContext) -> None:
         wire, offered = self._wire, dict(context.invocation_metadata())
@@ -146,16 +151,16 @@ def _same(offered: str, expected: str) -> bool:
 
 
 def _options(timeout_s: float) -> list[tuple[str, int | str]]:
-    """Keep-alives find a connection that has died in silence, and hold a NAT's door open."""
-    patience_ms = int(1e3 * min(20.0, timeout_s / 3))
+    """Returns the gRPC options. Keep-alives detect a connection that died silently, and keep a NAT mapping open."""
+    timeout_ms = int(1e3 * min(20.0, timeout_s / 3))
     return [
-        ("grpc.max_receive_message_length", HEADER.size + PIECE_BYTES),
-        ("grpc.keepalive_time_ms", patience_ms // 2),
-        ("grpc.keepalive_timeout_ms", patience_ms),
-        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.max_receive_message_length", HEADER.size + FRAGMENT_BYTES),
+        ("grpc.keepalive_time_ms", timeout_ms // 2),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),
-        ("grpc.min_reconnect_backoff_ms", patience_ms),  # which is how long one attempt may take
+        ("grpc.min_reconnect_backoff_ms", timeout_ms),  # which is how long one attempt may take
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),

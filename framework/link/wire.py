@@ -1,7 +1,7 @@
-"""Carries frames of bytes both ways, in order and each once, over connections that come and go.
+"""Reliable delivery of frames: in order and exactly once, across connections that break and are restored.
 
-A frame travels in numbered pieces. A piece is kept until the other end has counted it, and a new connection
-starts by sending again all that are kept.
+A frame travels in numbered fragments. A fragment is kept until the other end acknowledges it, and a new connection
+starts by resending all that are kept.
 """
 
 import enum
@@ -15,21 +15,21 @@ from collections.abc import Callable, Iterator
 from framework.errors import LinkError, Outage
 from framework.settings import LinkSettings
 
-PIECE_BYTES = 1 << 20
+FRAGMENT_BYTES = 1 << 20
 HEADER = struct.Struct("<BQQQ")
-"""The kind of message, the piece's number, how many pieces its sender has received, and the size of its frame."""
-_PIECES_A_RECEIPT, _FRAMES_AHEAD = 8, 2
-_UNRECEIPTED_FRAMES = 10
+"""The kind of message, the fragment's number, how many fragments its sender has received, and its frame's size."""
+_FRAGMENTS_PER_ACK, _FRAMES_AHEAD = 8, 2
+_MAX_UNACKED_FRAMES = 10
 
 
 class _Kind(enum.IntEnum):
-    RECEIPT = 0
-    PIECE = 1
+    ACK = 0
+    FRAGMENT = 1
     END = 2
 
 
 class Wire:
-    """`send` never blocks. With a delay or a rate, each frame leaves when it would have arrived."""
+    """One end of the reliable stream. `send` never blocks; an emulated delay or rate holds frames at the sender."""
 
     def __init__(self, settings: LinkSettings, timeout_s: float, frame_bytes: int) -> None:
         self.timeout_s, self.frame_bytes = timeout_s, frame_bytes
@@ -37,11 +37,11 @@ class Wire:
         self._seconds_per_byte = 8 / (settings.mbit_per_s * 1e6) if settings.mbit_per_s else 0.0
         self._free_at = 0.0
         self.release: Callable[[], object] = lambda: None
-        """Lets go of the port, if there is one."""
+        """Releases the port, if there is one."""
 
         self._changed = threading.Condition()
         self._kept: deque[tuple[float, _Kind, int, memoryview]] = deque()
-        self._first_kept = self._received = self._receipted = self._sent = self._unreceipted = 0
+        self._first_kept = self._received = self._acked = self._sent = self._unacked_bytes = 0
         self._partial, self._partial_size = bytearray(), 0
         self._frames: queue.Queue[bytes | LinkError | None] = queue.Queue()
         self._connection, self._down_since, self._down_s = 0, 0.0, 0.0
@@ -50,11 +50,12 @@ class Wire:
         self.failure: LinkError | None = None
 
     def send(self, data: bytes) -> None:
-        """Frames queue for the wire's rate, but not for its delay: they overlap in flight."""
+        """Queues a frame. Frames wait for each other under the emulated rate, and overlap in the emulated delay."""
         with self._changed:
             self._free_at = max(self._free_at, time.monotonic()) + len(data) * self._seconds_per_byte
-            pieces = (memoryview(data)[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
-            self._kept.extend((self._free_at + self._delay, _Kind.PIECE, len(data), piece) for piece in pieces)
+            for start in range(0, len(data), FRAGMENT_BYTES):
+                fragment = memoryview(data)[start : start + FRAGMENT_BYTES]
+                self._kept.append((self._free_at + self._delay, _Kind.FRAGMENT, len(data), fragment))
             self._changed.notify_all()
 
     def __iter__(self) -> Iterator[bytes]:
@@ -71,7 +72,7 @@ class Wire:
 
     @property
     def down_s(self) -> float:
-        """For how long it has been down now."""
+        """How long the current outage has lasted, or 0."""
         return time.monotonic() - self._down_since if self.has_been_up and not self.is_up else 0.0
 
     def give_up_if_down(self) -> None:
@@ -93,7 +94,7 @@ class Wire:
             self._changed.notify_all()
 
             def done() -> bool:
-                delivered = not self._kept and self._receipted == self._received
+                delivered = not self._kept and self._acked == self._received
                 return self.is_over or not self.has_been_up or (self._peer_has_ended and (delivered or not self.is_up))
 
             self._changed.wait_for(done, max(0.0, self._free_at - time.monotonic()) + 2 * self._delay + self.timeout_s)
@@ -107,7 +108,7 @@ class Wire:
                 self._frames.put(error)
                 self._changed.notify_all()
 
-    # The rest is for whoever makes the connections.
+    # The rest is for the transport.
 
     def connect(self) -> int:
         """Returns the number of a new connection, which ends the one before."""
@@ -122,11 +123,12 @@ class Wire:
                 self._connection += 1
                 if self.is_up:
                     self.is_up, self._down_since = False, time.monotonic()
-                    threading.Thread(target=self._await_return, name="link-outage", daemon=True).start()
+                    threading.Thread(target=self._await_reconnect, name="link-outage", daemon=True).start()
                 self._changed.notify_all()
 
-    def departures(self, connection: int) -> Iterator[bytes]:
-        yield HEADER.pack(_Kind.RECEIPT, 0, self._received, 0)  # tells the other end that it is connected
+    def outgoing(self, connection: int) -> Iterator[bytes]:
+        """Yields the messages to send on `connection`, until it is replaced or the wire ends."""
+        yield HEADER.pack(_Kind.ACK, 0, self._received, 0)  # tells the other end that it is connected
         number = 0
         while True:
             with self._changed:
@@ -135,18 +137,18 @@ class Wire:
                 number = max(number, self._first_kept)
                 waiting = self._kept[number - self._first_kept] if number < self._first_kept + len(self._kept) else None
                 if waiting and waiting[0] <= time.monotonic():
-                    _, kind, size, piece = waiting
+                    _, kind, size, fragment = waiting
                     if number == self._sent:
-                        self._sent, self._unreceipted = number + 1, self._unreceipted + len(piece)
-                    if self._unreceipted > _UNRECEIPTED_FRAMES * self.frame_bytes:
-                        self.fail(LinkError("The other site takes frames and does not count them."))
-                    message, number = HEADER.pack(kind, number, self._received, size) + piece, number + 1
-                elif self._received - self._receipted >= (1 if self._peer_has_ended else _PIECES_A_RECEIPT):
-                    message = HEADER.pack(_Kind.RECEIPT, 0, self._received, 0)
+                        self._sent, self._unacked_bytes = number + 1, self._unacked_bytes + len(fragment)
+                    if self._unacked_bytes > _MAX_UNACKED_FRAMES * self.frame_bytes:
+                        self.fail(LinkError("The other site does not acknowledge the frames that it receives."))
+                    message, number = HEADER.pack(kind, number, self._received, size) + fragment, number + 1
+                elif self._received - self._acked >= (1 if self._peer_has_ended else _FRAGMENTS_PER_ACK):
+                    message = HEADER.pack(_Kind.ACK, 0, self._received, 0)
                 else:
                     self._changed.wait(waiting[0] - time.monotonic() if waiting else None)
                     continue
-                self._receipted = self._received
+                self._acked = self._received
                 self._changed.notify_all()
             yield message
 
@@ -158,25 +160,23 @@ class Wire:
                 self._down_s += time.monotonic() - self._down_since if self.has_been_up else 0.0
                 self.is_up = self.has_been_up = True
             try:
-                self._take(message)
+                self._process(message)
             except LinkError as error:
                 self.fail(error)
             self._changed.notify_all()
         while self._frames.qsize() > _FRAMES_AHEAD and not self.is_over:  # gRPC's flow control holds back the rest.
             time.sleep(0.001)
 
-    def _take(self, message: bytes) -> None:
+    def _process(self, message: bytes) -> None:
         if len(message) < HEADER.size or message[0] not in set(_Kind):
             raise LinkError(f"A message of {len(message)} bytes is malformed.")
-        kind, number, receipt, size = HEADER.unpack_from(message)
-        if receipt > self._sent or (kind != _Kind.RECEIPT and number > self._received):
-            raise LinkError(
-                f"Piece {number} is out of order: {self._received} is due, and it counts {receipt} of ours."
-            )
-        while self._first_kept < receipt:
-            self._unreceipted -= len(self._kept.popleft()[3])
+        kind, number, ack, size = HEADER.unpack_from(message)
+        if ack > self._sent or (kind != _Kind.ACK and number > self._received):
+            raise LinkError(f"Fragment {number} is out of order: {self._received} is due, and it acknowledges {ack}.")
+        while self._first_kept < ack:
+            self._unacked_bytes -= len(self._kept.popleft()[3])
             self._first_kept += 1
-        if kind == _Kind.RECEIPT or number < self._received:
+        if kind == _Kind.ACK or number < self._received:
             return
         self._received += 1
         if kind == _Kind.END:
@@ -191,12 +191,12 @@ class Wire:
         self._partial_size = self._partial_size if self._partial else size
         self._partial += memoryview(message)[HEADER.size :]
         if size != self._partial_size or len(self._partial) > size:
-            raise LinkError(f"Piece {number} is malformed: it does not fit a frame of {self._partial_size:,} bytes.")
+            raise LinkError(f"Fragment {number} is malformed: it does not fit a frame of {self._partial_size:,} bytes.")
         if len(self._partial) == size:
             self._frames.put(bytes(self._partial))
             self._partial.clear()
 
-    def _await_return(self) -> None:
+    def _await_reconnect(self) -> None:
         with self._changed:
             since = self._down_since
             if not self._changed.wait_for(

@@ -14,7 +14,7 @@ def figures(pattern, text):
     return [float(number) * UNITS[unit] for number, unit in re.findall(pattern, text, re.MULTILINE)]
 
 
-def test_a_large_model_on_paper(tmp_path, capsys):
+def test_a_large_model_is_planned_from_its_config_alone(tmp_path, capsys):
     """Qwen3-32B's shape, of which there is nothing here but a config."""
     shape = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
     config = transformers.LlamaConfig(**shape, num_attention_heads=64, num_key_value_heads=8, head_dim=128)
@@ -48,10 +48,27 @@ def test_the_plan_agrees_with_the_run(train, models, tmp_path, capsys):
     )
 
 
-@pytest.mark.parametrize(("overlay", "cloud"), [("ldt_qwen3_8b", 8), ("ldt_qwen3_32b", 16)])
-def test_a_gpu_overlay_fits_its_gpus(tmp_path, capsys, overlay, cloud):
-    paper = ["--tflops=400", "--sample-tokens=1024", f"--to={tmp_path}/plan.png"]
-    assert main([f"+exp={overlay}", "model.path=null", "link.delay_ms=10", *paper]) == 0
-    ranks = re.findall(r"^(?:\d+-)?(\d+) \((\w+)\).* ([\d.]+) GB +([\d.]+) GB", capsys.readouterr().out, re.MULTILINE)
-    assert (ranks[0][:2], ranks[-1][:2]) == (("0", "edge"), (str(cloud), "cloud"))
-    assert max(float(state) + float(activations) for *_, state, activations in ranks) < 64  # of 80
+def test_tflops_and_peak_tflops_are_one_setting(tmp_path, capsys):
+    def plan(*more):
+        assert main(["model=tiny", "--sample-tokens=64", f"--to={tmp_path}/plan.svg", *more]) == 0
+        return capsys.readouterr().out
+
+    by_flag = plan("--tflops=0.002")
+    assert re.search(r" 2 G\b", by_flag)
+    assert by_flag == plan("trainer.peak_tflops=0.002") == plan("trainer.peak_tflops=5", "--tflops=0.002")
+
+
+@pytest.mark.parametrize(
+    ("overlay", "cloud_ranks", "parameters"), [("ldt_qwen3_8b", 8, 8.19e9), ("ldt_qwen3_32b", 16, 32.76e9)]
+)
+def test_a_gpu_overlay_counts_all_its_state_and_fits_its_gpus(tmp_path, capsys, overlay, cloud_ranks, parameters):
+    rates = ["--tflops=400", "--sample-tokens=1024", f"--to={tmp_path}/plan.png"]
+    assert main([f"+exp={overlay}", "model.path=null", "link.delay_ms=10", *rates]) == 0
+    rows = re.findall(r"^([\d-]+) \((\w+)\).* ([\d.]+) GB +([\d.]+) GB", capsys.readouterr().out, re.MULTILINE)
+    pairs = [(f"{first}-{first + 1}", "cloud") for first in range(1, cloud_ranks, 2)]
+    assert [row[:2] for row in rows] == [("0", "edge"), *pairs]
+
+    # 16 bytes a parameter are the fp32 weight, gradient and two moments. All but the embedding have a bf16 copy too.
+    total = sum(float(state) * 1e9 * (2 if site == "cloud" else 1) for _, site, state, _ in rows)
+    assert 17.7 < total / parameters < 18.1  # The table has three digits.
+    assert max(float(state) + float(activations) for *_, state, activations in rows) < 64  # of 80

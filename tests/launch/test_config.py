@@ -1,10 +1,12 @@
 """Every overlay composes with every option, and every promised key can be set without a +."""
 
 import pytest
+from omegaconf import OmegaConf
 
 import framework
 from framework.launch.checks import check_settings
 from framework.launch.config import CONF, choices, compose, read_settings, resolve
+from framework.runs.folder import RunFolder
 from framework.settings import flatten
 
 OVERLAYS = [[], *([f"+exp={file.stem}"] for file in sorted(CONF.glob("exp/*.yaml")))]
@@ -40,3 +42,40 @@ def test_every_overlay_composes_with_every_option(overlay, mix, models):
 
 def test_every_public_name_imports():
     assert [getattr(framework, name).__name__ for name in framework.__all__] == framework.__all__
+
+
+@pytest.fixture
+def own_conf(tmp_path):
+    """Options with shipped names, and a config.yaml that belongs to something else."""
+    files = {
+        "optimizer/clip/fixed.yaml": {"_target_": "framework.optim.clipping.Fixed", "max_norm": 7},
+        "optimizer/clip/zclip.yaml": {"_target_": "framework.optim.clipping.Fixed", "max_norm": 9},
+        "config.yaml": {"unrelated": True},
+    }
+    (tmp_path / "conf/optimizer/clip").mkdir(parents=True)
+    for name, content in files.items():
+        OmegaConf.save(content, tmp_path / "conf" / name)
+    return tmp_path / "conf"
+
+
+def test_a_users_option_wins_over_a_shipped_one_in_compose(own_conf):
+    own, shipped = (framework.compose(["optimizer/clip=fixed"], folder) for folder in (own_conf, None))
+    assert own.optimizer.clip.max_norm == 7 != shipped.optimizer.clip.max_norm
+    assert own.trainer == shipped.trainer and "unrelated" not in own
+
+
+def test_a_users_option_wins_in_a_run_and_in_a_sweep(own_conf, horseshoe, tmp_path):
+    small = "model=tiny", "model.architecture.num_layers=1", "trainer.steps=1", "trainer.batch_size=1", "callbacks=[]"
+    command = "train", "--config-dir", own_conf, *small
+    assert horseshoe(*command, "optimizer/clip=fixed", f"hydra.run.dir={tmp_path}/run") == 0
+    assert horseshoe(*command, "-m", "optimizer/clip=fixed,zclip", f"hydra.sweep.dir={tmp_path}/sweep") == 0
+    runs = [RunFolder(tmp_path / name) for name in ("run", "sweep/0", "sweep/1")]
+    assert [run.metrics()[-1]["clip/max_norm"] for run in runs] == [7, 7, 9]
+
+
+@pytest.mark.parametrize("command", ["plan", "data", "audit", "doctor"])
+def test_a_users_option_wins_in_the_other_commands(own_conf, horseshoe, capsys, command):
+    (own_conf / "peft").mkdir()
+    (own_conf / "peft/none.yaml").write_text("method: my_own")
+    assert horseshoe(command, "--config-dir", own_conf, "model=tiny") == 2
+    assert "my_own" in capsys.readouterr().err

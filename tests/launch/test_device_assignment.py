@@ -45,9 +45,5 @@ def test_cuda_without_enough_gpus_is_refused():
 
 def test_threads_follow_the_work():
     assert [assignment.threads for assignment in assignments("parallelism=ldt", gpus=0)] == [2, 6]
-    assert [assignment.threads for assignment in assignments("parallelism=pp parallelism.pp=4", gpus=0, cores=2)] == [
-        1,
-        1,
-        1,
-        1,
-    ]
+    crowded = assignments("parallelism=pp parallelism.pp=4", gpus=0, cores=2)
+    assert [assignment.threads for assignment in crowded] == [1, 1, 1, 1]

@@ -42,8 +42,8 @@ def replicas(run):
     ids=lambda value: " ".join(map(str, value)) if isinstance(value, tuple) else value,
 )
 def test_a_fault_changes_nothing(reference, tmp_path, layout, fault, how):
-    run, went_on, _ = trial(layout, fault, tmp_path)
-    assert went_on == how
+    run, recovered, _ = trial(layout, fault, tmp_path)
+    assert recovered == how
     assert reference.error(run) < 1e-3
     assert {folder.name[:5] for folder in (run.path / "checkpoints").iterdir()} <= {"step-"}
 
@@ -59,7 +59,7 @@ def test_it_shrinks_twice_and_loses_no_finished_step_even_with_the_leader(refere
     assert not list(run.path.glob("checkpoints/*"))
 
 
-def test_without_a_whole_copy_it_falls_back_to_the_checkpoint_and_says_so(reference, tmp_path, capfd):
+def test_without_a_complete_replica_it_falls_back_to_the_checkpoint_and_says_so(reference, tmp_path, capfd):
     layout = ["parallelism.dp=2", "parallelism.zero_stage=1", "parallelism.elastic=true", *callback("Slow")]
     faults = injecting([("SIGKILL", "backward", 1, 6)], tmp_path)
     run = run_with([*COMMON, *layout, "callbacks.checkpoint.every=3", *faults], tmp_path)

@@ -31,7 +31,7 @@ def test_a_killed_rank_is_named(train, rank, label):
     assert_failed_cleanly(train.folder, f"{label} was killed by SIGKILL")
 
 
-def test_an_exception_in_the_cloud_is_shown_and_not_its_echoes(train):
+def test_an_exception_in_the_cloud_is_shown_and_not_the_errors_that_it_causes(train):
     with pytest.raises(RunFailed) as caught:
         train(*THREE_RANKS, "optimizer._target_=tests.plugins.FailsInTheCloud", "callbacks=[wandb]", *callback("Diary"))
     assert_failed_cleanly(train.folder, "Rank 2 (cloud) raised ArithmeticError: the real cause")
@@ -72,7 +72,7 @@ def assert_saved_and_stopped(run, name):
     assert read_wandb(run.path)["exit_code"] == 3
 
 
-def test_a_signal_to_all_processes_saves_and_prints_the_command_that_goes_on(tmp_path, horseshoe):
+def test_a_signal_to_all_processes_saves_and_prints_the_command_that_resumes(tmp_path, horseshoe):
     run = RunFolder(tmp_path / "a folder")
     command = start_long_run(run.path, "callbacks=[wandb]")
     os.killpg(command.process.pid, signal.SIGTERM)

@@ -48,5 +48,5 @@ def test_a_rank_whose_device_stalls_is_not_taken_for_the_culprit_and_times_out()
             messages.append(ours.recv())
     finally:
         process.kill()
-    assert messages[0].place and messages[-2] == Heartbeat(None, None)
+    assert messages[0].location and messages[-2] == Heartbeat(None, None)
     assert (messages[-1].rank, "its GPU has finished nothing for 2 s" in messages[-1].description) == (3, True)

@@ -21,7 +21,7 @@ class Forward:
         self.swallowing = False
         """As a dead route does: nothing gets through, and nobody is told."""
         self.cut_every = None
-        """So many bytes, a connection is broken off."""
+        """The number of bytes after which each connection is cut."""
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):

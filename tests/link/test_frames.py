@@ -97,7 +97,7 @@ def test_a_malformed_frame_is_an_error(data):
         max_size=3,
     )
 )
-def test_pieces_never_take_more_than_a_frame_may(messages):
+def test_fragments_never_take_more_memory_than_the_frame_limit(messages):
     wire = Wire(LINK, 1, frame_bytes=64)
     connection = wire.connect()
     for message in messages:
@@ -111,6 +111,6 @@ def test_pieces_never_take_more_than_a_frame_may(messages):
     "fields",
     [{}, {"step": 1, "lengths": [[1]], "x": 0}, {"step": 1, "lengths": [[-1]]}, {"step": "a", "lengths": [[1]]}],
 )
-def test_a_command_is_held_against_its_handler(fields):
+def test_a_command_is_validated_against_its_handler(fields):
     with pytest.raises(LinkError, match="command evaluate"):
         _arguments(functools.partial(Worker._evaluate, None, {}), Frame("evaluate", fields))

@@ -61,7 +61,7 @@ def test_frames_queue_for_the_rate_and_overlap_in_the_delay(wire):
     slow, before = wire(replace(FAST, delay_ms=60_000, mbit_per_s=0.8)), time.monotonic()
     for _ in range(3):
         slow.send(bytes(1_000_000))  # ten seconds on the wire
-    after, due = time.monotonic(), [piece[0] for piece in slow._kept]
+    after, due = time.monotonic(), [fragment[0] for fragment in slow._kept]
     assert before + 70 <= due[0] <= after + 70
     assert [due[1] - due[0], due[2] - due[1]] == pytest.approx([10, 10])
 
@@ -100,12 +100,12 @@ def test_a_connection_that_dies_in_silence_is_replaced_and_a_long_outage_ends_bo
             list(side)
 
 
-def test_whoever_is_turned_away_does_not_disturb_the_edge(wire):
+def test_a_rejected_client_does_not_disturb_the_edge(wire):
     (ours, clouds), (foreign, _) = certificates.issue(days=1), certificates.issue(days=1)
     cloud, edge = wire(), wire()
     address = Listener(cloud, Access("127.0.0.1:0", clouds, "secret")).address
 
-    def turned_away(credentials, secret="secret", session="stranger", abandon=False):
+    def rejected(credentials, secret="secret", session="stranger", abandon=False):
         dialer = Dialer(stranger := wire(), Access(address, credentials, secret), session, abandon)
         wait_until(lambda: dialer.obstacle or stranger.has_been_up)
         time.sleep(0.05)
@@ -116,18 +116,18 @@ def test_whoever_is_turned_away_does_not_disturb_the_edge(wire):
     def try_everything():
         with socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))) as raw:
             raw.sendall(b"GET / HTTP/1.0\r\n\r\n")
-        turned_away(None)
-        turned_away(clouds)
-        turned_away(replace(foreign, authority=ours.authority))
-        assert "no certificate that goes with" in str(turned_away(foreign))
-        assert "not the one that was invited" in str(turned_away(ours, secret="guess"))
-        assert isinstance(turned_away(ours, abandon=True), PeerGone)
+        rejected(None)
+        rejected(clouds)
+        rejected(replace(foreign, authority=ours.authority))
+        assert "no certificate that goes with" in str(rejected(foreign))
+        assert "not the one that was invited" in str(rejected(ours, secret="guess"))
+        assert isinstance(rejected(ours, abandon=True), PeerGone)
 
     try_everything()
     Dialer(edge, Access(address, ours, "secret"), "session")
     assert edge.wait_until_up(20) and cloud.wait_until_up(20)
     try_everything()
-    assert "serves another edge" in str(turned_away(ours))
+    assert "serves another edge" in str(rejected(ours))
     edge.send(b"still here")
     assert next(iter(cloud)) == b"still here"
 
@@ -140,7 +140,7 @@ def test_an_expired_certificate_is_refused_by_tls_itself(wire):
     assert not cloud.has_been_up
 
 
-def test_the_cloud_turns_away_an_edge_whose_certificate_has_expired(wire, monkeypatch):
+def test_the_cloud_rejects_an_edge_whose_certificate_has_expired(wire, monkeypatch):
     lives = iter([1, -0.01, 1])  # of the authority, the edge and the cloud
     monkeypatch.setattr(certificates, "timedelta", lambda days: timedelta(next(lives)))
     edges, clouds = certificates.issue(days=1)
@@ -157,7 +157,7 @@ def test_a_frame_out_of_sequence_is_an_error(connect):
         Gateway(cloud, [], "edge").receive()
 
 
-def test_an_oversized_frame_is_refused_at_its_first_piece(connect):
+def test_an_oversized_frame_is_refused_at_its_first_fragment(connect):
     edge, cloud = connect()
     edge.send(bytes(LIMIT + 1))
     with pytest.raises(LinkError, match="4,194,305 bytes is over the limit"):
@@ -165,7 +165,7 @@ def test_an_oversized_frame_is_refused_at_its_first_piece(connect):
     assert not cloud._partial
 
 
-def test_a_flood_of_sound_frames_is_cut_off(connect):
+def test_a_flood_of_valid_frames_is_cut_off(connect):
     edge, cloud = (Gateway(wire, [(0, 1)], "peer") for wire in connect())
     for _ in range(20):
         edge.send(Frame("hidden", {}, {"values": torch.zeros(1_000_000)}), (0, 1))

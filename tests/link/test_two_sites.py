@@ -1,4 +1,4 @@
-"""An edge and a cloud with a command each."""
+"""An edge and a cloud that are started separately."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def certs(tmp_path_factory):
 
 
 class Sites:
-    """Starts either in the background. They meet through a forward, as through an SSH tunnel."""
+    """Starts either site in the background. They connect through a TCP forward, as through an SSH tunnel."""
 
     def __init__(self, certs, folder):
         self.certs, self.folder, self.port = certs, folder, free_port()
@@ -112,8 +112,8 @@ def test_the_edge_may_start_first_and_a_link_that_keeps_breaking_changes_nothing
     oracle.assert_invariant(sites.run, oracle.fine_tune(models["tied"], uneven))
     assert sites.forward.connections > 3
     left = {file.name for file in (tmp_path / "cloud").rglob("*") if file.is_file()}
-    parts = {f"rank-{rank}.{suffix}" for rank in (1, 2) for suffix in ("json", "safetensors")}
-    assert left == {"run.json", "config.yaml", "ranks.json", "summary.json", *parts}
+    shards = {f"rank-{rank}.{suffix}" for rank in (1, 2) for suffix in ("json", "safetensors")}
+    assert left == {"run.json", "config.yaml", "ranks.json", "summary.json", *shards}
     assert "data" not in RunFolder(tmp_path / "cloud").config()
 
 
@@ -229,9 +229,9 @@ def test_on_two_machines_with_a_cable_that_is_pulled_in_mid_step(machines, certs
     options = ["--master-addr=127.0.0.1", "--nproc-per-node=2"]
     cloud = Torchrun(options, *common, *listening, cwd=tmp_path / "cloud", prefix=hidden)
     wait_until(lambda: b":7443" in subprocess.check_output([*at_cloud, "ss", "-ltn"]))
-    dialling = "link.site=edge", f"link.address={address}", f"link.certs={certs}/edge", "link.delay_ms=150"
+    dialing = "link.site=edge", f"link.address={address}", f"link.certs={certs}/edge", "link.delay_ms=150"
     edge = Command(
-        *("train", *common, *dialling, "hydra.run.dir=run", "callbacks=[evaluate,checkpoint,export]"),
+        *("train", *common, *dialing, "hydra.run.dir=run", "callbacks=[evaluate,checkpoint,export]"),
         cwd=tmp_path / "edge",
         program=[*at_edge, sys.executable, "-m", "framework"],
     )
@@ -256,11 +256,30 @@ def test_a_cloud_that_stays_trains_adapters_for_one_edge_after_another_until_ctr
     try:
         assert cloud.process.stdout.readline().startswith("Waiting for an edge on 127.0.0.1")
         sites.start("edge", *common, "trainer.steps=2", "callbacks=[checkpoint]").result()
-        going_on = "trainer.steps=4", f"trainer.resume={sites.run.path}"
-        resumed = sites.start("edge", *common, *going_on, folder="resumed").result()
+        resuming = "trainer.steps=4", f"trainer.resume={sites.run.path}"
+        resumed = sites.start("edge", *common, *resuming, folder="resumed").result()
     finally:
         os.killpg(cloud.process.pid, signal.SIGINT)
     assert cloud.wait().code == 3, cloud.err
     assert cloud.survivors() == []
     whole = train(*common, "trainer.steps=4").summary()
     assert resumed["final"]["train/loss"] == whole["final"]["train/loss"]
+
+
+def test_a_cloud_that_stays_outlives_bad_jobs_and_gives_each_edge_fresh_weights(sites, train, tmp_path):
+    common = [*TINY, "trainer.steps=2"]
+    cloud = Command("train", *sites.overrides("cloud"), *common, "link.stay=true", "hydra.run.dir=cloud", cwd=tmp_path)
+    try:
+        with pytest.raises(RunFailed, match="the callback's own fault"):
+            sites.start("edge", *common, *callback("Raise"), folder="failing").result()
+        with pytest.raises(UserError, match="link.codec"):
+            sites.start("edge", *common, "link/codec=bf16", folder="incompatible").result()
+        later = sites.start("edge", *common).result()
+        assert cloud.process.poll() is None
+    finally:
+        cloud.process.send_signal(signal.SIGTERM)
+    assert cloud.wait().code == 3, cloud.err
+    assert "has ended this job" in cloud.err and "link.codec" in cloud.err
+    assert RunFolder(tmp_path / "cloud").summary()["status"] == "stopped"
+    assert cloud.survivors() == []
+    assert later["final"]["train/loss"] == train(*common).summary()["final"]["train/loss"]

@@ -10,7 +10,7 @@ from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer import attention, transformer_block
 
-from framework import compat
+from framework.system import compat
 
 
 class _Except:
