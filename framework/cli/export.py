@@ -40,9 +40,8 @@ def main(arguments: Sequence[str]) -> int:
     shard_bytes = max(1, int(1e9 * checked(Positive, options.shard_gb, "--shard-gb")))
     if options.to.exists() and (not options.to.is_dir() or any(options.to.iterdir())):
         raise UserError(f"--to {options.to} exists already. Name a new or empty folder.")
-    metadata, source, reader = _newest_complete(
-        [found for path in options.checkpoints for found in checkpoints_at(path)]
-    )
+    folders = [found for path in options.checkpoints for found in checkpoints_at(path)]
+    metadata, source, reader = _newest_complete(folders)
 
     from framework.checkpoints.shard_files import WEIGHT
     from framework.model.hf.export import export, export_adapter, merged
@@ -101,9 +100,7 @@ def _frozen_weights(metadata: CheckpointMetadata, moved: str | None) -> "Initial
         base = find_model(ModelSettings(path, None if path else config["model"]["architecture"] | {"layer_spec": None}))
         files = base.weight_files()
     except UserError as error:
-        raise UserError(
-            f"The model that the adapters belong to cannot be loaded; name it with --model. {error}"
-        ) from None
+        raise UserError(f"The adapters' base model cannot be loaded; name it with --model. {error}") from None
     if files and fingerprint(files) != metadata.content["base"]:
         raise UserError(
             f"{path} has other weights than those that the adapters were trained on. Name them with --model."

@@ -54,9 +54,8 @@ class StoreRendezvous:
 
     def connect(self, wire: Wire, site: str) -> None:
         """Connects the link with certificates that are made for this run, since it may leave the machine."""
-        _connect_link(
-            self.store("link"), wire, site, f"[{self.address}]" if ":" in self.address else self.address, True
-        )
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        _connect_link(self.store("link"), wire, site, host, with_tls=True)
 
 
 def _connect_link(store: dist.Store, wire: Wire, site: str, host: str, with_tls: bool) -> None:

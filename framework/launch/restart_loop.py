@@ -21,7 +21,7 @@ class RestartLoop:
 
     def __init__(self, preparation: Preparation, launchers: LauncherGroup, jobs: tuple[RankJob, Job | None]) -> None:
         self.preparation, self.launchers, self.request = preparation, launchers, StopRequest()
-        self.elastic = ElasticReplicas(preparation.settings.parallelism)
+        self.replicas = ElasticReplicas(preparation.settings.parallelism)
         self._first_jobs: tuple[RankJob, Job | None] | None = jobs
 
     def run(self) -> dict[str, Any]:
@@ -42,20 +42,18 @@ class RestartLoop:
                     raise Stopped([*signals, CLOUD_STOPPING][0], summary)
                 if summary["reason"] != REGROWING:
                     return summary
-                self.elastic.regrow()
+                self.replicas.regrow()
             elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
                 if summary := launchers.all_gather(folder.summary() if has_finished else None)[0]:
                     return summary  # Only the closing messages were lost.
                 raise Stopped(failure.description, self._write_summary("stopped", failure.description))
             elif failure.cause == Cause.RESHAPED:
-                self.elastic.follow_cloud(failure.replicas)
+                self.replicas.follow_cloud(failure.replicas)
             elif self.request.signal or has_finished:
                 raise _error(failure, ranks)
-            elif failure.cause == Cause.PEER_GONE and self.elastic.full.elastic:
+            elif failure.cause == Cause.PEER_GONE and self.replicas.full.elastic:
                 failures_at_step[step := launchers.all_gather(folder.furthest_step())[0]] += 1
-                if (
-                    failures_at_step[step] >= self.elastic.full.dp
-                ):  # The cloud has run out of replicas, and gets no further.
+                if failures_at_step[step] >= self.replicas.full.dp:  # The cloud has no replicas left to drop.
                     raise _error(failure, ranks)
                 print_problem(f"{failure.description} Being elastic, it may come back with fewer replicas.", "Warning")
             elif not self._shrink(failure, ranks):
@@ -74,7 +72,7 @@ class RestartLoop:
             if reasons:
                 raise Stopped(reasons[0], self._write_summary("stopped", reasons[0]))
             if stops and cause in (None, Cause.INTERRUPTED):
-                self.elastic.regrow()
+                self.replicas.regrow()
 
             if (failure and self._shrink(failure, ranks)) or cause == Cause.INTERRUPTED:
                 continue  # with the same job
@@ -87,8 +85,8 @@ class RestartLoop:
                 print_problem(_error(failure, ranks), "Warning")
 
     def _attempt(self) -> tuple[RankJob, Failure | None]:
-        preparation, launchers = self.preparation, self.launchers
-        ranks, job = self._first_jobs or preparation.jobs(self.elastic.settings, launchers, self.elastic.lost_devices)
+        preparation, launchers, replicas = self.preparation, self.launchers, self.replicas
+        ranks, job = self._first_jobs or preparation.jobs(replicas.settings, launchers, replicas.lost_devices)
         self._first_jobs = None
         if launchers.is_leader:
             preparation.folder.forget_summary()
@@ -109,12 +107,12 @@ class RestartLoop:
         return ranks, failure
 
     def _stop_reason(self) -> str | None:
-        return stop_reason(self.request.signal) or self.elastic.stop_reason()
+        return stop_reason(self.request.signal) or self.replicas.stop_reason()
 
     def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
         """Drops the failed replica if the run is elastic. Under torchrun, its agent does that."""
-        if shrunk := not self.launchers.world_size and self.elastic.shrink(failure, ranks):
-            print_problem(f"{_error(failure, ranks)}\nThe run continues with dp={self.elastic.settings.dp}.", "Warning")
+        if shrunk := not self.launchers.world_size and self.replicas.shrink(failure, ranks):
+            print_problem(f"{_error(failure, ranks)}\nContinuing with dp={self.replicas.settings.dp}.", "Warning")
         return shrunk
 
     def _write_summary(self, status: str, reason: str | None) -> dict[str, Any]:

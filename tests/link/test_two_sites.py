@@ -272,7 +272,7 @@ def test_a_cloud_that_stays_outlives_bad_jobs_and_gives_each_edge_fresh_weights(
     try:
         with pytest.raises(RunFailed, match="the callback's own fault"):
             sites.start("edge", *common, *callback("Raise"), folder="failing").result()
-        with pytest.raises(UserError, match="link.codec"):
+        with pytest.raises(UserError, match=r"link\.codec"):
             sites.start("edge", *common, "link/codec=bf16", folder="incompatible").result()
         later = sites.start("edge", *common).result()
         assert cloud.process.poll() is None
