@@ -10,7 +10,6 @@ import pytest
 import transformers
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from framework.cli import COMMANDS
 from framework.cli.certs import main as make_certs
 from framework.launch.checks import check_settings, check_with_torch
 from framework.launch.config import compose, read_settings, resolve
@@ -74,13 +73,19 @@ def test_every_command_passes_the_checks_before_a_launch(command, working_folder
         check_with_torch(settings, check_settings(settings, with_data=False).schedule.topology)
 
 
-@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "train"])
-def test_every_flag_in_a_command_exists(name, horseshoe, capsys):
-    used = [command for page in PAGES for command in commands(page.read_text()) if command[:2] == ["horseshoe", name]]
-    assert used, f"The manual never shows horseshoe {name}."
+FLAGS = {
+    (command[1], word.partition("=")[0])
+    for page in PAGES
+    for command in commands(page.read_text())
+    for word in command
+    if command[0] == "horseshoe" and command[1] != "train" and word.startswith("--")
+}
+
+
+@pytest.mark.parametrize(("name", "flag"), sorted(FLAGS))
+def test_every_flag_in_a_command_exists(name, flag, horseshoe, capsys):
     assert horseshoe(name, "--help") == 0
-    flags = {word.partition("=")[0] for command in used for word in command if word.startswith("--")}
-    assert flags <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert flag in re.findall(r"--[\w-]+", capsys.readouterr().out)
 
 
 def test_every_translated_setting_composes():

@@ -47,9 +47,10 @@ def test_every_public_name_imports():
 @pytest.fixture
 def own_conf(tmp_path):
     """Options with shipped names, and a config.yaml that belongs to something else."""
+    fixed = OmegaConf.load(CONF / "optimizer/clip/fixed.yaml")
     files = {
-        "optimizer/clip/fixed.yaml": {"_target_": "framework.optim.clipping.Fixed", "max_norm": 7},
-        "optimizer/clip/zclip.yaml": {"_target_": "framework.optim.clipping.Fixed", "max_norm": 9},
+        "optimizer/clip/fixed.yaml": {**fixed, "max_norm": 7},
+        "optimizer/clip/zclip.yaml": {**fixed, "max_norm": 9},
         "config.yaml": {"unrelated": True},
     }
     (tmp_path / "conf/optimizer/clip").mkdir(parents=True)
