@@ -1,4 +1,4 @@
-"""Checks settings against type annotations, and builds the parts that a `_target_` names."""
+"""Validates settings against type annotations, and instantiates the components that a `_target_` names."""
 
 import difflib
 import inspect
@@ -12,6 +12,8 @@ from framework.errors import UserError
 from framework.settings import Component
 
 T = TypeVar("T")
+_UNPARSED = {"int_parsing": "a valid integer", "float_parsing": "a valid number", "bool_parsing": "a valid boolean"}
+"""What a value must be, for the types of pydantic error whose own message says too much."""
 
 
 @overload
@@ -31,7 +33,7 @@ def checked(annotation: Any, value: Any, key: str) -> Any:
 
 
 def build(base: type[T], component: Component, key: str, **extra: Any) -> T:
-    """Instantiates the component at `key`, which must be a `base`. `extra` are arguments of our own."""
+    """Instantiates the component at `key`, which must be a `base`. `extra` are arguments that no config gives."""
     target = _target(component, key)
     arguments = _checked_arguments(target, component, key, extra)
     try:
@@ -44,7 +46,7 @@ def build(base: type[T], component: Component, key: str, **extra: Any) -> T:
 
 
 def imported(name: str, key: str) -> Any:
-    """What the qualified name at `key` stands for."""
+    """Imports the object with the qualified `name`, which is the setting at `key`."""
     try:
         return get_object(name)
     except (ImportError, ValueError) as error:
@@ -55,6 +57,7 @@ def imported(name: str, key: str) -> Any:
 
 
 def unknown_key(key: str, known: Iterable[str] = (), listed: bool = True) -> str:
+    """Returns the error message for an unknown `key`, with the closest `known` name or, if `listed`, all."""
     section, _, name = key.rpartition(".")
     names = sorted(known)
     message = f"There is no setting {key}."
@@ -98,7 +101,7 @@ def _checked_arguments(
 
 
 def _explain(error: ValidationError, root: Any, root_key: str) -> str:
-    """One line per faulty key. A union reports once per member, so those reports are joined."""
+    """Formats a validation error as one line per key. A union reports once per member, so those are joined."""
     lines: list[str] = []
     expected: dict[str, list[str]] = {}
     for problem in error.errors():
@@ -111,9 +114,10 @@ def _explain(error: ValidationError, root: Any, root_key: str) -> str:
         elif problem["type"] == "missing" and isinstance(value, dict):
             lines.append(f"{_join(key, str(problem['loc'][-1]))} is missing.")
         elif problem["type"] != "is_instance_of" or error.error_count() == 1:
-            wish = problem["msg"].removeprefix("Input should be ").removeprefix("Value error, ")
-            expected.setdefault(f"{key}={'null' if value is None else value}", []).append(wish.split(", un")[0])
-    lines += [f"{setting} must be {', or '.join(dict.fromkeys(wish))}." for setting, wish in expected.items()]
+            requirement = problem.get("ctx", {}).get("error") or _UNPARSED.get(problem["type"], problem["msg"])
+            setting = f"{key}={'null' if value is None else value}"
+            expected.setdefault(setting, []).append(str(requirement).removeprefix("Input should be "))
+    lines += [f"{setting} must be {', or '.join(dict.fromkeys(each))}." for setting, each in expected.items()]
     return "\n".join(lines)
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from experiments.harness import HORSESHOE, markdown, measure, read_lines
 from framework.distributed.sharded_parameters import ShardedParameters
-from framework.model.nn.vocab_embedding import Table
+from framework.model.nn.vocab_embedding import VocabEmbedding
 
 COMMON = ["parallelism.dp=2", "parallelism.microbatches=2", "trainer.batch_size=4", "trainer.steps=4", "callbacks=[]"]
 GROUPS = {
@@ -40,7 +40,7 @@ class WeighingAdamW(torch.optim.AdamW):
             storages = {storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}
             storages.pop(0, None)  # of the meta device
             for table in params._model.modules():
-                if isinstance(table, Table) and table._room is not None:  # Logits are activations.
+                if isinstance(table, VocabEmbedding) and table._room is not None:  # Logits are activations.
                     del storages[table._room.data_ptr()]
             del tensors
             peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{os.getpid()}/status").read_text())

@@ -1,4 +1,4 @@
-"""One run, from its config to its summary."""
+"""Launches one run, from its config to its summary. `framework.train` is defined here."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 from framework.errors import RunFailed, Stopped, UserError
 from framework.launch.config import choices, resolve
 from framework.launch.launcher_group import LauncherGroup, under_torchrun
-from framework.launch.preparation import prepare
+from framework.launch.preparation import check_resume, prepare
 from framework.launch.restart_loop import RestartLoop
-from framework.launch.signals import StopRequest, handling_stops
+from framework.launch.signals import handling_stops
 from framework.runs.folder import Identity, RunFolder
 from framework.settings import flatten
 from framework.system.terminal import console, printable, short_path
@@ -30,36 +30,38 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
 
 
 def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dict[str, Any]:
-    """Under torchrun, the leader's `folder` is the one that counts."""
+    """Prepares a resolved config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts."""
     launchers = find_launcher_group()
-    launchers.agree(flatten(config))
+    launchers.check_equal(flatten(config))
     with launchers.together():
         done = _finished_before(config, folder) if launchers.is_leader else None
-    if done := launchers.share(done)[0]:
+    if done := launchers.all_gather(done)[0]:
         if launchers.is_leader:
             console().print(printable(f"{short_path(folder.path)} has finished already."))
         return done
     preparation = prepare(config, folder, identity, launchers)
+    ranks, job = preparation.jobs(preparation.settings.parallelism, launchers)
     with contextlib.ExitStack() as claims:
         with launchers.together():
+            if job:
+                check_resume(job, preparation.in_place)
             if launchers.is_leader:
-                claims.enter_context(
-                    folder.claimed(preparation.identity, preparation.config, again=preparation.in_place)
-                )
-        restart_loop = RestartLoop(preparation, launchers, StopRequest())
+                claim = folder.claimed(preparation.identity, preparation.config, again=preparation.in_place)
+                claims.enter_context(claim)
+        restart_loop = RestartLoop(preparation, launchers, (ranks, job))
         try:
             with handling_stops(restart_loop.request.handle):
-                return restart_loop.serve() if preparation.settings.link.site == "cloud" else restart_loop.lead()
+                return restart_loop.run()
         except Stopped:
             raise
         except (RunFailed, UserError, KeyboardInterrupt) as error:
             if launchers.is_leader:  # The leader may have died, or have seen only a symptom.
-                preparation.summarise("failed", str(error) or "Interrupted.")
+                preparation.write_summary("failed", str(error) or "Interrupted.")
             raise
 
 
 def _finished_before(config: dict[str, Any], folder: RunFolder) -> dict[str, Any] | None:
-    """The summary, if this is a command that resumes, is repeated, and has nothing left to do."""
+    """Returns the summary, if this command resumes a run that has already finished with the same config."""
     flat = flatten(config)
     if flat.get("trainer.resume") is None or flat.get("link.site") == "cloud":
         return None
@@ -70,7 +72,7 @@ def _finished_before(config: dict[str, Any], folder: RunFolder) -> dict[str, Any
 
 
 def find_launcher_group() -> LauncherGroup:
-    """The launchers of this job: this process alone, or all of torchrun's workers."""
+    """Returns the launchers of this job: this process alone, or all of torchrun's workers."""
     return _torchrun_group() if under_torchrun() else LauncherGroup()
 
 

@@ -5,15 +5,17 @@ import threading
 
 from torch.distributed import ProcessGroup
 
-from framework.errors import LinkError, Outage, PeerGone
+from framework.errors import LinkError, LinkTimeout, Outage, PeerGone
 from framework.link.frames import Frame, receive_frame, send_frame
 from framework.link.gateway import Gateway, Lane
 
 _END = Frame("end")
+_ERRORS = Outage, PeerGone, LinkTimeout, LinkError
+"""The error types that keep their identity through a relay, which sends an index into this."""
 
 
 class Relay:
-    """At the rank that has the gateway: carries the frames of one other rank, on two threads.
+    """Forwards frames between the gateway and one other rank of its site, on two threads of the gateway's rank.
 
     `inward` and `outward` are gloo groups of the two ranks, in which the gateway's is rank 0.
     """
@@ -22,20 +24,21 @@ class Relay:
         """`lane` leads from the other site to the rank that is served."""
 
         # gloo raises RuntimeError when its peer is gone. The ranks that compute notice that, and report it.
-        def carry_in() -> None:
+        def inbound() -> None:
             with contextlib.suppress(RuntimeError):
                 try:
                     while True:
                         send_frame(gateway.receive(lane, patient=True), inward, peer=1)
                 except LinkError as error:
-                    send_frame(Frame(_END.kind, {"error": type(error).__name__, "message": str(error)}), inward, peer=1)
+                    index = [isinstance(error, kind) for kind in _ERRORS].index(True)
+                    send_frame(Frame(_END.kind, {"error": index, "message": str(error)}), inward, peer=1)
 
-        def carry_out() -> None:
+        def outbound() -> None:
             with contextlib.suppress(RuntimeError):
                 while (frame := receive_frame(outward, peer=1)).kind != _END.kind:
                     gateway.send(frame, (lane[1], lane[0]))
 
-        self._threads = [threading.Thread(target=job, name="link-relay", daemon=True) for job in (carry_in, carry_out)]
+        self._threads = [threading.Thread(target=job, name="link-relay", daemon=True) for job in (inbound, outbound)]
         for thread in self._threads:
             thread.start()
 
@@ -46,7 +49,7 @@ class Relay:
 
 
 class RelayedGateway:
-    """At the rank that is served: stands in for the gateway."""
+    """Stands in for the gateway at a rank that a `Relay` serves."""
 
     def __init__(self, inward: ProcessGroup, outward: ProcessGroup) -> None:
         self._inward, self._outward = inward, outward
@@ -56,8 +59,7 @@ class RelayedGateway:
 
     def receive(self, lane: Lane) -> Frame:
         if (frame := receive_frame(self._inward, peer=0)).kind == _END.kind:
-            kinds = {kind.__name__: kind for kind in (Outage, PeerGone)}
-            raise kinds.get(str(frame.fields.get("error")), LinkError)(str(frame.fields.get("message")))
+            raise _ERRORS[frame.fields["error"]](frame.fields["message"])
         return frame
 
     def close(self) -> None:
