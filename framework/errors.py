@@ -43,9 +43,9 @@ class Interrupted(HorseshoeError):
 class Reshaped(HorseshoeError):
     """The sites of an elastic run have different numbers of replicas, so the edge must restart with the cloud's."""
 
-    def __init__(self, replicas: object) -> None:
-        super().__init__(f"The other site has {replicas!s:.20} replicas.")
-        self.replicas = int(str(replicas)) if str(replicas).isdecimal() else 0  # It came over the link, unchecked.
+    def __init__(self, replicas: int) -> None:
+        super().__init__(f"The other site has {replicas} replicas.")
+        self.replicas = replicas
 
 
 class BadState(HorseshoeError):

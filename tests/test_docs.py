@@ -115,6 +115,7 @@ def test_links(page):
         ("A clipping policy", lambda run: run.identity().choices["optimizer/clip"] == "AutoClip"),
         ("A codec", lambda run: run.metrics()[1]["link/bytes"] < 2 * 4 * 64 * run.metrics()[1]["train/tokens"]),
         ("A callback", lambda run: all("val/loss" in row for row in run.metrics())),
+        ("A worker callback", lambda run: "worker/largest/decoder.final_layernorm.weight" in run.metrics()[1]),
         ("A layer", lambda run: run.summary()["final"]["val/loss"] < run.summary()["initial"]["val/loss"]),
         ("From Python", lambda run: run.path.name == "from_python"),
     ],

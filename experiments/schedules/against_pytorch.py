@@ -80,7 +80,7 @@ def work(rank: int, job: Job, rendezvous: Path, pairs: int) -> None:
         dist.all_reduce(norms())
 
     def timed(step: Callable[[], None]) -> tuple[float, float]:
-        worker.optimizer.discard()
+        worker.optimizer.zero_grad()
         dist.barrier()
         started = time.perf_counter()
         step()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from framework.errors import BadState
 from framework.settings import Count
-from framework.system.terminal import print_problem
+from framework.system.terminal import print_warning
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Parity(Callback):
     def before_training(self, trainer: Trainer) -> None:
         if not trainer.model.has_replicas:
             trainer.results["Parity"] = _NOTHING
-            print_problem(f"The parity callback has {_NOTHING}.", "Warning")
+            print_warning(f"The parity callback has {_NOTHING}.")
 
     def after_step(self, trainer: Trainer) -> None:
         if trainer.step % self.every == 0:

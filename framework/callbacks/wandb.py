@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from framework.reports.tracking import Tracking, end_run, start_run
+from framework.reports.tracking import WandbSettings, end_run, start_run
 from framework.runs import exit_codes
 from framework.runs.folder import RunFolder
 from framework.settings import flatten
-from framework.system.terminal import print_problem
+from framework.system.terminal import print_warning
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _SUMMARIES = {
 
 
 @dataclass
-class Wandb(Tracking, Callback):
+class Wandb(WandbSettings, Callback):
     """Sends W&B the settings and the lines of metrics.jsonl. It sends no console output, and samples only if asked."""
 
     _run = None
@@ -72,4 +72,4 @@ class Wandb(Tracking, Callback):
             yield
         except Exception as error:
             self._run = None
-            print_problem(f"W&B has failed, so the rest is in metrics.jsonl only: {error!r}", "Warning")
+            print_warning(f"W&B has failed, so the rest is in metrics.jsonl only: {error!r}")

@@ -34,19 +34,19 @@ class CheckpointDirectory:
             own, tuple(base / run_id for base in bases for run_id in ids if (base / run_id).is_dir())
         )
 
-    def searched(self, name: str) -> list[Path]:
+    def search_paths(self, name: str) -> list[Path]:
         return [root / _checked(name, files.NAME) for root in (self.own, *self.others)]
 
-    def part(self, name: str, site: str) -> Path:
+    def site_folder(self, name: str, site: str) -> Path:
         """Returns the folder with one site's shard files of the checkpoint `name`."""
-        return self.searched(name)[0] / site
+        return self.search_paths(name)[0] / site
 
     def staging(self, name: str, site: str) -> Path:
         return self.own / f"{_STAGING}-{_checked(name, files.NAME)}-{site}"
 
     def commit(self, name: str, site: str) -> None:
         """Renames a site's staging folder into place, so that the checkpoint appears complete or not at all."""
-        final, staging = self.part(name, site), self.staging(name, site)
+        final, staging = self.site_folder(name, site), self.staging(name, site)
         disk.sync(staging)
         shutil.rmtree(final, ignore_errors=True)  # left by an abandoned attempt
         final.parent.mkdir(exist_ok=True)
@@ -62,7 +62,7 @@ class CheckpointDirectory:
         if len(chunk) < CHUNK_BYTES:
             disk.sync(path)
 
-    def tidy(self, remove: Collection[str], emergency_saves: Collection[str] | None) -> None:
+    def prune(self, remove: Collection[str], emergency_saves: Collection[str] | None) -> None:
         """Deletes staging folders and the checkpoints in `remove`.
 
         Unless `emergency_saves` is `None`, it also deletes the emergency checkpoints that are not in it.

@@ -16,7 +16,7 @@ NAME = re.compile(r"(?:step|rescue-(?P<attempt>[0-9a-f]+))-(?P<step>\d+)")
 _BLANK, _FLOAT = "0" * 64, "$float"
 
 
-class Damaged(HorseshoeError):
+class CorruptCheckpoint(HorseshoeError):
     """A checkpoint is corrupt or incomplete."""
 
 
@@ -59,19 +59,19 @@ def seal(content: Mapping[str, Any]) -> bytes:
 
 
 def read_sealed(file: Path) -> dict[str, Any]:
-    """Reads a file that `seal` made. Raises `Damaged` if it is unreadable or fails its checksum."""
+    """Reads a file that `seal` made. Raises `CorruptCheckpoint` if it is unreadable or fails its checksum."""
     try:
         data = file.read_bytes()
         content = json.loads(data, object_hook=lambda found: float(found[_FLOAT]) if _FLOAT in found else found)
         version, checksum = int(content["format"]), str(content.get("checksum"))
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"{file} cannot be read ({error})") from None
+        raise CorruptCheckpoint(f"{file} cannot be read ({error})") from None
     if version > FORMAT:
         raise UserError(
             f"{file} is of format {version}, from a newer Horseshoe than this one, which reads up to {FORMAT}. Upgrade."
         )
     if checksum != hashlib.sha256(data.replace(checksum.encode(), _BLANK.encode(), 1)).hexdigest():
-        raise Damaged(f"{file} does not match its checksum")
+        raise CorruptCheckpoint(f"{file} does not match its checksum")
     return content
 
 
@@ -83,9 +83,9 @@ def digest(file: Path) -> str:
 def check_digest(file: Path, expected: str) -> None:
     try:
         if digest(file) != expected:
-            raise Damaged(f"{file} does not match its checksum")
+            raise CorruptCheckpoint(f"{file} does not match its checksum")
     except OSError as error:
-        raise Damaged(f"{file} cannot be read ({error.strerror})") from None
+        raise CorruptCheckpoint(f"{file} cannot be read ({error.strerror})") from None
 
 
 def _tag_floats(value: Any) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.directory import checkpoints_in
-from framework.checkpoints.files import Damaged
+from framework.checkpoints.files import CorruptCheckpoint
 from framework.errors import UserError
 from framework.runs.folder import RunFolder
-from framework.system.terminal import print_problem, short_path
+from framework.system.terminal import print_warning, short_path
 
 MODEL = "model"
 
@@ -27,7 +27,7 @@ class CheckpointMetadata:
         """Reads the metadata of the checkpoint in `folder`, and verifies the files that it lists."""
         file = next(folder.glob(f"*/{files.TRAINER}"), None)
         if file is None:
-            raise Damaged(f"{folder} has no {files.TRAINER}")
+            raise CorruptCheckpoint(f"{folder} has no {files.TRAINER}")
         metadata = cls(file.parent, files.read_sealed(file))
         metadata.content["config"].setdefault("peft", {"method": "none"})
         for name, digest in metadata.content["files"].items():
@@ -48,10 +48,10 @@ class CheckpointMetadata:
         return self.content["state"]["step"]
 
 
-def try_read(folder: Path) -> CheckpointMetadata | Damaged:
+def try_read(folder: Path) -> CheckpointMetadata | CorruptCheckpoint:
     try:
         return CheckpointMetadata.read(folder)
-    except Damaged as error:
+    except CorruptCheckpoint as error:
         return error
 
 
@@ -86,5 +86,5 @@ def newest_first(folders: Collection[Path]) -> Iterator[CheckpointMetadata]:
             warn_skipped(folder, metadata)
 
 
-def warn_skipped(folder: Path, fault: Damaged) -> None:
-    print_problem(f"The checkpoint {short_path(folder)} is skipped: {fault}.", "Warning")
+def warn_skipped(folder: Path, fault: CorruptCheckpoint) -> None:
+    print_warning(f"The checkpoint {short_path(folder)} is skipped: {fault}.")

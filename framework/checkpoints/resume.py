@@ -7,7 +7,7 @@ from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.directory import CheckpointDirectory, checkpoints_in
-from framework.checkpoints.files import CheckpointFolder, Damaged
+from framework.checkpoints.files import CheckpointFolder, CorruptCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, try_read
 from framework.errors import UserError
 from framework.runs.folder import Identity, RunFolder
@@ -37,15 +37,15 @@ class Resume:
         found = list(dict.fromkeys([*found, *filter(None, [self.only])]))
         return sorted(found, key=lambda folder: (-folder.step, folder.is_emergency))
 
-    def records(self, site: str) -> Iterator[tuple[Path, CheckpointMetadata | Damaged]]:
+    def checkpoints(self, site: str) -> Iterator[tuple[Path, CheckpointMetadata | CorruptCheckpoint]]:
         """Yields each checkpoint of this run or its origin, newest first, with its metadata or its fault."""
         for folder in self._candidates(site):
             metadata = try_read(folder.path)
-            if isinstance(metadata, Damaged) or metadata.content["run_id"] in self.run_ids:
+            if isinstance(metadata, CorruptCheckpoint) or metadata.content["run_id"] in self.run_ids:
                 yield folder.path, metadata
 
 
-def asked_for(settings: TrainerSettings) -> Path | None:
+def resume_path(settings: TrainerSettings) -> Path | None:
     """Returns the path in `trainer.resume`, if it holds one."""
     return None if settings.resume in (None, "auto") else Path(settings.resume).expanduser().resolve()
 
@@ -54,7 +54,7 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity
     """Resolves `trainer.resume` for a run about to start. An earlier origin counts until the run has a checkpoint."""
     run_id = identity.id
     given = Path(identity.resumes) if identity.resumes and not folder.checkpoints() else folder.path
-    if (asked := asked_for(settings)) and str(asked) != identity.resumes:
+    if (asked := resume_path(settings)) and str(asked) != identity.resumes:
         given = asked
     required = asked is not None or given != folder.path
     origin, only, origin_id, known = RunFolder(given), None, run_id, {}
@@ -99,7 +99,7 @@ def _site_directories(
     return {"edge": CheckpointDirectory(home, tuple(on_edge)), "cloud": cloud, "local": both}
 
 
-def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> CheckpointDirectory:
+def cloud_directory(settings: TrainerSettings, folder: RunFolder) -> CheckpointDirectory:
     """Returns the directories of a cloud that has a command of its own. Each holds a folder for every edge's run.
 
     That command gets a new run folder each time, so it also looks in the run folders beside its own.
@@ -107,7 +107,7 @@ def cloud_folders(settings: TrainerSettings, folder: RunFolder) -> CheckpointDir
     chosen = [
         Path(base).expanduser().resolve() for base in (settings.cloud_checkpoint_dir, settings.checkpoint_dir) if base
     ]
-    asked = [RunFolder(path).checkpoint_root for path in filter(None, [asked_for(settings)])]
+    asked = [RunFolder(path).checkpoint_root for path in filter(None, [resume_path(settings)])]
     beside = folder.path.parent.glob(f"*/{folder.checkpoint_root.name}")
     bases = [*chosen, folder.checkpoint_root, *asked, *beside]
     return CheckpointDirectory(bases[0], tuple(bases[1:]))
@@ -122,7 +122,7 @@ def _read_given(given: Path) -> tuple[CheckpointFolder, dict[str, Any]]:
         )
     try:
         return folder, CheckpointMetadata.read(folder.path).content
-    except Damaged as error:
+    except CorruptCheckpoint as error:
         raise UserError(
             f"trainer.resume={given} is damaged: {error}. Name its run folder to get the one before."
         ) from None

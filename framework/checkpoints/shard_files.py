@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from framework.checkpoints import files
-from framework.checkpoints.files import Damaged
+from framework.checkpoints.files import CorruptCheckpoint
 from framework.model.spec.tensor_shard import TensorShard
 from framework.system import disk
 
@@ -48,10 +48,10 @@ class _ShardFile:
     content: dict[str, Any]
 
     @cached_property
-    def fault(self) -> Damaged | None:
+    def fault(self) -> CorruptCheckpoint | None:
         try:
             files.check_digest(self.file, self.content["sha256"])
-        except Damaged as error:
+        except CorruptCheckpoint as error:
             return error
         return None
 
@@ -64,19 +64,19 @@ class ShardReader:
 
     def __init__(self, folders: Iterable[Path], stamp: str) -> None:
         self._folders = list(dict.fromkeys(folders))
-        self._unreadable: list[Damaged] = []
+        self._unreadable: list[CorruptCheckpoint] = []
         self._tensor_shards: defaultdict[str, list[tuple[TensorShard, _ShardFile]]] = defaultdict(list)
         for file in (file for folder in self._folders for file in sorted(folder.rglob("rank-*.json"))):
             try:
                 source = _ShardFile(_tensor_file(file), files.read_sealed(file))
-            except Damaged as error:
+            except CorruptCheckpoint as error:
                 self._unreadable.append(error)
                 continue
             for name, axes in source.content["pieces"].items() if source.content["stamp"] == stamp else ():
                 self._tensor_shards[name].append((TensorShard.from_json(axes), source))
 
     def check(self, name: str, shard: TensorShard) -> dict[TensorShard, _ShardFile]:
-        """Returns the stored shards that cover `shard`, with their files. Raises `Damaged` if some are missing."""
+        """Returns the stored shards that cover `shard`, with their files. Raises if some are missing."""
         sources: dict[TensorShard, _ShardFile] = {}
         faults = []
         for stored, source in self._tensor_shards[name]:
@@ -87,7 +87,7 @@ class ShardReader:
                     sources[stored] = source
         boxes = (box for stored in sources for box, _ in shard.overlaps(stored))
         if sum(math.prod(side.stop - side.start for side in box) for box in boxes) < math.prod(shard.shape):
-            missing = Damaged(f"{name} is incomplete in {' or '.join(map(str, self._folders))}")
+            missing = CorruptCheckpoint(f"{name} is incomplete in {' or '.join(map(str, self._folders))}")
             raise [*faults, *self._unreadable, missing][0]
         return sources
 
@@ -109,7 +109,7 @@ class ShardReader:
         return state
 
 
-def on_host(states: Mapping[str, State], reuse: Mapping[str, State]) -> dict[str, State]:
+def copy_to_host(states: Mapping[str, State], reuse: Mapping[str, State]) -> dict[str, State]:
     """Copies states to host memory, safe from the next update. It overwrites the buffers of `reuse`, an older copy."""
 
     def copied(value: Any, old: Any) -> Any:

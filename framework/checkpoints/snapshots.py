@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from framework.checkpoints.shard_files import State, on_host
+from framework.checkpoints.shard_files import State, copy_to_host
 
 
 class Snapshots:
@@ -21,7 +21,7 @@ class Snapshots:
     def take(self, step: int, states: Mapping[str, State]) -> None:
         with self._lock:
             oldest = self._steps.pop(min(self._steps)) if len(self._steps) == 2 else {}
-            self._steps[step] = on_host(states, reuse=oldest)
+            self._steps[step] = copy_to_host(states, reuse=oldest)
 
     @contextmanager
     def changing(self, step: int, states: Callable[[], dict[str, State]]) -> Iterator[None]:

@@ -19,7 +19,7 @@ from framework.layout.balance import place
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
 from framework.reports.tables import table
 from framework.settings import NoPeft
-from framework.system.terminal import console, print_problem, printable
+from framework.system.terminal import console, print_warning, printable
 
 COLUMNS = {
     "probe": "text, by a learned probe",
@@ -69,7 +69,7 @@ def main(arguments: Sequence[str]) -> int:
     say(printable(f"Model  {model.name}"))
     say(f"Text   {truth.counted.sum():,} tokens, without the prefix that all samples share")
     if options.practice_tokens < (enough := 16 * model.architecture.hidden_size):
-        print_problem(f"The probes will understate the leakage. Give --practice-tokens {enough} or more.", "Warning")
+        print_warning(f"The probes will understate the leakage. Give --practice-tokens {enough} or more.")
     guesses = {}
     with single_rank_group():
         for cut in cuts:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from framework.reports.comparison import Comparison
-from framework.reports.tracking import Tracking
+from framework.reports.tracking import WandbSettings
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.wandb:
         entity, _, project = options.wandb.rpartition("/")
         try:
-            tracking = Tracking(
+            tracking = WandbSettings(
                 project, entity or None, None, "comparison", [], "auto", compare_sweeps=True, samples=False
             )
         except ValueError as error:

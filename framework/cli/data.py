@@ -14,7 +14,7 @@ from framework.data.sources import find_sources
 from framework.errors import UserError
 from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
-from framework.system.terminal import console, print_problem, printable
+from framework.system.terminal import console, print_warning, printable
 
 _BINS, _BAR = 10, 40
 
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError(f"This run has no {SPLIT_NAMES[options.part]} data. Set data.{options.part}_path.")
 
     for warning in dataset.warnings():
-        print_problem(warning, "Note")
+        print_warning(warning, "Note")
     if options.json:
         for tokens, mask in itertools.islice(samples, options.samples):
             print(json.dumps({"input_ids": tokens.tolist(), "mask": mask.astype(int).tolist()}))

@@ -15,19 +15,19 @@ import torch
 from framework.cli.overrides import parser_with_overrides, settings_from
 from framework.distributed.precision import Precision
 from framework.launch.checks import check_device
-from framework.launch.children import start_fork_server
 from framework.launch.collectives import try_collectives
+from framework.launch.fork_server import start_fork_server
 from framework.model.hf.source import find_model
 from framework.model.ops.kernels import FAST, REFERENCE, Kernels
 from framework.model.ops.selection import CHECK_TOKENS, Comparison, Status, compare, operations_of
-from framework.model.ops.trials import TRIALS, Inputs
+from framework.model.ops.trials import TRIALS, TrialInputs
 from framework.model.spec.architecture import Architecture
 from framework.pipeline.peak_flops import fastest, peak_flops
 from framework.reports.tables import amount, table
 from framework.runs import exit_codes
 from framework.settings import Settings
 from framework.system.devices import gpu_bytes, is_gpu_with_bf16
-from framework.system.terminal import console, print_problem, printable
+from framework.system.terminal import console, print_error, printable
 
 _PACKAGES = "horseshoe", "torch", "triton", "megatron-core", "transformers"
 _DEFAULTS = ["trainer.timeout_s=90"]
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     wrong = [f"the fast {each.operation}" for each in comparisons if each.status is Status.MISMATCH]
     wrong += _show_collectives(devices * 2 if len(devices) == 1 else devices, settings.trainer.timeout_s)
     if wrong:
-        print_problem(f"Wrong results came from {', '.join(wrong)}. A run replaces such a kernel, but no collective.")
+        print_error(f"Wrong results came from {', '.join(wrong)}. A run replaces such a kernel, but no collective.")
         return exit_codes.FAILED
     say("\nEverything that can run here is right.")
     return exit_codes.FINISHED
@@ -81,7 +81,7 @@ def _show_kernels(model: Architecture, settings: Settings, device: torch.device)
         torch.cuda.set_device(device)
     say, precision = console().print, Precision(settings.precision.resolved(is_gpu_with_bf16(device)))
     tokens = CHECK_TOKENS[device.type]
-    inputs = Inputs(model, settings.parallelism.tp, tokens, precision.dtype, precision.param_dtype, device)
+    inputs = TrialInputs(model, settings.parallelism.tp, tokens, precision.dtype, precision.param_dtype, device)
     peak = amount(peak_flops(device, precision.dtype), "FLOP/s")
     say(f"\nKernels on {device} in {precision.settings.name}, whose products reach {peak}.")
     say(f"Times are forward and backward, for {tokens:,} tokens of width {model.hidden_size:,}.\n", style="dim")
@@ -100,7 +100,7 @@ def _show_kernels(model: Architecture, settings: Settings, device: torch.device)
     return comparisons
 
 
-def _row(comparison: Comparison, inputs: Inputs) -> list[str]:
+def _row(comparison: Comparison, inputs: TrialInputs) -> list[str]:
     def milliseconds(kernels: Kernels) -> float:
         implementation, trials = getattr(kernels, comparison.operation), TRIALS[comparison.operation](inputs)
         return 1e3 * sum(fastest(lambda trial: trial(implementation)[-1].flatten(), trial) for trial in trials)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework.checkpoints.files import TRAINER, Damaged
+from framework.checkpoints.files import TRAINER, CorruptCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, checkpoints_at, newest_first, warn_skipped
 from framework.components import checked
 from framework.errors import UserError
@@ -75,11 +75,11 @@ def _newest_complete(folders: Sequence[Path]) -> tuple[CheckpointMetadata, Model
         try:
             for name, shard in _unsharded(source):
                 reader.check(name, shard)
-        except Damaged as error:
+        except CorruptCheckpoint as error:
             warn_skipped(metadata.folder.parent, error)
         else:
             return metadata, source, reader
-    raise UserError("There is no whole checkpoint. If the cloud's part lies elsewhere, name that too.")
+    raise UserError("There is no complete checkpoint. If the cloud's shards lie elsewhere, name that too.")
 
 
 def _source(metadata: CheckpointMetadata) -> ModelSource:
@@ -110,4 +110,4 @@ def _frozen_weights(metadata: CheckpointMetadata, moved: str | None) -> "Initial
 
 def _unsharded(source: ModelSource) -> Iterator[tuple[str, TensorShard]]:
     for name in source.param_index.trained:
-        yield name, TensorShard.whole(source.param_index[name].shape)
+        yield name, TensorShard.full(source.param_index[name].shape)

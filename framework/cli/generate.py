@@ -72,7 +72,7 @@ def main(arguments: Sequence[str]) -> int:
 def _config(checkpoint: Path, overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:
     """The config of a run with the checkpoint's model and the command line's layout, and none of the run's data."""
     if (record := next(newest_first(checkpoints_at(checkpoint)), None)) is None:
-        raise UserError(f"{checkpoint} has no whole checkpoint.")
+        raise UserError(f"{checkpoint} has no complete checkpoint.")
     saved, config = record.content["config"], resolve(compose(overrides, config_dir))
     model = copy.deepcopy(saved["model"])
     if any(word.startswith("model.path=") for word in overrides):

@@ -109,7 +109,7 @@ def _rates(options: argparse.Namespace, settings: Settings, placement: Placement
 def _show(predicted: Forecast, rates: Sequence[Rates]) -> None:
     say, ranks, simulation = console().print, range(len(rates)), predicted.simulation
     columns = {
-        "state": [amount(footprint.state_bytes(), "B") for footprint in predicted.footprints],
+        "state": [amount(estimate.state_bytes(), "B") for estimate in predicted.estimates],
         "activations": [amount(predicted.activation_bytes(rank), "B") for rank in ranks],
         "FLOP/s": [amount(rate.flops, " ").strip() for rate in rates],
         "idle": [f"{simulation.idle_share(rank):.0%}" for rank in ranks],

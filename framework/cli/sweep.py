@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from framework.components import build, checked
 from framework.errors import UserError
 from framework.reports.comparison import Comparison
-from framework.reports.tracking import Tracking
+from framework.reports.tracking import WandbSettings
 from framework.runs import exit_codes
 from framework.runs.folder import Identity
 from framework.settings import LinkSettings
@@ -72,11 +72,11 @@ def _dismiss_clouds(comparison: Comparison) -> None:
             dismiss_cloud(checked(LinkSettings, link, "link"))
 
 
-def _tracking(comparison: Comparison, sweep: str) -> Tracking | None:
+def _tracking(comparison: Comparison, sweep: str) -> WandbSettings | None:
     """Returns the W&B settings for the sweep's summary run, which goes to the jobs' project and group."""
     for run in comparison.runs:
         try:
-            tracking = build(Tracking, run.config["callbacks"]["wandb"], "callbacks.wandb")
+            tracking = build(WandbSettings, run.config["callbacks"]["wandb"], "callbacks.wandb")
         except (KeyError, UserError):
             continue
         named = replace(tracking, name=f"comparison of {sweep}", group=tracking.group or sweep)

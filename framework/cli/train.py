@@ -27,7 +27,7 @@ from framework.launch.launcher_group import under_torchrun
 from framework.launch.run import find_launcher_group, launch
 from framework.runs import exit_codes
 from framework.runs.folder import Identity, RunFolder
-from framework.system.terminal import console, print_problem, printable, short_path
+from framework.system.terminal import console, print_error, print_warning, printable, short_path
 
 _PROGRAM = Path(sys.argv[0]).resolve()
 
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
         if stopped.summary["status"] == "finished" and not stopped.in_sweep:
             return exit_codes.FINISHED
         if launchers.is_leader:
-            print_problem(f"{stopped} To resume:\n  {_resume_command(arguments, stopped)}", "Stopped")
+            print_warning(f"{stopped} To resume:\n  {_resume_command(arguments, stopped)}", "Stopped")
         return exit_codes.STOPPED
     finally:
         launchers.leave()
@@ -72,7 +72,7 @@ def _run_hydra(arguments: Sequence[str]) -> int:
         except Exception as error:
             if not sweeps:
                 raise
-            print_problem(error)  # A job raised, or a launcher plugin lost it. The others still get compared.
+            print_error(error)  # A job raised, or a launcher plugin lost it. The others still get compared.
             code = exit_codes.FAILED
     return (finish_sweep(sweeps[0]) or code) if sweeps and find_launcher_group().is_leader else code
 
@@ -104,7 +104,7 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
             raise
         return report_error(error, aloud=launchers.prints_errors), None
     if summary["reason"] and launchers.prints_errors:
-        print_problem(summary["reason"], "Stopped")
+        print_warning(summary["reason"], "Stopped")
     return exit_codes.of_status(summary["status"]), summary["final"].get("val/loss")
 
 

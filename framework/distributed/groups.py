@@ -10,7 +10,7 @@ from framework.layout.placement import Placement
 
 
 @dataclass(frozen=True)
-class Groups:
+class ProcessGroups:
     """A rank's process groups. An axis that is not in use gets `alone`, the group of this rank only."""
 
     alone: ProcessGroup
@@ -23,7 +23,7 @@ class Groups:
     """The two ranks with the embedding and a head that is tied to it."""
 
     @classmethod
-    def create(cls, placement: Placement, site: Site) -> "Groups":
+    def create(cls, placement: Placement, site: Site) -> "ProcessGroups":
         """Creates the groups. All ranks of the site must call it."""
         blocks = [block for block in placement.grid.blocks if block.first in site.ranks]
         alone = [site.device_group([rank]) for rank in site.ranks][site.ranks.index(site.rank)]

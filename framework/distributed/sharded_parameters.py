@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from framework.distributed.groups import Groups
+from framework.distributed.groups import ProcessGroups
 from framework.distributed.precision import Precision
 from framework.distributed.site import Site
-from framework.distributed.zero import Sharding
+from framework.distributed.zero import ZeroSharding
 from framework.layout.placement import Placement
 from framework.model.hf.weights import Initializer
 from framework.model.nn.grouped_mlp import stacked_gradient
@@ -30,7 +30,7 @@ _LOADING_THREADS = 8
 class ShardedParameter:
     """One rank's shard of one parameter."""
 
-    weight: ParameterSpec
+    spec: ParameterSpec
     shard: TensorShard
     parameter: nn.Parameter
     """The model's parameter. Under ZeRO it is a `DTensor`, in fp32 if it trains. Its gradient is always in fp32."""
@@ -61,12 +61,18 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
     """A rank's parameter shards by global name. Creating it allocates the model's weights, uninitialized."""
 
     def __init__(
-        self, model: RankModel, placement: Placement, site: Site, groups: Groups, precision: Precision, zero_stage: int
+        self,
+        model: RankModel,
+        placement: Placement,
+        site: Site,
+        groups: ProcessGroups,
+        precision: Precision,
+        zero_stage: int,
     ) -> None:
         self._model, self._groups, self._device = model, groups, site.device
         owners = list(model.owners())
         dtypes = {module: precision.communication_dtype(model.classes_of(name, module)) for name, module, _ in owners}
-        self.sharding = Sharding(model, dtypes, precision.param_dtype, zero_stage, groups.shards, site.device)
+        self.sharding = ZeroSharding(model, dtypes, precision.param_dtype, zero_stage, groups.shards, site.device)
         model.to_empty(device=site.device)
         self._stacks = model.stacks if groups.shards.size() == 1 else []
         for stack in self._stacks:
@@ -82,7 +88,7 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
             dtype = precision.param_dtype if weight.learns else value.dtype
             counted = site.rank in placement.owners(name)
             self._params[name] = ShardedParameter(weight, shard, parameter, dtype, master, dtypes[module], counted)
-        self.trained = {name: param for name, param in self.items() if param.weight.learns}
+        self.trained = {name: param for name, param in self.items() if param.spec.learns}
 
     def __getitem__(self, name: str) -> ShardedParameter:
         return self._params[name]
@@ -96,7 +102,7 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
     def initialize(self, initial: Initializer, frozen_only: bool) -> None:
         def fill(name: str) -> None:
             param = self[name]
-            param.shard.fill(param.master.detach(), {TensorShard.whole(param.weight.shape): initial(name)})
+            param.shard.fill(param.master.detach(), {TensorShard.full(param.spec.shape): initial(name)})
 
         names = [name for name in self if not (frozen_only and name in self.trained)]
         with ThreadPoolExecutor(_LOADING_THREADS) as threads:
@@ -124,9 +130,9 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
             gradient = _local(gradient_of(param.parameter))
             if not param.keeps_gradient:
                 param.parameter.grad = None
-            duplicated = groups.tp.size() > 1 and param.weight.split is None
-            partial = self._model.sequence_parallel or param.weight.partial
-            if duplicated and partial and param.weight.learns == "backprop":
+            duplicated = groups.tp.size() > 1 and param.spec.split is None
+            partial = self._model.sequence_parallel or param.spec.partial
+            if duplicated and partial and param.spec.learns == "backprop":
                 _all_reduce(gradient, groups.tp, gradient.dtype)  # Each rank has seen its own tokens or heads only.
             _all_reduce(gradient, groups.copies, param.communication_dtype)
             if duplicated:  # Two groups of replicas need not round a sum alike, and duplicates must not drift.
@@ -140,7 +146,7 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
         """Refreshes the model's low-precision weights. Call it whenever the master weights have changed."""
         if lower := [param for param in self.trained.values() if param.parameter.dtype != param.master.dtype]:
             torch._foreach_copy_([param.parameter for param in lower], [param.master for param in lower])
-        self._model.runtime.copies.outdate()
+        self._model.runtime.copies.invalidate()
 
 
 def _local(tensor: Tensor) -> Tensor:

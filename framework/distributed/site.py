@@ -41,16 +41,16 @@ class Site:
         dist.init_process_group(
             "gloo", store=store, rank=ranks.index(rank), world_size=len(ranks), timeout=self._timeout
         )
-        self._commands = self.host_group(ranks, patient=True)  # The leader may take its time between two commands.
+        self._commands = self.host_group(ranks, no_timeout=True)  # The leader may take its time between two commands.
         self._replies = self.host_group(ranks)
 
     @property
     def root(self) -> int:
         return self.ranks[0]
 
-    def host_group(self, members: Sequence[int], *, patient: bool = False) -> dist.ProcessGroup:
-        """Creates a gloo group for CPU tensors. A `patient` one never times out."""
-        timeout = _FOREVER if patient else self._timeout
+    def host_group(self, members: Sequence[int], *, no_timeout: bool = False) -> dist.ProcessGroup:
+        """Creates a gloo group for CPU tensors. A `no_timeout` one never times out."""
+        timeout = _FOREVER if no_timeout else self._timeout
         return dist.new_group([self.ranks.index(member) for member in members], timeout, "gloo")
 
     def device_group(self, members: Sequence[int]) -> dist.ProcessGroup:
@@ -65,24 +65,18 @@ class Site:
                 post(dist.isend if side == sender else dist.irecv, warm_up, group).wait()
         return group
 
-    def least(self, numbers: Sequence[float]) -> list[float]:
+    def all_reduce_min(self, numbers: Sequence[float]) -> list[float]:
         """All-reduces `numbers` to their elementwise minimum over the site."""
         dist.all_reduce(lowest := torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.MIN, self._replies)
         return lowest.tolist()
 
-    def announce(self, command: Frame) -> None:
+    def broadcast_command(self, command: Frame) -> None:
         """Sends a command from the root to all other ranks, which `listen` for it."""
         for peer in range(1, len(self.ranks)):
             send_frame(command, self._commands, peer)
 
-    def listen(self) -> Frame:
+    def receive_command(self) -> Frame:
         return receive_frame(self._commands, peer=0)
-
-    def gather(self, numbers: Tensor) -> list[list[float]]:
-        """Gathers each rank's vector at the root. The other ranks get an empty list."""
-        rows = [torch.empty_like(numbers) for _ in self.ranks] if self.rank == self.root else None
-        dist.gather(numbers, rows, group=self._replies, group_dst=0)
-        return [row.tolist() for row in rows or ()]
 
     def fetch(self, frame: Frame, sender: int) -> Frame:
         """Sends the `frame` of `sender` to the root, which returns it. Every other rank gets its own back."""
@@ -92,10 +86,10 @@ class Site:
             return receive_frame(self._replies, self.ranks.index(sender))
         return frame
 
-    def collect(self, rows: Sequence[Any]) -> Frame:
-        """Gathers the `rows` of all ranks into one report at the root."""
-        frames = [self.fetch(Frame("report", {"rows": list(rows)}), rank) for rank in self.ranks]
-        return Frame("report", {"rows": [row for frame in frames for row in frame.fields["rows"]]})
+    def gather_rows(self, rows: Sequence[Any]) -> list[Any]:
+        """Returns, at the root, the `rows` of all ranks in order. They are plain JSON."""
+        frames = [self.fetch(Frame("rows", {"rows": list(rows)}), rank) for rank in self.ranks]
+        return [row for frame in frames for row in frame.fields["rows"]]
 
     def barrier(self) -> None:
         dist.barrier(self._replies)

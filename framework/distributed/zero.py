@@ -17,7 +17,7 @@ from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.system.compat import fsdp_param_groups, reduce_scatter_single
 
 
-class Sharding:
+class ZeroSharding:
     """Shards a model with FSDP2, and decides when its gradients are reduce-scattered.
 
     Each module with a weight is an FSDP2 unit, so that each can have its own communication dtype. The experts of a

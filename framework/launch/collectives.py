@@ -14,7 +14,7 @@ from torch import Tensor
 
 from framework.distributed.site import Site, share_gpu
 from framework.errors import HorseshoeError
-from framework.launch.children import start_fork_server
+from framework.launch.fork_server import start_fork_server
 from framework.launch.process import bind_device
 from framework.launch.rendezvous import LocalRendezvous
 from framework.protocol.job import DeviceAssignment

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from framework.errors import UserError
 from framework.launch.watchdog import Cause, Failure
 from framework.layout.grid import Grid
-from framework.protocol.job import REGROWING, RankJob
+from framework.protocol.job import RankJob
 from framework.schedules import Topology
 from framework.settings import ParallelismSettings
 
@@ -51,9 +51,9 @@ class ElasticReplicas:
             raise UserError(f"The cloud has {replicas} replicas, but parallelism.dp={self.full.dp} here.")
         self.lost_replicas, self._since = self.full.dp - replicas, math.inf
 
-    def stop_reason(self) -> str | None:
+    def should_regrow(self) -> bool:
         wait_s = self.full.regrow_after_s
-        return REGROWING if self.lost_replicas and wait_s and time.monotonic() - self._since >= wait_s else None
+        return bool(self.lost_replicas and wait_s and time.monotonic() - self._since >= wait_s)
 
     def regrow(self) -> None:
         self.lost_replicas, self.lost_devices = 0, set()

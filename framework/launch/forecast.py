@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from framework.layout.memory import Demand, Footprint, logit_rows, size_microbatches
+from framework.layout.memory import MemoryDemand, MemoryEstimate, logit_rows, size_microbatches
 from framework.layout.placement import Placement, Workload
 from framework.link.codecs import token_bytes
 from framework.schedules import Costs, Order, Schedule
@@ -38,10 +38,10 @@ class Forecast:
     microbatches: int
     microbatch_tokens: float
     simulation: Simulation
-    footprints: Sequence[Footprint]
+    estimates: Sequence[MemoryEstimate]
 
     def activation_bytes(self, rank: int) -> float:
-        return self.footprints[rank].token_bytes(self.simulation.order[rank]) * self.microbatch_tokens
+        return self.estimates[rank].token_bytes(self.simulation.order[rank]) * self.microbatch_tokens
 
     @property
     def step_tokens(self) -> float:
@@ -72,8 +72,8 @@ def forecast(
     """
     parallelism, topology, samples = settings.parallelism, placement.topology, settings.trainer.batch_size
     step_tokens, width = samples * workload.sample_tokens, placement.architecture.hidden_size
-    footprints = [
-        Footprint(placement, rank, parallelism, settings.precision.resolved(rate.has_bf16))
+    estimates = [
+        MemoryEstimate(placement, rank, parallelism, settings.precision.resolved(rate.has_bf16))
         for rank, rate in enumerate(rates)
     ]
     frame_tokens = settings.link.max_frame_mb * 1e6 / token_bytes(settings, width) if topology.has_link else None
@@ -84,14 +84,14 @@ def forecast(
     def order(microbatches: int) -> Order:
         return topology.pruned(schedule.order(microbatches, costs(microbatches)))
 
-    def demand(rank: int, order: Order) -> Demand:
-        rate, footprint = rates[rank], footprints[rank]
-        gpu_bytes, token_cost = rate.memory_bytes * rate.is_gpu, footprint.token_bytes(order[rank])
+    def demand(rank: int, order: Order) -> MemoryDemand:
+        rate, estimate = rates[rank], estimates[rank]
+        gpu_bytes, token_cost = rate.memory_bytes * rate.is_gpu, estimate.token_bytes(order[rank])
         rows = logit_rows(placement.architecture.vocab_size, placement.grid.blocks[rank].tp, gpu_bytes)
-        fixed = footprint.state_bytes() + footprint.workspace_bytes(rows)
-        return Demand(str(rank), rate.is_gpu, rate.memory_bytes, fixed, token_cost, frame_tokens)
+        fixed = estimate.state_bytes() + estimate.workspace_bytes(rows)
+        return MemoryDemand(str(rank), rate.is_gpu, rate.memory_bytes, fixed, token_cost, frame_tokens)
 
-    def demands(order: Order) -> list[Demand]:
+    def demands(order: Order) -> list[MemoryDemand]:
         return [demand(rank, order) for rank in range(topology.ranks)]
 
     if (most := parallelism.microbatch_tokens) == "auto":
@@ -100,7 +100,7 @@ def forecast(
     microbatches = count_microbatches(parallelism, schedule, samples, step_tokens, most)
     check(planned := order(microbatches), topology, microbatches)
     simulation, tokens = simulate(planned, topology, costs(microbatches)), step_tokens / microbatches
-    return Forecast(settings, placement, microbatches, tokens / placement.grid.replicas, simulation, footprints)
+    return Forecast(settings, placement, microbatches, tokens / placement.grid.replicas, simulation, estimates)
 
 
 def _costs(
@@ -109,7 +109,7 @@ def _costs(
     """Returns the seconds that each action takes for one microbatch per replica, with `tokens` in all of them."""
     grid, link = placement.grid, settings.link
     seconds = [tokens / grid.replicas / rates[rank].flops for rank in placement.topology.stage_ranks]
-    costs = placement.shared_flops(workload).times(seconds)
+    costs = placement.flops_per_rank(workload).times(seconds)
     tensor_bits = 8 * tokens * token_bytes(settings, placement.architecture.hidden_size)
     updates = (
         placement.parameters(rank, trained=True) / (block.tp * block.shards) / rates[rank].memory_bytes_per_second

@@ -10,15 +10,15 @@ from typing import Any
 from framework.checkpoints.changes import changes
 from framework.checkpoints.directory import CheckpointDirectory
 from framework.checkpoints.metadata import CheckpointMetadata
-from framework.checkpoints.resume import Resume, asked_for, cloud_folders, find_resume
+from framework.checkpoints.resume import Resume, cloud_directory, find_resume, resume_path
 from framework.data.dataset import Dataset, load_dataset
 from framework.data.masks import Renderer
 from framework.errors import UserError
 from framework.launch.checks import Checked, check_settings, check_with_torch, checked_weight_files
-from framework.launch.children import start_fork_server
 from framework.launch.config import read_settings
 from framework.launch.device_assignment import assign_devices, find_machines
 from framework.launch.elastic import fit_world
+from framework.launch.fork_server import start_fork_server
 from framework.launch.launcher_group import LauncherGroup
 from framework.layout.balance import place
 from framework.layout.grid import check_world
@@ -145,8 +145,8 @@ def _find_resume_point(all_settings: Settings, folder: RunFolder, identity: Iden
     if all_settings.link.site == "cloud":  # The edge decides what resumes, so a cloud may always have its folder back.
         if folder.has_run and flatten(folder.config()).get("link.site") != "cloud":
             raise folder.taken()
-        return identity, Resume({"cloud": cloud_folders(settings, folder)})
-    asked = asked_for(settings)
+        return identity, Resume({"cloud": cloud_directory(settings, folder)})
+    asked = resume_path(settings)
     if not folder.has_run:
         identity = replace(identity, resumes=str(asked) if asked else None)
         return identity, find_resume(settings, folder, identity)
@@ -164,7 +164,7 @@ def _find_resume_point(all_settings: Settings, folder: RunFolder, identity: Iden
 
 def check_resume(job: Job, in_place: bool) -> None:
     """Checks the job against the newest readable checkpoint's metadata. The ranks check its tensors."""
-    candidates = [record for _, record in job.resume.records(job.ranks.placement.grid.site(0))]
+    candidates = [record for _, record in job.resume.checkpoints(job.ranks.placement.grid.site(0))]
     if newest := next((record for record in candidates if isinstance(record, CheckpointMetadata)), None):
         changes(newest.content, job.terms)
         home = RunFolder(Path(newest.content["run_folder"]))
@@ -181,7 +181,7 @@ def check_resume(job: Job, in_place: bool) -> None:
             )
     elif job.resume.required or (in_place and job.folder.checkpoints()):
         reasons = "".join(f"\n  {fault}" for fault in candidates)
-        raise UserError(f"trainer.resume={job.settings.trainer.resume} has no whole checkpoint.{reasons}")
+        raise UserError(f"trainer.resume={job.settings.trainer.resume} has no complete checkpoint.{reasons}")
     elif in_place and job.folder.furthest_step() > 0 and not job.folder.has_config(job.config):
         raise UserError(
             f"{job.folder.path} holds a run with other settings, and no checkpoint to resume from. Choose another "

@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from framework import errors, link
-from framework.launch.watchdog import Cause, Failure, Watchdog
-from framework.protocol.job import DeviceAssignment, RankJob
+from framework.launch.watchdog import Cause, Failure, Stop, Watchdog
+from framework.protocol.job import DeviceAssignment, Interruption, RankJob
 from framework.trainer.callback import Callback, build_callbacks
 from framework.trainer.job import Job
 
@@ -82,8 +82,8 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
     if rank.gateway and job.sites_are_separate:
         watchdog.on_stop = rank.gateway.wire.give_up_if_down
 
-    def interruption() -> str | None:
-        return watchdog.stop_reason
+    def interruption() -> Interruption | None:
+        return watchdog.interruption
 
     rank.meet(job, spec.rendezvous, interruption, watchdog.hello)
     if leader_job is None:
@@ -92,7 +92,9 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)
     with watchdog.unwinding():
-        Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.client.interruption)
+        stop = Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.client.interruption)
+    if stop:
+        watchdog.send(Stop(stop))
 
 
 def _classify_failure(rank: int, error: BaseException, sites_are_separate: bool) -> Failure:

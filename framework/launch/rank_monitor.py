@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 from framework.launch.process import RankSpec, run_rank
 from framework.launch.watchdog import SILENT, Abort, Failure, Heartbeat, Hello, Stop
+from framework.protocol.job import Interruption
 
 _MAX_POLL_GAP_S = 1.0
 """A longer gap between two polls means that the launcher was suspended, and its ranks with it."""
@@ -26,6 +27,7 @@ class RankMonitor:
         for connection in inherited:
             connection.close()
         self.failure: Failure | None = None
+        self.stopped_for: Interruption | None = None
         self.hellos: set[bool] = set()
         self.heartbeat = Heartbeat(None, None)
         self.silent_s = 0.0
@@ -48,6 +50,8 @@ class RankMonitor:
                     self.failure = self.failure or message
                 elif isinstance(message, Hello):
                     self.hellos.add(message.comes_back)
+                elif isinstance(message, Stop):
+                    self.stopped_for = message.interruption
                 elif message != self.heartbeat:
                     self.heartbeat, self._moved = message, self._polled
         if code and not self.failure:

@@ -12,7 +12,7 @@ import psutil
 import torch.distributed as dist
 
 from framework.link.certificates import Credentials, issue
-from framework.link.transport import Access, Dialer, Listener
+from framework.link.transport import Access, LinkClient, LinkServer
 from framework.link.wire import Wire
 
 _LOOPBACK = "127.0.0.1"
@@ -62,11 +62,11 @@ def _connect_link(store: dist.Store, wire: Wire, site: str, host: str, with_tls:
     """The cloud listens on a free port and puts its address and credentials in the store. The edge then dials it."""
     if site == "cloud":
         (edge, cloud), secret = issue(days=3650) if with_tls else (None, None), secrets.token_hex()
-        address = Listener(wire, Access(f"{host}:0", cloud, secret)).address
+        address = LinkServer(wire, Access(f"{host}:0", cloud, secret)).address
         store.set("invitation", json.dumps([address, edge and asdict(edge), secret]))
     else:
         address, credentials, secret = json.loads(store.get("invitation"))
-        Dialer(wire, Access(address, credentials and Credentials(**credentials), secret), secrets.token_hex())
+        LinkClient(wire, Access(address, credentials and Credentials(**credentials), secret), secrets.token_hex())
 
 
 def own_address(peer: str) -> str:

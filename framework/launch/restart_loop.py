@@ -7,12 +7,12 @@ from framework.errors import RunFailed, Stopped, UserError
 from framework.launch.elastic import ElasticReplicas
 from framework.launch.launcher_group import LauncherGroup
 from framework.launch.preparation import Preparation
-from framework.launch.signals import StopRequest, stop_reason
+from framework.launch.signals import StopRequest
 from framework.launch.supervisor import Supervisor
 from framework.launch.watchdog import Cause, Failure
-from framework.protocol.job import CLOUD_STOPPING, REGROWING, RankJob
+from framework.protocol.job import Interruption, RankJob
 from framework.runs.folder import rank_entry
-from framework.system.terminal import print_problem
+from framework.system.terminal import print_warning
 from framework.trainer.job import Job
 
 
@@ -35,12 +35,11 @@ class RestartLoop:
             ranks, failure = self._attempt()
             has_finished = (folder.summary() or {}).get("status") == "finished"
             if failure is None:
-                written = folder.summary() if launchers.is_leader else None
-                summary, stops = launchers.all_gather([written, launchers.notices("stop")])[0]
-                signals = [reason for reason in stops if reason != REGROWING]
-                if signals or summary["reason"] == CLOUD_STOPPING:
-                    raise Stopped([*signals, CLOUD_STOPPING][0], summary)
-                if summary["reason"] != REGROWING:
+                summary = launchers.all_gather(folder.summary() if launchers.is_leader else None)[0]
+                stops = self._interruptions("stop") + (obeyed := self._interruptions("stopped"))
+                if final := [stop for stop in stops if stop is not Interruption.REGROW]:
+                    raise Stopped(final[0].reason, summary)
+                if not obeyed:
                     return summary
                 self.replicas.regrow()
             elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
@@ -55,7 +54,7 @@ class RestartLoop:
                 failures_at_step[step := launchers.all_gather(folder.furthest_step())[0]] += 1
                 if failures_at_step[step] >= self.replicas.full.dp:  # The cloud has no replicas left to drop.
                     raise _error(failure, ranks)
-                print_problem(f"{failure.description} Being elastic, it may come back with fewer replicas.", "Warning")
+                print_warning(f"{failure.description} Being elastic, it may come back with fewer replicas.")
             elif not self._shrink(failure, ranks):
                 raise _error(failure, ranks)
 
@@ -64,9 +63,9 @@ class RestartLoop:
         stays, launchers = self.preparation.settings.link.stay, self.launchers
         while True:
             ranks, failure = self._attempt()
-            hellos, stops = launchers.all_gather([launchers.notices("hello"), launchers.notices("stop")])[0]
+            hellos, stops = launchers.all_gather(launchers.notices("hello"))[0], self._interruptions("stop")
             cause, has_more = failure and failure.cause, stays or any(hellos)
-            reasons = [reason for reason in stops if reason != REGROWING]
+            reasons = [stop.reason for stop in stops if stop is not Interruption.REGROW]
             if failure and cause == Cause.OUTAGE and not stays:
                 reasons.append(failure.description)
             if reasons:
@@ -82,7 +81,7 @@ class RestartLoop:
             elif not (hellos and has_more):  # What failed before any edge came would only fail again.
                 raise _error(failure, ranks)
             elif cause != Cause.RESHAPED:
-                print_problem(_error(failure, ranks), "Warning")
+                print_warning(_error(failure, ranks))
 
     def _attempt(self) -> tuple[RankJob, Failure | None]:
         preparation, launchers, replicas = self.preparation, self.launchers, self.replicas
@@ -98,7 +97,7 @@ class RestartLoop:
                 if launchers.is_leader:
                     preparation.folder.write_ranks(everyone)
 
-        failure = Supervisor(ranks, job, launchers, self._stop_reason).run(started)
+        failure = Supervisor(ranks, job, launchers, self._interruption).run(started)
         is_ours = failure and failure.cause in (Cause.FAULT, Cause.BAD_STATE, Cause.MISTAKE)
         if is_ours and launchers.is_leader and ranks.settings.link.site != "both":
             from framework.launch.shutdown_notices import notify_failure
@@ -106,13 +105,19 @@ class RestartLoop:
             notify_failure(ranks.settings.link, ranks.session)
         return ranks, failure
 
-    def _stop_reason(self) -> str | None:
-        return stop_reason(self.request.signal) or self.replicas.stop_reason()
+    def _interruption(self) -> Interruption | None:
+        if self.request.signal:
+            return Interruption(self.request.signal)
+        return Interruption.REGROW if self.replicas.should_regrow() else None
+
+    def _interruptions(self, topic: str) -> list[Interruption]:
+        """Those that were asked for (`stop`) or that the leader obeyed (`stopped`), as the first launcher saw them."""
+        return list(map(Interruption, self.launchers.all_gather(self.launchers.notices(topic))[0]))
 
     def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
         """Drops the failed replica if the run is elastic. Under torchrun, its agent does that."""
         if shrunk := not self.launchers.world_size and self.replicas.shrink(failure, ranks):
-            print_problem(f"{_error(failure, ranks)}\nContinuing with dp={self.replicas.settings.dp}.", "Warning")
+            print_warning(f"{_error(failure, ranks)}\nContinuing with dp={self.replicas.settings.dp}.")
         return shrunk
 
     def _write_summary(self, status: str, reason: str | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from framework.errors import HorseshoeError, PeerGone
 from framework.link.addresses import address_and_credentials
 from framework.link.gateway import Gateway
 from framework.link.handshake import greet
-from framework.link.transport import Access, Dialer, Listener
+from framework.link.transport import Access, LinkClient, LinkServer
 from framework.link.wire import Wire
 from framework.settings import LinkSettings
 
@@ -20,17 +20,17 @@ def notify_failure(settings: LinkSettings, session: str) -> None:
     with contextlib.suppress(HorseshoeError), contextlib.closing(wire):
         access = Access(*address_and_credentials(settings))
         if settings.site == "edge":
-            Dialer(wire, access, session, abandon=True)
+            LinkClient(wire, access, session, abandon=True)
             wire.wait_until_up(_BRIEF_S)
         else:
             wire.fail(PeerGone("This job is over."))
-            Listener(wire, access).has_told.wait(_BRIEF_S)
+            LinkServer(wire, access).has_told.wait(_BRIEF_S)
 
 
 def dismiss_cloud(settings: LinkSettings) -> None:
     """Tells a cloud that waits for the next job of a sweep that there is none."""
     wire = Wire(settings, _RESTART_S, _HELLO_BYTES)
     with contextlib.suppress(HorseshoeError), contextlib.closing(wire):
-        Dialer(wire, Access(*address_and_credentials(settings)), secrets.token_hex())
+        LinkClient(wire, Access(*address_and_credentials(settings)), secrets.token_hex())
         if wire.wait_until_up(_RESTART_S):
             greet(Gateway(wire, [], "cloud"), {"goodbye": True})

@@ -42,7 +42,3 @@ def handling_stops(handler: Callable[[int, Any], None] | signal.Handlers) -> Ite
     finally:
         for number, restored in previous.items():
             signal.signal(number, restored)
-
-
-def stop_reason(signal_name: str | None) -> str | None:
-    return signal_name and f"{signal_name} has come."

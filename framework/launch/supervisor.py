@@ -10,9 +10,8 @@ from framework.errors import RunFailed
 from framework.launch.launcher_group import LauncherGroup
 from framework.launch.process import RankSpec
 from framework.launch.rank_monitor import RankMonitor
-from framework.launch.signals import stop_reason
 from framework.launch.watchdog import ABSENT, GRACE_S, SILENT, STUCK, Abort, Cause, Failure, Stop
-from framework.protocol.job import RankJob
+from framework.protocol.job import Interruption, InterruptionCheck, RankJob
 from framework.trainer.job import Job
 
 _FROZEN_FRACTION = 0.7
@@ -26,9 +25,9 @@ class Supervisor:
     """Runs this launcher's ranks once. What concerns the whole job is posted as a notice to all launchers."""
 
     def __init__(
-        self, ranks: RankJob, job: Job | None, launchers: LauncherGroup, stop_reason: Callable[[], str | None]
+        self, ranks: RankJob, job: Job | None, launchers: LauncherGroup, interruption: InterruptionCheck
     ) -> None:
-        self._ranks, self._job, self._launchers, self._stop_reason = ranks, job, launchers, stop_reason
+        self._ranks, self._job, self._launchers, self._interruption = ranks, job, launchers, interruption
         self._timeout_s, self._first = ranks.settings.trainer.timeout_s, ranks.started[0]
         self._monitors: list[RankMonitor] = []
         self._posted: set[object] = set()
@@ -62,7 +61,7 @@ class Supervisor:
         while len(launchers.notices("ended")) < len(self._ranks.started):
             wait([monitor.process.sentinel for monitor in self._detect_dead_ranks()], timeout=0.1)
             if (stops := launchers.notices("stop")) and launchers.is_leader:
-                self._monitors[0].send(Stop(stops[0]))
+                self._monitors[0].send(Stop(Interruption(stops[0])))
             limit_s = min(_FROZEN_FRACTION * self._timeout_s, _STOPPING_SILENCE_S if stops else self._timeout_s)
             if (neighbor := launchers.silent_neighbor(limit_s)) is not None:
                 gone = f"is gone: its launcher sent no heartbeat for {limit_s:.3g} s."
@@ -79,13 +78,15 @@ class Supervisor:
                 monitor.kill_if_frozen(_FROZEN_FRACTION * self._timeout_s)
             for comes_back in monitor.hellos:
                 self._post_once("hello", comes_back)
+            if monitor.stopped_for:
+                self._post_once("stopped", monitor.stopped_for)
             if monitor.failure:
                 self._post_failure(monitor.failure)
             elif monitor not in running:
                 self._post_once("ended", monitor.rank)
-        signals = (stop_reason(monitor.heartbeat.signal) for monitor in self._monitors if monitor.heartbeat.signal)
-        if reason := self._stop_reason() or next(signals, None):
-            self._post_once("stop", reason)
+        signals = (Interruption(monitor.heartbeat.signal) for monitor in self._monitors if monitor.heartbeat.signal)
+        if stop := self._interruption() or next(signals, None):
+            self._post_once("stop", stop)
         return running
 
     def _find_root_cause(self) -> Failure:

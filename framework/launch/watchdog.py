@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import NoReturn
 
 from framework.errors import Terminated
-from framework.system.terminal import print_problem
+from framework.protocol.job import Interruption
+from framework.system.terminal import print_warning
 
 GRACE_S = 6.0
 """How long the leader gets to close its callbacks, after a failure."""
@@ -76,9 +77,9 @@ class Hello:
 
 @dataclass(frozen=True)
 class Stop:
-    """Tells the root of a site to finish the step, save and exit."""
+    """Tells the root of a site to finish the step, save and exit. The leader sends it back once it has."""
 
-    reason: str
+    interruption: Interruption
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Watchdog:
     """Sends a rank's heartbeats and obeys the launcher, on a thread that runs while the rank waits for a dead peer."""
 
     def __init__(self, pipe: Connection) -> None:
-        self.stop_reason: str | None = None
+        self.interruption: Interruption | None = None
         self.emergency_save: Callable[[], None] = lambda: None
         self.on_stop: Callable[[], None] = lambda: None
         self.communication_modules: Sequence[ModuleType] = ()
@@ -153,14 +154,14 @@ class Watchdog:
         threading.Thread(target=watch, name="device", daemon=True).start()
 
     def hello(self, comes_back: bool) -> None:
-        self._send(Hello(comes_back))
+        self.send(Hello(comes_back))
 
     def end(self, failure: Failure | None) -> NoReturn:
         """Exits the process. After a failure, it first waits for the launcher's `Abort`, and any emergency save."""
         sys.stdout.flush()
         sys.stderr.flush()
         if failure:
-            self._send(failure)
+            self.send(failure)
             self._aborted.wait()
         os._exit(int(failure is not None))  # Other threads may be blocked on peers that will never answer.
 
@@ -169,8 +170,8 @@ class Watchdog:
             while True:
                 self._send_heartbeat()
                 match self._pipe.recv() if self._pipe.poll(_HEARTBEAT_S) else None:
-                    case Stop(reason):
-                        self.stop_reason = reason
+                    case Stop(interruption):
+                        self.interruption = interruption
                         self.on_stop()
                     case Abort(emergency_save):
                         threading.Thread(target=self._abort, args=(emergency_save,), name="abort", daemon=True).start()
@@ -178,16 +179,16 @@ class Watchdog:
 
     def _send_heartbeat(self) -> None:
         stall = self._stall
-        self._send(Heartbeat(None if stall and stall.seconds > _STALLED_S else self._location(), self._signal))
+        self.send(Heartbeat(None if stall and stall.seconds > _STALLED_S else self._location(), self._signal))
         if stall and (failure := stall.tick()):
-            self._send(failure)
+            self.send(failure)
 
     def _abort(self, emergency_save: bool) -> None:
         try:
             if emergency_save:
                 self.emergency_save()
         except Exception as error:
-            print_problem(f"The emergency checkpoint failed, so the run will fall back: {error}", "Warning")
+            print_warning(f"The emergency checkpoint failed, so the run will fall back: {error}")
         finally:
             self._aborted.set()
             if self._unwinds:
@@ -195,7 +196,7 @@ class Watchdog:
                 time.sleep(GRACE_S)  # A collective that waits for a dead peer lets no signal through.
             os._exit(1)
 
-    def _send(self, message: Heartbeat | Hello | Failure) -> None:
+    def send(self, message: Heartbeat | Hello | Stop | Failure) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._pipe.send(message)
 

@@ -88,12 +88,12 @@ class Grid:
     def block(self, rank: int) -> Block:
         return self.blocks[self.position(rank).pp_rank]
 
-    def served(self, rank: int) -> range:
+    def replicas_of(self, rank: int) -> range:
         """Returns the replicas whose microbatches `rank` executes. Only an edge rank can have several."""
         count, dp_rank = self.replicas // self.block(rank).dp, self.position(rank).dp_rank
         return range(dp_rank * count, (dp_rank + 1) * count)
 
-    def server(self, pp_rank: int, replica: int) -> int:
+    def rank_for(self, pp_rank: int, replica: int) -> int:
         """Returns the first of the tensor-parallel ranks that execute `replica`: the inverse of `served`."""
         block = self.blocks[pp_rank]
         return block.rank(replica * block.dp // self.replicas)

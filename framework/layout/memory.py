@@ -39,7 +39,7 @@ def logit_rows(vocab_size: int, tp: int, gpu_bytes: float | None) -> int:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """Estimates the memory of each rank of one pipeline rank. The optimizer is assumed to be AdamW."""
 
     placement: Placement
@@ -68,9 +68,9 @@ class Footprint:
         held = peak_held(actions, *zip(*map(self._stage_bytes, self.placement.stages), strict=True))
         layers = range(param_index.architecture.num_layers)
         recomputed = self.parallelism.recompute or param_index.forward_only_layers > 0
-        largest_product = max(param_index.largest_product(layer, self._tp) for layer in layers)
+        largest_matmul = max(param_index.largest_matmul(layer, self._tp) for layer in layers)
         temporary = max(map(self._layer_bytes, layers)) * recomputed
-        temporary += 2 * largest_product * self.precision.product_bytes
+        temporary += 2 * largest_matmul * self.precision.product_bytes
         temporary += _TEMPORARY_STREAMS * self._stream_bytes()
         return held * grid.replicas / grid.blocks[self.pp_rank].dp + temporary
 
@@ -121,7 +121,7 @@ class Footprint:
         return kept * param_index.has_backward(part), deferred * self.precision.product_bytes
 
 
-class Demand(NamedTuple):
+class MemoryDemand(NamedTuple):
     """One rank's free memory, and the memory that it needs for steps of a given order."""
 
     memory: str
@@ -152,7 +152,7 @@ def size_microbatches(
     sample_tokens: float,
     longest: int,
     order: Callable[[int], Order],
-    demands: Callable[[Order], Sequence[Demand]],
+    demands: Callable[[Order], Sequence[MemoryDemand]],
 ) -> MicrobatchSize:
     """Finds the largest microbatches that fit a step of `samples`. Smaller ones are more, so more may be in flight."""
     step_tokens, tokens, microbatches = _HEAVY_STEP * samples * sample_tokens, _GPU_TOKENS, 0
@@ -168,7 +168,7 @@ def size_microbatches(
     return MicrobatchSize(tokens, fitting, in_flight(planned, schedule.topology) * max(1, spare))
 
 
-def _capacity(ranks: Sequence[Demand]) -> float:
+def _capacity(ranks: Sequence[MemoryDemand]) -> float:
     """Returns the tokens of the largest microbatch that fits on all ranks."""
     limits = [rank.frame_tokens for rank in ranks if rank.frame_tokens]
     for memory in {rank.memory for rank in ranks}:

@@ -38,14 +38,14 @@ class Placement:
     def stages(self) -> list[StageLayers]:
         return stage_layers(self.layers)
 
-    def parts(self, pp_rank: int) -> dict[int, StageLayers]:
+    def stages_of(self, pp_rank: int) -> dict[int, StageLayers]:
         return {stage: self.stages[stage] for stage in self.topology.stages_of(pp_rank)}
 
     def shard(self, parameter: str, rank: int) -> TensorShard:
         """Returns the shard that `rank`, one of its `holders`, has of the parameter with this global name."""
         block, position = self.grid.block(rank), self.grid.position(rank)
         shard = TensorShard.of(self.param_index[parameter], position.tp_rank, block.tp)
-        return shard.shard(position.dp_rank % block.shards, block.shards)
+        return shard.fsdp_shard(position.dp_rank % block.shards, block.shards)
 
     def holders(self, parameter: str) -> list[int]:
         """Lists all ranks that hold a shard of `parameter`."""
@@ -96,10 +96,10 @@ class Placement:
 
     def rank_flops(self, workload: Workload) -> list[float]:
         """Returns, for each pipeline rank, the FLOPs of one of its ranks for a token of every replica."""
-        stages = self.shared_flops(workload).per_stage()
+        stages = self.flops_per_rank(workload).per_stage()
         return [sum(stages[s] for s in self.topology.stages_of(rank)) for rank in range(self.topology.ranks)]
 
-    def shared_flops(self, workload: Workload) -> Costs:
+    def flops_per_rank(self, workload: Workload) -> Costs:
         """Returns `flops` for one rank. Tensor-parallel ranks divide them; an edge rank may serve several replicas."""
         blocks = (self.grid.blocks[pp_rank] for pp_rank in self.topology.stage_ranks)
         return self.flops(workload).times([self.grid.replicas / len(block.ranks) for block in blocks])

@@ -44,15 +44,15 @@ class Gateway:
             self._bytes_sent += len(data)
             self.wire.send(data)
 
-    def receive(self, lane: Lane = CONTROL_LANE, *, patient: bool = False) -> Frame:
-        """Returns the lane's next frame. Time while the link is down does not count, and `patient` never times out."""
+    def receive(self, lane: Lane = CONTROL_LANE, *, no_timeout: bool = False) -> Frame:
+        """Returns the lane's next frame. Time while the link is down does not count towards the timeout."""
         started = self.wire.uptime()
         while True:
             try:
                 item = self._inboxes[lane].get(timeout=0.2)
                 break
             except queue.Empty:
-                if not patient and self.wire.uptime() - started > self.wire.timeout_s:
+                if not no_timeout and self.wire.uptime() - started > self.wire.timeout_s:
                     raise LinkTimeout(
                         f"The {self.peer} sent nothing for {self.wire.timeout_s:g} s. If it is merely slow, raise "
                         "trainer.timeout_s."

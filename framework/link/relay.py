@@ -28,7 +28,7 @@ class Relay:
             with contextlib.suppress(RuntimeError):
                 try:
                     while True:
-                        send_frame(gateway.receive(lane, patient=True), inward, peer=1)
+                        send_frame(gateway.receive(lane, no_timeout=True), inward, peer=1)
                 except LinkError as error:
                     index = [isinstance(error, kind) for kind in _ERRORS].index(True)
                     send_frame(Frame(_END.kind, {"error": index, "message": str(error)}), inward, peer=1)

@@ -34,7 +34,7 @@ class Access:
     """A token that the edge must present."""
 
 
-class Dialer:
+class LinkClient:
     """The edge's gRPC client, which reconnects until the wire is closed.
 
     `session` lets the cloud recognize a returning edge. With `abandon`, it only reports that this session has failed.
@@ -42,7 +42,7 @@ class Dialer:
 
     def __init__(self, wire: Wire, access: Access, session: str, abandon: bool = False) -> None:
         self._wire, self._access, self._session, self._abandon = wire, access, session, abandon
-        self.obstacle = ""
+        self.last_error = ""
         """Why the latest connection attempt failed."""
         threading.Thread(target=self._keep_connecting, name="link-dialer", daemon=True).start()
 
@@ -63,7 +63,7 @@ class Dialer:
             time.sleep(_REDIAL_S)
 
     def _handle_rpc_error(self, code: grpc.StatusCode, details: str) -> None:
-        cloud, self.obstacle = f"The cloud at {self._access.address}", details[-200:]
+        cloud, self.last_error = f"The cloud at {self._access.address}", details[-200:]
         if code == grpc.StatusCode.PERMISSION_DENIED:
             self._wire.fail(Refused(f"{cloud} has turned this edge away: {details:.200}"))
         elif code == grpc.StatusCode.ABORTED and self._wire.down_s > self._wire.timeout_s / 2:
@@ -85,7 +85,7 @@ class Dialer:
         return grpc.secure_channel(self._access.address, grpc.ssl_channel_credentials(*pems), options)
 
 
-class Listener:
+class LinkServer:
     """The cloud's gRPC server. It serves only the first edge that joins, and a rejected client disturbs nothing."""
 
     def __init__(self, wire: Wire, access: Access) -> None:

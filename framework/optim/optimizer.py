@@ -54,7 +54,7 @@ class OptimizerWrapper:
         for local_lr, masters in self._local.items():
             directions: list[Any] = [master.grad for master in masters]
             torch._foreach_sub_([master.detach() for master in masters], directions, alpha=local_lr)
-        self.discard()
+        self.zero_grad()
 
     def state(self, weight: nn.Parameter) -> dict[str, Any]:
         return self._optimizer.state.get(weight, {})
@@ -65,7 +65,7 @@ class OptimizerWrapper:
         whole["state"] = {index: states[weight] for index, weight in enumerate(self._weights) if states[weight]}
         self._optimizer.load_state_dict(whole)
 
-    def discard(self) -> None:
+    def zero_grad(self) -> None:
         self._optimizer.zero_grad(set_to_none=True)
         for master in itertools.chain(*self._local.values()):
             master.grad = None

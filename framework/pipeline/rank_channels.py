@@ -28,9 +28,9 @@ def incoming_lanes(placement: Placement, ranks: range) -> list[Lane]:
 def _crossings(placement: Placement, ranks: range) -> Iterator[tuple[int, Lane, Lane]]:
     """Yields, for each incoming lane, its replica, the pipeline ranks that it joins, and the lane itself."""
     grid, topology = placement.grid, placement.topology
-    for replica, (sender, receiver) in itertools.product(range(grid.replicas), topology.neighbours()):
-        if topology.crosses_link(sender, receiver) and grid.server(receiver, replica) in ranks:
-            yield replica, (sender, receiver), (grid.server(sender, replica), grid.server(receiver, replica))
+    for replica, (sender, receiver) in itertools.product(range(grid.replicas), topology.neighbors()):
+        if topology.crosses_link(sender, receiver) and grid.rank_for(receiver, replica) in ranks:
+            yield replica, (sender, receiver), (grid.rank_for(sender, replica), grid.rank_for(receiver, replica))
 
 
 class RankChannels:
@@ -43,12 +43,12 @@ class RankChannels:
         dtype = link_encoding.dtype
         here = grid.position(site.rank)
         self.by_replica: dict[int, dict[Lane, Channel]] = {
-            replica: {(here.pp_rank, here.pp_rank): LocalChannel()} for replica in grid.served(site.rank)
+            replica: {(here.pp_rank, here.pp_rank): LocalChannel()} for replica in grid.replicas_of(site.rank)
         }
         """The channels of each replica that this rank serves, keyed by sending and receiving pipeline rank."""
         self._closers: list[Callable[[], None]] = [gateway.close] if gateway else []
 
-        for ends in topology.neighbours():
+        for ends in topology.neighbors():
             senders, receivers = (grid.blocks[pp_rank].ranks for pp_rank in ends)
             if senders[0] in site.ranks and receivers[0] in site.ranks:
                 for pair in zip(senders, receivers, strict=True):
@@ -73,7 +73,7 @@ class RankChannels:
 
     def _relay(self, lane: Lane, site: Site, gateway: Gateway | None) -> Endpoint | None:
         pair = site.root, lane[1]
-        inward, outward = site.host_group(pair), site.host_group(pair, patient=True)
+        inward, outward = site.host_group(pair), site.host_group(pair, no_timeout=True)
         if gateway:
             self._closers.append(Relay(gateway, lane, inward, outward).join)
         if site.rank != lane[1]:

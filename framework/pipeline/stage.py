@@ -35,7 +35,7 @@ class Round:
     def training(self) -> bool:
         return self.scale is not None
 
-    def part(self, start: int, stop: int) -> "Round":
+    def slice(self, start: int, stop: int) -> "Round":
         """Returns the round with only the microbatches from `start` to `stop`."""
         first, last = (sum(map(sum, self.lengths[:end])) for end in (start, stop))
         data = {name: tensor[first:last] for name, tensor in self.data.items()}
@@ -57,7 +57,7 @@ class Stage:
     def __init__(self, model: RankModel, number: int, round: Round, device: torch.device) -> None:
         self._model, self._number, self._round, self._device = model, number, round, device
         self._chunk = model.chunks[number].train(round.training)
-        self._has_backward = round.training and model.param_index.has_backward(self._chunk.part)
+        self._has_backward = round.training and model.param_index.has_backward(self._chunk.stage_layers)
         self._graphs: dict[int, _Graph] = {}
         self._deferred: dict[int, Deferred] = {}
         self.loss = torch.zeros((), dtype=torch.float64, device=device)
@@ -83,7 +83,7 @@ class Stage:
                 return None
 
     def _forward(self, number: int, hidden: Tensor | None) -> Tensor:
-        round = self._round.part(number, number + 1)
+        round = self._round.slice(number, number + 1)
         inputs = (
             to_device(round.data["tokens"], self._device)
             if hidden is None
@@ -94,7 +94,7 @@ class Stage:
         outputs, gradient = self._model(self._number, inputs, microbatch), None
         for (name, _), loss in microbatch.losses.items():
             self.auxiliary[name] += loss
-        if self._chunk.part.has_head:
+        if self._chunk.stage_layers.has_head:
             outputs, gradient = self._head(outputs, round.data["targets"], microbatch)
         if self._has_backward:
             self._graphs[number] = _Graph(inputs, outputs, gradient)
@@ -103,7 +103,7 @@ class Stage:
     def _head(self, hidden: Tensor, targets: Tensor, microbatch: Microbatch) -> tuple[Tensor, Tensor | None]:
         """Computes the losses. Returns the rows of `hidden` that have a target, and the gradient for those rows."""
         head, depths = self._chunk.output_layer, len(hidden) // microbatch.tokens - 1
-        ahead = torch.stack([microbatch.ahead(targets, depth, IGNORED) for depth in range(1 + depths)])
+        ahead = torch.stack([microbatch.shift_left(targets, depth, IGNORED) for depth in range(1 + depths)])
         supervised = ahead != IGNORED
         hidden = hidden.index_select(0, to_device(supervised.flatten().nonzero().flatten(), self._device))
         if microbatch.kv_cache:

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from framework.layout.memory import Demand
+from framework.layout.memory import MemoryDemand
 from framework.protocol.messages import Command, Query
 from framework.protocol.step_statistics import RankStatistics
 from framework.schedules.spans import Span
@@ -94,7 +94,7 @@ class MeasurePeakFlops(Query[Positive], kind="measure_peak_flops"):
 
 
 @dataclass(frozen=True)
-class GetMemoryDemand(Query[Demand], kind="get_memory_demand"):
+class GetMemoryDemand(Query[MemoryDemand], kind="get_memory_demand"):
     """Asks what memory each rank has, and what it would need for steps of this order."""
 
     order: list[str]

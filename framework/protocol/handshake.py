@@ -7,36 +7,37 @@ from typing import Any
 
 from framework.errors import Dismissed, Interrupted, Refused, Reshaped
 from framework.link.addresses import address_and_credentials
+from framework.link.frames import validated
 from framework.link.gateway import Gateway
 from framework.link.handshake import compare, greet
-from framework.link.transport import Access, Dialer, Listener
-from framework.protocol.job import RankJob
+from framework.link.transport import Access, LinkClient, LinkServer
+from framework.protocol.job import InterruptionCheck, RankJob
 from framework.settings import flatten
 from framework.system.terminal import console, printable
 
 _HINT_S, _HINT = 30.0, "If the cloud is up, check link.address, and that both sites or neither have link.certs."
 
 
-def connect_separate_sites(gateway: Gateway, job: RankJob, interruption: Callable[[], str | None]) -> None:
+def connect_separate_sites(gateway: Gateway, job: RankJob, interruption: InterruptionCheck) -> None:
     """Opens the link. The cloud listens for as long as it takes, and the edge dials for `trainer.timeout_s`."""
     wire, access, say = gateway.wire, Access(*address_and_credentials(job.settings.link)), console().print
     if job.settings.link.site == "cloud":
-        Listener(wire, access)
+        LinkServer(wire, access)
         dialer, waiting = None, f"Waiting for an edge on {access.address}"
     else:
-        dialer, waiting = Dialer(wire, access, job.session), f"Waiting for the cloud at {access.address}"
+        dialer, waiting = LinkClient(wire, access, job.session), f"Waiting for the cloud at {access.address}"
     say(printable(f"{waiting}, {'with mutual TLS' if access.credentials else 'in plain text'}."))
     deadline, hint_at = time.monotonic() + wire.timeout_s, time.monotonic() + _HINT_S
     while not wire.wait_until_up(0.2):
-        if reason := interruption():
-            raise Interrupted(reason)
+        if stop := interruption():
+            raise Interrupted(stop.reason)
         if dialer and time.monotonic() > hint_at:
-            say(printable(f"No answer yet ({dialer.obstacle}). {_HINT}"))
+            say(printable(f"No answer yet ({dialer.last_error}). {_HINT}"))
             hint_at = deadline + 1
         if dialer and time.monotonic() > deadline:
             raise Refused(
                 f"The cloud at {access.address} did not answer within trainer.timeout_s={wire.timeout_s:g} "
-                f"({dialer.obstacle}). {_HINT}"
+                f"({dialer.last_error}). {_HINT}"
             )
     say(f"The {gateway.peer} is here.")
 
@@ -63,7 +64,7 @@ def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool
     compare(gateway, ours, theirs)
     if reshaped:
         gateway.close()
-        raise Reshaped(str(replicas))
+        raise Reshaped(validated(int, replicas, "The number of replicas"))
 
 
 def _terms(job: RankJob) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """What the launcher works out before any rank starts, and hands to the ranks."""
 
+import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +12,29 @@ from framework.settings import RankSettings
 
 ELSEWHERE = "elsewhere"
 """The device of a rank that another command starts."""
-REGROWING = "The run takes its lost replicas back."
-CLOUD_STOPPING = "The cloud has been asked to stop."
+
+
+class Interruption(enum.StrEnum):
+    """Why a run saves and ends after its current step."""
+
+    SIGINT, SIGTERM, SIGUSR1 = "SIGINT", "SIGTERM", "SIGUSR1"
+    REGROW = "regrow"
+    """An elastic run restarts with the replicas that it had lost."""
+    CLOUD = "cloud"
+    """The cloud has had a signal."""
+
+    @property
+    def reason(self) -> str:
+        """The sentence for the screen and for summary.json."""
+        sentences = {
+            self.REGROW: "The run takes its lost replicas back.",
+            self.CLOUD: "The cloud has been asked to stop.",
+        }
+        return sentences.get(self, f"{self} has come.")
+
+
+InterruptionCheck = Callable[[], Interruption | None]
+"""Tells whether the launcher has asked for a stop."""
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 from pydantic import ConfigDict, InstanceOf, with_config
 from torch import Tensor
 
 from framework.errors import LinkError
 from framework.link.frames import Frame, validated
+from framework.protocol.job import Interruption
 
 Row = TypeVar("Row")
 
@@ -44,7 +45,7 @@ class Reply(Generic[Row]):
     """The answer of one rank, or of a whole site, to a `Query`."""
 
     rows: list[Row]
-    stop: Literal["signal", "regrow"] | None = None
+    stop: Interruption | None = None
     """Why the cloud asks the leader to save and stop. It cannot stop by itself."""
     tensors: Mapping[str, InstanceOf[Tensor]] = field(default_factory=dict)
     """Only the root of a site may reply with any."""

@@ -8,11 +8,11 @@ from framework.reports.charts import clipping_chart, loss_chart
 from framework.reports.comparison import Comparison
 from framework.reports.page import write_page
 from framework.reports.tables import table
-from framework.reports.tracking import Tracking, end_run, start_run
+from framework.reports.tracking import WandbSettings, end_run, start_run
 from framework.system.terminal import console, printable, short_path
 
 
-def publish(comparison: Comparison, page: Path, tracking: Tracking | None) -> None:
+def publish(comparison: Comparison, page: Path, tracking: WandbSettings | None) -> None:
     show = console().print
     show(table(comparison.header, comparison.rows), "")
     for line in comparison.findings + comparison.endings:
@@ -27,7 +27,7 @@ def publish(comparison: Comparison, page: Path, tracking: Tracking | None) -> No
         show(printable(f"W&B         {where}"))
 
 
-def _log_to_wandb(comparison: Comparison, tracking: Tracking, folder: Path) -> str | None:
+def _log_to_wandb(comparison: Comparison, tracking: WandbSettings, folder: Path) -> str | None:
     """Logs the table and the charts, but not the reasons for failures: an error message can quote a sample."""
     import PIL.Image
     import wandb

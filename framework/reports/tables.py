@@ -41,7 +41,7 @@ def placement_table(placement: Placement, more: Mapping[str, Sequence[str]]) -> 
             f"{block.first}"
             + f"-{block.ranks[-1]}" * (len(block.ranks) > 1)
             + f" ({grid.site(block.first)})" * grid.has_link,
-            " | ".join(map(str, placement.parts(pp_rank).values())),
+            " | ".join(map(str, placement.stages_of(pp_rank).values())),
             amount(placement.parameters(pp_rank)),
             *(column[pp_rank] for column in more.values()),
         ]

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from framework.settings import Text
-from framework.system.terminal import print_problem, short_path
+from framework.system.terminal import print_warning, short_path
 
 
 @dataclass
-class Tracking:
+class WandbSettings:
     """The settings of W&B, as in conf/callbacks/wandb.yaml."""
 
     project: Text
@@ -41,11 +41,13 @@ def choose_mode(wanted: str) -> str:
     if mode not in ("online", "run", "shared") or wandb.login(prompt=False, verify=False):
         return mode
     if wanted == "online":
-        print_problem("callbacks.wandb.mode=online needs `wandb login`, so this run logs offline.", "Warning")
+        print_warning("callbacks.wandb.mode=online needs `wandb login`, so this run logs offline.")
     return "offline"
 
 
-def start_run(tracking: Tracking, folder: Path, job_type: str, config: Mapping[str, Any], id: str | None = None) -> Any:
+def start_run(
+    tracking: WandbSettings, folder: Path, job_type: str, config: Mapping[str, Any], id: str | None = None
+) -> Any:
     """Starts a W&B run, or resumes the one with this `id`. It logs offline if W&B cannot be reached."""
     import wandb
 
@@ -72,7 +74,7 @@ def start_run(tracking: Tracking, folder: Path, job_type: str, config: Mapping[s
     try:
         return start(choose_mode(tracking.mode))
     except (wandb.errors.CommError, wandb.errors.AuthenticationError) as error:
-        print_problem(f"W&B cannot be reached, so this run logs offline: {error}", "Warning")
+        print_warning(f"W&B cannot be reached, so this run logs offline: {error}")
         wandb.teardown()
         return start("offline")
 

@@ -95,7 +95,7 @@ class Topology:
     def crosses_link(self, sender: int, receiver: int) -> bool:
         return self.has_link and (sender == 0) != (receiver == 0)
 
-    def neighbours(self) -> list[tuple[int, int]]:
+    def neighbors(self) -> list[tuple[int, int]]:
         """Lists every (sender, receiver) pair of different ranks that exchange tensors, in a fixed order."""
         upwards = {pair for pair in zip(self.stage_ranks, self.stage_ranks[1:], strict=False) if len(set(pair)) > 1}
         return sorted(upwards | {(receiver, sender) for sender, receiver in upwards})

@@ -25,5 +25,9 @@ def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def print_problem(message: object, heading: str = "Error") -> None:
-    console(stderr=True).print(printable(f"{heading}: {message}"), style="red" if heading == "Error" else "yellow")
+def print_error(message: object) -> None:
+    console(stderr=True).print(printable(f"Error: {message}"), style="red")
+
+
+def print_warning(message: object, heading: str = "Warning") -> None:
+    console(stderr=True).print(printable(f"{heading}: {message}"), style="yellow")

@@ -13,12 +13,12 @@ from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.changes import same_optimizer
-from framework.checkpoints.files import Damaged
+from framework.checkpoints.files import CorruptCheckpoint
 from framework.checkpoints.metadata import MODEL, CheckpointMetadata
 from framework.errors import HorseshoeError, UserError
 from framework.protocol import commands
 from framework.system import disk
-from framework.system.terminal import print_problem
+from framework.system.terminal import print_warning
 from framework.trainer.cloud_copy import fetch_cloud_copy
 from framework.trainer.command_client import CommandClient
 from framework.trainer.job import Job
@@ -63,7 +63,7 @@ class CheckpointManager:
         same = chosen is not None and same_optimizer(chosen.content["config"], self._job.config)
         self._client.ask(commands.LoadWeights(chosen.step if chosen else 0, initial=not chosen, with_optimizer=same))
         for path in self._directory.own.glob("step-*"):
-            with contextlib.suppress(Damaged):
+            with contextlib.suppress(CorruptCheckpoint):
                 kept = CheckpointMetadata.read(path)
                 self.losses[kept.step] = _loss(kept.content["state"]["metrics"])
         self._remove([], self._origin or None)
@@ -85,7 +85,7 @@ class CheckpointManager:
     def poll(self, wait: bool = False) -> None:
         """Completes a background save if its files are written, or with `wait` once they are."""
         if self._pending and (wait or not self._save_status().in_progress) and (failure := self._wait_for_save()):
-            print_problem(failure, "Warning")
+            print_warning(failure)
 
     def prepare_emergency_save(self, state: Mapping[str, Any]) -> None:
         """Writes the trainer's state for an emergency checkpoint now, since the leader may be the one that dies.
@@ -93,7 +93,7 @@ class CheckpointManager:
         The callbacks have yet to see this step, so that it counts even if they never get through it.
         """
         self._emergency_saves.append(name := files.emergency_name(self._attempt, state["step"]))
-        disk.write(self._directory.part(name, self._site) / files.TRAINER, self._metadata(state, {}))
+        disk.write(self._directory.site_folder(name, self._site) / files.TRAINER, self._metadata(state, {}))
         if len(self._emergency_saves) > 2:
             shutil.rmtree(self._directory.own / self._emergency_saves.pop(0), ignore_errors=True)
 
@@ -148,13 +148,13 @@ class CheckpointManager:
         self._client.ask(commands.PruneCheckpoints(remove, emergency_to_keep))
 
     def _has_cloud_copy(self, step: int) -> bool:
-        return self._directory.part(files.step_name(step), "cloud").exists()
+        return self._directory.site_folder(files.step_name(step), "cloud").exists()
 
     def _copy_cloud(self, name: str) -> None:
         try:
             fetch_cloud_copy(self._client, self._job.ranks, self._directory, name)
-        except (OSError, Damaged) as error:
-            print_problem(f"The edge could not keep a copy of the cloud's shards of {name}: {error}", "Warning")
+        except (OSError, CorruptCheckpoint) as error:
+            print_warning(f"The edge could not keep a copy of the cloud's shards of {name}: {error}")
 
     def _prune(self) -> None:
         steps, best = sorted(self.losses), self._best()

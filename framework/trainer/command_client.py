@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from framework.protocol.job import CLOUD_STOPPING, REGROWING
+from framework.protocol.job import Interruption
 from framework.protocol.messages import Command, Query, Reply, Row
 from framework.worker.rank import Rank
 
@@ -13,7 +13,7 @@ class CommandClient:
 
     def __init__(self, leader: Rank) -> None:
         self.leader, self._gateway = leader, leader.gateway
-        self.interruption: str | None = None
+        self.interruption: Interruption | None = None
         """The cloud's reason, if it has asked for a stop."""
 
     def tell(self, command: Command) -> None:
@@ -44,7 +44,7 @@ class CommandClient:
         assert self._gateway is not None
         reply = query.read_reply(self._gateway.receive())
         if reply.stop:
-            self.interruption = REGROWING if reply.stop == "regrow" else CLOUD_STOPPING
+            self.interruption = reply.stop if reply.stop is Interruption.REGROW else Interruption.CLOUD
         return reply
 
     def uptime(self) -> float:

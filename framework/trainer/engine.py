@@ -9,7 +9,7 @@ from torch import Tensor
 
 from framework.data.batches import Packed, pack_prompts
 from framework.errors import LinkError
-from framework.layout.memory import Demand
+from framework.layout.memory import MemoryDemand
 from framework.protocol import commands
 from framework.protocol.job import RankJob
 from framework.protocol.step_statistics import StepStatistics
@@ -82,7 +82,7 @@ class Engine:
             fresh = [[token] for token in chosen]
         return answers
 
-    def memory_demands(self, order: Order) -> list[Demand]:
+    def memory_demands(self, order: Order) -> list[MemoryDemand]:
         """Each rank's free memory, and its needs for steps of this order."""
         microbatches = 1 + max(action.microbatch for action in order[0])
         return self.client.ask(commands.GetMemoryDemand(format_order(order), microbatches))

@@ -12,7 +12,7 @@ class ModelHandle:
     def __init__(self, job: Job, engine: Engine) -> None:
         self._job, self._engine, self._source = job, engine, job.ranks.source
         self.name = self._source.name
-        self.max_tokens = self._source.longest
+        self.max_tokens = self._source.max_length
         """Of one sequence."""
         self.parameter_names = list(self._source.param_index)
         self.has_adapters = self._source.param_index.is_frozen

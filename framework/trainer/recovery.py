@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from framework.checkpoints import files
-from framework.checkpoints.files import Damaged
+from framework.checkpoints.files import CorruptCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, warn_skipped
 from framework.errors import UserError
 from framework.protocol.commands import OpenRun, VerifyCheckpoint
@@ -17,9 +17,9 @@ def choose_checkpoint(job: Job, client: CommandClient, attempt: str) -> Checkpoi
     site = job.ranks.placement.grid.site(0)
     unknown = client.ask(OpenRun(list(job.resume.run_ids), attempt))
     chosen: CheckpointMetadata | None = None
-    faults: dict[Path, Damaged] = {}
-    for path, metadata in job.resume.records(site):
-        if isinstance(metadata, Damaged):
+    faults: dict[Path, CorruptCheckpoint] = {}
+    for path, metadata in job.resume.checkpoints(site):
+        if isinstance(metadata, CorruptCheckpoint):
             faults[path] = metadata
         elif fault := _fault(job, client, metadata):
             faults[path] = fault
@@ -33,7 +33,7 @@ def choose_checkpoint(job: Job, client: CommandClient, attempt: str) -> Checkpoi
         )
     if chosen is None and (job.resume.required or job.folder.checkpoints()):
         reasons = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())
-        raise UserError(f"There is no whole checkpoint to resume from.{reasons}")
+        raise UserError(f"There is no complete checkpoint to resume from.{reasons}")
     for path, fault in faults.items():
         if chosen and files.is_emergency(chosen.name) and files.is_emergency(path.name):
             continue  # Of two emergency checkpoints, the later is often not whole.
@@ -43,13 +43,13 @@ def choose_checkpoint(job: Job, client: CommandClient, attempt: str) -> Checkpoi
     return chosen
 
 
-def _fault(job: Job, client: CommandClient, metadata: CheckpointMetadata) -> Damaged | None:
+def _fault(job: Job, client: CommandClient, metadata: CheckpointMetadata) -> CorruptCheckpoint | None:
     """What is wrong with a checkpoint. If only the cloud's shards are and the edge has a copy, the cloud gets that."""
     verify = VerifyCheckpoint(metadata.name, metadata.content["stamp"])
     faults, copy = client.ask(verify), metadata.folder.parent / "cloud"
-    shared = metadata.folder.parent in job.resume.folders["cloud"].searched(metadata.name)
+    shared = metadata.folder.parent in job.resume.folders["cloud"].search_paths(metadata.name)
     separate = job.ranks.sites_are_separate or not shared
     if {fault.site for fault in faults} == {"cloud"} and separate and copy.is_dir():
         restore_cloud_copy(client, metadata.name, copy)
         faults = client.ask(verify)
-    return Damaged(faults[0].reason) if faults else None
+    return CorruptCheckpoint(faults[0].reason) if faults else None

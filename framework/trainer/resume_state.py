@@ -6,7 +6,7 @@ from typing import Any
 from framework.checkpoints import files
 from framework.checkpoints.changes import changes, same_policy
 from framework.checkpoints.metadata import CheckpointMetadata
-from framework.system.terminal import console, print_problem, printable, short_path
+from framework.system.terminal import console, print_warning, printable, short_path
 from framework.trainer.job import Job
 
 
@@ -44,7 +44,7 @@ def resume_from(checkpoint: CheckpointMetadata | None, job: Job) -> tuple[Resume
     is_emergency = checkpoint is not None and files.is_emergency(checkpoint.name)
     if reached > step and not is_emergency:
         back = f"the checkpoint of step {step}" if checkpoint else "the start, for want of a checkpoint"
-        print_problem(f"No whole state of step {reached} has survived, so the run falls back to {back}.", "Warning")
+        print_warning(f"No whole state of step {reached} has survived, so the run falls back to {back}.")
     published = max(job.folder.furthest_step(ever=True), -1 if forks else past.furthest_step(ever=True))
     job.folder.rewind(step, past)
     return ResumeState(checkpoint.step if checkpoint else None, is_emergency, forks, published), state

@@ -13,7 +13,7 @@ from framework.link.codecs import token_bytes
 from framework.schedules import Costs, Order
 from framework.schedules.choice import build_schedule, count_microbatches
 from framework.schedules.planner import in_flight
-from framework.system.terminal import print_problem
+from framework.system.terminal import print_warning
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
 
@@ -38,7 +38,7 @@ class StepPlanner:
         self._replicas, self._topology = placement.grid.replicas, placement.topology
         self._token_bytes = token_bytes(job.settings, placement.architecture.hidden_size)
         rate = engine.peak_flops / len(job.ranks.assignments)
-        self._foreseen = placement.shared_flops(job.dataset.workload).times(1 / (rate * self._replicas))
+        self._foreseen = placement.flops_per_rank(job.dataset.workload).times(1 / (rate * self._replicas))
         self._token_costs = self._foreseen
         self._orders: dict[int, tuple[Costs, Order]] = {}
         self._most_in_flight = math.inf
@@ -89,9 +89,7 @@ class StepPlanner:
         size = size_microbatches(self._settings, self._schedule, *batch, self._first_order, engine.memory_demands)
         self._most_in_flight = size.most_in_flight
         if recorded and recorded > max(size.tokens, size.fitting * _RESUMING_SLACK):
-            print_problem(
-                f"Microbatches of {recorded:,} tokens no longer fit. They now have {size.tokens:,}.", "Warning"
-            )
+            print_warning(f"Microbatches of {recorded:,} tokens no longer fit. They now have {size.tokens:,}.")
             return size.tokens
         return recorded or size.tokens
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy
 from framework.optim.loss_scale import LossScaler
 from framework.optim.lr_schedules import LrSchedule
+from framework.protocol.job import Interruption, InterruptionCheck
 from framework.schedules.spans import Span
 from framework.system.terminal import short_path
 from framework.trainer.callback import Callback
@@ -78,18 +79,19 @@ class Trainer:
         """The `transformers` tokenizer, with the chat template that the run trains with."""
         return self.job.tokenizer
 
-    def fit(self, interruption: Callable[[], str | None]) -> None:
-        """Trains to the end. An `interruption` is a reason to save and end after the current step, and do no more."""
+    def fit(self, interruption: InterruptionCheck) -> Interruption | None:
+        """Trains to the end. At an interruption, which it returns, it saves after the current step and does no more."""
         with contextlib.ExitStack() as closing:
             with self._writing_summary():
                 for callback in self._callbacks:
                     closing.callback(callback.close, self, self._summary)
                     callback.before_training(self)
-                self._train(interruption)
+                interrupted = self._train(interruption)
             if newest := self.checkpoints.newest():
                 self.results["Checkpoint"] = short_path(newest)
             self.checkpoints.close()
             self.engine.shutdown()
+        return interrupted
 
     def save(self, in_background: bool = False) -> None:
         """Writes a checkpoint of this step, unless there is one."""
@@ -119,7 +121,7 @@ class Trainer:
 
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
         """The greedy answers to these token ids, each up to and with its stop token."""
-        room = self.job.ranks.source.longest - max(map(len, prompts))
+        room = self.job.ranks.source.max_length - max(map(len, prompts))
         with self._clock.paused():
             return self.engine.generate(self.step, prompts, min(max_tokens, room), self.job.stop_tokens)
 
@@ -135,7 +137,7 @@ class Trainer:
                 return dtype
         raise KeyError(f"The model has no parameter {parameter}.")
 
-    def _train(self, interruption: Callable[[], str | None]) -> None:
+    def _train(self, interruption: InterruptionCheck) -> Interruption | None:
         if self.resumed.is_emergency:
             self._after_step()
         self._clock.lap()
@@ -145,12 +147,13 @@ class Trainer:
             self._after_step()
         if interrupted:
             self.save()
-            self.stop_reason = interrupted
+            self.stop_reason = interrupted.reason
         else:
             for callback in self._callbacks:
                 callback.after_training(self)
         self.checkpoints.finish()
         self._log_metrics()
+        return interrupted
 
     def _after_step(self) -> None:
         self.checkpoints.poll()

@@ -68,5 +68,5 @@ class Inspector:
             return command.reply()
         whole = torch.empty(placement.param_index[name].shape, dtype=self.precision.param_dtype)
         shards = {placement.shard(name, rank): frame.tensors[name] for rank, frame in frames.items()}
-        TensorShard.whole(whole.shape).fill(whole, shards)
+        TensorShard.full(whole.shape).fill(whole, shards)
         return command.reply(tensors={name: whole})

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from framework.checkpoints.directory import CHUNK_BYTES
 from framework.components import build
-from framework.distributed.groups import Groups
+from framework.distributed.groups import ProcessGroups
 from framework.distributed.site import Site, share_gpu
 from framework.link.codecs import Codec
 from framework.link.gateway import Gateway
@@ -21,13 +21,10 @@ from framework.pipeline.channels import LinkEncoding
 from framework.pipeline.rank_channels import RankChannels, incoming_lanes
 from framework.protocol.commands import Ping, Shutdown, TrainStep
 from framework.protocol.handshake import check_compatibility, connect_separate_sites
-from framework.protocol.job import REGROWING, RankJob
+from framework.protocol.job import Interruption, InterruptionCheck, RankJob
 from framework.protocol.messages import Command, Reply
 from framework.worker.compute import choose_compute
 from framework.worker.worker import Worker
-
-Interruption = Callable[[], str | None]
-"""Gives the reason, once the launcher has asked for a stop."""
 
 
 class Rendezvous(Protocol):
@@ -60,7 +57,7 @@ class Rank:
         if placement.topology.has_link and rank == site.root:
             wire = Wire(link, timeout_s, _frame_bytes(job, name))
             gateway = Gateway(wire, incoming_lanes(placement, site.ranks), "cloud" if name == "edge" else "edge")
-        compute, groups = choose_compute(job, site), Groups.create(placement, site)
+        compute, groups = choose_compute(job, site), ProcessGroups.create(placement, site)
         noise = Noise(link.noise, job.noise_key) if name == "edge" else Noise()
         link_encoding = LinkEncoding(
             device, compute.precision.param_dtype, build(Codec, link.codec, "link.codec"), noise
@@ -69,7 +66,7 @@ class Rank:
         return cls(site, gateway, channels, Worker(job, site, groups, channels, compute))
 
     def meet(
-        self, job: RankJob, rendezvous: Rendezvous, interruption: Interruption, on_hello: Callable[[bool], None]
+        self, job: RankJob, rendezvous: Rendezvous, interruption: InterruptionCheck, on_hello: Callable[[bool], None]
     ) -> None:
         """On the root of a site, opens the link and checks that the sites are compatible."""
         if self.gateway is None:
@@ -83,24 +80,26 @@ class Rank:
     def serve(self, command: Command) -> Reply[Any] | None:
         """Has this rank's whole site execute `command`. The root returns the rows of all its ranks."""
         if self.site.rank == self.site.root:
-            self.site.announce(command.to_frame())
+            self.site.broadcast_command(command.to_frame())
         if isinstance(command, Shutdown):
             self.channels.close()
             self.site.close()
             return None
         reply = self.worker.execute(command)
-        return reply and replace(reply, rows=self.site.collect(reply.rows).fields["rows"])
+        return reply and replace(reply, rows=self.site.gather_rows(reply.rows))
 
-    def follow(self, interruption: Interruption, on_hello: Callable[[bool], None]) -> None:
+    def follow(self, interruption: InterruptionCheck, on_hello: Callable[[bool], None]) -> None:
         """Serves commands until the shutdown. This is the main loop of every rank but the leader."""
         command = None
         while not isinstance(command, Shutdown):
-            command = Command.from_frame(self.gateway.receive(patient=True) if self.gateway else self.site.listen())
+            command = Command.from_frame(
+                self.gateway.receive(no_timeout=True) if self.gateway else self.site.receive_command()
+            )
             reply = command.reply([time.time()]) if isinstance(command, Ping) else self.serve(command)
             if self.gateway and reply:
-                if isinstance(command, TrainStep) and (reason := interruption()):
-                    reply = replace(reply, stop="regrow" if reason == REGROWING else "signal")
-                    on_hello(reason == REGROWING)
+                if isinstance(command, TrainStep) and (stop := interruption()):
+                    reply = replace(reply, stop=stop)
+                    on_hello(stop is Interruption.REGROW)
                 self.gateway.send(reply.to_frame())
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from framework.checkpoints import files
 from framework.checkpoints.directory import read_chunk, shard_files
-from framework.checkpoints.files import Damaged
-from framework.checkpoints.shard_files import WEIGHT, ShardReader, State, on_host, write_shard
+from framework.checkpoints.files import CorruptCheckpoint
+from framework.checkpoints.shard_files import WEIGHT, ShardReader, State, copy_to_host, write_shard
 from framework.checkpoints.snapshots import Snapshots
 from framework.distributed.sharded_parameters import ShardedParameters
 from framework.distributed.site import Site
@@ -39,7 +39,7 @@ class ShardCheckpointer:
         owned = [name for name in params.trained if self._writer in job.placement.owners(name)]
         self._tensor_shards = {name: params[name].shard for name in owned}
 
-        self._savers = site.host_group(site.ranks, patient=True)
+        self._savers = site.host_group(site.ranks, no_timeout=True)
         self._saving: threading.Thread | None = None
         self._failure: str | None = None
         self._reader: ShardReader | None = None
@@ -68,7 +68,7 @@ class ShardCheckpointer:
 
         def file_of(step: int) -> Path:
             name = files.emergency_name(self._attempt, step)
-            return self._directory.part(name, self._site_name) / f"rank-{self._writer}.json"
+            return self._directory.site_folder(name, self._site_name) / f"rank-{self._writer}.json"
 
         def write(file: Path, step: int, states: dict[str, State]) -> None:
             write_shard(file, files.stamp(self._attempt, step), self._tensor_shards, states)
@@ -101,11 +101,11 @@ class ShardCheckpointer:
 
     @handler
     def verify(self, command: commands.VerifyCheckpoint) -> Reply:
-        self._reader = ShardReader(self._directory.searched(command.name), command.stamp)
+        self._reader = ShardReader(self._directory.search_paths(command.name), command.stamp)
         try:
             for name, param in self._params.trained.items():
                 self._reader.check(name, param.shard)
-        except Damaged as error:
+        except CorruptCheckpoint as error:
             return command.reply([Fault(self._site_name, str(error))])
         return command.reply()
 
@@ -133,7 +133,7 @@ class ShardCheckpointer:
             self._saving.join()
         states = self._states() if self._writer == self._site.rank else {}
         if command.in_background or self._site.device.type != "cpu":
-            states = on_host(states, reuse={})
+            states = copy_to_host(states, reuse={})
         self._saving = threading.Thread(target=self._write, args=(command.step, states, self.extra_files), daemon=True)
         self._saving.start()
 
@@ -146,18 +146,18 @@ class ShardCheckpointer:
     @handler
     def prune(self, command: commands.PruneCheckpoints) -> Reply:
         if self._is_root:
-            self._directory.tidy(command.remove, command.emergency_to_keep)
+            self._directory.prune(command.remove, command.emergency_to_keep)
         return command.reply()
 
     @handler
     def list_shard_files(self, command: commands.ListShardFiles) -> Reply:
-        return command.reply(shard_files(self._directory.part(command.name, "cloud")) if self._is_root else [])
+        return command.reply(shard_files(self._directory.site_folder(command.name, "cloud")) if self._is_root else [])
 
     @handler
     def read_chunk(self, command: commands.ReadChunk) -> Reply:
         if not self._is_root:
             return command.reply()
-        chunk = read_chunk(self._directory.part(command.name, "cloud"), command.file, command.number)
+        chunk = read_chunk(self._directory.site_folder(command.name, "cloud"), command.file, command.number)
         return command.reply(tensors={"bytes": as_tensor(chunk)})
 
     @handler

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from framework.components import checked
 from framework.data.batches import IGNORED
-from framework.distributed.groups import Groups
+from framework.distributed.groups import ProcessGroups
 from framework.distributed.sharded_parameters import ShardedParameters
 from framework.distributed.site import Site
 from framework.errors import LinkError
-from framework.layout.memory import Demand, Footprint
+from framework.layout.memory import MemoryDemand, MemoryEstimate
 from framework.link.codecs import token_bytes
 from framework.model.nn.chunk import ChunkOptions
 from framework.model.nn.microbatch import AUXILIARY_LOSSES, KVCache, LossWeights
@@ -46,7 +46,9 @@ from framework.worker.shard_checkpointer import ShardCheckpointer
 class Worker:
     """Holds one rank's model chunks and optimizer. All the workers of a site execute each command together."""
 
-    def __init__(self, job: RankJob, site: Site, groups: Groups, channels: RankChannels, compute: Compute) -> None:
+    def __init__(
+        self, job: RankJob, site: Site, groups: ProcessGroups, channels: RankChannels, compute: Compute
+    ) -> None:
         settings, placement, precision = job.settings, job.placement, compute.precision
         self._site, self._placement, self._channels, self._compute = site, placement, channels, compute
         self._settings, self._position = settings, placement.grid.position(site.rank)
@@ -65,10 +67,10 @@ class Worker:
             Runtime(compute.kernels, precision.dtype, precision.settings.fp8, copies),
             compute.logit_rows,
         )
-        self.model = RankModel(placement.param_index, placement.parts(self._position.pp_rank), options)
+        self.model = RankModel(placement.param_index, placement.stages_of(self._position.pp_rank), options)
         self.params = ShardedParameters(self.model, placement, site, groups, precision, parallelism.zero_stage)
         self.optimizer = OptimizerWrapper(
-            [(param.master, param.weight) for param in self.params.trained.values()],
+            [(param.master, param.spec) for param in self.params.trained.values()],
             settings.optimizer.algorithm,
             settings.peft.local_lr if isinstance(settings.peft, LuLora) else 0.0,
             compute.kernels.optimizer_step,
@@ -125,7 +127,7 @@ class Worker:
             # An optimizer or a callback may draw random numbers.
             seed_default(self._site.device, self._settings.seed, command.step)
             if command.dropped:
-                self.optimizer.discard()
+                self.optimizer.zero_grad()
             else:
                 self.optimizer.apply(command.lr, command.divisor)
                 self.params.copy_masters_to_model()
@@ -155,17 +157,19 @@ class Worker:
     @handler
     def memory_demand(self, command: commands.GetMemoryDemand) -> Reply:
         device, settings, placement = self._site.device, self._settings, self._placement
-        footprint = Footprint(placement, self._position.pp_rank, settings.parallelism, self._compute.precision.settings)
+        estimate = MemoryEstimate(
+            placement, self._position.pp_rank, settings.parallelism, self._compute.precision.settings
+        )
         actions = [
             step for step in self._program(command.microbatches, tuple(command.order)) if isinstance(step, Action)
         ]
-        unallocated = max(0, footprint.state_bytes() - self._allocated_state_bytes())
-        fixed = unallocated + footprint.workspace_bytes(self._compute.logit_rows)
+        unallocated = max(0, estimate.state_bytes() - self._allocated_state_bytes())
+        fixed = unallocated + estimate.workspace_bytes(self._compute.logit_rows)
         frame_tokens = None
         if placement.topology.has_link:
             frame_tokens = settings.link.max_frame_mb * 1e6 / token_bytes(settings, placement.architecture.hidden_size)
         supply = memory_id(device), device.type == "cuda", free_bytes(device)
-        return command.reply([Demand(*supply, fixed, footprint.token_bytes(actions), frame_tokens)])
+        return command.reply([MemoryDemand(*supply, fixed, estimate.token_bytes(actions), frame_tokens)])
 
     def _allocated_state_bytes(self) -> int:
         """The memory that the weights, their masters and the optimizer's state take so far."""
@@ -191,7 +195,7 @@ class Worker:
             raise LinkError("The lengths of a round do not fit the replicas, or link.max_frame_mb.")
         replicas = []
         for replica, channels in self._channels.by_replica.items():
-            own = round.part(replica * microbatches, (replica + 1) * microbatches)
+            own = round.slice(replica * microbatches, (replica + 1) * microbatches)
             own = replace(own, kv_cache=self._kv_caches.get(replica))
             stages = {stage: Stage(self.model, stage, own, self._site.device) for stage in self.model.chunks}
             replicas.append(Replica(own, stages, channels))
@@ -216,7 +220,7 @@ class Worker:
     def _norms(self, norm_type: float) -> Tensor:
         """The gradient norm, the weight norm and the count of zero gradients, of the shards that this rank owns."""
         owned = [param for param in self.params.trained.values() if param.counted]
-        gradients: list[Any] = [param.master.grad for param in owned if param.weight.learns == "backprop"]
+        gradients: list[Any] = [param.master.grad for param in owned if param.spec.learns == "backprop"]
         return self._compute.kernels.statistics([p.master for p in owned], gradients, norm_type, self._site.device)
 
     @torch.no_grad()

@@ -24,5 +24,5 @@ def test_the_step_and_the_kind_are_read_from_a_folders_name(directory):
 
 @pytest.mark.parametrize(("emergency_saves", "kept"), [(None, {OLD, NEW}), ([NEW], {NEW}), ([], set())])
 def test_tidying_deletes_only_staging_folders_and_unwanted_checkpoints(directory, emergency_saves, kept):
-    directory.tidy([FIRST, *OTHERS], emergency_saves)
+    directory.prune([FIRST, *OTHERS], emergency_saves)
     assert {path.name for path in directory.own.iterdir()} == {SECOND, *OTHERS, *kept}

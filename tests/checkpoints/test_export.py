@@ -39,7 +39,7 @@ def test_export_merges_the_shard_files_of_both_sites(train, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "small").chat_template
 
     mistakes = {
-        edge: "If the cloud's part lies elsewhere",
+        edge: "If the cloud's shards lie elsewhere",
         cloud: "Name the edge's too",
         str(tmp_path): "no checkpoint",
     }

@@ -132,7 +132,7 @@ def test_what_cannot_be_applied_is_refused_before_launch(train, tmp_path):
         with pytest.raises(UserError, match=message):
             train(f"trainer.resume={run.path}", override)
         assert not train.folder.path.exists()
-    with pytest.raises(UserError, match="has no whole checkpoint"):
+    with pytest.raises(UserError, match="has no complete checkpoint"):
         train(f"trainer.resume={train().path}")
 
 
@@ -163,7 +163,7 @@ def test_a_damaged_checkpoint_is_named_and_skipped(train, capfd):
 
     for file in run.path.glob("checkpoints/step-*/cloud/*.safetensors"):
         file.unlink()
-    with pytest.raises(UserError, match="no whole checkpoint"):
+    with pytest.raises(UserError, match="no complete checkpoint"):
         train(*common, "trainer.steps=7", "trainer.resume=auto", folder=run)
     assert numbers(run) == expected
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from framework.launch.children import _tuned_allocator
+from framework.launch.fork_server import _tuned_allocator
 from framework.launch.watchdog import Failure, Heartbeat, Watchdog
 from tests.helpers import Command
 

@@ -1,7 +1,6 @@
 """Whatever bytes come in, the outcome is a frame or a `LinkError`."""
 
 import contextlib
-import functools
 import json
 
 import pytest
@@ -13,7 +12,6 @@ from framework.errors import LinkError
 from framework.launch.config import compose, read_settings, resolve
 from framework.link.frames import Frame, decode
 from framework.link.wire import HEADER, Wire
-from framework.worker.worker import Worker, _arguments
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 SOUND = Frame("hidden", {"step": 1}, {"values": torch.ones(3, 2), "scales": torch.ones(2).bfloat16()}).encode(
@@ -105,12 +103,3 @@ def test_fragments_never_take_more_memory_than_the_frame_limit(messages):
         wire.arrive(connection, message)
         assert len(wire._partial) <= 64 or isinstance(wire.failure, LinkError)
         assert all(len(item) <= 64 for item in wire._frames.queue if isinstance(item, bytes))
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [{}, {"step": 1, "lengths": [[1]], "x": 0}, {"step": 1, "lengths": [[-1]]}, {"step": "a", "lengths": [[1]]}],
-)
-def test_a_command_is_validated_against_its_handler(fields):
-    with pytest.raises(LinkError, match="command evaluate"):
-        _arguments(functools.partial(Worker._evaluate, None, {}), Frame("evaluate", fields))

@@ -20,7 +20,7 @@ from framework.link.frames import Frame
 from framework.link.gateway import Gateway
 from framework.link.handshake import greet
 from framework.link.noise import Noise
-from framework.link.transport import Access, Dialer, Listener
+from framework.link.transport import Access, LinkClient, LinkServer
 from framework.link.wire import Wire
 from framework.pipeline.channels import LinkChannel, LinkEncoding
 from framework.schedules import Transfer
@@ -49,8 +49,8 @@ def wire():
 def connect(wire):
     def make(settings=FAST, timeout_s=20):
         edge, cloud = wire(settings, timeout_s), wire(settings, timeout_s)
-        make.forward = Forward(int(Listener(cloud, Access("127.0.0.1:0")).address.rpartition(":")[2]))
-        Dialer(edge, Access(f"127.0.0.1:{make.forward.port}"), "session")
+        make.forward = Forward(int(LinkServer(cloud, Access("127.0.0.1:0")).address.rpartition(":")[2]))
+        LinkClient(edge, Access(f"127.0.0.1:{make.forward.port}"), "session")
         assert edge.wait_until_up(20) and cloud.wait_until_up(20)
         return edge, cloud
 
@@ -103,11 +103,11 @@ def test_a_connection_that_dies_in_silence_is_replaced_and_a_long_outage_ends_bo
 def test_a_rejected_client_does_not_disturb_the_edge(wire):
     (ours, clouds), (foreign, _) = certificates.issue(days=1), certificates.issue(days=1)
     cloud, edge = wire(), wire()
-    address = Listener(cloud, Access("127.0.0.1:0", clouds, "secret")).address
+    address = LinkServer(cloud, Access("127.0.0.1:0", clouds, "secret")).address
 
     def rejected(credentials, secret="secret", session="stranger", abandon=False):
-        dialer = Dialer(stranger := wire(), Access(address, credentials, secret), session, abandon)
-        wait_until(lambda: dialer.obstacle or stranger.has_been_up)
+        dialer = LinkClient(stranger := wire(), Access(address, credentials, secret), session, abandon)
+        wait_until(lambda: dialer.last_error or stranger.has_been_up)
         time.sleep(0.05)
         assert not stranger.has_been_up
         stranger.fail(LinkError("no reason given"))
@@ -124,7 +124,7 @@ def test_a_rejected_client_does_not_disturb_the_edge(wire):
         assert isinstance(rejected(ours, abandon=True), PeerGone)
 
     try_everything()
-    Dialer(edge, Access(address, ours, "secret"), "session")
+    LinkClient(edge, Access(address, ours, "secret"), "session")
     assert edge.wait_until_up(20) and cloud.wait_until_up(20)
     try_everything()
     assert "serves another edge" in str(rejected(ours))
@@ -134,7 +134,9 @@ def test_a_rejected_client_does_not_disturb_the_edge(wire):
 
 def test_an_expired_certificate_is_refused_by_tls_itself(wire):
     edges, clouds = certificates.issue(days=-0.01)
-    Dialer(edge := wire(), Access(Listener(cloud := wire(), Access("127.0.0.1:0", clouds)).address, edges), "session")
+    LinkClient(
+        edge := wire(), Access(LinkServer(cloud := wire(), Access("127.0.0.1:0", clouds)).address, edges), "session"
+    )
     with pytest.raises(Refused, match="no certificate that goes with"):
         edge.wait_until_up(20)
     assert not cloud.has_been_up
@@ -144,9 +146,9 @@ def test_the_cloud_rejects_an_edge_whose_certificate_has_expired(wire, monkeypat
     lives = iter([1, -0.01, 1])  # of the authority, the edge and the cloud
     monkeypatch.setattr(certificates, "timedelta", lambda days: timedelta(next(lives)))
     edges, clouds = certificates.issue(days=1)
-    address = Listener(cloud := wire(), Access("127.0.0.1:0", clouds)).address
-    dialer = Dialer(wire(), Access(address, edges), "session")
-    wait_until(lambda: dialer.obstacle or cloud.has_been_up)
+    address = LinkServer(cloud := wire(), Access("127.0.0.1:0", clouds)).address
+    dialer = LinkClient(wire(), Access(address, edges), "session")
+    wait_until(lambda: dialer.last_error or cloud.has_been_up)
     assert not cloud.has_been_up
 
 

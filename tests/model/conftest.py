@@ -23,7 +23,7 @@ def build():
         topology = Topology(stage_ranks or (0,) * len(layers))
         placement = Placement(source.param_index, topology, layers, plain_grid(topology))
         options = ChunkOptions(torch.device("cpu"), dist.group.WORLD, dist.group.WORLD)
-        model = RankModel(source.param_index, placement.parts(rank), options).to_empty(device="cpu")
+        model = RankModel(source.param_index, placement.stages_of(rank), options).to_empty(device="cpu")
         model.weights = {name: module.get_parameter(attribute) for name, module, attribute in model.owners()}
         initial = initializer(source, files or source.weight_files(), seed=0)
         for name, weight in model.weights.items():

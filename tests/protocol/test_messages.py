@@ -36,6 +36,7 @@ def test_a_command_and_its_reply_arrive_as_they_were_sent():
         Frame("shutdown", {"now": True}),
         Frame("optimizer_step", {"step": 1, "lr": 0.1}),
         Frame("evaluate", {"step": 1, "lengths": [[0]]}),
+        Frame("evaluate", {"step": "a", "lengths": [[1]]}),
         Frame("open_run", {"run_ids": ["a"], "attempt": "../x"}),
     ],
     ids=lambda frame: frame.kind,

@@ -4,7 +4,7 @@ import pytest
 
 from framework import RunFailed
 from framework.launch.config import compose, read_settings, resolve
-from framework.layout.memory import Demand, size_microbatches
+from framework.layout.memory import MemoryDemand, size_microbatches
 from framework.schedules import Costs
 from framework.schedules.choice import build_schedule
 
@@ -12,7 +12,7 @@ GB = 1e9
 
 
 def gpu(name="a", free_gb=80, fixed_gb=28, token_mb=2, frame_tokens=None):
-    return Demand(name, True, free_gb * GB, fixed_gb * GB, token_mb * 1e6, frame_tokens)
+    return MemoryDemand(name, True, free_gb * GB, fixed_gb * GB, token_mb * 1e6, frame_tokens)
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from framework.data.batches import pack
 from framework.data.samples import Sample
-from framework.distributed.groups import Groups
+from framework.distributed.groups import ProcessGroups
 from framework.distributed.precision import Precision
 from framework.distributed.site import Site
 from framework.launch.config import compose, resolve
 from framework.launch.preparation import prepare
 from framework.launch.run import find_launcher_group
-from framework.layout.memory import Footprint
+from framework.layout.memory import MemoryEstimate
 from framework.model.ops import fusion
 from framework.model.ops.kernels import FAST
 from framework.pipeline.rank_channels import RankChannels
@@ -48,9 +48,9 @@ class Recorder(TorchDispatchMode):
             return torch.zeros(arguments[0].shape, dtype=arguments[0].dtype)
         result = function(*arguments, **options)
         tensors = [leaf for leaf in tree_leaves((arguments, options, result)) if isinstance(leaf, torch.Tensor)]
-        on_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim]
+        copy_to_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim]
         if any(tensor.is_meta for tensor in tensors):
-            if name == "lift_fresh" or (on_host and not options.get("non_blocking")):
+            if name == "lift_fresh" or (copy_to_host and not options.get("non_blocking")):
                 self.waits.append(len(self.operations))
             self.operations.append(name)
         for storage in (tensor.untyped_storage() for tensor in tensors if tensor.is_meta):
@@ -73,12 +73,12 @@ class MetaRank:
         preparation = prepare(config, RunFolder(folder), Identity("meta"), launchers := find_launcher_group())
         self.job, _ = preparation.jobs(preparation.settings.parallelism, launchers)
         placement, settings = self.job.placement, self.job.settings
-        groups, precision = Groups.create(placement, site), Precision(settings.precision)
+        groups, precision = ProcessGroups.create(placement, site), Precision(settings.precision)
         channels = RankChannels(
             placement, site, groups.tp, None, type("Packaging", (), {"dtype": precision.param_dtype})
         )
         self.worker = Worker(self.job, site, groups, channels, Compute(precision, FAST, LOGIT_ROWS))
-        self.footprint = Footprint(placement, 0, settings.parallelism, settings.precision)
+        self.estimate = MemoryEstimate(placement, 0, settings.parallelism, settings.precision)
 
     def step(self, lengths, recorder=None):
         """Two equal microbatches. The last token of each sample is supervised."""
@@ -160,10 +160,10 @@ def test_the_update_takes_the_same_passes_for_any_number_of_weights(rank, overri
 )
 def test_the_footprint_foresees_the_memory_of_a_real_shape(rank, overrides):
     built = rank("model=qwen3_1.7b", "model.path=null", "model.architecture.num_layers=12", *overrides.split())
-    recorder, footprint, tokens = Recorder(), built.footprint, 16384
+    recorder, estimate, tokens = Recorder(), built.estimate, 16384
     for _ in range(2):
         built.step([tokens // 4] * 4, recorder)
     logits = LOGIT_ROWS * 151936 * 2
-    assert recorder.held - logits == pytest.approx(footprint.state_bytes(), rel=0.001)
+    assert recorder.held - logits == pytest.approx(estimate.state_bytes(), rel=0.001)
     # It leaves room for the reference kernels, which may stand in for any fast one.
-    assert 0.7 < (recorder.peak - recorder.held) / (footprint.token_bytes(built.actions) * tokens) <= 1
+    assert 0.7 < (recorder.peak - recorder.held) / (estimate.token_bytes(built.actions) * tokens) <= 1

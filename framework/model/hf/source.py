@@ -17,7 +17,7 @@ from framework.model.spec.parameter_index import ParameterIndex, list_parameters
 from framework.model.spec.peft import with_adapters
 from framework.model.spec.validation import KEY, adjust_architecture, contradictions, read_architecture
 from framework.settings import ModelSettings, NoPeft, Peft
-from framework.system.terminal import print_problem
+from framework.system.terminal import print_warning
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json")
 _WEIGHT_FILES = "model*.safetensors", "model.safetensors.index.json"
@@ -51,13 +51,13 @@ class ModelSource:
         return self.path or "a random model"
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """The maximum sequence length. Sliding windows are not implemented, so it stays within the model's window."""
         window = self.family.window(self.config) if self.family else None
         return min(self.architecture.max_sequence_length, window or self.architecture.max_sequence_length)
 
     def check_length(self, max_length: int) -> None:
-        if (window := self.longest) < min(max_length, self.architecture.max_sequence_length):
+        if (window := self.max_length) < min(max_length, self.architecture.max_sequence_length):
             raise UserError(
                 f"model.path={self.path} has sliding_window={window}, which Horseshoe does not implement and which "
                 f"would affect longer samples. Set data.max_length={window} or less."
@@ -116,7 +116,7 @@ def _from_path(settings: ModelSettings) -> ModelSource:
     architecture, overridden = adjust_architecture(architecture, settings.architecture or {})
     if overridden:
         more = f" and {len(overridden) - 3} more" * (len(overridden) > 3)
-        print_problem(f"The config of {settings.path} overrides {KEY}: {', '.join(overridden[:3])}{more}.", "Warning")
+        print_warning(f"The config of {settings.path} overrides {KEY}: {', '.join(overridden[:3])}{more}.")
     if contradiction := next(contradictions(architecture), None):
         raise UserError(f"model.path={settings.path} cannot be run: {contradiction}.")
     return ModelSource(list_parameters(architecture), family, config, settings.path, folder)

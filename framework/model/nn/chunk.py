@@ -64,7 +64,7 @@ class Chunk(GPTModel):
             position_embedding_type="none",  # Megatron's RoPE needs CUDA, and does not restart at each sample.
             pg_collection=ProcessGroupCollection(tp=options.tp, pp=options.alone, cp=options.alone, embd=None),
         )
-        self.part, self._architecture, self._options = part, architecture, options
+        self.stage_layers, self._architecture, self._options = part, architecture, options
         self._rotary = RotaryEmbedding(architecture, options.device) if architecture.rotary_size else None
         self.deferred_lookups: Deferred | None = None
         """If it is a list, the embedding lookups' gradients are deferred into it until the end of the step."""
@@ -74,7 +74,7 @@ class Chunk(GPTModel):
                 module.runtime = options.runtime
 
     def _add_embedding_and_head(self) -> None:
-        model, options, part = self._architecture, self._options, self.part
+        model, options, part = self._architecture, self._options, self.stage_layers
         depths = range(model.num_layers, model.num_layers + model.mtp_num_layers * part.has_head)
         if part.has_embedding or (depths and not model.share_embeddings_and_output_weights):
             self.embedding = nn.ModuleDict({"word_embeddings": self._new_embedding()})
@@ -93,7 +93,7 @@ class Chunk(GPTModel):
         """Converts a parameter's name in this chunk, whose layers count from 0, to its name in the whole model."""
         words = name.split(".")
         if words[:2] == ["decoder", "layers"]:
-            words[2] = str(self.part.layers[int(words[2])])
+            words[2] = str(self.stage_layers.layers[int(words[2])])
         return ".".join(words)
 
     def forward(self, inputs: Tensor, microbatch: Microbatch) -> Tensor:
@@ -119,7 +119,7 @@ class Chunk(GPTModel):
             return self._gather(hidden, microbatch)
 
         assert microbatch.token_ids is not None
-        following = (microbatch.ahead(microbatch.token_ids, depth + 1, 0) for depth in range(len(self.mtp.layers)))
+        following = (microbatch.shift_left(microbatch.token_ids, depth + 1, 0) for depth in range(len(self.mtp.layers)))
         embedded = [self._scatter(self._embed(to_device(tokens, hidden.device))) for tokens in following]
         deeper = self.mtp(hidden, embedded, packing)
         return torch.cat([self._gather(states, microbatch) for states in (hidden, *deeper)])

@@ -67,7 +67,7 @@ class Microbatch:
         starts = itertools.chain(self.kv_cache.lengths if self.kv_cache else [], itertools.repeat(0))
         return [range(start, start + length) for start, length in zip(starts, lengths, strict=False)]
 
-    def ahead(self, values: Tensor, distance: int, fill: int) -> Tensor:
+    def shift_left(self, values: Tensor, distance: int, fill: int) -> Tensor:
         """Shifts `values`, on the host, left by `distance` within each sample, and pads its end with `fill`."""
         following = np.repeat(np.cumsum(self.lengths), self.lengths) - np.arange(self.tokens) - 1
         return values.roll(-distance).masked_fill(torch.from_numpy(following < distance), fill)

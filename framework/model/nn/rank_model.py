@@ -47,7 +47,7 @@ class RankModel(nn.Module):
         self._groups = {module: group for group in groups for module in group.modules()}
 
     def _share_embedding(self, first: Chunk, last: Chunk) -> None:
-        if not (first.part.has_embedding and last.part.has_head and (self._tied or last.mtp)):
+        if not (first.stage_layers.has_embedding and last.stage_layers.has_head and (self._tied or last.mtp)):
             return
         if self._tied:
             last.output_layer = first.embedding["word_embeddings"]

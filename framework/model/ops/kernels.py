@@ -68,7 +68,7 @@ class WeightCopies:
             self._copies[weight] = make()
         return self._copies[weight]
 
-    def outdate(self) -> None:
+    def invalidate(self) -> None:
         """Marks the copies of trainable weights as stale. Call it when those weights have changed."""
         self._outdated = {weight for weight in self._copies if weight.requires_grad}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from framework.model.ops.kernels import FAST, OPERATIONS, REFERENCE, Kernels
-from framework.model.ops.trials import TRIALS, Inputs
+from framework.model.ops.trials import TRIALS, TrialInputs
 from framework.model.spec.architecture import Architecture
 
 CHECK_TOKENS = {"cpu": 203, "cuda": 4099}
@@ -46,7 +46,7 @@ class Comparison:
         return f"the fast {self.operation} differs from its reference by {self.error:.2g} of the result"
 
 
-def compare(operation: str, inputs: Inputs) -> Comparison:
+def compare(operation: str, inputs: TrialInputs) -> Comparison:
     """Runs an operation's fast and reference kernels on the same random inputs, and compares their results."""
     errors = []
     for trial in TRIALS[operation](inputs):
@@ -83,7 +83,7 @@ def operations_of(model: Architecture, fp8: bool) -> list[str]:
 
 
 def select_kernels(
-    setting: str, inputs: Inputs, fp8: bool, all_agree: Callable[[Sequence[bool]], list[bool]]
+    setting: str, inputs: TrialInputs, fp8: bool, all_agree: Callable[[Sequence[bool]], list[bool]]
 ) -> tuple[Kernels, list[Comparison]]:
     """Returns the kernels for `trainer.kernels`, and the comparisons that failed on this rank.
 

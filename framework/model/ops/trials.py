@@ -20,7 +20,7 @@ _EXPERTS, _LOGIT_ROWS = 5, 1021
 
 
 @dataclass(frozen=True)
-class Inputs:
+class TrialInputs:
     """Draws inputs of the widths and dtypes that one rank trains with, so that a trial runs the same compiled code."""
 
     model: Architecture
@@ -47,7 +47,7 @@ class Inputs:
         return (self.model.moe_ffn_hidden_size or self.model.ffn_hidden_size) // self.tp
 
 
-def _autograd_trial(inputs: Inputs, call: Callable[..., Tensor], shape: Sequence[int], *leaves: Tensor) -> Trial:
+def _autograd_trial(inputs: TrialInputs, call: Callable[..., Tensor], shape: Sequence[int], *leaves: Tensor) -> Trial:
     """A trial of the output and gradients of `call(implementation, *leaves)`, whose output has this `shape`."""
     gradient = inputs.normal(*shape)
 
@@ -60,7 +60,7 @@ def _autograd_trial(inputs: Inputs, call: Callable[..., Tensor], shape: Sequence
     return trial
 
 
-def attention(inputs: Inputs) -> Iterator[Trial]:
+def attention(inputs: TrialInputs) -> Iterator[Trial]:
     model, tokens, (heads, groups) = inputs.model, inputs.tokens, inputs.heads()
     cuts = sorted({0, 1, *range(38, tokens // 2, 211), tokens})  # one token, short samples and a long one
     bounds = SampleBounds([stop - start for start, stop in itertools.pairwise(cuts)], inputs.device)
@@ -75,7 +75,7 @@ def attention(inputs: Inputs) -> Iterator[Trial]:
         )
 
 
-def linear(inputs: Inputs) -> Iterator[Trial]:
+def linear(inputs: TrialInputs) -> Iterator[Trial]:
     hidden, width, size = inputs.model.hidden_size, inputs.mlp_width, inputs.model.head_size
     heads, groups = inputs.heads()
     for shape in ((heads + 2 * groups) * size, hidden), (hidden, heads * size), (2 * width, hidden), (hidden, width):
@@ -83,7 +83,7 @@ def linear(inputs: Inputs) -> Iterator[Trial]:
     yield _linear(inputs, 3, hidden, width)  # For a few tokens, as in generation, a GPU takes other kernels.
 
 
-def _linear(inputs: Inputs, tokens: int, outputs: int, width: int) -> Trial:
+def _linear(inputs: TrialInputs, tokens: int, outputs: int, width: int) -> Trial:
     rows, gradient = inputs.normal(tokens, width), inputs.normal(tokens, outputs)
     weight, bias = inputs.normal(outputs, width, dtype=inputs.param_dtype) * width**-0.5, inputs.normal(outputs)
 
@@ -96,7 +96,7 @@ def _linear(inputs: Inputs, tokens: int, outputs: int, width: int) -> Trial:
     return trial
 
 
-def grouped_linear(inputs: Inputs) -> Iterator[Trial]:
+def grouped_linear(inputs: TrialInputs) -> Iterator[Trial]:
     hidden, width, tokens = inputs.model.hidden_size, inputs.mlp_width, inputs.tokens
     ends = torch.tensor([1, 1, tokens // 3, tokens - 5, tokens], dtype=torch.int32, device=inputs.device)  # one is idle
     rows, gradient = inputs.normal(tokens, hidden), inputs.normal(tokens, width)
@@ -110,7 +110,7 @@ def grouped_linear(inputs: Inputs) -> Iterator[Trial]:
     yield trial
 
 
-def rms_norm(inputs: Inputs) -> Iterator[Trial]:
+def rms_norm(inputs: TrialInputs) -> Iterator[Trial]:
     model, tokens = inputs.model, inputs.tokens
     of_heads = [((tokens, inputs.heads()[0], model.head_size), inputs.dtype)] * model.qk_layernorm
     for shape, dtype in [((tokens, model.hidden_size), inputs.param_dtype), *of_heads]:
@@ -123,7 +123,7 @@ def rms_norm(inputs: Inputs) -> Iterator[Trial]:
         )
 
 
-def rotation(inputs: Inputs) -> Iterator[Trial]:
+def rotation(inputs: TrialInputs) -> Iterator[Trial]:
     model = inputs.model
     radians = inputs.normal(inputs.tokens, model.rotary_size // 2, dtype=torch.float32)
     angles = Angles.of(radians, model.head_size, model.rotary_interleaved)
@@ -132,12 +132,12 @@ def rotation(inputs: Inputs) -> Iterator[Trial]:
         yield _autograd_trial(inputs, lambda rotate, rows: rotate(rows, angles), shape, inputs.normal(*shape))
 
 
-def swiglu(inputs: Inputs) -> Iterator[Trial]:
+def swiglu(inputs: TrialInputs) -> Iterator[Trial]:
     gate_up = inputs.normal(inputs.tokens, 2 * inputs.mlp_width) * 2
     yield _autograd_trial(inputs, lambda activate, rows: activate(rows), (inputs.tokens, inputs.mlp_width), gate_up)
 
 
-def cross_entropy(inputs: Inputs) -> Iterator[Trial]:
+def cross_entropy(inputs: TrialInputs) -> Iterator[Trial]:
     columns = max(1, inputs.model.vocab_size // inputs.tp)
     logits = inputs.normal(min(inputs.tokens, _LOGIT_ROWS), columns) * 4
     targets = torch.randint(columns, (len(logits), 1), generator=inputs.generator, device=inputs.device)
@@ -149,18 +149,18 @@ def cross_entropy(inputs: Inputs) -> Iterator[Trial]:
     yield trial
 
 
-def _weights(inputs: Inputs) -> list[Tensor]:
+def _weights(inputs: TrialInputs) -> list[Tensor]:
     shapes = [(inputs.mlp_width, inputs.model.hidden_size), (inputs.model.hidden_size,)] * 4
     return [inputs.normal(*shape, dtype=torch.float32) for shape in shapes]
 
 
-def statistics(inputs: Inputs) -> Iterator[Trial]:
+def statistics(inputs: TrialInputs) -> Iterator[Trial]:
     weights = _weights(inputs)
     gradients = [weight.relu() for weight in weights]
     yield lambda function: function(weights, gradients, 2.0, inputs.device).unbind()
 
 
-def optimizer_step(inputs: Inputs) -> Iterator[Trial]:
+def optimizer_step(inputs: TrialInputs) -> Iterator[Trial]:
     gradients = _weights(inputs)
 
     def trial(step: Any) -> list[Tensor]:
@@ -173,7 +173,7 @@ def optimizer_step(inputs: Inputs) -> Iterator[Trial]:
     yield trial
 
 
-TRIALS: dict[str, Callable[[Inputs], Iterator[Trial]]] = {
+TRIALS: dict[str, Callable[[TrialInputs], Iterator[Trial]]] = {
     "attention": attention,
     "linear": linear,
     "fp8_linear": linear,

@@ -142,7 +142,7 @@ class ParameterIndex(Mapping[str, ParameterSpec]):
                 replicated += min(spec.shape)
         return sharded / tp + replicated
 
-    def largest_product(self, layer: int, tp: int) -> float:
+    def largest_matmul(self, layer: int, tp: int) -> float:
         """The most input and output elements per token that one of the layer's matmuls has on one rank."""
         return max(
             (self.architecture.moe_router_topk if EXPERTS in name else 1) * _local_features(spec, tp)

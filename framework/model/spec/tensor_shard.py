@@ -21,14 +21,14 @@ class TensorShard:
     """For each axis, the intervals of the full tensor that the shard concatenates."""
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> "TensorShard":
+    def full(cls, shape: Sequence[int]) -> "TensorShard":
         return cls(tuple(((0, size),) for size in shape))
 
     @classmethod
     def of(cls, spec: ParameterSpec, tp_rank: int, tp: int) -> "TensorShard":
         """A rank's tensor-parallel shard, as in Megatron. Only the vocabulary may split unevenly; it is not padded."""
         shape = spec.shape
-        axes = list(cls.whole(shape).axes)
+        axes = list(cls.full(shape).axes)
         if spec.split == ROWS:
             # Ranks get whole groups. With a single group, as for gate and up, each projection is sharded separately.
             size = shape[0] // (len(spec.projections) if spec.projections and spec.groups == 1 else 1)
@@ -36,7 +36,7 @@ class TensorShard:
             axes[ROWS] = tuple((offset + start, offset + stop) for offset in range(0, shape[0], size))
         elif spec.split == COLUMNS:
             axes[COLUMNS] = (shard_range(shape[1], tp_rank, tp),)
-        return cls(tuple(axes)) if tp > 1 else cls.whole(shape)
+        return cls(tuple(axes)) if tp > 1 else cls.full(shape)
 
     @classmethod
     def from_json(cls, axes: Sequence[Sequence[Sequence[int]]]) -> "TensorShard":
@@ -46,7 +46,7 @@ class TensorShard:
     def shape(self) -> tuple[int, ...]:
         return tuple(sum(stop - start for start, stop in axis) for axis in self.axes)
 
-    def shard(self, index: int, count: int) -> "TensorShard":
+    def fsdp_shard(self, index: int, count: int) -> "TensorShard":
         """FSDP2's shard `index` of `count` of this shard, whose rows are split as by `torch.chunk`."""
         size = math.ceil(self.shape[0] / count)
         rows = (

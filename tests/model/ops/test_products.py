@@ -84,5 +84,5 @@ def test_a_weight_is_copied_once_per_update_and_a_frozen_one_once():
     for _ in range(3):
         for name, weight in [("trained", trained), ("frozen", frozen)] * 4:
             copies.get(weight, lambda name=name: made.append(name))
-        copies.outdate()
+        copies.invalidate()
     assert made == ["trained", "frozen", "trained", "trained"]

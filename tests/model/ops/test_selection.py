@@ -10,13 +10,13 @@ from framework.model.hf.source import find_model
 from framework.model.ops import selection
 from framework.model.ops.kernels import FAST, OPERATIONS, REFERENCE
 from framework.model.ops.selection import Status, compare, select_kernels
-from framework.model.ops.trials import Inputs
+from framework.model.ops.trials import TrialInputs
 
 
 @pytest.fixture
 def inputs():
     model = find_model(read_settings(resolve(compose(["model=tiny_moe"]))).model).architecture
-    return Inputs(model, 1, 203, torch.float32, torch.float32, torch.device("cpu"))
+    return TrialInputs(model, 1, 203, torch.float32, torch.float32, torch.device("cpu"))
 
 
 @pytest.fixture
