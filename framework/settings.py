@@ -1,4 +1,4 @@
-"""The shape of a run's settings. Their defaults and descriptions live in `conf/`."""
+"""The types of a run's settings. Their defaults and descriptions live in `conf/`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -141,22 +141,22 @@ class PrecisionSettings:
     fp8: bool = False
 
     def resolved(self, has_bf16: bool) -> "PrecisionSettings":
-        """For a site that has GPUs with bf16, or has not."""
+        """Resolves `dtype=auto` to bfloat16 if the site's GPUs have it, and else to float32."""
         return replace(self, dtype="bfloat16" if has_bf16 else "float32") if self.dtype == "auto" else self
 
     @property
     def name(self) -> str:
-        """As the option of the config group."""
+        """The name of this `precision=` option, such as `bf16`."""
         return "fp8" if self.fp8 else {long: short for short, long in _SHORT_DTYPES.items()}.get(self.dtype, self.dtype)
 
     @property
     def product_bytes(self) -> int:
-        """Of one number that a matrix product takes or returns."""
+        """The bytes of an element of a matrix product's inputs and outputs."""
         return 4 if self.dtype == "float32" else 2
 
     @property
     def param_bytes(self) -> int:
-        """Of one number of the weights, and of the hidden states between stages."""
+        """The bytes of an element of the weights, and of the hidden states between stages."""
         return 4 if self.param_dtype == "float32" else 2
 
 
@@ -217,7 +217,7 @@ _EARLIER_DEFAULTS = {"precision.dtype": "float32", "parallelism.microbatch_token
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A config by the keys that the command line uses."""
+    """Flattens a config to the dotted keys that the command line uses."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}

@@ -73,12 +73,12 @@ def batch(samples, step):
     return [samples[(step * BATCH_SIZE + i) % len(samples)] for i in range(BATCH_SIZE)]
 
 
-def deal(samples, microbatches):
+def assign(samples, microbatches):
     """As the manual says: the longest sample that is left goes to the shortest microbatch."""
-    dealt = [[] for _ in range(microbatches)]
+    assigned = [[] for _ in range(microbatches)]
     for sample in sorted(samples, key=lambda sample: -len(sample[0])):
-        min(dealt, key=lambda microbatch: sum(len(tokens) for tokens, _ in microbatch)).append(sample)
-    return dealt
+        min(assigned, key=lambda microbatch: sum(len(tokens) for tokens, _ in microbatch)).append(sample)
+    return assigned
 
 
 @dataclass

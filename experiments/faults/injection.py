@@ -32,7 +32,7 @@ class FaultyAdamW(torch.optim.AdamW):
         self._before(Worker, "execute", lambda worker, command: self._now.update(vars(command), rank=worker._site.rank))
         self._before(Stage, "_forward", lambda *_: self._strike("forward"))
         self._before(Stage, "_backward", lambda *_: self._strike("backward"))
-        self._before(sharded_parameters, "_sum", lambda *_: self._strike("reduction"))
+        self._before(sharded_parameters, "_all_reduce", lambda *_: self._strike("reduction"))
         self._before(files, "digest", lambda file: ".partial" in str(file) and self._strike("save"))
 
     def step(self) -> None:

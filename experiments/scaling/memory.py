@@ -40,8 +40,8 @@ class WeighingAdamW(torch.optim.AdamW):
             storages = {storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in tensors)}
             storages.pop(0, None)  # of the meta device
             for table in params._model.modules():
-                if isinstance(table, VocabEmbedding) and table._room is not None:  # Logits are activations.
-                    del storages[table._room.data_ptr()]
+                if isinstance(table, VocabEmbedding) and table._logits_buffer is not None:  # Logits are activations.
+                    del storages[table._logits_buffer.data_ptr()]
             del tensors
             peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{os.getpid()}/status").read_text())
             Path(to).write_text(json.dumps([sum(storages.values()), int(peak[1]) * 1024]))

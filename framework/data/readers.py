@@ -59,16 +59,14 @@ def _read_encoded(raw: IO[bytes], path: Path, kind: str, settings: DataSettings)
     raw.seek(0)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or a zip archive, despite its name. Export or unpack it first.")
-    encoding = json.detect_encoding(head) if settings.encoding == "auto" else settings.encoding
+    encoding = _detect_encoding(head) if settings.encoding == "auto" else settings.encoding
     try:
         text = io.TextIOWrapper(raw, encoding, newline=None)  # Line ends become \n, also inside a table's cells.
     except LookupError:
         raise UserError(f"data.encoding={encoding} is not a text encoding. Try auto, cp1252 or cp949.") from None
     try:
-        # UTF-16 can decode without error as the wrong thing: to NULs, or with its line ends byte-swapped to U+0A00.
-        start = _rewound(text).read(4096)
-        if start.count("\0") > len(start) / 16 or "\u0a00" in start:
-            raise UserError(f"{path} is not {encoding} text. Name its encoding, such as data.encoding=utf-16-le.")
+        if (start := _rewound(text).read(4096)).count("\0") > len(start) / 16:  # as UTF-16 has, in a narrower codec
+            raise UserError(f"{path} is not {encoding} text. Set data.encoding=auto, or name its encoding.")
         if kind == "json":
             yield from read_json(_rewound(text), str(path))
         elif kind == "table" or is_header(start.partition("\n")[0], settings.columns):  # Excel saves TSV as .txt.
@@ -80,6 +78,14 @@ def _read_encoded(raw: IO[bytes], path: Path, kind: str, settings: DataSettings)
             f"{path}, line {_first_undecodable_line(path, encoding)}, is not {encoding.removesuffix('-sig')} text. "
             "Save the file as UTF-8 or name its encoding, such as data.encoding=cp1252 for Western Windows."
         ) from None
+
+
+def _detect_encoding(head: bytes) -> str:
+    """`json.detect_encoding` needs a byte order mark or an ASCII start. Other UTF-16 shows by its zero bytes."""
+    encoding, even, odd = json.detect_encoding(head), head[::2].count(0), head[1::2].count(0)
+    if encoding in ("utf-8", "utf-16-le", "utf-16-be") and max(even, odd) > len(head) / 16:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return encoding
 
 
 def _rewound(text: IO[str]) -> IO[str]:

@@ -71,7 +71,7 @@ class Site:
         return lowest.tolist()
 
     def broadcast_command(self, command: Frame) -> None:
-        """Sends a command from the root to all other ranks, which `listen` for it."""
+        """Sends a command from the root to all other ranks, which call `receive_command`."""
         for peer in range(1, len(self.ranks)):
             send_frame(command, self._commands, peer)
 

@@ -49,20 +49,21 @@ def run_rank(spec: RankSpec, launcher: Connection, *outputs: Connection) -> None
     try:
         _set_up_and_serve(spec, watchdog)
     except BaseException as error:
-        failure = _classify_failure(spec.rank, error, spec.job.sites_are_separate)
+        failure = _classify_failure(spec.rank, error, spec.job.sites_are_separate, watchdog)
     watchdog.end(failure)
 
 
 def _set_up_and_serve(spec: RankSpec, watchdog: Watchdog) -> None:
     import torch
 
+    from framework.distributed import site
     from framework.pipeline import channels
     from framework.system import devices
     from framework.worker.out_of_memory import explaining_out_of_memory
     from framework.worker.rank import Rank
 
     job, leader_job = spec.job, spec.leader_job
-    watchdog.communication_modules = torch.distributed, link, channels, devices
+    watchdog.communication_modules = torch.distributed, site, link, channels, devices
     bind_device(job.assignments[spec.rank], job.settings.seed)
     device = torch.device(job.assignments[spec.rank].device)
     watchdog.watch_device(lambda: devices.synchronize(device, poll_s=0.05), spec.rank, job.patience_s)
@@ -97,9 +98,11 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
         watchdog.send(Stop(stop))
 
 
-def _classify_failure(rank: int, error: BaseException, sites_are_separate: bool) -> Failure:
+def _classify_failure(rank: int, error: BaseException, sites_are_separate: bool, watchdog: Watchdog) -> Failure:
+    *_, (innermost, _line) = traceback.walk_tb(error.__traceback__)
     # A collective that times out raises a plain RuntimeError.
-    may_be_timeout = isinstance(error, errors.LinkTimeout | RuntimeError | TimeoutError)
+    in_collective = isinstance(error, RuntimeError) and watchdog.is_communicating(innermost)
+    may_be_timeout = in_collective or isinstance(error, errors.LinkTimeout | TimeoutError)
     failure = functools.partial(Failure, time.time(), rank, may_be_timeout=may_be_timeout)
     if sites_are_separate and (cause := _BETWEEN_SITES.get(type(error))):
         return failure(str(error), cause=cause, replicas=error.replicas if isinstance(error, errors.Reshaped) else 0)

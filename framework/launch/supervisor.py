@@ -107,7 +107,7 @@ class Supervisor:
 
     def _abort(self, failure: Failure) -> None:
         """Ends the surviving ranks, after an emergency checkpoint where their state is sound."""
-        emergency_save = self._ranks.emergency_saves and failure.cause in (Cause.FAULT, Cause.OUTAGE, Cause.PEER_GONE)
+        emergency_save = self._ranks.saves_on_failure and failure.cause in (Cause.FAULT, Cause.OUTAGE, Cause.PEER_GONE)
         for monitor in self._monitors:
             monitor.send(Abort(emergency_save))
         deadline = time.monotonic() + GRACE_S + emergency_save * self._timeout_s

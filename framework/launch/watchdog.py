@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import NoReturn
 
 from framework.errors import Terminated
@@ -57,7 +57,7 @@ class Failure:
     may_be_timeout: bool = False
     """Whether it may be a wait that timed out, in which case a stuck peer is the real cause."""
     replicas: int = 0
-    """The other site's, with `Cause.RESHAPED`."""
+    """The other site's data-parallel size, for `Cause.RESHAPED`."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,10 @@ class Watchdog:
 
         threading.Thread(target=watch, name="device", daemon=True).start()
 
+    def is_communicating(self, frame: FrameType) -> bool:
+        module = f"{frame.f_globals.get('__name__')}."
+        return any(module.startswith(f"{each.__name__}.") for each in self.communication_modules)
+
     def hello(self, comes_back: bool) -> None:
         self.send(Hello(comes_back))
 
@@ -205,6 +209,4 @@ class Watchdog:
 
     def _location(self) -> str | None:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
-        module = f"{frame.f_globals.get('__name__')}."
-        is_waiting = any(module.startswith(f"{each.__name__}.") for each in self.communication_modules)
-        return None if is_waiting else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        return None if self.is_communicating(frame) else f"{frame.f_code.co_filename}:{frame.f_lineno}"

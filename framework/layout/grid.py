@@ -94,7 +94,7 @@ class Grid:
         return range(dp_rank * count, (dp_rank + 1) * count)
 
     def rank_for(self, pp_rank: int, replica: int) -> int:
-        """Returns the first of the tensor-parallel ranks that execute `replica`: the inverse of `served`."""
+        """Returns the first of the tensor-parallel ranks that execute `replica`: the inverse of `replicas_of`."""
         block = self.blocks[pp_rank]
         return block.rank(replica * block.dp // self.replicas)
 

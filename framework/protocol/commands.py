@@ -12,7 +12,7 @@ from framework.schedules.spans import Span
 from framework.settings import Count, CountOrZero, DType, Positive
 
 SampleLengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(min_length=1)]
-"""Of each microbatch's samples. The leader's own site also gets the `tokens` and `targets`, as tensors."""
+"""The sequence lengths in each microbatch. The leader's own site also gets the `tokens` and `targets`, as tensors."""
 
 
 class RankInfo(NamedTuple):
@@ -52,7 +52,7 @@ class OptimizerStep(Command, kind="optimizer_step"):
     step: int
     lr: float
     divisor: float
-    """Of the gradients. It both unscales and clips them."""
+    """The gradients are divided by it: the loss scale times the clip coefficient."""
     dropped: bool
 
 
@@ -81,8 +81,8 @@ class Shutdown(Command, kind="shutdown"):
 # Inspection
 
 
-class Ping(Query[float], kind="ping"):
-    """Asks for the time on the cloud's root, which answers alone."""
+class Ping(Query[float], kind="ping", root_only=True):
+    """Asks for the time on the cloud's clock."""
 
 
 class GetRankInfo(Query[RankInfo], kind="get_rank_info"):
@@ -125,7 +125,7 @@ class GatherParameter(Query[None], kind="gather_parameter"):
 
 @dataclass(frozen=True)
 class OpenRun(Query[Fault], kind="open_run"):
-    """Names the run. A cloud with a command of its own reports a fault if it has no directory of that run."""
+    """Names the run. A separately launched cloud reports a fault if it has no directory of that run."""
 
     run_ids: Annotated[list[str], Field(min_length=1)]
     attempt: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
@@ -166,12 +166,12 @@ class SaveStatus(NamedTuple):
     failure: str | None
 
 
-class GetSaveStatus(Query[SaveStatus], kind="get_save_status"):
+class GetSaveStatus(Query[SaveStatus], kind="get_save_status", root_only=True):
     """Asks each site how its latest save stands."""
 
 
 @dataclass(frozen=True)
-class PruneCheckpoints(Query[None], kind="prune_checkpoints"):
+class PruneCheckpoints(Query[None], kind="prune_checkpoints", root_only=True):
     """Removes these checkpoints, and whatever was left unfinished."""
 
     remove: list[str]
@@ -180,14 +180,14 @@ class PruneCheckpoints(Query[None], kind="prune_checkpoints"):
 
 
 @dataclass(frozen=True)
-class ListShardFiles(Query[str], kind="list_shard_files"):
+class ListShardFiles(Query[str], kind="list_shard_files", root_only=True):
     """Asks the cloud for the names of its files of a checkpoint."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class ReadChunk(Query[None], kind="read_chunk"):
+class ReadChunk(Query[None], kind="read_chunk", root_only=True):
     """Asks the cloud for one chunk of such a file, as the tensor `bytes`."""
 
     name: str
@@ -196,7 +196,7 @@ class ReadChunk(Query[None], kind="read_chunk"):
 
 
 @dataclass(frozen=True)
-class WriteChunk(Query[None], kind="write_chunk"):
+class WriteChunk(Query[None], kind="write_chunk", root_only=True):
     """Gives the cloud one chunk of the edge's copy back or, without a `file`, says that all have come."""
 
     name: str

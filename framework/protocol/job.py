@@ -66,7 +66,7 @@ class RankJob:
 
     @property
     def sites_are_separate(self) -> bool:
-        """Whether the other site has a command of its own."""
+        """Whether the other site is launched separately."""
         return self.settings.link.site != "both"
 
     @property
@@ -76,11 +76,11 @@ class RankJob:
 
     @property
     def started(self) -> range:
-        """The ranks that this command starts."""
+        """The ranks that this launch starts: those of one site, or of both."""
         return self.placement.grid.started(self.settings.link.site)
 
     @property
-    def emergency_saves(self) -> bool:
+    def saves_on_failure(self) -> bool:
         """Whether the survivors of a failure write out their state."""
         return self.sites_are_separate or self.snapshots
 
@@ -89,7 +89,7 @@ class RankJob:
         """Whether the ranks keep their last two steps.
 
         In an elastic run, that is of use if the survivors of a replica hold a whole copy. And when the link fails,
-        the cloud may lack the last verdict, so the small edge keeps the step before as well.
+        the cloud may lack the last update, so the small edge keeps the step before as well.
         """
         has_copies = self.settings.parallelism.elastic and self.placement.grid.blocks[-1].copies > 1
         return has_copies or self.settings.link.site == "edge"

@@ -23,12 +23,14 @@ class Command:
 
     kind: ClassVar[str]
     """Its name in a frame."""
+    root_only: ClassVar[bool]
+    """Whether each site's root executes it alone, and tells no other rank."""
     tensors: Mapping[str, InstanceOf[Tensor]] = field(default_factory=dict, kw_only=True)
 
-    def __init_subclass__(cls, kind: str | None = None) -> None:
+    def __init_subclass__(cls, kind: str | None = None, root_only: bool = False) -> None:
         super().__init_subclass__()
         if kind:
-            cls.kind, _COMMANDS[kind] = kind, cls
+            cls.kind, cls.root_only, _COMMANDS[kind] = kind, root_only, cls
 
     def to_frame(self) -> Frame:
         return Frame(self.kind, {key: value for key, value in vars(self).items() if key != "tensors"}, {**self.tensors})

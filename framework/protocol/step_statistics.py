@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from framework.errors import LinkError
 from framework.model.nn.microbatch import AUXILIARY_LOSSES, LOAD_BALANCING, MTP, ROUTER_Z
 from framework.model.spec.architecture import Architecture
 from framework.schedules import Costs, Kind
@@ -76,7 +77,7 @@ class RankStatistics(NamedTuple):
     weight_norm: float
     zero_gradients: NonNegative
     timings: Timings
-    metrics: list[WorkerMetric]
+    metrics: Annotated[list[WorkerMetric], Field(max_length=10_000)]
 
     def fits(self, stages: int) -> bool:
         """Whether it has a time for each of so many stages, and each auxiliary loss."""
@@ -143,9 +144,12 @@ _REDUCTIONS: dict[Reduction, Callable[[Sequence[float]], float]] = {
 def _reduce_metrics(metrics: Iterable[WorkerMetric]) -> dict[str, float]:
     """The prefix keeps a cloud from writing the leader's own metrics."""
     values = defaultdict(list)
+    reductions: dict[str, Reduction] = {}
     for metric in metrics:
-        values[metric.name, metric.reduction].append(metric.value)
+        values[name := f"worker/{metric.name}"].append(metric.value)
+        if reductions.setdefault(name, metric.reduction) != metric.reduction:
+            raise LinkError(f"The sites' worker callbacks disagree on the reduction of {name}.")
     return {
-        f"worker/{name}": math.nan if any(map(math.isnan, each)) else _REDUCTIONS[reduction](each)
-        for (name, reduction), each in values.items()
+        name: math.nan if any(map(math.isnan, each)) else _REDUCTIONS[reductions[name]](each)
+        for name, each in values.items()
     }

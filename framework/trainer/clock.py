@@ -8,7 +8,7 @@ from contextlib import contextmanager
 class StepClock:
     """A stopwatch whose laps are steps. They add up to all the time for which it was not paused.
 
-    A GPU applies an update while the host goes on. That time falls into the next lap, and so into none twice.
+    A GPU applies an update while the host goes on. That time counts towards the next step.
     """
 
     def __init__(self, synchronize: Callable[[], None]) -> None:

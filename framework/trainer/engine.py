@@ -36,7 +36,7 @@ class Engine:
         self.link = measure_link(client) if self._gateway else LinkQuality()
         given = job.settings.trainer.peak_tflops
         self.peak_flops = given * 1e12 * len(job.assignments) if given else sum(client.ask(commands.MeasurePeakFlops()))
-        """Of all the ranks together."""
+        """The sum of all ranks' peak FLOP/s, for the MFU."""
 
     @property
     def link_bytes(self) -> int:
@@ -107,7 +107,7 @@ class Engine:
         return spans
 
     def gather_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """All that trains, whole, by global name and in model order. Give no other command until it is exhausted."""
+        """Yields each trainable parameter, unsharded and in model order. Give no other command until it ends."""
         index, dtype = self._job.source.param_index, getattr(torch, self._job.settings.precision.param_dtype)
         remote = [name for name in index.trained if self._job.placement.owners(name)[0] not in self._site.ranks]
         requests = map(commands.GatherParameter, remote)

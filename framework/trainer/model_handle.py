@@ -13,7 +13,7 @@ class ModelHandle:
         self._job, self._engine, self._source = job, engine, job.ranks.source
         self.name = self._source.name
         self.max_tokens = self._source.max_length
-        """Of one sequence."""
+        """The maximum sequence length."""
         self.parameter_names = list(self._source.param_index)
         self.has_adapters = self._source.param_index.is_frozen
         self.is_exportable = self._source.family is not None

@@ -44,7 +44,7 @@ def choose_checkpoint(job: Job, client: CommandClient, attempt: str) -> Checkpoi
 
 
 def _fault(job: Job, client: CommandClient, metadata: CheckpointMetadata) -> CorruptCheckpoint | None:
-    """What is wrong with a checkpoint. If only the cloud's shards are and the edge has a copy, the cloud gets that."""
+    """Verifies a checkpoint, and returns its fault. The edge's copy, if any, replaces the cloud's damaged shards."""
     verify = VerifyCheckpoint(metadata.name, metadata.content["stamp"])
     faults, copy = client.ask(verify), metadata.folder.parent / "cloud"
     shared = metadata.folder.parent in job.resume.folders["cloud"].search_paths(metadata.name)

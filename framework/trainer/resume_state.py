@@ -12,10 +12,10 @@ from framework.trainer.job import Job
 
 @dataclass(frozen=True)
 class ResumeState:
-    """Where this start of the ranks took the run up."""
+    """Describes the checkpoint that the ranks started from, if any."""
 
     step: int | None
-    """That of the checkpoint, or `None` at a fresh start."""
+    """The checkpoint's step, or `None` at a fresh start."""
     is_emergency: bool
     """Whether that is an emergency checkpoint, whose step the callbacks have yet to see."""
     is_fork: bool

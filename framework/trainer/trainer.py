@@ -182,7 +182,7 @@ class Trainer:
         }
         if reason := self._policy.stop_reason():
             self.stop(reason)
-        if self.job.ranks.emergency_saves:
+        if self.job.ranks.saves_on_failure:
             self.checkpoints.prepare_emergency_save(self._state())
 
     def _throughput_metrics(self, packed: Packed, seconds: float, link_bytes: int) -> dict[str, float]:
@@ -207,7 +207,7 @@ class Trainer:
             "step": self.step,
             "metrics": self.metrics,
             "stop_reason": self.stop_reason,
-            "microbatch_tokens": self.planner.microbatch_tokens if is_sized else None,
+            "microbatch_tokens": self.microbatch_tokens if is_sized else None,
             "clip": self._policy.state_dict(),
             "loss_scale": self._scaler.state_dict(),
             "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks.items()},

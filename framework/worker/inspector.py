@@ -3,6 +3,7 @@
 import hashlib
 import os
 import socket
+import time
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,10 @@ class Inspector:
     placement: Placement
     params: ShardedParameters
     precision: Precision
+
+    @handler
+    def ping(self, command: commands.Ping) -> Reply:
+        return command.reply([time.time()])
 
     @handler
     def rank_info(self, command: commands.GetRankInfo) -> Reply:

@@ -1,6 +1,5 @@
 """Connects a rank to its site and to the link, and runs its loop over the leader's commands."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -19,7 +18,7 @@ from framework.link.wire import Wire
 from framework.model.spec.architecture import layer_of
 from framework.pipeline.channels import LinkEncoding
 from framework.pipeline.rank_channels import RankChannels, incoming_lanes
-from framework.protocol.commands import Ping, Shutdown, TrainStep
+from framework.protocol.commands import Shutdown, TrainStep
 from framework.protocol.handshake import check_compatibility, connect_separate_sites
 from framework.protocol.job import Interruption, InterruptionCheck, RankJob
 from framework.protocol.messages import Command, Reply
@@ -79,6 +78,8 @@ class Rank:
 
     def serve(self, command: Command) -> Reply[Any] | None:
         """Has this rank's whole site execute `command`. The root returns the rows of all its ranks."""
+        if command.root_only:
+            return self.worker.execute(command)
         if self.site.rank == self.site.root:
             self.site.broadcast_command(command.to_frame())
         if isinstance(command, Shutdown):
@@ -95,7 +96,7 @@ class Rank:
             command = Command.from_frame(
                 self.gateway.receive(no_timeout=True) if self.gateway else self.site.receive_command()
             )
-            reply = command.reply([time.time()]) if isinstance(command, Ping) else self.serve(command)
+            reply = self.serve(command)
             if self.gateway and reply:
                 if isinstance(command, TrainStep) and (stop := interruption()):
                     reply = replace(reply, stop=stop)

@@ -48,10 +48,6 @@ class ShardCheckpointer:
         self.extra_files: Mapping[str, bytes] = {}
         """The leader's own files for the next save: the trainer's state, and the model's config and tokenizer."""
 
-    @property
-    def _is_root(self) -> bool:
-        return self._site.rank == self._site.root
-
     @contextlib.contextmanager
     def updating(self, step: int) -> Iterator[None]:
         """Wraps each optimizer step, so that an emergency checkpoint never holds half an update."""
@@ -90,7 +86,7 @@ class ShardCheckpointer:
         """The root writes a file, and each rank that would save must see it."""
         file, rank, reasons = self._directory.probe(f"{self._attempt}-{self._site_name}"), self._site.rank, []
         try:
-            if self._is_root:
+            if rank == self._site.root:
                 disk.write(file, b"")
         except OSError as error:
             reasons.append(f"rank {rank} cannot write to {self._directory.own}: {error.strerror}")
@@ -141,30 +137,27 @@ class ShardCheckpointer:
     def save_status(self, command: commands.GetSaveStatus) -> Reply:
         """The root answers for the site, since it commits last."""
         in_progress = bool(self._saving and self._saving.is_alive())
-        return command.reply([SaveStatus(in_progress, None if in_progress else self._failure)] * self._is_root)
+        return command.reply([SaveStatus(in_progress, None if in_progress else self._failure)])
 
     @handler
     def prune(self, command: commands.PruneCheckpoints) -> Reply:
-        if self._is_root:
-            self._directory.prune(command.remove, command.emergency_to_keep)
+        self._directory.prune(command.remove, command.emergency_to_keep)
         return command.reply()
 
     @handler
     def list_shard_files(self, command: commands.ListShardFiles) -> Reply:
-        return command.reply(shard_files(self._directory.site_folder(command.name, "cloud")) if self._is_root else [])
+        return command.reply(shard_files(self._directory.site_folder(command.name, "cloud")))
 
     @handler
     def read_chunk(self, command: commands.ReadChunk) -> Reply:
-        if not self._is_root:
-            return command.reply()
         chunk = read_chunk(self._directory.site_folder(command.name, "cloud"), command.file, command.number)
         return command.reply(tensors={"bytes": as_tensor(chunk)})
 
     @handler
     def write_chunk(self, command: commands.WriteChunk) -> Reply:
-        if self._is_root and command.file is None:
+        if command.file is None:
             self._directory.commit(command.name, "cloud")
-        elif self._is_root and command.file:
+        else:
             self._directory.write_chunk(command.name, "cloud", command.file, command.number, as_bytes(command.tensors))
         return command.reply()
 
@@ -183,7 +176,7 @@ class ShardCheckpointer:
         except Exception as error:  # The run decides what that means. Here, it would only end a thread.
             failure = f"rank {rank} could not write it: {error}"
         states.clear()
-        self._failure = "a rank has gone"
+        self._failure = "a rank died during the save"
         with contextlib.suppress(RuntimeError):  # as gloo raises for a dead peer; the main thread will report it
             if rank == self._site.root:
                 others = [receive_frame(self._savers, peer).fields for peer in range(1, len(self._site.ranks))]

@@ -84,8 +84,6 @@ REFUSED = {
     "quote.csv": ('question,answer\na,b\n"open,c\nd,e\n', "quote.csv, line 3 is not a valid row"),
     "twice.csv": ("question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
     "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "windows.csv, line 3, is not utf-8 text"),
-    "unmarked.txt": ("Привет, как дела?".encode("utf-16-le"), "unmarked.txt is not utf-8 text. Name its"),
-    "swapped.txt": ("가 다\n".encode("utf-16-le"), "swapped.txt is not utf-16-be text. Name its"),
     "unknown.csv": ("Betreff;Antwort\na;b\n", "data.columns.prompt=Betreff data.columns.response=Antwort"),
     "familiar_cell.csv": ("id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "Its columns are: 'id', 'type', 'body'"),
     "options.csv": ("question,A,B,correct\nq,x,y,B\n", "is in no layout"),
@@ -121,6 +119,14 @@ def test_a_named_encoding_is_read_in_every_format(load, encoding, word):
         ("a.txt", f">{word}", f">⟦{word}<|im_end|>⟧"),
     ):
         assert load(text.encode(encoding), name, encoding=encoding) == [expected]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет, как дела?", "가 다\n"])
+def test_utf_16_without_a_mark_or_an_ascii_start(load, text, encoding):
+    assert load(text.encode(encoding), "a.txt") == load(text, "b.txt")
+    with pytest.raises(UserError, match="is not latin-1 text"):
+        load(text.encode(encoding), "a.txt", encoding="latin-1")
 
 
 def test_a_named_encoding_wins_over_what_the_bytes_look_like(load):

@@ -118,7 +118,7 @@ class Plain:
     def losses(self, samples, microbatches):
         """Returns the training objective and the metrics, for `samples` packed into this many microbatches."""
         model, self.sums = self.model, dict.fromkeys(["main", "mtp", "load_balancing", "router_z"], 0)
-        for microbatch in oracle.deal(samples, microbatches):
+        for microbatch in oracle.assign(samples, microbatches):
             self.forward(microbatch)
         tokens = sum(len(tokens) for tokens, _ in samples)
         supervised = sum(int((labels != -100).sum()) for _, labels in samples)

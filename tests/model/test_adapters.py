@@ -53,7 +53,7 @@ def fine_tune(base, start, data, local_layers, microbatches):
     train, first, rows = oracle.read_samples(data / "train.jsonl", base), oracle.flat(matrices.values()), [{}]
     for step in range(oracle.STEPS):
         optimizer.zero_grad()
-        packs = oracle.deal(oracle.batch(train, step), microbatches)
+        packs = oracle.assign(oracle.batch(train, step), microbatches)
         loss = oracle.mean_loss(model, [sample for microbatch in packs for sample in microbatch])
         if loss.requires_grad:
             loss.backward()

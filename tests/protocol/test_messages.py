@@ -7,9 +7,10 @@ import torch
 
 from framework.errors import LinkError
 from framework.link.frames import Frame, decode
+from framework.model.nn.microbatch import AUXILIARY_LOSSES
 from framework.protocol import commands, messages
 from framework.protocol.messages import Command
-from framework.protocol.step_statistics import RankStatistics, Timings, WorkerMetric
+from framework.protocol.step_statistics import RankStatistics, StepStatistics, Timings, WorkerMetric
 from framework.worker.inspector import Inspector
 from framework.worker.shard_checkpointer import ShardCheckpointer
 from framework.worker.worker import Worker
@@ -50,6 +51,7 @@ def test_a_command_that_is_unknown_or_malformed_is_refused(frame):
     "row",
     [
         ROW[:-1],
+        ROW._replace(metrics=[WorkerMetric("name", "sum", 1.0)] * 10_001),
         ROW._replace(zero_gradients=-1),
         ROW._replace(timings=Timings([math.nan], [0], [0], 0)),
         ROW._replace(metrics=[WorkerMetric("\x1b[2J", "sum", 1.0)]),
@@ -61,8 +63,16 @@ def test_a_malformed_reply_is_refused(row):
         STEP.read_reply(sent(STEP.reply([row])))
 
 
+def test_ranks_cannot_replace_each_others_metric_by_another_reduction():
+    row = ROW._replace(auxiliary_sums=dict.fromkeys(AUXILIARY_LOSSES, 0.0))
+    edge, cloud = (row._replace(metrics=[WorkerMetric("a", reduction, 1.0)]) for reduction in ("sum", "max"))
+    assert StepStatistics.reduce([edge, edge], 2).worker_metrics == {"worker/a": 2}
+    with pytest.raises(LinkError, match="worker/a"):
+        StepStatistics.reduce([edge, cloud], 2)
+
+
 def test_each_command_has_one_handler():
-    """`Rank` itself answers a ping and shuts down."""
+    """`Rank` itself shuts down."""
     methods = [method for service in (Worker, Inspector, ShardCheckpointer) for method in vars(service).values()]
-    handled = [commands.Ping, commands.Shutdown, *(m.command_type for m in methods if hasattr(m, "command_type"))]
+    handled = [commands.Shutdown, *(m.command_type for m in methods if hasattr(m, "command_type"))]
     assert sorted(command.kind for command in handled) == sorted(messages._COMMANDS)
