@@ -19,8 +19,7 @@ from framework.model.nn.vocab_embedding import VocabEmbedding
 COMMON = ["parallelism.dp=2", "parallelism.microbatches=2", "trainer.batch_size=4", "trainer.steps=4", "callbacks=[]"]
 GROUPS = {
     "single": [[f"parallelism.zero_stage={stage}"] for stage in range(4)]
-    + [["parallelism.zero_stage=3", "parallelism.recompute=true"]]
-    + [[f"parallelism.zero_stage={stage}", "precision=bf16", "precision.param_dtype=bf16"] for stage in (0, 3)],
+    + [["parallelism.zero_stage=3", "parallelism.recompute=true"]],
     "ldt": [[f"parallelism.zero_stage={stage}"] for stage in (0, 3)],
 }
 
@@ -63,9 +62,7 @@ def main() -> None:
     for schedule, cases in GROUPS.items():
         results = [run([f"parallelism={schedule}", *case]) for case in cases]
         for case, (held, peak, seconds) in zip(cases, results, strict=True):
-            settings = " ".join(
-                override.removeprefix("parallelism.") for override in case if "precision=" not in override
-            )
+            settings = " ".join(override.removeprefix("parallelism.") for override in case)
             shares = f"{held / results[0][0]:.0%}", f"{peak / 1e9:.2f}", f"{seconds / results[0][2]:.2f}"
             rows.append([schedule, f"`{settings}`", f"{held / 1e9:.2f}", *shares])
     print(
