@@ -89,7 +89,7 @@ def test_jobs_run_side_by_side_under_submitit(tmp_path):
     assert command.code == 3
     runs = [read_wandb(job.path) for job in jobs]
     assert [(run["run"].run_group, run["exit_code"]) for run in runs] == [(folder.name, 0), (folder.name, 3)]
-    assert "optimizer/clip=adaptive is free of scale" in command.out
+    assert "optimizer/clip=adaptive works at any scale" in command.out
     assert all((job.path / "hf").is_dir() for job in jobs)
     assert (folder / "report.html").exists()
     assert not (folder / "wandb").exists()

@@ -59,7 +59,7 @@ MISTAKES = {
         "works on whole matrices"
     ),
     "precision.param_dtype=bf16": "Choose precision=bf16",
-    "precision.lower_precision_safe_modules=[Linear]": "has Linear, which is no module class",
+    "precision.lower_precision_safe_modules=[Linear]": "has Linear, which is not a module class",
     "callbacks=[parity] callbacks.parity.every=0": "callbacks.parity.every=0 must be greater than or equal to 1",
     "data.path=missing.jsonl": "data.path=missing.jsonl: there is no such file",
     "data.path=bundled:poems": "There are: bundled:tickets",
