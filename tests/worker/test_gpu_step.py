@@ -46,7 +46,8 @@ class Recorder(TorchDispatchMode):
         if name == "_to_copy" and arguments[0].is_meta and options.get("device", META) != META:
             self.waits.append(len(self.operations))
             return torch.zeros(arguments[0].shape, dtype=arguments[0].dtype)
-        result = function(*arguments, **options)
+        # Torch 2.11 cannot run this one on the meta device, where it only returns its output anyway.
+        result = options["out"] if function is torch.ops.aten.addmm.dtype_out else function(*arguments, **options)
         tensors = [leaf for leaf in tree_leaves((arguments, options, result)) if isinstance(leaf, torch.Tensor)]
         copy_to_host = [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim]
         if any(tensor.is_meta for tensor in tensors):

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from framework.model.ops.experts import Permutation
-from framework.model.ops.kernels import WeightCopies
+from framework.model.ops.kernels import FAST, REFERENCE, WeightCopies
 from tests.model.ops.oracles import BOTH, assert_same, error
 
 both = pytest.mark.parametrize("kernels", BOTH.values(), ids=BOTH)
+too_old = pytest.mark.skipif(torch.__version__ < "2.12", reason="on a CPU, torch 2.11 has no fp8 product by rows")
+both_in_fp8 = pytest.mark.parametrize("kernels", [REFERENCE, pytest.param(FAST, marks=too_old)], ids=BOTH)
 
 
 def errors(kernel, inputs, weight, gradient):
@@ -41,7 +43,7 @@ def test_a_small_weight_gradient_is_not_lost_in_a_large_sum(kernels):
     assert total.item() == 4097
 
 
-@both
+@both_in_fp8
 @pytest.mark.parametrize("magnitude", [1.0, 1e-8, 1e6])
 def test_fp8_has_the_error_of_three_bits_at_any_magnitude(kernels, magnitude):
     """Rounding to three bits is off by 2.7% in the mean square, and a product of two such numbers by 3.8%."""
@@ -50,7 +52,7 @@ def test_fp8_has_the_error_of_three_bits_at_any_magnitude(kernels, magnitude):
     assert measured == pytest.approx([0.038] * 3, abs=0.004)
 
 
-@both
+@both_in_fp8
 def test_in_fp8_an_outlier_or_a_row_of_zeros_harms_no_other_token(kernels):
     inputs, weight, _ = operands(torch.bfloat16)
     prepared, spoiled = kernels.fp8_linear.prepare(weight, torch.bfloat16), inputs.clone()
