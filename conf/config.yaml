@@ -27,7 +27,7 @@ trainer:
   checkpoint_dir: null  # each run gets a folder in it; null: checkpoints/ in the run folder
   cloud_checkpoint_dir: null  # the same for the cloud's layers; null: with the edge's
   timeout_s: 600  # the longest that one rank waits for another
-  device: auto  # cpu, cuda, or auto: CUDA for a site whose ranks each get a GPU
+  device: auto  # cpu, cuda, or auto: CUDA for a site that has GPUs
   share_gpus: false  # lets the ranks of a site share a GPU, to try a layout out; they then talk over sockets
   kernels: auto  # reference, fast, or auto: fast on CUDA, and on a CPU the faster of each
   threads: auto  # of each rank; auto shares the cores by the ranks' work

@@ -44,7 +44,7 @@ def assign_devices(
 ) -> tuple[DeviceAssignment, ...]:
     """Returns each rank's device and thread count.
 
-    A site computes on GPUs if each of its ranks gets one, since NCCL refuses two ranks on one device. The two sites are
+    A site with GPUs needs one for each of its ranks, since NCCL refuses two ranks on one device. The two sites are
     separate worlds, so the edge may share a GPU with the cloud. With `share_gpus`, any ranks may. Ranks on the CPU get
     threads in proportion to their work.
     """
@@ -54,20 +54,17 @@ def assign_devices(
     free = [itertools.cycle(machine.gpus) for machine in machines]
     for site in reversed(grid.sites.values()):
         local_ranks = [[rank for rank in machine.ranks if rank in site] for machine in machines]
-        shortages = [
-            (len(ranks), len(m.gpus))
-            for ranks, m in zip(local_ranks, machines, strict=True)
-            if len(ranks) > len(m.gpus) and not (settings.share_gpus and m.gpus)
-        ]
-        if shortages and settings.device == "cuda":
-            raise UserError(
-                f"trainer.device=cuda needs a GPU for each of {shortages[0][0]} ranks, and their machine has "
-                f"{shortages[0][1]}. Lower parallelism.pp, .dp, .cp or .tp, or set trainer.device=auto. To try the "
-                "layout out, set trainer.share_gpus=true."
-            )
-        if settings.device != "cpu" and not shortages:
-            for ranks, gpus in zip(local_ranks, free, strict=True):
-                devices |= {rank: f"cuda:{next(gpus)}" for rank in ranks}
+        has_gpus = any(ranks and machine.gpus for ranks, machine in zip(local_ranks, machines, strict=True))
+        if settings.device == "cpu" or (settings.device == "auto" and not has_gpus):
+            continue
+        for ranks, machine, gpus in zip(local_ranks, machines, free, strict=True):
+            if len(ranks) > len(machine.gpus) and not (settings.share_gpus and machine.gpus):
+                raise UserError(
+                    f"This layout needs a GPU for each of {len(ranks)} ranks, and their machine has "
+                    f"{len(machine.gpus)}. Lower parallelism.pp, .dp, .cp or .tp; or set trainer.share_gpus=true to "
+                    "try the layout out on the GPUs that there are; or set trainer.device=cpu to train without them."
+                )
+            devices |= {rank: f"cuda:{next(gpus)}" for rank in ranks}
 
     for machine in machines:
         work = {rank: flops[grid.position(rank).pp_rank] * (devices[rank] == "cpu") for rank in machine.ranks}

@@ -34,6 +34,12 @@ def start_fork_server() -> None:
     atexit.register(_kill, server)
 
 
+def use_expandable_segments() -> None:
+    """Microbatches change their size at each step, which would fragment a nearly full GPU. The user's setting wins."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
 @contextlib.contextmanager
 def _tuned_allocator() -> Iterator[None]:
     """Sets glibc's malloc tunables for processes started in the block. The user's own come last, and so win."""

@@ -6,8 +6,10 @@ import threading
 
 from tqdm import tqdm
 
+from framework.launch.fork_server import use_expandable_segments
 from framework.model.nn.extensions import hiding_extensions
 
+use_expandable_segments()  # Torch may read that as it is imported, or only in a rank.
 # Asking whether there is a GPU then leaves CUDA uninitialized, and so usable after the fork.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # The compiler makes progress bars, whose default lock is a semaphore that a rank would be warned of leaking.

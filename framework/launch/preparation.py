@@ -76,8 +76,9 @@ class Preparation:
 
         settings, workload = replace(self.settings, parallelism=parallelism), Workload(**fields)
         placement = place(self.model.param_index, self.topology, parallelism, workload)
+        avoided = () if settings.trainer.share_gpus else lost_devices  # Surviving ranks may have shared them.
         machines = [
-            replace(machine, gpus=[gpu for gpu in machine.gpus if f"cuda:{gpu}" not in lost_devices])
+            replace(machine, gpus=[gpu for gpu in machine.gpus if f"cuda:{gpu}" not in avoided])
             for machine in find_machines(launchers, placement.grid.started(settings.link.site))
         ]
         ranks = RankJob(

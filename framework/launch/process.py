@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework import errors, link
+from framework.launch.fork_server import use_expandable_segments
 from framework.launch.watchdog import Cause, Failure, Stop, Watchdog
 from framework.protocol.job import DeviceAssignment, Interruption, RankJob
 from framework.runs.folder import RunFolder
@@ -139,6 +140,7 @@ def bind_device(assignment: DeviceAssignment, seed: int) -> None:
     torch.manual_seed(seed)
     torch.set_num_threads(assignment.threads)
     if assignment.device != "cpu":
+        use_expandable_segments()
         torch.cuda.set_device(assignment.device)
     elif os.sched_getscheduler(0) == os.SCHED_OTHER:
         # Woken on a busy core, gloo's thread would displace the one that holds its lock, and then spin on that lock.

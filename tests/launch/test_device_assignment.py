@@ -23,24 +23,34 @@ def assignments(overrides, gpus, cores=8, device="auto"):
 @pytest.mark.parametrize(
     ("overrides", "gpus", "devices"),
     [
-        ("parallelism=pp", 1, "cpu cpu"),
+        ("parallelism=pp", 0, "cpu cpu"),
         ("parallelism=pp", 2, "cuda:0 cuda:1"),
         ("parallelism=ldt", 1, "cuda:0 cuda:0"),
-        ("parallelism=ldt parallelism.pp=3", 1, "cuda:0 cpu cpu"),
+        ("parallelism=ldt", [0, 1], "cpu cuda:0"),
         ("parallelism=ldt parallelism.pp=3", 3, "cuda:2 cuda:0 cuda:1"),
         ("parallelism=pp parallelism.dp=2", [2, 2], "cuda:0 cuda:1 cuda:0 cuda:1"),
-        ("parallelism=pp parallelism.dp=2", [2, 1], "cpu cpu cpu cpu"),
         ("parallelism=pp parallelism.pp=3 trainer.share_gpus=true", 2, "cuda:0 cuda:1 cuda:0"),
         ("parallelism=pp trainer.share_gpus=true", 0, "cpu cpu"),
     ],
 )
-def test_a_site_takes_gpus_only_if_each_rank_gets_its_own(overrides, gpus, devices):
+def test_a_site_takes_the_gpus_of_its_machines(overrides, gpus, devices):
     assert [assignment.device for assignment in assignments(overrides, gpus)] == devices.split()
 
 
-def test_cuda_without_enough_gpus_is_refused():
-    with pytest.raises(UserError, match="needs a GPU for each of 2 ranks, and their machine has 1"):
-        assignments("parallelism=pp", gpus=1, device="cuda")
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "has"),
+    [
+        ("parallelism=dualpipev", 1, 1),
+        ("parallelism=ldt parallelism.pp=3", 1, 1),
+        ("parallelism=pp parallelism.dp=2", [2, 1], 1),
+        ("parallelism=pp parallelism.dp=2 trainer.share_gpus=true", [2, 0], 0),
+    ],
+)
+def test_too_few_gpus_are_refused_with_the_ways_out(overrides, gpus, has, device):
+    with pytest.raises(UserError, match=f"2 ranks, and their machine has {has}.*share_gpus=true.*trainer.device=cpu"):
+        assignments(overrides, gpus, device=device)
+    assert {assignment.device for assignment in assignments(overrides, gpus, device="cpu")} == {"cpu"}
 
 
 def test_threads_follow_the_work():
