@@ -61,7 +61,8 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
             assert master.shape == shard.shape or spec.quantized, name
             if spec.learns and master.ndim == 2 and name.startswith(("decoder.layers.", "mtp.")):
                 across = [bucket.options.groups.shards, *([] if spec.split is None else [groups.tp])]
-                vars(master)["logical_matrices"] = LogicalMatrices(spec, shard, [g for g in across if g.size() > 1])
+                sharding = tuple(group for group in across if group.size() > 1)
+                vars(master)["logical_matrices"] = LogicalMatrices(spec, shard, sharding, precision.dtype)
             counted = site.rank in placement.owners(name)
             self._params[name] = ShardedParameter(spec, shard, master, bucket.shard_gradients.get(name), counted)
         self.trained = {name: param for name, param in self.items() if param.spec.learns}

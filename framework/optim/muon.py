@@ -1,13 +1,14 @@
 """Muon for the matrices of the layers, and AdamW for the embeddings, the head, the norms and the biases."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from framework.distributed.logical_matrices import map_shared
 from framework.settings import Count, Decay
 
 
@@ -35,9 +36,10 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"]:
-                if hasattr(weight, "logical_matrices"):
-                    update = weight.logical_matrices.map(self._orthogonalized, self._with_momentum(weight))
+            matrices = [weight for weight in group["params"] if hasattr(weight, "logical_matrices")]
+            in_16_bits = any(weight.logical_matrices.compute_dtype.itemsize == 2 for weight in matrices)
+            with _allowing_tf32() if in_16_bits else contextlib.nullcontext():
+                for weight, update in map_shared(self._orthogonalized, matrices, self._with_momentum):
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=group["lr"])
                     weight.grad = None  # so that AdamW passes it over
         super().step()
@@ -55,6 +57,17 @@ class Muon(torch.optim.AdamW):
         with _StayInFloat32() if self._in_fp32 else contextlib.nullcontext():
             torch.optim.Muon([step], lr=1, weight_decay=0, momentum=0, nesterov=False, **self._newton_schulz).step()
         return step
+
+
+@contextlib.contextmanager
+def _allowing_tf32() -> Iterator[None]:
+    """Lets a GPU's tensor cores multiply in fp32. They round less than the 16 bits that the gradients came from."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 class _StayInFloat32(TorchFunctionMode):

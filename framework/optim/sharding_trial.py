@@ -3,11 +3,13 @@
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from framework.distributed.logical_matrices import LogicalMatrices
+from framework.model.spec.parameter_index import ParameterSpec
+from framework.model.spec.tensor_shard import TensorShard
 from framework.optim.optimizer import OptimizerWrapper, toy_weights
 from framework.settings import Component
 
@@ -66,10 +68,9 @@ def _train(algorithm: Component, split: Split, device: str, steps: int = _STEPS)
         [OptimizerWrapper(each, algorithm) for each in named],
     )
     for weight in itertools.chain(*ranks):
-        if (
-            weight.ndim == 2
-        ):  # What an optimizer does to whole matrices is the same under any layout, so it is left out.
-            vars(weight)["logical_matrices"] = SimpleNamespace(map=lambda function, local: local.clone())
+        if weight.ndim == 2:
+            spec = ParameterSpec(tuple(weight.shape))
+            vars(weight)["logical_matrices"] = _LeftAsTheyAre(spec, TensorShard.full(spec.shape))
     for _ in range(steps):
         gradients = split([steady + noise for steady, noise in zip(trend, draw(), strict=True)])
         for optimizer, weights, views in zip(optimizers, ranks, gradients, strict=True):
@@ -81,3 +82,10 @@ def _train(algorithm: Component, split: Split, device: str, steps: int = _STEPS)
         for view, weight, before in zip(views, weights, befores, strict=True):
             view.copy_(weight.detach() - before)
     return torch.cat([tensor.flatten() for tensor in moved]).double()
+
+
+class _LeftAsTheyAre(LogicalMatrices):
+    """What an optimizer does to whole matrices is the same under any layout, so the trial leaves it out."""
+
+    def _applied(self, function: Callable[[Tensor], Tensor], whole: Tensor) -> Tensor:
+        return whole
