@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PARALLEL := --numprocesses 2 --dist worksteal
+# On a machine without a GPU, they run on a simulated one.
+CUDA_TESTS := $(BIN)/python -m tests.simulated_cuda -m pytest $(PARALLEL) -m cuda
 
 QUICK := tests/schedules tests/layout/test_placement.py tests/optim/test_clipping.py tests/data/test_layouts.py \
-	tests/model/ops/test_attention.py tests/worker/test_gpu_step.py \
+	tests/model/ops/test_attention.py \
 	tests/model/test_tensor_shard.py tests/link/test_what_crosses.py \
 	tests/trainer/test_invariant.py::test_any_norm_under_any_layout
 
@@ -13,16 +16,18 @@ run: $(INSTALLED)
 	$(BIN)/python run.py +exp=ldt_sft $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not cuda' $(ARGS)
+	$(CUDA_TESTS) --rotate 4 $(ARGS)
 
 test-all: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --all $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not cuda' --all $(ARGS)
+	$(CUDA_TESTS) --all $(ARGS)
 
 test-quick: lint
 	$(BIN)/pytest $(QUICK) $(ARGS)
 
 test-cuda: $(INSTALLED)
-	$(BIN)/pytest -m cuda $(ARGS)
+	$(CUDA_TESTS) $(ARGS)
 
 # It installs nothing, so that it needs no network. Without .venv, it takes the Python that is active.
 gpu-check:

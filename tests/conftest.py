@@ -3,6 +3,7 @@ import contextlib
 import gc
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,7 +29,7 @@ from experiments.faults.disks import small_disk  # noqa: E402
 from framework.cli import main  # noqa: E402
 from framework.model.ops.nf4 import import_bitsandbytes  # noqa: E402
 from framework.runs.folder import RunFolder  # noqa: E402
-from tests import oracle  # noqa: E402
+from tests import oracle, simulated_cuda  # noqa: E402
 
 gc.set_threshold(200_000)  # as the command line does
 torch.set_num_threads(1)
@@ -37,8 +39,23 @@ with contextlib.suppress(ImportError):  # The tests of a GPU do without it.
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of the sampled ones")
+    parser.addoption(
+        "--rotate", type=int, metavar="N", help="run one in N of the tests that train, chosen by the commit"
+    )
 
 
+def commit():
+    found = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, text=True)
+    return found.stdout.strip()
+
+
+def pytest_report_header(config):
+    if share := config.getoption("--rotate"):
+        return f"one in {share} of the tests that train, with the seed {commit()!r}"
+    return None
+
+
+@pytest.hookimpl(trylast=True)  # after -m has chosen
 def pytest_collection_modifyitems(config, items):
     """Leaves out the `slow` tests. Of a test that is marked `sampled(n)`, it keeps the same n CPU cases each time."""
     if config.getoption("--all"):
@@ -49,6 +66,9 @@ def pytest_collection_modifyitems(config, items):
             cases[item.function, *marker.args].append(item)
     for (_, kept), own in cases.items():
         left_out += random.Random(0).sample(own, len(own))[kept:]
+    if share := config.getoption("--rotate"):
+        training = [item for item in items if "train" in item.fixturenames]
+        left_out += random.Random(commit()).sample(training, len(training))[math.ceil(len(training) / share) :]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 
@@ -56,6 +76,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.device_count():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("simulated") and not simulated_cuda.is_active():
+        pytest.skip("needs the simulated GPU")
 
 
 @pytest.fixture(scope="session")

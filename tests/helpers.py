@@ -16,6 +16,8 @@ from wandb.proto import wandb_internal_pb2
 from framework.layout.grid import Block, Grid
 
 ROOT = Path(__file__).parent.parent
+NEED_FLASH = {"attention", "cached_attention"}
+"""The fast kernels that a CPU lacks, and a GPU in fp32."""
 
 
 class Command:
@@ -69,7 +71,7 @@ def plain_grid(topology):
 
 
 def replaced_kernels(capfd):
-    """The fast kernels that runs have warned of. A CPU has none for attention."""
+    """The fast kernels that runs have warned of."""
     return set(re.findall(r"the fast (\w+) (?:cannot run|differs)", capfd.readouterr().err))
 
 

@@ -7,6 +7,7 @@ import resource
 import signal
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -177,22 +178,35 @@ class FlipsABit(torch.optim.AdamW):
             weight.detach().view(torch.int32).view(-1)[3] ^= 1 << 4
 
 
-@dataclass
 class ForbidSyncs(Callback):
-    """From the second step on, CUDA raises at each wait for the GPU but the one for the step's statistics."""
+    """From the second step on, CUDA raises at each wait for the GPU. The one for a step's statistics is a poll."""
 
     def after_step(self, trainer):
-        read = torch.Tensor.cpu
-
-        def read_once(tensor):
-            torch.Tensor.cpu = read
-            torch.cuda.set_sync_debug_mode("default")
-            numbers = read(tensor)
-            torch.cuda.set_sync_debug_mode("error")
-            return numbers
-
-        torch.Tensor.cpu = read_once
         torch.cuda.set_sync_debug_mode("error" if trainer.step < trainer.total_steps else "default")
+
+
+class RecordCommands(WorkerCallback):
+    """Logs what each command has the simulated GPU do. Fused functions may compile, which shows unchecked variants."""
+
+    def __init__(self, folder):
+        from framework.model.ops.fusion import compiling
+        from framework.worker.worker import Worker
+        from tests.simulated_cuda.record import recording
+
+        execute = Worker.execute
+
+        def recorded(worker, command):
+            with recording() as record, compiling():
+                reply = execute(worker, command)
+            with Path(folder, f"{os.getpid()}.jsonl").open("a") as log:
+                print(json.dumps({"command": type(command).__name__, **vars(record)}), file=log)
+            return reply
+
+        if dist.is_initialized():  # The launcher builds it too, to check its settings.
+            Worker.execute = recorded
+
+    def after_backward(self, view):
+        return {}
 
 
 class Clock(Callback):

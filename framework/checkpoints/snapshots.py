@@ -25,9 +25,10 @@ class _HostCopy(NamedTuple):
 
 
 class Snapshots:
-    """Host copies of a rank's state at its last two steps. Ranks differ by one update at most, so all share one.
+    """A rank's state at its last two steps. Ranks differ by one update at most, so all share one.
 
-    A thread makes each copy during the next step's passes, which do not change the state.
+    With `copied_after`, a thread copies each step's to the host during the next step's passes, which do not change it.
+    Where that takes longer than the passes, the update waits. With `changing`, the step before stays on the device.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -68,9 +69,12 @@ class Snapshots:
         return reused
 
     @contextmanager
-    def changing(self, step: int, states: Callable[[], dict[str, State]]) -> Iterator[None]:
-        """Wraps an update, with no copy: the live state then stands for `step`. An emergency save waits for it."""
+    def changing(self, step: int, states: Callable[[], dict[str, State]], keeps_previous: bool) -> Iterator[None]:
+        """Wraps an update, after which the live state stands for `step`. An emergency save waits for it."""
         with self._lock:
+            self._steps = {}  # The older copy leaves its memory to the new one.
+            if keeps_previous:
+                self._steps = {previous: _cloned(states()) for previous in self._live}
             self._live = {}
             yield
             self._live = {step: states}
@@ -87,6 +91,17 @@ class Snapshots:
                 with FileLock(file.with_suffix(".lock")):
                     if not file.exists():
                         write(file, step, {name: _whole(state) for name, state in states.items()})
+
+
+def _cloned(states: Mapping[str, State]) -> dict[str, State]:
+    copies = {name: dict(state) for name, state in states.items()}
+    places = [(state, key) for state in copies.values() for key, value in state.items() if isinstance(value, Tensor)]
+    originals = [state[key] for state, key in places]
+    for state, key in places:
+        state[key] = torch.empty_like(state[key])
+    if places:
+        torch._foreach_copy_([state[key] for state, key in places], originals)
+    return copies
 
 
 def _whole(state: State) -> State:

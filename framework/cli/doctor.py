@@ -6,9 +6,12 @@ It exits with 1 if a result is wrong, or the collectives or the link fail. A ker
 
 import os
 import platform
+import shutil
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 
 import psutil
 import torch
@@ -24,14 +27,15 @@ from framework.link.diagnosis import diagnose
 from framework.model.hf.source import find_model
 from framework.model.ops.kernels import FAST, REFERENCE, Kernels
 from framework.model.ops.selection import CHECK_TOKENS, Comparison, Status, compare, operations_of
-from framework.model.ops.trials import TRIALS, TrialInputs
-from framework.model.spec.architecture import Architecture
+from framework.model.ops.trial_inputs import TrialInputs
+from framework.model.ops.trials import TRIALS
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.pipeline.peak_flops import fastest, peak_flops
 from framework.reports.tables import amount, table
 from framework.runs import exit_codes
 from framework.settings import Settings
 from framework.system.devices import gpu_bytes, is_gpu_with_bf16
-from framework.system.terminal import console, print_error, printable
+from framework.system.terminal import console, print_error, print_warning, printable
 
 _PACKAGES = "horseshoe", "torch", "triton", "megatron-core", "transformers"
 _DEFAULTS = ["trainer.timeout_s=90"]
@@ -47,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
     settings = settings_from(options)
     if settings.link.address or settings.link.certs:
         return _show_link(settings)
-    model = find_model(settings.model).architecture
+    model = find_model(settings.model).param_index
     check_device(settings.trainer)
     start_fork_server()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * (settings.trainer.device != "cpu"))]
@@ -56,6 +60,8 @@ def main(arguments: Sequence[str]) -> int:
     say, kinds = console().print, {_describe(torch.device(device)): device for device in reversed(devices)}
     say(printable(", ".join(_versions())), end="\n\n")
     say(table(["device", "kind"], [(device, _describe(torch.device(device))) for device in devices]))
+    if gpus and (missing := _missing_for_triton()):
+        print_warning(f"Triton compiles the fused kernels, and cannot find {' or '.join(missing)}.")
     comparisons = [each for device in kinds.values() for each in _show_kernels(model, settings, torch.device(device))]
     wrong = [f"the fast {each.operation}" for each in comparisons if each.status is Status.MISMATCH]
     wrong += _show_collectives(devices * 2 if len(devices) == 1 else devices, settings.trainer.timeout_s)
@@ -86,6 +92,15 @@ def _versions() -> list[str]:
     return [f"{name} {version}" for name, version in versions.items() if version]
 
 
+def _missing_for_triton() -> list[str]:
+    """It builds a Python extension for each kernel's launch."""
+    needs = {
+        "a C compiler (install gcc, or set CC)": "CC" in os.environ or shutil.which("gcc") or shutil.which("clang"),
+        "Python.h (install python3-dev)": Path(sysconfig.get_path("include"), "Python.h").exists(),
+    }
+    return [need for need, is_there in needs.items() if not is_there]
+
+
 def _describe(device: torch.device) -> str:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
@@ -94,20 +109,20 @@ def _describe(device: torch.device) -> str:
     return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {cores} cores, {memory}"
 
 
-def _show_kernels(model: Architecture, settings: Settings, device: torch.device) -> list[Comparison]:
+def _show_kernels(model: ParameterIndex, settings: Settings, device: torch.device) -> list[Comparison]:
     """Compares and times the model's kernels, and also those for fp8 and for experts."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     say, precision = console().print, Precision(settings.precision.resolved(is_gpu_with_bf16(device)))
     tokens = CHECK_TOKENS[device.type]
-    inputs = TrialInputs(model, settings.parallelism.tp, tokens, precision.dtype, precision.param_dtype, device)
+    inputs = TrialInputs(model, settings.parallelism.tp, 0, tokens, precision.dtype, precision.param_dtype, device)
     peak = amount(peak_flops(device, precision.dtype), "FLOP/s")
     say(f"\nKernels on {device} in {precision.settings.name}, whose products reach {peak}.")
-    say(f"Times are forward and backward, for {tokens:,} tokens of width {model.hidden_size:,}.\n", style="dim")
+    say(f"Times are forward and backward, for {tokens:,} tokens of width {inputs.model.hidden_size:,}.\n", style="dim")
 
     comparisons, rows = [], []
     with console(stderr=True).status("") as progress:
-        for operation in dict.fromkeys([*operations_of(model, fp8=True), "grouped_linear"]):
+        for operation in dict.fromkeys([*operations_of(inputs, fp8=True), "grouped_linear"]):
             progress.update(f"Compiling and comparing {operation}")
             given = replace(inputs, dtype=torch.bfloat16) if operation == "fp8_linear" else inputs
             comparisons.append(comparison := compare(operation, given))

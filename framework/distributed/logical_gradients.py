@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,57 +10,50 @@ from torch import Tensor
 from framework.distributed.sharded_parameters import ShardedParameter, ShardedParameters
 from framework.model.hf.logical_tensors import LogicalTensor
 from framework.model.ops.fused_weights import fuse
+from framework.model.ops.statistics import Statistics, blocks
 from framework.system.devices import to_device
 
 
 class LogicalGradients:
-    """Knows the logical tensor of each row of a rank's shards. No fusion or sharding puts two tensors in one row."""
+    """Cuts a rank's gradients into blocks of rows, each of one logical tensor, for multi-tensor kernels."""
 
-    def __init__(self, params: ShardedParameters, tensors: Sequence[LogicalTensor], device: torch.device) -> None:
+    def __init__(
+        self, params: ShardedParameters, tensors: Sequence[LogicalTensor], statistics: Statistics, device: torch.device
+    ) -> None:
+        self._statistics, self._device = statistics, device
         numbers = defaultdict(list)
         for number, tensor in enumerate(tensors):
             numbers[tensor.parameter].append(number)
-        self._count, self._device = len(tensors), device
-        self._held = [
-            (params[name], own, to_device(_tensor_of_each_row(params[name], own), device))
-            for name, own in numbers.items()
-            if name in params and params[name].master.numel()
-        ]
-        self.counted = [number for param, own, _ in self._held if param.counted for number in own]
+        self._blocks: defaultdict[int, list[Tensor]] = defaultdict(list)
+        for name, param in params.trained.items():
+            if name in numbers and param.gradient is not None and param.gradient.numel():
+                owners, rows = _tensor_of_each_row(param, numbers[name]).unique_consecutive(return_counts=True)
+                for number, part in zip(owners.tolist(), param.gradient.split(rows.tolist()), strict=True):
+                    self._blocks[number] += blocks([part])
+        self.counted = [number for number in self._blocks if params[tensors[number].parameter].counted]
         """The tensors of which this rank counts a shard in norms."""
-        self._counted = to_device(torch.tensor(self.counted, dtype=torch.long), device)
+        self._counted_blocks = [block for number in self.counted for block in self._blocks[number]]
+        places = [place for place, number in enumerate(self.counted) for _ in self._blocks[number]]
+        self._places = to_device(torch.tensor(places, dtype=torch.long), device)
 
     @torch.no_grad()
     def norms(self, norm_type: float) -> Tensor:
         """The norm of this rank's shard of each `counted` tensor, in float64 on the device."""
-        totals = torch.zeros(self._count, dtype=torch.float64, device=self._device)
+        totals = torch.zeros(len(self.counted), dtype=torch.float64, device=self._device)
         if not self.counted:
-            return totals[:0]
-        dtype = torch.float64 if 2 < norm_type < math.inf else None  # High powers underflow in fp32.
-        counted = [(_as_rows(param), owners) for param, _, owners in self._held if param.counted]
-        rows = torch.cat(
-            [torch.linalg.vector_norm(each, norm_type, dim=1, dtype=dtype) for each, _ in counted]
-        ).double()
-        owners = torch.cat([owners for _, owners in counted])
+            return totals
+        of_blocks = self._statistics.block_norms(self._counted_blocks, norm_type).double()
         if norm_type == math.inf:
-            return totals.scatter_reduce_(0, owners, rows, "amax")[self._counted]
-        return totals.index_add_(0, owners, rows**norm_type)[self._counted] ** (1 / norm_type)
+            return totals.scatter_reduce_(0, self._places, of_blocks, "amax")
+        return totals.index_add_(0, self._places, of_blocks**norm_type) ** (1 / norm_type)
 
     @torch.no_grad()
     def divide(self, divisors: Mapping[int, float]) -> None:
-        """Divides the gradients of these tensors, and touches no parameter that holds none of them."""
-        listed = [divisors.get(number, 1.0) for number in range(self._count)]
-        on_device = to_device(torch.tensor(listed, dtype=torch.float64).float(), self._device)
-        for gradient, owners in self._holding(divisors):
-            gradient.div_(on_device[owners, None])
-
-    def _holding(self, numbers: Mapping[int, float]) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((_as_rows(param), owners) for param, own, owners in self._held if not numbers.keys().isdisjoint(own))
-
-
-def _as_rows(param: ShardedParameter) -> Tensor:
-    assert param.master.grad is not None
-    return param.master.grad.view(len(param.master), -1)
+        """Divides the gradients of these tensors, and touches no others."""
+        pairs = [(block, divisor) for number, divisor in divisors.items() for block in self._blocks.get(number, ())]
+        if pairs:
+            in_fp32 = torch.tensor([divisor for _, divisor in pairs], dtype=torch.float64).float()  # which may be inf
+            torch._foreach_div_([block for block, _ in pairs], in_fp32.tolist())
 
 
 def _tensor_of_each_row(param: ShardedParameter, numbers: Sequence[int]) -> Tensor:

@@ -40,6 +40,7 @@ class Unit(PassHooks):
     def __init__(self, buckets: Sequence[Bucket], queue: GradientQueue, reductions: Reductions) -> None:
         self.buckets, self._queue, self._reductions = buckets, queue, reductions
         self.trained = [bucket for bucket in buckets if bucket.shard_gradients]
+        self.follows_backward = any(group.size() > 1 for bucket in buckets for group in bucket.options.groups)
         self.following: Unit | None = None
         """The unit to prefetch during this one's forward pass."""
         self.preceding: Unit | None = None

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from framework.layout.grid import COPIES, EP, SHARDS
 from framework.layout.placement import Placement
 from framework.model.spec.architecture import EMBEDDING, HEAD, layer_of
-from framework.model.spec.parameter_index import NF4_BLOCK, NF4_BLOCK_BYTES, ROUTER, expert_of
-from framework.model.spec.peft import TOKEN_ROWS
+from framework.model.spec.parameter_index import NF4_BLOCK, NF4_BLOCK_BYTES, ROUTER, ParameterIndex, expert_of
+from framework.model.spec.peft import TOKEN_ROWS, adapters_of
 from framework.settings import ParallelismSettings, PrecisionSettings
 
 
@@ -28,7 +28,7 @@ class HeldWeight(NamedTuple):
     copies: int
     stored_bytes: float
     """Of the whole weight, with which the model computes."""
-    copy_bytes: int
+    copy_bytes: float
     """Of the copies that matmuls take in its place."""
     dequantized_bytes: int
     """Of the copy that each pass makes of a quantized weight."""
@@ -60,8 +60,13 @@ def held_weights(
         uses = 2 if in_unit else (name == EMBEDDING and has_embedding) + (is_head and has_head)
         is_cast = is_multiplied and (zero_stage or not spec.learns)
         stored = precision.product_bytes if is_cast else precision.param_bytes
-        copy = precision.product_bytes * ((is_multiplied or is_head) and stored != precision.product_bytes)
-        is_fp8 = is_multiplied and precision.fp8 and not of_expert
+        copy: float = 0
+        if is_multiplied and precision.fp8 and not of_expert:  # by rows and by columns, each with an fp32 scale
+            copy = 2 + sum(4 / size for size in spec.shape)
+        elif spec.lora_matrix and in_unit and not of_expert:
+            copy = precision.product_bytes * _stacked_copies(placement.param_index, name)
+        elif (is_multiplied or is_head or (spec.lora_matrix and of_expert)) and stored != precision.product_bytes:
+            copy = precision.product_bytes
         is_reduced_cast = is_linear or is_head or spec.lora_matrix
         weights.append(
             HeldWeight(
@@ -74,7 +79,7 @@ def held_weights(
                 shards=mesh[SHARDS],
                 copies=mesh[COPIES],
                 stored_bytes=NF4_BLOCK_BYTES / NF4_BLOCK if spec.quantized else stored,
-                copy_bytes=0 if spec.quantized else 2 if is_fp8 else copy,  # in fp8 by rows and by columns
+                copy_bytes=0 if spec.quantized else copy,
                 dequantized_bytes=precision.product_bytes * spec.quantized,
                 reduced_bytes=precision.product_bytes if is_reduced_cast else precision.param_bytes,
                 gathers=uses * (zero_stage == 3 and is_matrix),
@@ -82,3 +87,10 @@ def held_weights(
             )
         )
     return weights
+
+
+def _stacked_copies(param_index: ParameterIndex, name: str) -> int:
+    """An adapter's matrix is copied once. The B's of a fused weight also make a matrix with a block column for each."""
+    adapters = adapters_of(param_index, f"{name.rpartition('.')[0]}.weight")
+    is_block = param_index[name].lora_matrix == "B" and adapters[0].projection is not None
+    return 1 + len(adapters) if is_block else 1

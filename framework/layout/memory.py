@@ -159,6 +159,11 @@ class MemoryDemand(NamedTuple):
     token_bytes: Positive
     frame_tokens: Positive | None
     """The tokens that fit into a frame of the link, if there is one."""
+    snapshot_bytes: NonNegative = 0
+    """The further bytes if it keeps a snapshot of its state on its GPU, and not in host memory."""
+
+    def with_snapshot(self) -> "MemoryDemand":
+        return self._replace(fixed_bytes=self.fixed_bytes + self.snapshot_bytes, snapshot_bytes=0)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from framework.errors import Refused
 from framework.link.frames import Frame
 from framework.link.gateway import Gateway
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 def greet(gateway: Gateway, terms: Mapping[str, Any]) -> dict[str, Any]:

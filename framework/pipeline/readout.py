@@ -16,7 +16,7 @@ from framework.model.spec.architecture import Architecture
 from framework.objectives import Objective, SupervisedTokens
 from framework.objectives.base import LOSS, summed_terms
 from framework.pipeline.round import REFERENCE, UNIFORMS, Round
-from framework.system.devices import autocast, to_device
+from framework.system.devices import autocast, to_device, to_host
 
 
 class Readout:
@@ -35,8 +35,9 @@ class Readout:
         """The latter counts, in an evaluation, the targets that are the most likely token. Rejected ones are not."""
         self.log_probs: dict[int, Tensor] = {}
         """In a round without an objective, those of each microbatch's samples."""
-        self.chosen: list[tuple[int, int]] = []
-        """In generation, the number of each sample with its next token."""
+        self.samples: list[int] = []
+        self.chosen = torch.empty(0)
+        """In generation, the next token of each of these `samples`. It is on the host once the device is idle."""
 
     def __call__(self, hidden: Tensor, round: Round, microbatch: Microbatch) -> tuple[Tensor, Tensor | None]:
         """Returns the rows of `hidden` that have a target, and in training the gradient for those rows."""
@@ -99,7 +100,7 @@ class Readout:
         """The target at a sample's end is its number."""
         before = int((round.data["targets"][: microbatch.own.start] != IGNORED).sum())
         uniforms = to_device(round.data[UNIFORMS][before : before + len(rows)], self._device)
-        self.chosen += zip(numbers, head.choose(rows, round.sampling, uniforms), strict=True)
+        self.samples, self.chosen = numbers, to_host(head.choose(rows, round.sampling, uniforms))
 
 
 class _Samples:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from framework.model.nn.microbatch import KVCache, LossWeights
+from framework.model.nn.kv_cache import KVCache
+from framework.model.nn.microbatch import LossWeights
 from framework.objectives import Objective
 from framework.settings import Sampling
 

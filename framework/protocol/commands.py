@@ -87,6 +87,14 @@ class GetLogProbs(Query[tuple[int, list[float]]], kind="get_log_probs"):
     lengths: SampleLengths
 
 
+class CacheSize(NamedTuple):
+    """The room for the keys and values of one replica's samples."""
+
+    slots: Count
+    capacity: Count
+    """The tokens that a slot holds."""
+
+
 @dataclass(frozen=True)
 class Generate(Query[tuple[int, int]], kind="generate"):
     """Asks them for the number of each sample, with its next token. Each replica has one microbatch."""
@@ -95,8 +103,8 @@ class Generate(Query[tuple[int, int]], kind="generate"):
     lengths: SampleLengths
     samples: list[list[CountOrZero | None]]
     """Their numbers, or `None` for a dummy. Those of the last `Generate` go on, and are forgotten if left out."""
-    continues: bool
-    """Whether that last one counts, or these are all new prompts."""
+    new_cache: CacheSize | None
+    """If these are all new prompts, the size of each replica's cache from now on."""
     sampling: Sampling
 
 
@@ -105,6 +113,10 @@ class ChooseCodec(Command, kind="choose_codec"):
     """Says what `link/codec=auto` stands for in this run."""
 
     name: AutoOption
+
+
+class KeepSnapshotsOnGpu(Command, kind="keep_snapshots_on_gpu"):
+    """Says that the GPUs have room for the `snapshot_bytes` of their `MemoryDemand`."""
 
 
 class Shutdown(Command, kind="shutdown"):
@@ -120,6 +132,10 @@ class Ping(Query[float], kind="ping", root_only=True):
 
 class GetRankInfo(Query[RankInfo], kind="get_rank_info"):
     """Asks where each rank runs."""
+
+
+class GetGpuId(Query[str | None], kind="get_gpu_id"):
+    """Asks every rank for an id that is equal for those that share a GPU. A rank on a CPU has none."""
 
 
 class MeasurePeakFlops(Query[Positive], kind="measure_peak_flops"):

@@ -63,9 +63,7 @@ class SideStream:
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    """Returns `torch.autocast`, turned off for fp32 and for `None`. The meta device has none."""
-    if device.type == "meta":
-        return contextlib.nullcontext()
+    """Returns `torch.autocast`, turned off for fp32 and for `None`."""
     return (
         torch.autocast(device.type, enabled=False)
         if dtype in (None, torch.float32)

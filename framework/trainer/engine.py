@@ -45,8 +45,12 @@ class Engine:
         given, ranks = job.settings.trainer.peak_tflops, len(job.assignments)
         self.rank_flops = [given * 1e12] * ranks if given else client.ask(commands.MeasurePeakFlops())
         """Each rank's peak FLOP/s."""
-        if len(self.rank_flops) != ranks:
-            raise LinkError("The cloud's reply is malformed: it must have one peak speed a rank.")
+        gpus = client.ask(commands.GetGpuId())
+        if len(self.rank_flops) != ranks or len(gpus) != ranks:
+            raise LinkError("The cloud's reply is malformed: it must have one peak speed and one GPU id a rank.")
+        slowest_first = sorted(range(ranks), key=self.rank_flops.__getitem__)
+        self.peak_flops = sum({gpus[rank] or rank: self.rank_flops[rank] for rank in slowest_first}.values())
+        """That of all the devices. A GPU that ranks share counts once, at the best speed that they measured."""
 
     @property
     def link(self) -> LinkQuality:
@@ -112,7 +116,7 @@ class Engine:
         self,
         step: int,
         replicas: Sequence[Mapping[int, Sequence[int]]],
-        continues: bool,
+        new_cache: commands.CacheSize | None,
         sampling: Sampling,
         uniforms: Mapping[int, float],
     ) -> dict[int, int]:
@@ -122,7 +126,7 @@ class Engine:
         draws = [0.0 if number is None else uniforms[number] for number in itertools.chain(*numbers)]
         data = _tensors(packed) | {UNIFORMS: torch.tensor(draws, dtype=torch.float64)}
         return dict(
-            self._ask_the_head(commands.Generate(step, packed.lengths, numbers, continues, sampling, tensors=data))
+            self._ask_the_head(commands.Generate(step, packed.lengths, numbers, new_cache, sampling, tensors=data))
         )
 
     def memory_demands(self, order: Order) -> list[MemoryDemand]:

@@ -1,14 +1,19 @@
 """Generates answers through the pipeline, a token a round for all the samples under way."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from framework.errors import UserError
+from framework.protocol.commands import CacheSize
 from framework.settings import Sampling
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
+
+_MOST_UNEVEN = 4
+"""A slot of the cache is at most so many times as long as its sample may become."""
 
 
 class Generator:
@@ -30,21 +35,34 @@ class Generator:
             raise UserError(f"Prompt {empty[0] + 1} has no tokens to go on from.")
         rooms = [min(max_tokens, self._model.max_sequence_length - len(prompt)) for prompt in prompts]
         yield from ((number, []) for number, room in enumerate(rooms) if room < 1)
-        answers: list[list[int]] = [[] for _ in prompts]
+        tokens = {number: len(prompts[number]) + room for number, room in enumerate(rooms) if room > 0}
+        for group in _similar_in_length(tokens):
+            slots = min(batch_size, math.ceil(len(group) / self._replicas))
+            cache = CacheSize(slots, capacity=max(tokens[number] for number in group))
+            yield from self._answers(prompts, {number: rooms[number] for number in group}, cache, sampling, seed)
+
+    def _answers(
+        self, prompts: Sequence[Sequence[int]], rooms: dict[int, int], cache: CacheSize, sampling: Sampling, seed: int
+    ) -> Iterator[tuple[int, list[int]]]:
+        """Answers the prompts in `rooms`, each with at most so many tokens, in one cache."""
+        answers: dict[int, list[int]] = {number: [] for number in rooms}
         # To the ranks a sample is a ticket: its number, plus the count of prompts if it has been started again.
-        waiting = deque((number, list(prompts[number])) for number, room in enumerate(rooms) if room > 0)
+        waiting = deque((number, list(prompts[number])) for number in rooms)
         inputs: list[dict[int, list[int]]] = [{} for _ in range(self._replicas)]
-        continues = False
+        new_cache: CacheSize | None = cache
         while waiting or any(inputs):
-            while waiting and (replica := self._with_room(inputs, len(waiting[0][1]), batch_size)) is not None:
+            while waiting and (replica := self._with_room(inputs, len(waiting[0][1]), cache.slots)) is not None:
                 inputs[replica].update([waiting.popleft()])
             numbers = {ticket: ticket % len(prompts) for batch in inputs for ticket in batch}
             uniforms = {t: np.random.default_rng([seed, n, len(answers[n])]).random() for t, n in numbers.items()}
-            chosen, continues = self._engine.next_tokens(self._step, inputs, continues, sampling, uniforms), True
+            chosen = self._engine.next_tokens(self._step, inputs, new_cache, sampling, uniforms)
+            new_cache = None
             for batch in inputs:
                 for ticket in list(batch):
                     del batch[ticket]
-                    (answer := answers[number := numbers[ticket]]).append(chosen[ticket])
+                    number = numbers[ticket]
+                    answer = answers[number]
+                    answer.append(chosen[ticket])
                     if answer[-1] in self._stop_tokens or len(answer) == rooms[number]:
                         yield number, answer
                     elif self._outdates_cache(len(prompts[number]) + len(answer)):
@@ -63,3 +81,13 @@ class Generator:
         own = inputs[replica]
         fits = len(own) < batch_size and sum(map(len, own.values())) + tokens <= self._microbatch_tokens
         return replica if fits or not own else None
+
+
+def _similar_in_length(tokens: dict[int, int]) -> list[list[int]]:
+    """Groups the samples that share a cache, shortest first. Otherwise a long one would lengthen every slot."""
+    groups: list[list[int]] = []
+    for number in sorted(tokens, key=tokens.__getitem__):
+        if not groups or tokens[number] > _MOST_UNEVEN * tokens[groups[-1][0]]:
+            groups.append([])
+        groups[-1].append(number)
+    return [sorted(group) for group in groups]

@@ -1,5 +1,6 @@
 """Decides how a batch goes through the pipeline: in which microbatches, and in what order."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,9 +10,9 @@ import numpy as np
 
 from framework.data.batches import Packed, pack
 from framework.data.samples import Sample, TokenizedSamples
-from framework.layout.memory import size_microbatches
+from framework.layout.memory import HEAVY_STEP, size_microbatches
 from framework.link.codecs import AutoOption, choose_codec, is_auto, token_bytes
-from framework.protocol.commands import ChooseCodec
+from framework.protocol.commands import ChooseCodec, KeepSnapshotsOnGpu
 from framework.schedules import Costs, Order
 from framework.schedules.choice import build_schedule, count_microbatches
 from framework.schedules.planner import in_flight
@@ -110,7 +111,13 @@ class StepPlanner:
     def _size_microbatches(self, job: Job, engine: Engine, recorded: int | None) -> int:
         longest = max(int(samples.lengths.max()) for samples in job.dataset.splits.values())
         batch = job.settings.trainer.batch_size, job.dataset.workload.sample_tokens, longest
-        size = size_microbatches(self._settings, self._schedule, *batch, self._first_order, engine.memory_demands)
+        sized = functools.partial(size_microbatches, self._settings, self._schedule, *batch, self._first_order)
+        size = sized(engine.memory_demands)
+        if job.ranks.snapshots:  # They stay on the GPUs if a step's microbatches need not get smaller for that.
+            tighter = sized(lambda order: [demand.with_snapshot() for demand in engine.memory_demands(order)])
+            if tighter.fitting >= max(longest, min(size.tokens, HEAVY_STEP * self._step_tokens / self._replicas)):
+                engine.client.tell(KeepSnapshotsOnGpu())
+                size = tighter
         self._most_in_flight = size.most_in_flight
         if recorded and recorded > max(size.tokens, size.fitting * _RESUMING_SLACK):
             print_warning(f"Microbatches of {recorded:,} tokens no longer fit. They now have {size.tokens:,}.")

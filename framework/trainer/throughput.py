@@ -21,7 +21,7 @@ def throughput_metrics(job: Job, engine: Engine, packed: Packed, seconds: float,
         "perf/step_seconds": seconds,
         "perf/tokens_per_second": tokens / seconds,
         "perf/model_tflops": flops / 1e12,
-        "perf/mfu": flops / sum(engine.rank_flops),
+        "perf/mfu": flops / engine.peak_flops,
         **(over_the_link if placement.topology.has_link else {}),
         **({"train/replicas": placement.grid.replicas} if job.settings.parallelism.elastic else {}),
     }

@@ -8,7 +8,7 @@ from framework.distributed.site import Site
 from framework.layout.memory import logit_rows
 from framework.model.ops.kernels import Kernels
 from framework.model.ops.selection import CHECK_TOKENS, select_kernels
-from framework.model.ops.trials import TrialInputs
+from framework.model.ops.trial_inputs import TrialInputs
 from framework.protocol.job import RankJob
 from framework.system.devices import gpu_bytes, is_gpu_with_bf16
 from framework.system.terminal import print_warning
@@ -32,7 +32,9 @@ def choose_compute(job: RankJob, site: Site) -> Compute:
     def on_all_ranks(flags: Sequence[bool]) -> list[bool]:
         return list(map(bool, site.all_reduce_min(flags)))
 
-    inputs = TrialInputs(model, tp, CHECK_TOKENS[site.device.type], precision.dtype, precision.param_dtype, site.device)
+    tp_rank, tokens = job.placement.grid.position(site.rank).tp_rank, CHECK_TOKENS[site.device.type]
+    param_index = job.placement.param_index
+    inputs = TrialInputs(param_index, tp, tp_rank, tokens, precision.dtype, precision.param_dtype, site.device)
     kernels, failed = select_kernels(job.settings.trainer.kernels, inputs, precision.settings.fp8, on_all_ranks)
     reports = site.gather_rows([(site.rank, str(comparison)) for comparison in failed])
     first_ranks = {failure: rank for rank, failure in reversed(reports)}

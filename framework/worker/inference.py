@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from framework.distributed.site import Site
 from framework.errors import LinkError
-from framework.model.nn.microbatch import KVCache
+from framework.model.nn.kv_cache import KVCache
 from framework.objectives import Objective
 from framework.pipeline.readout import Readout
 from framework.pipeline.round import Round
@@ -45,14 +45,17 @@ class Inference:
     def generate(self, command: commands.Generate) -> Reply:
         if list(map(len, command.samples)) != list(map(len, command.lengths)):
             raise LinkError("A round of generation has other samples than lengths.")
-        if len(command.lengths) != self.replicas or (command.continues and not self.kv_caches):
+        if len(command.lengths) != self.replicas or not (command.new_cache or self.kv_caches):
             raise LinkError("A round of generation does not fit the replicas, or continues one that never was.")
-        if not command.continues:
-            self.kv_caches = {replica: KVCache() for replica in self.rounds.replicas}
+        if size := command.new_cache:
+            self.kv_caches = {replica: KVCache(*size, self.site.device) for replica in self.rounds.replicas}
         for replica, cache in self.kv_caches.items():
-            cache.begin_pass(command.samples[replica], command.lengths[replica])
+            try:
+                cache.begin_pass(command.samples[replica], command.lengths[replica])
+            except ValueError as error:
+                raise LinkError(f"The samples of a round of generation do not fit: {error}.") from None
         readouts = self._run(Round(command.step, command.lengths, command.tensors, sampling=command.sampling))
-        return command.reply(pair for readout in readouts for pair in readout.chosen)
+        return command.reply(pair for each in readouts for pair in zip(each.samples, each.chosen.tolist(), strict=True))
 
     def _run(self, round: Round) -> list[Readout]:
         stages = self.rounds.run(round, None, SpanTimer(self.site.rank, self.site.device), self.kv_caches)

@@ -19,6 +19,7 @@ from framework.pipeline.peak_flops import peak_flops
 from framework.protocol import commands
 from framework.protocol.messages import Reply
 from framework.settings import DType
+from framework.system.devices import memory_id
 from framework.worker.handlers import handler
 
 _DTYPE_NAMES: dict[torch.dtype, DType] = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.half: "float16"}
@@ -41,6 +42,10 @@ class Inspector:
     def rank_info(self, command: commands.GetRankInfo) -> Reply:
         site, process = self.placement.grid.site(self.site.rank), (socket.gethostname(), os.getpid())
         return command.reply([commands.RankInfo(site, self.site.rank, *process, self.precision.settings.name)])
+
+    @handler
+    def gpu_id(self, command: commands.GetGpuId) -> Reply:
+        return command.reply([memory_id(self.site.device) if self.site.device.type == "cuda" else None])
 
     @handler
     def measure_peak_flops(self, command: commands.MeasurePeakFlops) -> Reply:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from framework.distributed.sharded_parameters import ShardedParameters
 from framework.distributed.site import Site
 from framework.errors import LinkError
-from framework.model.nn.microbatch import KVCache
+from framework.model.nn.kv_cache import KVCache
 from framework.model.nn.rank_model import RankModel
 from framework.pipeline.executor import Executor, Replica
 from framework.pipeline.rank_channels import RankChannels

@@ -48,6 +48,7 @@ class ShardCheckpointer:
         self._failure: str | None = None
         self._reader: ShardReader | None = None
         self._snapshots, self._attempt = Snapshots(site.device), ""
+        self._snapshots_on_gpu = False
         self._emergency_stream = SideStream(site.device)
         self.extra_files: Mapping[str, bytes] = {}
         """The leader's own files for the next save: the trainer's state, and the model's config and tokenizer."""
@@ -55,13 +56,24 @@ class ShardCheckpointer:
     @contextlib.contextmanager
     def updating(self, step: int) -> Iterator[None]:
         """Wraps each optimizer step, so that an emergency checkpoint never holds half an update."""
-        if self._job.snapshots:
+        if self._job.snapshots and not self._snapshots_on_gpu:
             with self._snapshots.copied_after(step, self._states):
                 yield
         else:
-            with self._snapshots.changing(step, self._states):
+            with self._snapshots.changing(step, self._states, keeps_previous=self._snapshots_on_gpu):
                 yield
                 self._emergency_stream.catch_up()
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """What a snapshot would take of this rank's GPU: the master weights, and AdamW's two moments."""
+        if not self._job.snapshots or self._site.device.type != "cuda":
+            return 0
+        return 3 * sum(self._params[name].master.nbytes for name in self._tensor_shards)
+
+    @handler
+    def keep_snapshots_on_gpu(self, command: commands.KeepSnapshotsOnGpu) -> None:
+        self._snapshots_on_gpu = self.snapshot_bytes > 0
 
     def emergency_save(self) -> None:
         """Writes this rank's latest whole state. Any thread may call it, whatever the others are doing."""

@@ -39,7 +39,7 @@ from framework.protocol.step_statistics import RankStatistics, Timings, WorkerMe
 from framework.schedules.actions import Action
 from framework.schedules.spans import NORM, UPDATE
 from framework.settings import LuLora
-from framework.system.devices import autocast, free_bytes, memory_id
+from framework.system.devices import autocast, free_bytes, memory_id, synchronize, to_host
 from framework.worker.callback import RankView, build_worker_callbacks
 from framework.worker.compute import Compute
 from framework.worker.handlers import handler, handlers_of
@@ -123,10 +123,10 @@ class Worker:
             by_tensor = self._logical_gradients.norms(command.norm_type) if command.with_tensor_norms else norms[:0]
         metrics = self._run_callbacks(RankView(command.step, self._site.rank, self.params, command.loss_scale))
 
-        spans = [*self._timer.spans(), *(span for span in previous.spans() if span.name == UPDATE)]
         auxiliary, (grad_norm, weight_norm, zeros), tensor_norms, *values = _to_host(
             [self._auxiliary_losses(stages), norms, by_tensor, *sums.values(), *metrics.values()]
         )
+        spans = [*self._timer.spans(), *(span for span in previous.spans() if span.name == UPDATE)]
         of_objective, of_callbacks = values[: len(sums)], values[len(sums) :]
         statistics = RankStatistics(
             objective_sums={name: total for name, (total,) in zip(sums, of_objective, strict=True)},
@@ -178,11 +178,12 @@ class Worker:
         if placement.topology.has_link:
             frame_tokens = settings.link.max_frame_mb * 1e6 / token_bytes(settings, placement.architecture.hidden_size)
         supply = memory_id(device), device.type == "cuda", free_bytes(device)
-        return command.reply([MemoryDemand(*supply, fixed, estimate.token_bytes(actions), frame_tokens)])
+        demand = MemoryDemand(*supply, fixed, estimate.token_bytes(actions), frame_tokens)
+        return command.reply([demand._replace(snapshot_bytes=self.checkpointer.snapshot_bytes)])
 
     @functools.cached_property
     def _logical_gradients(self) -> LogicalGradients:
-        return LogicalGradients(self.params, self.logical_tensors, self._site.device)
+        return LogicalGradients(self.params, self.logical_tensors, self._compute.kernels.statistics, self._site.device)
 
     def _allocated_state_bytes(self) -> int:
         """The memory that the buckets and the optimizer's state take so far."""
@@ -231,4 +232,6 @@ class Worker:
 
 def _to_host(vectors: Sequence[Tensor]) -> list[list[float]]:
     """Copies them all at once, which is a step's only wait for the device."""
-    return [vector.tolist() for vector in torch.cat(list(vectors)).cpu().split([len(vector) for vector in vectors])]
+    joined = to_host(torch.cat(list(vectors)))
+    synchronize(vectors[0].device)
+    return [vector.tolist() for vector in joined.split([len(vector) for vector in vectors])]

@@ -17,3 +17,16 @@ def test_each_of_the_last_two_steps_is_saved_whole_though_it_is_copied_in_the_ba
     assert list(saved) == [4, 3]
     for step, found in saved.items():
         torch.testing.assert_close(found, {key: value * 0 + step for key, value in state.items()}, rtol=0, atol=0)
+
+
+def test_on_the_device_the_step_before_is_kept_beside_the_live_one(tmp_path):
+    kept, saved = snapshots.Snapshots(torch.device("cpu")), {}
+    state = {"weight": torch.zeros(3, 2), "step": torch.zeros((), dtype=torch.int64), "number": 0}
+    for step in range(1, 5):
+        with kept.changing(step, lambda: {"a": dict(state)}, keeps_previous=True):
+            for key in state:
+                state[key] += 1
+    kept.emergency_save(lambda step: tmp_path / str(step), lambda file, step, states: saved.update({step: states["a"]}))
+    assert list(saved) == [4, 3]
+    for step, found in saved.items():
+        torch.testing.assert_close(found, {key: value * 0 + step for key, value in state.items()}, rtol=0, atol=0)

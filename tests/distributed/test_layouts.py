@@ -12,7 +12,7 @@ import torch
 import framework
 from tests import oracle
 from tests.distributed.recording import assert_safe_under_nccl, recorded, recording
-from tests.helpers import replaced_kernels
+from tests.helpers import NEED_FLASH, replaced_kernels
 from tests.model import test_adapters
 from tests.plugins import callback
 from tests.trainer.test_invariant import layout
@@ -103,7 +103,7 @@ def test_with_the_fast_kernels(train, mixture, uneven, capfd):
         *oracle.overrides(mixture, uneven), *layout("single", "dp=2 ep=2 cp=2 zero_stage=3"), "trainer.kernels=fast"
     )
     oracle.assert_invariant(run, oracle.fine_tune(mixture, uneven))
-    assert replaced_kernels(capfd) == {"attention"}
+    assert replaced_kernels(capfd) == NEED_FLASH
 
 
 def test_each_step_under_other_sizes(train, mixture, uneven, capfd):

@@ -15,7 +15,8 @@ from framework.cli import export, generate
 from framework.launch.config import compose, read_settings, resolve
 from framework.model.hf.source import find_model
 from framework.model.hf.weights import InitialWeights
-from framework.model.nn.microbatch import KVCache, Microbatch
+from framework.model.nn.kv_cache import KVCache
+from framework.model.nn.microbatch import Microbatch
 from framework.model.ops.fused_weights import split
 from framework.model.spec.validation import _transformer_config_fields
 from tests import oracle
@@ -248,7 +249,7 @@ def test_an_architecture_gives_the_logits_of_its_equivalent_in_transformers(buil
     torch.testing.assert_close(logits, torch.cat([theirs(s[None]).logits[0] for s in samples]), rtol=0, atol=2e-5)
 
     # Generation gives each sample's last token to a model that has the others in its KV cache.
-    (kv_cache := KVCache()).begin_pass([0, 1], [29, 6])
+    (kv_cache := KVCache(2, 30, torch.device("cpu"))).begin_pass([0, 1], [29, 6])
     ours(0, torch.cat([sample[:-1] for sample in samples]), Microbatch([29, 6], kv_cache=kv_cache))
     kv_cache.begin_pass([0, 1], [1, 1])
     last = ours(0, torch.stack([sample[-1] for sample in samples]), Microbatch([1, 1], kv_cache=kv_cache))

@@ -12,7 +12,7 @@ from framework.model.hf.families import FAMILIES, family_of
 from framework.model.hf.source import find_model
 from framework.model.nn.meta_inspection import inspect_on_meta
 from tests import oracle
-from tests.helpers import replaced_kernels
+from tests.helpers import NEED_FLASH, replaced_kernels
 from tests.model.families import CASES, DENSE_GRANITE, save_model
 from tests.model.test_chunks import assert_logits_match
 from tests.trainer.test_invariant import layout
@@ -43,7 +43,7 @@ def test_a_family_learns_resumes_and_exports_as_transformers_does(
     oracle.assert_invariant(run, expected)
     resumed = train(*common, *CASES[name].resumed_under.split(), f"trainer.resume={run.path}/checkpoints/step-000003")
     oracle.assert_invariant(resumed, expected)
-    assert replaced_kernels(capfd) <= {"attention"}
+    assert replaced_kernels(capfd) <= NEED_FLASH
 
     assert_logits_match(build(run.path / "hf"), [torch.randint(260, (30,))], 2e-5)
     assert horseshoe("export", run.path, "--to", tmp_path / "hf") == 0

@@ -9,7 +9,7 @@ from framework import RunFailed
 from framework.model.ops import attention
 from framework.model.ops.attention import AttentionOptions, SampleBounds
 from tests import oracle
-from tests.helpers import replaced_kernels
+from tests.helpers import NEED_FLASH, replaced_kernels
 from tests.model.families import save_model
 from tests.model.ops import oracles
 from tests.plugins import callback
@@ -32,7 +32,7 @@ CUDA = "trainer.device=cuda", "trainer.share_gpus=true"
 def test_every_layout_learns_what_transformers_does(train, models, uneven, capfd, name, settings):
     run = train(*oracle.overrides(models["tied"], uneven), *layout(name, settings), *CUDA, "precision=fp32")
     oracle.assert_invariant(run, oracle.fine_tune(models["tied"], uneven))
-    assert replaced_kernels(capfd) <= {"attention"}  # FlashAttention takes no fp32.
+    assert replaced_kernels(capfd) <= NEED_FLASH
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.helpers import replaced_kernels
+from tests.helpers import NEED_FLASH, replaced_kernels
 
 LAYOUTS = [
     ("tied", "single", ""),
@@ -74,7 +74,7 @@ def test_every_layout_learns_what_transformers_does(train, models, uneven, model
 def test_with_either_kernels(train, models, uneven, capfd, model, name, settings, kernels):
     run = train(*oracle.overrides(models[model], uneven), *layout(name, settings), f"trainer.kernels={kernels}")
     oracle.assert_invariant(run, oracle.fine_tune(models[model], uneven))
-    assert replaced_kernels(capfd) == ({"attention"} if kernels == "fast" else set())
+    assert replaced_kernels(capfd) == (NEED_FLASH if kernels == "fast" else set())
 
 
 @pytest.mark.parametrize(

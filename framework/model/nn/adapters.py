@@ -1,18 +1,18 @@
-"""LoRA's forward pass, and LU-LoRA's local update by Oja's rule."""
+"""The LoRA adapters of a linear layer, and LU-LoRA's local update by Oja's rule."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.model.nn.microbatch import Microbatch
-from framework.model.ops.fused_weights import fuse
-from framework.model.ops.gradients import gradient_of
+from framework.model.ops.kernels import Runtime
+from framework.model.ops.linear import gradient_of
+from framework.model.ops.lora import LoraCall, Projection, StackedAdapters
 from framework.model.ops.randomness import dropout
-from framework.model.ops.recomputation import Recomputation
 from framework.model.spec.parameter_index import COLUMNS, ROWS, ParameterIndex
 from framework.model.spec.peft import Adapter, adapter_scale, adapters_of
 from framework.model.spec.tensor_shard import TensorShard
@@ -41,38 +41,45 @@ class Adapters:
     def __init__(self, linear: nn.Module, name: str, param_index: ParameterIndex, tp: dist.ProcessGroup) -> None:
         base, adapters, self._name, self._tp = param_index[name], adapters_of(param_index, name), name, tp
         ranks = tp.size() if base.split == ROWS else 1
-        self._split, self._groups = base.split, max(1, base.groups // ranks)
-        self._rows = {projection: rows // ranks for projection, rows in base.projections.items()}
-        self._projections = [adapter.projection for adapter in adapters]
+        self._linear, self._split, self._groups = linear, base.split, max(1, base.groups // ranks)
         self.attributes = [register_adapter(linear, adapter, param_index, tp) for adapter in adapters]
         self.scales = [adapter_scale(param_index[adapter.a]) for adapter in adapters]
+        rank_of = {adapter.projection: param_index[adapter.a].shape[0] for adapter in adapters}
+        rows: Mapping[Any, int] = {None: base.shape[0]} if None in rank_of else base.projections
+        self._projections = tuple(Projection(count // ranks, rank_of.get(key, 0)) for key, count in rows.items())
         self._is_local = param_index[adapters[0].a].learns == "locally"
-        self._dropout = param_index.lora_dropout * (not self._is_local)
+        self._dropout = 0.0 if self._is_local else param_index.lora_dropout
+        self._stacked: StackedAdapters | None = None
 
-    def dropout(self, training: bool) -> Callable[[Tensor], Tensor]:
+    def dropout(self) -> Callable[[Tensor], Tensor]:
         """This microbatch's dropout of the inputs. Ranks that have the same inputs draw the same mask."""
-        microbatch, rate = self.microbatch, self._dropout * training
-        key = *microbatch.seed, self._name, microbatch.cp.rank, self._tp.rank() * (self._split == COLUMNS)
-        return lambda inputs: dropout(inputs, rate, *key)
+        if not (self._dropout and self._linear.training):
+            return lambda inputs: inputs
+        microbatch = self.microbatch
+        key = *microbatch.seed, self._name, microbatch.cp.rank, self._tp.rank() if self._split == COLUMNS else 0
+        return lambda inputs: dropout(inputs, self._dropout, *key)
 
-    def add_to(self, outputs: Tensor, inputs: Tensor, recomputation: Recomputation, linear: nn.Module) -> None:
-        """Adds the adapters' output to `outputs`, with two matmuls: of the stacked A's and the block-diagonal B's."""
-        pairs = [[getattr(linear, name) for name in names] for names in self.attributes]
-        down = torch.cat([a for a, _ in pairs])
-        up = torch.block_diag(*(b * scale for (_, b), scale in zip(pairs, self.scales, strict=True)))
-        if self._projections != [None]:
-            blocks = dict(zip(self._projections, up.split([len(b) for _, b in pairs]), strict=True))
-            rows = (blocks[key] if key in blocks else up.new_zeros(n, len(down)) for key, n in self._rows.items())
-            up = fuse(list(rows), self._groups)
-        low = _DownProjection.apply(inputs, recomputation, down.to(inputs.dtype), self.dropout(linear.training))
-        outputs.addmm_(low, up.T.to(low.dtype))
-        if self._is_local and linear.training:
+    def begin_pass(self, inputs: Tensor, runtime: Runtime) -> LoraCall:
+        """Returns the adapters for a forward pass on `inputs`. Those that learn locally learn from them now."""
+        a, b = self._matrices
+        if self._stacked is None:
+            self._stacked = StackedAdapters(a, b, self.scales, self._projections, self._groups, inputs.dtype)
+        stacked = runtime.copies.get(a[0], self._stacked.refreshed)
+        if self._is_local and self._linear.training:
             with autocast(inputs.device, None):
-                self._add_local_update(inputs, low, pairs)
+                rows = inputs.flatten(0, -2)
+                self._add_local_update(rows, rows @ stacked.down.T)
+        return LoraCall(stacked, runtime.kernels.linear, self.dropout())
 
-    def _add_local_update(self, inputs: Tensor, low: Tensor, pairs: list[list[Tensor]]) -> None:
+    @functools.cached_property
+    def _matrices(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """The A's and the B's. Ask only once the model has been allocated, which replaces its parameters."""
+        a, b = ([self._linear.get_parameter(name) for name in names] for names in zip(*self.attributes, strict=True))
+        return a, b
+
+    def _add_local_update(self, inputs: Tensor, low: Tensor) -> None:
         """Adds this microbatch's term of the step's Oja update to the matrices' `grad`."""
-        microbatch, cp = self.microbatch, self.microbatch.cp
+        microbatch, cp, pairs = self.microbatch, self.microbatch.cp, list(zip(*self._matrices, strict=True))
         mean_weights, tokens = microbatch.mean_weights(inputs.device), microbatch.own_tokens
         low = self._all_reduce(low[:tokens].float(), COLUMNS)
         input_means = cp.sum(mean_weights @ inputs[:tokens].float())
@@ -92,18 +99,3 @@ class Adapters:
         if self._split == axis and self._tp.size() > 1:
             dist.all_reduce(tensor, group=self._tp)
         return tensor
-
-
-class _DownProjection(torch.autograd.Function):
-    """Dropout and LoRA's A. It saves the `Recomputation` of its inputs instead of the inputs, and no mask."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, recomputation: Recomputation, matrix: Tensor, drop: Any) -> Tensor:
-        ctx.recompute, ctx.drop = recomputation.recompute, drop
-        ctx.save_for_backward(matrix, *recomputation.saved_inputs)
-        return F.linear(drop(inputs), matrix)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor, None]:
-        matrix, *saved_inputs = ctx.saved_tensors
-        return ctx.drop(gradient @ matrix), None, gradient.T @ ctx.drop(ctx.recompute(*saved_inputs)), None

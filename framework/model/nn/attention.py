@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.rotary import Rope, rope_of
-from framework.model.ops.attention import AttentionOptions, SampleBounds, attend_sample
+from framework.model.ops.attention import AttentionOptions, SampleBounds
 from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.padding import pad_rows
 from framework.model.ops.randomness import seed_default
@@ -25,7 +25,7 @@ class PackedSeqParams:
     bounds: SampleBounds
     """The boundaries of the samples, including the padding sample of sequence parallelism."""
     angles: Mapping[Rope, Angles]
-    """For each kind of RoPE in the chunk. The layers with a window may have their own."""
+    """Those of this rank's rows, for each kind of RoPE in the chunk. The layers with a window may have their own."""
 
     # The only attribute that Megatron's attention reads.
     qkv_format = "thd"
@@ -47,31 +47,38 @@ class PackedAttention(RuntimeModule):
                 torch.empty(layer.num_attention_heads // self._tp.size(), dtype=config.params_dtype)
             )
 
+    def angles(self, packing: PackedSeqParams) -> Angles | None:
+        return packing.angles.get(self._rope) if self._rotates else None
+
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: PackedSeqParams, **_: Any
     ) -> Tensor:
-        """All tensors are tokens x heads x head size."""
-        microbatch, attend = packed_seq_params.microbatch, functools.partial(self.attend, packed_seq_params)
+        """Applies RoPE and attends. All tensors are tokens x heads x head size."""
+        if angles := self.angles(packed_seq_params):
+            query, key = self.runtime.kernels.rotation(query, angles), self.runtime.kernels.rotation(key, angles)
+        # As a view, the values would keep the queries and keys from before their rotation.
+        return self.attend_rotated(packed_seq_params, query, key, value.contiguous())
+
+    def attend_rotated(self, packing: PackedSeqParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        microbatch = packing.microbatch
         if microbatch.cp.size == 1:
-            return attend(query, key, value)
+            return self.attend(packing, query, key, value)
         queries, keys, values = (x[: microbatch.own_tokens].to(self.runtime.dtype) for x in (query, key, value))
+        attend = functools.partial(self.attend, packing)
         return pad_rows(microbatch.cp.attend(attend, queries, keys, values, microbatch.tokens), len(query))
 
     def attend(self, packing: PackedSeqParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Applies RoPE and attends, over all the microbatch's tokens."""
+        """Attends over all the microbatch's tokens."""
         microbatch, kv_cache, kernels = packing.microbatch, packing.microbatch.kv_cache, self.runtime.kernels
-        if self._rotates and (angles := packing.angles.get(self._rope)):
-            query, key = kernels.rotation(query, angles), kernels.rotation(key, angles)
-        value = value.contiguous()  # As a view, it would keep the queries and keys from before their rotation.
         # A custom norm may have upcast the queries and keys, and autocast does not reach the flash kernel.
         query, key, value = (tensor.to(self.runtime.dtype) for tensor in (query, key, value))
         sinks = None if self.sinks is None else self.sinks[microbatch.cp.own(len(self.sinks))]
-        options = AttentionOptions(self.scale, self._dropout * self.training, self._window, sinks)
+        options = AttentionOptions(self.scale, self._dropout if self.training else 0.0, self._window, sinks)
         if options.dropout:
             heads = self._tp.rank() * microbatch.cp.size + microbatch.cp.rank  # Ranks have different ones.
             seed_default(query.device, *microbatch.seed, "attention", self._layer, heads)
         if kv_cache is None:
             return kernels.attention(query, key, value, packing.bounds, options)
-        samples = enumerate(zip(*(tensor.split(packing.bounds.lengths) for tensor in (query, key, value)), strict=True))
-        outputs = [attend_sample(q, *kv_cache.extend(self._layer, n, k, v), options) for n, (q, k, v) in samples]
-        return torch.cat(outputs)
+        queries, keys, values = (x[: microbatch.tokens] for x in (query, key, value))
+        output = kernels.cached_attention(queries, keys, values, kv_cache.layers[self._layer], kv_cache.bounds, options)
+        return pad_rows(output, len(query))

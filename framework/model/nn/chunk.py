@@ -115,10 +115,11 @@ class Chunk(GPTModel):
         the head stops after the final norm, and the caller applies `output_layer`. In training, the states of
         each depth of multi-token prediction follow, as further rows.
         """
-        # Attention takes the rows of padding for one more sample, unless context parallelism leaves them out.
-        spans = microbatch.spans(padding=(self._padded(len(inputs)) - len(inputs)) * (microbatch.cp.size == 1))
-        bounds = SampleBounds(list(map(len, spans)), inputs.device)
-        packing = PackedSeqParams(microbatch, bounds, {rope: each.angles(spans) for rope, each in self._rotary.items()})
+        spans, rows, lengths = microbatch.spans(), self._padded(len(inputs)), microbatch.lengths
+        if rows > len(inputs) and microbatch.cp.size == 1:  # Context parallelism leaves the padding out.
+            lengths = [*lengths, rows - len(inputs)]
+        angles = {rope: rotary.angles(spans, microbatch.own, rows) for rope, rotary in self._rotary.items()}
+        packing = PackedSeqParams(microbatch, SampleBounds(lengths, inputs.device), angles)
         hidden = self._scatter(self._embed(inputs) if self.pre_process else inputs)
         if self.pre_process:
             hidden = self._finish_embedding(hidden, spans, microbatch)

@@ -17,10 +17,8 @@ from framework.model.ops import experts
 from framework.model.ops.gradients import GroupedLinear, GroupedLinearCall
 from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.nf4 import NF4Columns
+from framework.model.ops.padding import ALIGNMENT
 from framework.model.spec.validation import KEY
-
-_GROUPED_ALIGNMENT = 8
-"""A grouped matmul takes an adapter's rank only if it is a multiple of this."""
 
 
 def _stacked(tensors: Sequence[Any]) -> Tensor:
@@ -74,8 +72,8 @@ class GroupedMLP(RuntimeModule, SequentialMLP):
         outputs = self._matmul(kernel, inputs, [linear.weight for linear in linears], ends, first.nf4)
         if adapters := first.adapters:
             down, up = ([getattr(linear, name) for linear in linears] for name in adapters.attributes[0])
-            kernel = experts.reference if len(down[0]) % _GROUPED_ALIGNMENT else kernel
-            low = self._matmul(kernel, adapters.dropout(self.training)(inputs), down, ends)
+            kernel = experts.reference if len(down[0]) % ALIGNMENT else kernel  # `grouped_mm` would refuse.
+            low = self._matmul(kernel, adapters.dropout()(inputs), down, ends)
             outputs = outputs + self._matmul(kernel, low * adapters.scales[0], up, ends)
         if bias_weights is not None:  # As a matmul, the gradient is summed in a fixed order on CUDA too.
             biases = torch.stack([linear.bias for linear in linears])

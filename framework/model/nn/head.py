@@ -1,5 +1,7 @@
 """The output head's passes over hidden states. They take a block of positions at a time, and never hold all logits."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.model.nn.vocab_embedding import VocabEmbedding
-from framework.model.ops.gradients import add_weight_gradient
+from framework.model.ops.linear import gradient_of
+from framework.model.ops.padding import ALIGNMENT
 from framework.model.ops.sampling import sample
 from framework.model.spec.tensor_shard import shard_range
 from framework.settings import Sampling
@@ -64,7 +67,7 @@ class Head:
         Given the `gradient` of a loss by the scores, it also differentiates while the logits are at hand: the
         weights' gradients are added to their `grad`, and that of `hidden` is returned.
         """
-        table, scores = self._table, hidden.new_zeros(2, len(hidden), dtype=torch.float32)
+        scores = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
         is_top = torch.empty_like(targets, dtype=torch.bool) if with_top else None
         hidden_gradient = None if gradient is None else torch.empty_like(hidden)
         for number, block in enumerate(self._blocks(len(hidden), are_gathered=from_logits is not None)):
@@ -77,23 +80,22 @@ class Head:
             if from_logits:
                 scores[1, block], through_values = self._values(from_logits, logits, targets[block], of_values)
             scales = None if of_log_probs is None else -of_log_probs[:, None]
-            columns = targets[block, None] - table.own.start
-            scores[0, block] = -self._kernels.cross_entropy(logits, columns, scales, self._all_reduce)
+            scores[0, block] = -self._cross_entropy(targets[block], scales)
             if hidden_gradient is not None:  # The logits have become their own gradient.
                 logits = logits if through_values is None else logits.add_(through_values)
                 hidden_gradient[block] = self._backward(logits, inputs, block_seed)
         return HeadOutput(scores, is_top, None if hidden_gradient is None else self._all_reduce(hidden_gradient))
 
     @torch.no_grad()
-    def choose(self, hidden: Tensor, sampling: Sampling, uniforms: Tensor) -> list[int]:
+    def choose(self, hidden: Tensor, sampling: Sampling, uniforms: Tensor) -> Tensor:
         """The next token for each row. With a temperature, the row's number in `uniforms` decides the draw."""
-        chosen = []
+        chosen = hidden.new_empty(len(hidden), dtype=torch.int64)
         for block in self._blocks(len(hidden), are_gathered=sampling.temperature > 0):
             logits = self._logits(hidden[block].to(self._weight.dtype), ())
             if sampling.temperature:
-                chosen += sample(self._gathered(logits), sampling, uniforms[block]).tolist()
+                chosen[block] = sample(self._gathered(logits), sampling, uniforms[block])
             else:
-                chosen += self._argmax(logits).tolist()
+                chosen[block] = self._argmax(logits)
         return chosen
 
     def _blocks(self, positions: int, are_gathered: bool) -> list[slice]:
@@ -102,8 +104,10 @@ class Head:
         return [slice(*shard_range(positions, block, count)) for block in range(count)]
 
     def _logits(self, inputs: Tensor, seed: tuple[int, ...]) -> Tensor:
-        buffer = self._table.logits_buffer(self._weight)[: len(inputs)]
-        logits = self._kernels.linear.matmul(inputs, self._weight.T, out=buffer)
+        """Writes this rank's logits into the table's buffer."""
+        logits = self._table.logits_buffer(self._weight)[: len(inputs), : len(self._weight)]
+        for part in self._aligned_parts():
+            self._kernels.linear.matmul(inputs, self._weight[part].T, out=logits[:, part])
         if adapter := self._table.adapter:
             adapter.forward(logits, inputs, seed)
         return logits
@@ -111,11 +115,27 @@ class Head:
     def _backward(self, gradient: Tensor, inputs: Tensor, seed: tuple[int, ...]) -> Tensor:
         """Adds to the weights' gradients, given that of `_logits`, and returns this rank's term of the inputs'."""
         table, kernel = self._table, self._kernels.linear
-        if table.weight.requires_grad:
-            add_weight_gradient(kernel, table.weight, gradient, inputs)
-        if table.adapter:
-            return table.adapter.backward(gradient, inputs, seed) + kernel.input_gradient(gradient, self._weight)
-        return kernel.input_gradient(gradient, self._weight)
+        terms = [table.adapter.backward(gradient, inputs, seed)] if table.adapter else []
+        for part in self._aligned_parts():
+            if table.weight.requires_grad:
+                kernel.weight_gradient(gradient[:, part], inputs, gradient_of(table.weight)[part], accumulate=True)
+            terms.append(kernel.input_gradient(gradient[:, part], self._weight[part]))
+        return functools.reduce(torch.add, terms)
+
+    def _aligned_parts(self) -> list[slice]:
+        """This rank's tokens, with the few beyond a multiple of `ALIGNMENT` apart. They would slow all the rest."""
+        tokens = len(self._weight)
+        cuts = sorted({0, tokens - tokens % ALIGNMENT, tokens})
+        return [slice(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+    def _cross_entropy(self, targets: Tensor, scales: Tensor | None) -> Tensor:
+        """Takes the logits from the buffer, whose columns of padding get no probability and are no target."""
+        own, padded = self._table.own, self._table.logits_buffer(self._weight)[: len(targets)]
+        columns = targets[:, None] - own.start
+        if padded.shape[1] > len(own):
+            padded[:, len(own) :].fill_(-torch.inf)
+            columns.masked_fill_(columns >= len(own), -1)
+        return self._kernels.cross_entropy(padded, columns, scales, self._all_reduce)
 
     def _values(
         self, from_logits: FromLogits, logits: Tensor, targets: Tensor, gradient: Tensor | None

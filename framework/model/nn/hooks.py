@@ -10,6 +10,9 @@ from torch import Tensor
 class PassHooks:
     """Is called around each pass of a layer or an embedding. Recomputation is part of the backward pass."""
 
+    follows_backward = False
+    """Whether its two hooks of the backward pass do anything, for which each takes a node in the graph."""
+
     def before_forward(self) -> None: ...
 
     def after_forward(self) -> None: ...

@@ -1,29 +1,30 @@
-"""Megatron's transformer layer, and the `ModuleSpec` that plugs our attention, norms and MLPs into it."""
+"""The transformer layer, and the `ModuleSpec` that plugs our attention, norms and MLPs into it."""
 
 import functools
 import inspect
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
-from torch import Tensor
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from framework.components import imported
 from framework.errors import UserError
-from framework.model.nn.attention import PackedAttention
+from framework.model.nn.attention import PackedAttention, PackedSeqParams
 from framework.model.nn.experts import MixtureOfExperts
 from framework.model.nn.hooks import PassHooks, on_backward
 from framework.model.nn.latent_attention import LatentAttention
 from framework.model.nn.linears import ColumnLinear, RowLinear
+from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.norms import NORMS, HeadsRMSNorm, L2Norm, Norm
+from framework.model.nn.self_attention import SelfAttention
 from framework.model.nn.transformer_config import config_with
 from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.randomness import generator
@@ -32,8 +33,11 @@ from framework.model.spec.architecture import Architecture
 from framework.model.spec.validation import KEY
 
 
-class Layer(TransformerLayer):
-    """A `TransformerLayer` with per-layer sizes, a global layer index, seeded dropout and recomputation."""
+class Layer(nn.Module):
+    """A transformer layer from Megatron's `TransformerLayerSubmodules`, with sizes of its own and seeded dropout.
+
+    Megatron's `TransformerLayer` would take the host longer to call than a GPU takes for a small microbatch.
+    """
 
     def __init__(
         self,
@@ -41,76 +45,108 @@ class Layer(TransformerLayer):
         submodules: TransformerLayerSubmodules,
         layer: Architecture,
         index: int,
-        **arguments: Any,
+        pg_collection: Any,
+        **_: Any,
     ) -> None:
+        super().__init__()
+        if submodules.cross_attention is not IdentityOp:
+            raise UserError(f"{KEY}.layer_spec sets cross_attention, but a layer has only self_attention and mlp.")
         heads, groups = layer.num_attention_heads, layer.num_query_groups
         config = config_with(config, num_attention_heads=heads, num_query_groups=groups, architecture=layer)
-        config.tp_group = arguments["pg_collection"].tp
+        config.tp_group, config.ep_group = pg_collection.tp, pg_collection.ep
         if index >= layer.num_layers:
             config.no_rope_freq = None
-        # Megatron passes the process group only to its own MLP class, and gives all MLPs one width.
-        super().__init__(config, replace(submodules, mlp=IdentityOp), **arguments | {"layer_number": index + 1})
+        self.config, self.layer_number = config, index + 1
+
+        def norm(spec: Any) -> Any:
+            return build_module(spec, config=config, hidden_size=layer.hidden_size, eps=layer.layernorm_epsilon)
+
+        self.input_layernorm = norm(submodules.input_layernorm)
+        self.self_attention = build_module(
+            submodules.self_attention, config=config, layer_number=self.layer_number, pg_collection=pg_collection
+        )
+        self.pre_mlp_layernorm = norm(submodules.pre_mlp_layernorm)
         mlp_config = config_with(config, ffn_hidden_size=layer.ffn_hidden_size, add_bias_linear=layer.add_mlp_bias)
-        mlp_config.ep_group = self.pg_collection.ep
-        self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=self.tp_group)
+        self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=config.tp_group)
         for mlp in self.mlp.modules():
             if type(mlp) is MLP and _is_swiglu(mlp.config):  # Ungated, it passes on both gate and up.
                 mlp.config, mlp.activation_func = config_with(mlp.config, gated_linear_unit=False), _SwiGLU()
-        for norm, block in (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp):
-            if isinstance(norm, Norm):
-                norm.feeds_matmul = type(block) in (SelfAttention, MLP)
-        for block, name in (self.self_attention, "self_attn"), (self.mlp, "mlp"):
-            if not isinstance(block, IdentityOp):
-                norm = NORMS[layer.normalization] if layer.norm_position != "pre" else IdentityOp
-                self.add_module(f"post_{name}_layernorm", norm(config, layer.hidden_size, layer.layernorm_epsilon))
-                delattr(self, f"{name}_bda")
-                setattr(self, f"{name}_bda", lambda *_, name=name: functools.partial(self._add_to_residual, name))
+        for before, block in (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp):
+            if isinstance(before, Norm):
+                before.feeds_matmul = type(block) in (SelfAttention, MLP)
+
+        self._has_attention = not isinstance(self.self_attention, IdentityOp)
+        self._has_mlp = not isinstance(self.mlp, IdentityOp)
+        post_norm = None if layer.norm_position == "pre" else NORMS[layer.normalization]
+        self.post_self_attn_layernorm = norm(post_norm) if post_norm and self._has_attention else None
+        self.post_mlp_layernorm = norm(post_norm) if post_norm and self._has_mlp else None
 
         self.recomputes = self.forward_only = False
         self.hooks = PassHooks()
-        self.microbatch_users: list[Any] = [self.mlp] * isinstance(self.mlp, MixtureOfExperts)
+        self.microbatch_users: list[Any] = [self.mlp] if isinstance(self.mlp, MixtureOfExperts) else []
         """The submodules that need the `Microbatch`, which Megatron does not pass to them."""
 
     @property
     def can_split_tokens(self) -> bool:
         """Whether its attention, if it has one, exchanges tokens between context-parallel ranks."""
         ours = (type(module).forward is PackedAttention.forward for module in self.self_attention.modules())
-        return isinstance(self.self_attention, IdentityOp) or any(ours)
+        return not self._has_attention or any(ours)
 
-    def forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
+    def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams, **_: Any) -> tuple[Tensor, None]:
+        """As Megatron's block expects, it also returns a context for cross-attention."""
         self.hooks.before_forward()
         if self.forward_only or not torch.is_grad_enabled():
             with torch.no_grad():
-                output, context = self._forward(hidden_states.detach(), **arguments)
+                output = self._forward(hidden_states.detach(), packed_seq_params)
         else:
             if not hidden_states.requires_grad:  # The backward pass ends here.
                 hidden_states = hidden_states.detach().requires_grad_()
             run = self._forward
             if self.recomputes and self.training:  # by torch's checkpoint, as Megatron's needs CUDA
                 run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-            output, context = run(on_backward(hidden_states, self.hooks.after_backward), **arguments)
-            output = on_backward(output, self.hooks.before_backward)
+            if self.hooks.follows_backward:
+                output = run(on_backward(hidden_states, self.hooks.after_backward), packed_seq_params)
+                output = on_backward(output, self.hooks.before_backward)
+            else:
+                output = run(hidden_states, packed_seq_params)
         self.hooks.after_forward()
-        return output, context
+        return output, None
 
-    def _forward(self, hidden_states: Tensor, **arguments: Any) -> Any:
-        microbatch = arguments["packed_seq_params"].microbatch
+    def _forward(self, hidden: Tensor, packing: PackedSeqParams) -> Tensor:
         for user in self.microbatch_users:
-            user.microbatch = microbatch
-        if self.hidden_dropout and self.training:
-            tp_rank = self.pg_collection.tp.rank() if self.config.sequence_parallel else 0
-            tokens = tp_rank * microbatch.cp.size + microbatch.cp.rank  # Ranks have different ones.
-            self._generator = generator(hidden_states.device, *microbatch.seed, "hidden", self.layer_number, tokens)
-        return super().forward(hidden_states, **arguments)
+            user.microbatch = packing.microbatch
+        masks = self._dropout_generator(packing.microbatch, hidden.device)
+        if self._has_attention:
+            outputs = self.self_attention(self.input_layernorm(hidden), attention_mask=None, packed_seq_params=packing)
+            hidden = self._add_to_residual(hidden, outputs, self.post_self_attn_layernorm, masks)
+        if self._has_mlp:
+            outputs = self.mlp(self.pre_mlp_layernorm(hidden), padding_mask=None)
+            hidden = self._add_to_residual(hidden, outputs, self.post_mlp_layernorm, masks)
+        return hidden
+
+    def _dropout_generator(self, microbatch: Microbatch, device: torch.device) -> torch.Generator | None:
+        if not (self.config.hidden_dropout and self.training):
+            return None
+        tp_rank = self.config.tp_group.rank() if self.config.sequence_parallel else 0
+        tokens = tp_rank * microbatch.cp.size + microbatch.cp.rank  # Ranks have different ones.
+        return generator(device, *microbatch.seed, "hidden", self.layer_number, tokens)
 
     def _add_to_residual(
-        self, block: str, outputs: tuple[Tensor, Tensor | None], residual: Tensor, rate: float
+        self,
+        residual: Tensor,
+        outputs: tuple[Tensor, Tensor | None],
+        norm: nn.Module | None,
+        masks: torch.Generator | None,
     ) -> Tensor:
-        """Adds bias, norm, dropout and residual. Megatron's version rounds the residual stream to autocast's dtype."""
+        """Adds a block's bias, norm and dropout. Unlike Megatron, it keeps the residual stream's dtype."""
         output, bias = outputs
-        output = getattr(self, f"post_{block}_layernorm")(output if bias is None else output + bias)
-        if rate and self.training:
-            output = output * torch.empty_like(output).bernoulli_(1 - rate, generator=self._generator) / (1 - rate)
+        if bias is not None:
+            output = output + bias
+        if norm is not None:
+            output = norm(output)
+        if masks is not None:
+            kept = 1 - self.config.hidden_dropout
+            output = output * torch.empty_like(output).bernoulli_(kept, generator=masks) / kept
         return torch.add(residual, output, alpha=self.config.architecture.residual_multiplier)
 
 

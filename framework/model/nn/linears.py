@@ -44,31 +44,39 @@ class QueuedLinear(RuntimeModule):
                 return kernel.prepare(self.nf4.dequantize(weight, dtype), dtype)
             return runtime.copies.get(weight, lambda: kernel.prepare(weight, dtype))
 
-        call = LinearCall(
-            kernel,
-            prepared,
-            submit=runtime.queue.submit,
-            sequence_group=tp_group if sequence_parallel else None,
-        )
         inputs = input.to(dtype)
-        recomputation = recomputation_for_rows(input, inputs)
+        recompute, saved_inputs = recomputation_for_rows(input, inputs)
         if sequence_parallel:
             inputs = mappings.gather_from_sequence_parallel_region(inputs, group=tp_group)
         elif allreduce_dgrad:
             inputs = mappings.copy_to_tensor_model_parallel_region(inputs, group=tp_group)
-        rows = inputs.flatten(0, -2)
-        outputs = Linear.apply(rows, recomputation, weight, bias, call)
-        if self.adapters:
-            of_rows = recomputation_for_rows(rows, rows) if sequence_parallel else recomputation
-            self.adapters.add_to(outputs, rows, of_rows, self)
-        return outputs.unflatten(0, inputs.shape[:-1])
+        lora = self.adapters.begin_pass(inputs, runtime) if self.adapters else None
+        sequence_group = tp_group if sequence_parallel else None
+        call = LinearCall(kernel, weight, bias, prepared, recompute, runtime.queue.submit, sequence_group, lora)
+        return Linear.run(inputs, weight, call, saved_inputs)
 
 
-class ColumnLinear(QueuedLinear, ColumnParallelLinear):
+class _ShardedLinear(QueuedLinear):
+    """Without tensor parallelism, it leaves out Megatron's collectives, which would each cost an autograd node."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+    skip_bias_add: bool
+    tp_group: ProcessGroup
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.tp_group.size() > 1:
+            return super().forward(input_)
+        if self.skip_bias_add:
+            return self._forward_impl(input_, self.weight), self.bias
+        return self._forward_impl(input_, self.weight, self.bias), None
+
+
+class ColumnLinear(_ShardedLinear, ColumnParallelLinear):
     """A linear layer whose output features are sharded over the tensor-parallel ranks."""
 
 
-class RowLinear(QueuedLinear, RowParallelLinear):
+class RowLinear(_ShardedLinear, RowParallelLinear):
     """A linear layer whose input features are sharded over the tensor-parallel ranks."""
 
 

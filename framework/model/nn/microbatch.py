@@ -1,52 +1,18 @@
 """The state that accompanies a microbatch through the layers: sample lengths, seed, KV cache and auxiliary losses."""
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from framework.model.nn.context_parallel import ContextParallel
+from framework.model.nn.kv_cache import KVCache
 from framework.system.devices import to_device
 
 LOAD_BALANCING, ROUTER_Z, MTP = "load_balancing_loss", "router_z_loss", "mtp_loss"
 AUXILIARY_LOSSES = LOAD_BALANCING, ROUTER_Z, MTP
-
-
-@dataclass
-class _CachedSample:
-    length: int = 0
-    layers: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-
-class KVCache:
-    """The keys and values of the samples under way, which generation keeps from one token to the next."""
-
-    def __init__(self) -> None:
-        self._samples: dict[int | None, _CachedSample] = {}
-        self._in_order: list[_CachedSample] = []
-        self.lengths: list[int] = []
-        """The number of cached tokens of each sample, before the current forward pass."""
-
-    def begin_pass(self, numbers: Sequence[int | None], new_tokens: Sequence[int]) -> None:
-        """Names the samples of the next forward pass, and forgets all others. One without a number is a dummy."""
-        self._samples.pop(None, None)
-        self._in_order = [self._samples.get(number, _CachedSample()) for number in numbers]
-        self._samples = dict(zip(numbers, self._in_order, strict=True))
-        self.lengths = [sample.length for sample in self._in_order]
-        for sample, count in zip(self._in_order, new_tokens, strict=True):
-            sample.length += count
-
-    def extend(self, layer: int, sample: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Appends new keys and values to the cache of the pass's sample at this index, and returns all of them."""
-        if sample >= len(self.lengths):  # the padding sample of sequence parallelism
-            return key, value
-        layers = self._in_order[sample].layers
-        earlier_key, earlier_value = layers.get(layer, (key[:0], value[:0]))
-        layers[layer] = torch.cat([earlier_key, key]), torch.cat([earlier_value, value])
-        return layers[layer]
 
 
 @dataclass(frozen=True)
@@ -87,11 +53,9 @@ class Microbatch:
         """Auxiliary losses, summed over its own tokens, by name and layer. A recomputed layer overwrites its own."""
         self._mean_weights: Tensor | None = None
 
-    def spans(self, padding: int = 0) -> list[range]:
-        """The position ids of each sample's tokens. `padding` appends one more sample of that length."""
-        lengths = self.lengths + [padding] * bool(padding)
-        starts = itertools.chain(self.kv_cache.lengths if self.kv_cache else [], itertools.repeat(0))
-        return [range(start, start + length) for start, length in zip(starts, lengths, strict=False)]
+    def spans(self) -> list[range]:
+        """The position ids of each sample's tokens."""
+        return self.kv_cache.bounds.positions if self.kv_cache else [range(length) for length in self.lengths]
 
     def shift_left(self, values: Tensor, distance: int, fill: int) -> Tensor:
         """Shifts `values`, on the host, left by `distance` within each sample, and pads its end with `fill`."""

@@ -13,6 +13,7 @@ from framework.model.ops.recomputation import recomputable
 class Norm(RuntimeModule):
     """The base of our norms, whose output the next linear layer recomputes instead of saving it."""
 
+    weight: nn.Parameter
     feeds_matmul = False
     """Whether only a matmul reads the output, which is then written directly in that matmul's dtype."""
 
@@ -20,13 +21,20 @@ class Norm(RuntimeModule):
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         self._zero_centered = config.layernorm_zero_centered_gamma
 
+    @property
+    def gain(self) -> Tensor:
+        return self._gain_of(self.weight)
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return recomputable(self._forward, inputs, *self.parameters())
+        return recomputable(self._forward, inputs, *self._parameters.values())  # type: ignore[arg-type]
+
+    def _gain_of(self, weight: Tensor) -> Tensor:
+        return weight.float() + 1 if self._zero_centered else weight  # In bf16, the sum would lose small weights.
 
     def _forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Normalizes inputs of any dtype: under autocast, queries and keys do not have the weight's."""
-        gain = weight.float() + 1 if self._zero_centered else weight  # In bf16, the sum would lose small weights.
-        return self._normalize(inputs, gain, bias, self.runtime.dtype if self.feeds_matmul else inputs.dtype)
+        dtype = self.runtime.dtype if self.feeds_matmul else inputs.dtype
+        return self._normalize(inputs, self._gain_of(weight), bias, dtype)
 
     def _normalize(self, inputs: Tensor, gain: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError

@@ -14,7 +14,7 @@ from framework.model.nn.linears import QueuedLinear
 from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.ops.nf4 import NF4Columns
-from framework.model.spec.architecture import EMBEDDING, StageLayers, layer_of, of_word_embedding
+from framework.model.spec.architecture import EMBEDDING, StageLayers, of_word_embedding
 from framework.model.spec.parameter_index import COLUMNS, ROWS, ParameterIndex
 from framework.model.spec.peft import adapters_of
 from framework.model.spec.tensor_shard import TensorShard
@@ -35,8 +35,10 @@ class RankModel(nn.Module):
         self._modules.update({f"stage{stage}": chunk for stage, chunk in self.chunks.items()})
         self._share_embedding(self.chunks[min(stages)], self.chunks[max(stages)])
 
-        layers = {module.layer_number - 1: module for module in self.modules() if isinstance(module, Layer)}
-        for index, layer in layers.items():
+        layers = [module for module in self.modules() if isinstance(module, Layer)]
+        layer_around = {module: layer for layer in layers for module in layer.modules()}
+        for layer in layers:
+            index = layer.layer_number - 1
             layer.recomputes, layer.forward_only = options.recompute, index < param_index.forward_only_layers
             if self.cp.size > 1 and not layer.can_split_tokens:
                 raise UserError(
@@ -53,7 +55,7 @@ class RankModel(nn.Module):
                     raise UserError(f"{KEY}.layer_spec puts {name} in a module of its own, which peft cannot adapt.")
                 if adapters:
                     module.adapters = Adapters(module, name, param_index, options.tp)
-                    layers[layer_of(name)].microbatch_users.append(module.adapters)
+                    layer_around[module].microbatch_users.append(module.adapters)
                 if spec.quantized:
                     shard = TensorShard.of(spec, options.tp.rank(), options.tp.size())
                     module.nf4 = NF4Columns(*shard.axes[COLUMNS][0])

@@ -9,6 +9,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer import attention, transformer_block
+from megatron.core.transformer.moe import moe_utils
 
 from framework.system import compat
 
@@ -32,5 +33,7 @@ def redirect(device: torch.device) -> None:
     # Sequence parallelism also forks a CUDA generator from Megatron's global set-up, which we never run.
     tracker = SimpleNamespace(fork=contextlib.nullcontext)
     transformer_block.tensor_parallel = _ModuleProxy(tensor_parallel, get_cuda_rng_tracker=lambda: tracker)
+    # Unless it is set, the first backward pass of an auxiliary loss copies it to the GPU, and waits for that.
+    moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = 1.0
     # The gate of `attention_output_gate` is compiled, which takes 20 s for each length of microbatch.
     attention.Attention._apply_output_gate = inspect.unwrap(attention.Attention._apply_output_gate)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from framework.model.nn.microbatch import positions
+from framework.model.ops.padding import pad_rows
 from framework.model.ops.rotation import Angles
 from framework.model.spec.architecture import Architecture, RopeScaling
 from framework.system.devices import to_device
@@ -34,13 +35,17 @@ class RotaryEmbedding:
                 self._short_length = scaling.original_max_position_embeddings
                 self._long, _ = _scaled(size, base, scaling, self._short_length + 1, device)
 
-    def angles(self, spans: Sequence[range]) -> Angles:
-        """The rotation angles for packed samples with these position ids."""
+    def angles(self, spans: Sequence[range], own: slice, rows: int) -> Angles:
+        """The angles of the stretch `own` of packed samples with these position ids, padded to so many rows."""
         device, frequencies = self._short.device, self._short
+
+        def own_rows(values: np.ndarray) -> Tensor:
+            return to_device(pad_rows(torch.from_numpy(values[own, None]), rows), device)
+
         if self._long is not self._short:
             is_long = np.repeat([span.stop > self._short_length for span in spans], list(map(len, spans)))
-            frequencies = torch.where(to_device(is_long[:, None], device), self._long, self._short)
-        radians = to_device(positions(spans).astype(np.float32)[:, None], device) * frequencies
+            frequencies = torch.where(own_rows(is_long), self._long, self._short)
+        radians = own_rows(positions(spans).astype(np.float32)) * frequencies
         return Angles.of(radians, self._head_size, self._interleaved, self._attention_factor)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from framework.model.nn.linears import ReplicatedLinear
 from framework.model.nn.microbatch import LOAD_BALANCING, ROUTER_Z, Microbatch
-from framework.model.ops.gradients import gradient_of
+from framework.model.ops.linear import gradient_of
 from framework.model.ops.padding import pad_rows
 from framework.system.devices import autocast
 

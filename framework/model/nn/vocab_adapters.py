@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from framework.model.nn.adapters import register_adapter
-from framework.model.ops.gradients import Lookup, Work, gradient_of
+from framework.model.ops.gradients import Lookup, Work
+from framework.model.ops.linear import gradient_of
 from framework.model.ops.randomness import dropout
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import TOKEN_ROWS, Adapter, adapter_scale

@@ -10,6 +10,7 @@ from framework.model.nn.hooks import PassHooks
 from framework.model.nn.vocab_adapters import HeadLora, TokenRows
 from framework.model.ops.gradients import Lookup, Work
 from framework.model.ops.kernels import RuntimeModule
+from framework.model.ops.padding import aligned
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import adapters_of, token_rows_of
@@ -65,5 +66,5 @@ class VocabEmbedding(RuntimeModule):
     def logits_buffer(self, like: Tensor) -> Tensor:
         """Room for `logit_rows` of logits. So large a block would rarely find a gap in the heap, which would grow."""
         if self._logits_buffer is None:
-            self._logits_buffer = like.new_empty(self.logit_rows, len(self.own))
+            self._logits_buffer = like.new_empty(self.logit_rows, aligned(len(self.own)))
         return self._logits_buffer

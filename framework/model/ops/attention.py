@@ -3,6 +3,7 @@
 Keys and values may have fewer heads than the queries, and values another head size.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,24 +16,26 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from framework.model.ops.padding import ALIGNMENT, aligned
 from framework.model.ops.recomputation import recomputable
 from framework.system.devices import to_device
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """The SDPA backends but cuDNN, which makes a plan for each new length. That takes seconds for a pack."""
-_FLASH_ALIGNMENT, _BLOCK_QUERIES = 8, 256
+_BLOCK_QUERIES = 256
 
 
 @dataclass(frozen=True)
 class SampleBounds:
-    """The boundaries of the samples in a pack, as lengths and as FlashAttention's `cu_seqlens`."""
+    """The boundaries of the samples in a pack, as lengths and as FlashAttention takes them."""
 
     lengths: list[int]
     device: torch.device
 
     @cached_property
-    def cu_seqlens(self) -> Tensor:
-        return to_device(torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32), self.device)
+    def flash_arguments(self) -> dict[str, Tensor | int]:
+        starts = to_device(torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32), self.device)
+        return {"cum_seq_q": starts, "cum_seq_k": starts, "max_q": max(self.lengths), "max_k": max(self.lengths)}
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ Attention = Callable[[Tensor, Tensor, Tensor, SampleBounds, AttentionOptions], T
 
 def reference(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, options: AttentionOptions) -> Tensor:
     """Attends with one `scaled_dot_product_attention` call per sample."""
+    if len(bounds.lengths) == 1:
+        return attend_sample(query, key, value, options)
     samples = zip(*(tensor.split(bounds.lengths) for tensor in (query, key, value)), strict=True)
     return recomputable(lambda *each: torch.cat(each), *(attend_sample(q, k, v, options) for q, k, v in samples))
 
@@ -89,7 +94,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     elif query.is_cuda and query.dtype == torch.float32:  # CUDA's one fused fp32 kernel takes no grouped queries.
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    with sdpa_kernel(_WITHOUT_CUDNN):
+    with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else contextlib.nullcontext():
         output = F.scaled_dot_product_attention(
             query, key, value, mask, options.dropout, is_causal=mask is None, scale=scale, enable_gqa=True
         )
@@ -103,7 +108,7 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, logits: Tensor) -> lis
     query = torch.cat([query, logits.to(query.dtype)[:, None].expand(len(query), -1, 1)], dim=-1)
     sink = F.pad(key.new_ones(1, key.shape[1], 1), (size, 0))
     key, value = torch.cat([F.pad(key, (0, 1)), sink]), F.pad(value, (0, 0, 0, 0, 0, 1))
-    return _padded(max(size, value.shape[-1]) + _FLASH_ALIGNMENT, query, key, value)
+    return _padded(max(size, value.shape[-1]) + ALIGNMENT, query, key, value)
 
 
 def _padded(size: int, *tensors: Tensor) -> list[Tensor]:
@@ -112,29 +117,41 @@ def _padded(size: int, *tensors: Tensor) -> list[Tensor]:
 
 
 def fast(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, options: AttentionOptions) -> Tensor:
-    """Attends with one variable-length FlashAttention call, which needs CUDA and a 16-bit dtype.
+    """Attends with one variable-length FlashAttention call, which needs CUDA and a 16-bit dtype."""
+    queries, keys, values = padded_for_flash(query, key, value)
+    return flash(queries, keys, values, bounds.flash_arguments, options, query.shape[-1], value.shape[-1])
+
+
+def padded_for_flash(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """It takes one head size for all three."""
+    return _padded(aligned(max(query.shape[-1], value.shape[-1])), query, key, value)
+
+
+def flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: dict[str, Tensor | int],
+    options: AttentionOptions,
+    head_size: int,
+    value_size: int,
+) -> Tensor:
+    """Calls FlashAttention. The two sizes are those before the padding.
 
     The public `varlen_attn` wraps this operator, but has no dropout and other arguments in each version of torch.
     """
-    head_size, value_size, longest = query.shape[-1], value.shape[-1], max(bounds.lengths)
-    size = max(head_size, value_size)
-    size += -size % _FLASH_ALIGNMENT  # It takes one head size for all three.
     arguments = {
-        "cum_seq_q": bounds.cu_seqlens,
-        "cum_seq_k": bounds.cu_seqlens,
-        "max_q": longest,
-        "max_k": longest,
+        **bounds,
         "dropout_p": options.dropout,
         "is_causal": True,
         "scale": head_size**-0.5 if options.scale is None else options.scale,
         **({"window_size_left": options.window - 1, "window_size_right": 0} if options.window else {}),
     }
-    parts = _padded(size, query, key, value)
     if options.sinks is None:
-        output = torch.ops.aten._flash_attention_forward(*parts, return_debug_mask=False, **arguments)[0]
+        output = torch.ops.aten._flash_attention_forward(query, key, value, return_debug_mask=False, **arguments)[0]
     else:
-        output = _FlashWithSinks.apply(*parts, options.sinks, arguments)
-    return output if value_size == size else output[..., :value_size]
+        output = _FlashWithSinks.apply(query, key, value, options.sinks, arguments)
+    return output if value_size == output.shape[-1] else output[..., :value_size]
 
 
 class _FlashWithSinks(torch.autograd.Function):

@@ -52,7 +52,7 @@ class Fp8Linear(LinearKernel):
     """Multiplies the first by the transpose of the second, into bf16. The flag allows fast accumulation."""
 
     def prepare(self, weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
-        padded = _pad(_pad(weight.detach(), axis=0), axis=1)
+        padded = _pad(_pad(weight.detach().to(dtype), axis=0), axis=1)  # ZeRO holds it so, and must get the same
         return QuantizedWeight(self._rows(padded), self._columns(padded), weight.shape)
 
     def forward(self, inputs: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -100,9 +100,9 @@ def _column_scales(matrix: Tensor) -> Tensor:
 
 def _quantize_transposed(matrix: Tensor, scales: Tensor) -> Tensor:
     """Quantizes the transpose, padded with zeros. Explicit strides tell the compiler that its stores are aligned."""
-    rows = (len(matrix) + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    rows = (matrix.shape[0] + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
     transposed = torch.empty_strided((matrix.shape[1], rows), (rows, 1), dtype=_E4M3, device=matrix.device)
-    return transposed.copy_((F.pad(matrix, (0, 0, 0, rows - len(matrix))) / scales).to(_E4M3).T)
+    return transposed.copy_((F.pad(matrix, (0, 0, 0, rows - matrix.shape[0])) / scales).to(_E4M3).T)
 
 
 def _emulated_matmul(left: Quantized, right: Quantized, fast_sum: bool) -> Tensor:

@@ -1,7 +1,11 @@
-"""Fuses a small pure function into one or two kernels, with `torch.compile`."""
+"""Fuses a small pure function into one or a few kernels, with Inductor, the compiler behind `torch.compile`.
+
+`torch.compile` itself takes the host five times as long for each call, to check that its code still fits.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -12,39 +16,105 @@ from framework.system.devices import autocast
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_RECOMPILE_LIMIT = 256
-"""Each width and dtype compiles once. Beyond its limit, by default 8, torch would run the rest uncompiled."""
+Signature = tuple[Any, ...]
+"""A call's arguments, with each tensor as its dtype and shape."""
+
 _OPTIONS: dict[str, Any] = {
     "compile_threads": 1,  # A pool of compiler processes takes longer to start than these kernels to compile.
     # Since torch 2.10 this fusion, which applies to the backward pass of a norm, is known to give wrong gradients.
     "triton.mix_order_reduction": False,
 }
+_is_compiling = False
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Lets fused functions compile for new dtypes, widths and constants. At other times, those run uncompiled.
+
+    The kernel check turns it on, so a run uses no kernel that was not checked.
+    """
+    global _is_compiling
+    before, _is_compiling = _is_compiling, True
+    try:
+        yield
+    finally:
+        _is_compiling = before
 
 
 def fused(function: Callable[P, R]) -> Callable[P, R]:
-    """Compiles `function` at its first call, for any number of rows: axis 0 of each argument that has several axes.
+    """Compiles `function` for any number of rows, which is axis 0 of each argument that has several axes.
 
-    The kernel is tuned for the rows of that call, and far more of them may take one kernel more, such as for indices
-    of 64 bits. The function is not differentiated. Its callers have backward passes of their own.
+    The function is not differentiated. Its callers have backward passes of their own.
     """
+    variants: dict[tuple[torch.device, Signature], list[_Kernel]] = {}
 
-    @functools.cache
-    def compiled() -> Callable[..., R]:
-        return torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS)
+    @functools.lru_cache(maxsize=256)
+    def kernel_for(device: torch.device, signature: Signature, is_compiling: bool) -> _Kernel | None:
+        rows = signature[0][1][0]
+        variant = device, _with_rows(signature, None)
+        if rows < 2 or not (is_compiling or variant in variants):  # Torch specializes for 0 and 1.
+            return None
+        kernel = next((kernel for kernel in variants.get(variant, ()) if kernel.takes(rows)), None)
+        if kernel is None:
+            kernel = _Kernel(function, device, signature)
+            variants.setdefault(variant, []).append(kernel)
+        return kernel
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> R:
-        first = arguments[0]
-        # Different strides, `requires_grad` or autocast, and fewer than two rows, would each cause a recompilation.
-        plain: list[Any] = [arg.detach().contiguous() if isinstance(arg, Tensor) else arg for arg in arguments]
-        with torch.no_grad(), autocast(first.device, None):
-            if len(first) < 2 or first.is_meta:
-                return function(*plain)  # type: ignore[call-arg]
-            run = compiled()
-            for argument in plain:
-                if isinstance(argument, Tensor) and argument.ndim > 1:
-                    torch._dynamo.mark_dynamic(argument, 0)
-            torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT  # It may be thread-local, and CUDA runs two.
-            return run(*plain)
+    def call(*arguments: Any) -> Any:
+        signature = tuple([(each.dtype, each.shape) if isinstance(each, Tensor) else each for each in arguments])
+        device = arguments[0].device
+        if kernel := kernel_for(device, signature, _is_compiling):
+            results = kernel.run(*[each.contiguous() for each in arguments if isinstance(each, Tensor)])
+            return tuple(results) if kernel.returns_tuple else results[0]
+        with torch.no_grad(), autocast(device, None):
+            return function(*arguments)  # type: ignore[call-arg]
 
     return call  # type: ignore[return-value]
+
+
+class _Kernel:
+    """A function compiled for one signature, and tuned for its number of rows. `run` maps tensors to a list of them."""
+
+    returns_tuple: bool
+
+    def __init__(self, function: Callable[..., Any], device: torch.device, signature: Signature) -> None:
+        import torch._inductor
+        from torch._dynamo.source import ConstantSource
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        self._shapes = ShapeEnv()
+        hint = signature[0][1][0]
+        symbol = self._shapes.create_symbol(hint, ConstantSource("rows"), DimDynamic.DYNAMIC)
+        rows: Any = self._shapes.create_symintnode(symbol, hint=hint)
+        with FakeTensorMode(shape_env=self._shapes):
+            specs = filter(_is_tensor, _with_rows(signature, rows))
+            examples: list[Any] = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in specs]
+
+        def of_tensors(*tensors: Tensor) -> tuple[Any, ...]:
+            remaining = iter(tensors)
+            results = function(*(next(remaining) if _is_tensor(each) else each for each in signature))
+            self.returns_tuple = isinstance(results, tuple)
+            return results if self.returns_tuple else (results,)
+
+        with torch.no_grad(), autocast(device, None):
+            graph = make_fx(of_tensors, tracing_mode="symbolic")(*examples)
+            self.run: Callable[..., Any] = torch._inductor.compile(graph, examples, _OPTIONS)
+        self._condition = self._shapes.produce_guards_expression([rows])
+
+    def takes(self, rows: int) -> bool:
+        """Whether the compiler's assumptions hold for so many rows, such as that 32 bits can index them."""
+        return self._condition is None or self._shapes.evaluate_guards_expression(self._condition, [rows])
+
+
+def _is_tensor(entry: Any) -> bool:
+    return isinstance(entry, tuple)
+
+
+def _with_rows(signature: Signature, rows: Any) -> Signature:
+    def resized(dtype: torch.dtype, shape: Sequence[int]) -> tuple[torch.dtype, tuple[Any, ...]]:
+        return dtype, (rows, *shape[1:]) if len(shape) > 1 else tuple(shape)
+
+    return tuple(resized(*each) if _is_tensor(each) else each for each in signature)

@@ -6,10 +6,10 @@ and hand the work for the weight to a `GradientQueue`.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.model.ops.experts import GroupedLinearKernel
-from framework.model.ops.linear import LinearKernel
-from framework.model.ops.recomputation import Recomputation
+from framework.model.ops.function import Function
+from framework.model.ops.linear import LinearKernel, add_weight_gradient, gradient_of
+from framework.model.ops.lora import LoraCall
 from framework.system.compat import all_gather_single
 
 Work = Callable[[], None]
@@ -54,61 +55,61 @@ class GradientQueue:
             deferred.pop()()
 
 
-def gradient_of(weight: Tensor) -> Tensor:
-    """Returns `weight.grad`, which it first sets to zeros if there is none."""
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
-    return weight.grad
-
-
-def add_weight_gradient(kernel: LinearKernel, weight: Tensor, output_gradient: Tensor, inputs: Tensor) -> None:
-    """Adds the weight gradient of `inputs @ weight.T`, with one row per token, to `weight.grad`."""
-    accumulate = weight.grad is not None
-    if weight.grad is None:
-        weight.grad = torch.empty_like(weight, dtype=weight.grad_dtype)
-    kernel.weight_gradient(output_gradient, inputs, weight.grad, accumulate)
-
-
-@dataclass(frozen=True)
-class LinearCall:
-    """The arguments of `Linear` that are not tensors."""
+class LinearCall(NamedTuple):
+    """What both passes of `Linear` need. It holds no activations, which checkpointing could not free."""
 
     kernel: LinearKernel
+    weight: Tensor
+    bias: Tensor | None
     prepared: Callable[[], Any]
     """Returns the weight as the kernel takes it. Under ZeRO 3, the backward pass must prepare it again."""
+    recompute: Callable[..., Tensor]
+    """Recomputes the inputs, or under sequence parallelism this rank's share of them, from what was saved."""
     submit: Callable[[Work], None]
     sequence_group: dist.ProcessGroup | None
     """The sequence-parallel group. Each rank saves only its own tokens, and all-gathers for the weight gradient."""
+    lora: LoraCall | None
 
 
-class Linear(torch.autograd.Function):
-    """A linear layer in the dtype of `inputs`, one row per token. Unless frozen, it saves their `Recomputation`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, recomputation: Recomputation, weight: Tensor, bias: Tensor | None, call: LinearCall
-    ) -> Tensor:
-        ctx.recompute, ctx.weight, ctx.bias, ctx.call = recomputation.recompute, weight, bias, call
-        if weight.requires_grad:
-            ctx.save_for_backward(*recomputation.saved_inputs)
-        return call.kernel.forward(inputs, call.prepared(), None if bias is None else bias.to(inputs.dtype))
+class Linear(Function):
+    """A linear layer and its adapters, in the dtype of `inputs`. If any weight trains, it saves their recomputation."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
-        weight, bias, call = ctx.weight, ctx.bias, ctx.call
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, call: LinearCall, saved_inputs: Sequence[Tensor]) -> Tensor:
+        """Autograd is given `weight` so that it makes a backward pass even if the inputs need none."""
+        rows, bias = inputs.flatten(0, -2), None if call.bias is None else call.bias.to(inputs.dtype)
+        outputs = call.kernel.forward(rows, call.prepared(), bias)
+        low = call.lora.forward(rows, outputs) if call.lora else None
+        if call.lora or weight.requires_grad:
+            ctx.save_for_backward(low, *saved_inputs)
+        ctx.call = call
+        return outputs.resize_(*inputs.shape[:-1], outputs.shape[1])  # A view made here could not be changed in place.
 
-        def add(saved: Tensor) -> None:
-            inputs = saved
-            if call.sequence_group:
-                inputs = saved.new_empty(len(gradient), saved.shape[1])
-                all_gather_single(inputs, saved.contiguous(), call.sequence_group)
-            add_weight_gradient(call.kernel, weight, gradient, inputs)
-            if bias is not None:
-                gradient_of(bias).add_(gradient.sum(dim=0, dtype=bias.grad_dtype))
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        call, rows = ctx.call, gradient.flatten(0, -2)
+        low, *saved_inputs = ctx.saved_tensors or [None]
+        if call.weight.requires_grad:
+            call.submit(functools.partial(_add_gradients, call, rows, call.recompute(*saved_inputs)))
+        for_inputs = call.kernel.input_gradient(rows, call.prepared())
+        if call.lora:
+            inputs = _all_rows(call.recompute(*saved_inputs), call.sequence_group)
+            call.lora.backward(rows, inputs, low, for_inputs)
+        return for_inputs.view(*gradient.shape[:-1], for_inputs.shape[1]), None, None, None
 
-        if saved_inputs := ctx.saved_tensors:
-            call.submit(functools.partial(add, ctx.recompute(*saved_inputs)))
-        return call.kernel.input_gradient(gradient, call.prepared()), None, None, None, None
+
+def _add_gradients(call: LinearCall, gradient: Tensor, own_inputs: Tensor) -> None:
+    add_weight_gradient(call.kernel, call.weight, gradient, _all_rows(own_inputs, call.sequence_group))
+    if call.bias is not None:
+        gradient_of(call.bias).add_(gradient.sum(dim=0, dtype=call.bias.grad_dtype))
+
+
+def _all_rows(own: Tensor, sequence_group: dist.ProcessGroup | None) -> Tensor:
+    if sequence_group is None:
+        return own
+    rows = own.new_empty(len(own) * sequence_group.size(), own.shape[1])
+    all_gather_single(rows, own.contiguous(), sequence_group)
+    return rows
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from framework.model.ops import (
     attention,
+    cached_attention,
     cross_entropy,
     experts,
     fp8,
     linear,
     norm,
     optimizer_step,
+    qkv,
     rotation,
     statistics,
     swiglu,
@@ -29,10 +31,12 @@ class Kernels:
     """One implementation of each operation."""
 
     attention: attention.Attention
+    cached_attention: cached_attention.CachedAttention
     linear: linear.DenseLinear
     fp8_linear: fp8.Fp8Linear
     grouped_linear: experts.GroupedLinearKernel
     rms_norm: norm.RMSNorm
+    split_qkv: qkv.SplitQkv
     rotation: rotation.Rotate
     swiglu: swiglu.SwiGLU
     cross_entropy: cross_entropy.CrossEntropy
@@ -44,7 +48,10 @@ class Kernels:
 
 
 OPERATIONS = [spec.name for spec in fields(Kernels)]
-_MODULES = attention, linear, fp8, experts, norm, rotation, swiglu, cross_entropy, statistics, optimizer_step
+_MODULES = (
+    *(attention, cached_attention, linear, fp8, experts),
+    *(norm, qkv, rotation, swiglu, cross_entropy, statistics, optimizer_step),
+)
 REFERENCE = Kernels(*(module.reference for module in _MODULES))
 FAST = Kernels(*(module.fast for module in _MODULES))
 

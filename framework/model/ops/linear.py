@@ -1,12 +1,17 @@
 """The three matmuls of a linear layer. Inputs and gradients have one row per token."""
 
 import functools
+import math
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from framework.system.devices import autocast
+
+_FEW_TOKENS = 64
+_LARGE_WEIGHT = 1 << 16
+_FEWEST_BLOCK_ROWS, _BEST_BLOCK_ROWS = 32, 96
 
 
 class LinearKernel(Protocol):
@@ -21,6 +26,18 @@ class LinearKernel(Protocol):
 
     def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
         """Adds the weight gradient to `total`, which is in fp32, or overwrites `total` unless `accumulate`."""
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    """Returns `weight.grad`, which it first sets to zeros if there is none."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+    return weight.grad
+
+
+def add_weight_gradient(kernel: LinearKernel, weight: Tensor, output_gradient: Tensor, inputs: Tensor) -> None:
+    """Adds the weight gradient of `inputs @ weight.T` to `weight.grad`."""
+    kernel.weight_gradient(output_gradient, inputs, gradient_of(weight), accumulate=True)
 
 
 class DenseLinear(LinearKernel):
@@ -60,11 +77,27 @@ class _FastLinear(DenseLinear):
             torch.addmm(total, gradient.T, inputs, out_dtype=total.dtype, beta=int(accumulate), out=total)
 
     def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        if left.is_cpu and _has_few_tokens(left, right):
+            product = _by_blocks(left, right.T) if bias is None else _by_blocks(left, right.T).add_(bias)
+            return product if out is None else out.copy_(product)
         if not _is_emulated(left):
             return super().matmul(left, right, bias, out)
         with autocast(left.device, None):
             product = super().matmul(left.float(), right.float(), None if bias is None else bias.float())
         return product.to(left.dtype) if out is None else out.copy_(product)
+
+
+def _has_few_tokens(inputs: Tensor, transposed_weight: Tensor) -> bool:
+    """Whether this is a forward pass in fp32 with a large weight and few tokens, as in generation."""
+    is_forward = transposed_weight.numel() >= _LARGE_WEIGHT and transposed_weight.stride(0) == 1
+    has_blocks = transposed_weight.shape[1] % _FEWEST_BLOCK_ROWS == 0
+    return is_forward and has_blocks and inputs.shape[0] <= _FEW_TOKENS and inputs.dtype == torch.float32
+
+
+def _by_blocks(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, in blocks of the weight that stay in a CPU's cache. For few tokens it is a third faster."""
+    blocks = weight.unflatten(0, (-1, math.gcd(len(weight), _BEST_BLOCK_ROWS)))
+    return torch.bmm(inputs.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1)
 
 
 def _is_emulated(tensor: Tensor) -> bool:

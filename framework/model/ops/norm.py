@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.model.ops.function import Function
 from framework.model.ops.fusion import fused
 
 RMSNorm = Callable[[Tensor, Tensor, float, torch.dtype], Tensor]
@@ -15,15 +16,15 @@ RMSNorm = Callable[[Tensor, Tensor, float, torch.dtype], Tensor]
 def reference(inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     inputs = inputs.to(gain.dtype)
     if inputs.is_cpu and inputs.dtype.itemsize > 2:
-        return _CpuRMSNorm.apply(inputs, gain, eps).to(dtype)
+        return _CpuRMSNorm.run(inputs, gain, eps).to(dtype)
     return F.rms_norm(inputs, gain.shape, gain, eps).to(dtype)
 
 
 def fast(inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    return _FusedRMSNorm.apply(inputs.reshape(-1, len(gain)).contiguous(), gain, eps, dtype).view(inputs.shape)
+    return _FusedRMSNorm.run(inputs, gain, eps, dtype)
 
 
-class _CpuRMSNorm(torch.autograd.Function):
+class _CpuRMSNorm(Function):
     """RMSNorm for the CPU, where torch has no kernel for it and autograd would save each intermediate result."""
 
     @staticmethod
@@ -42,29 +43,36 @@ class _CpuRMSNorm(torch.autograd.Function):
         return for_inputs.addcmul_(inputs, along_inputs, value=-1).mul_(scales), for_gain, None
 
 
-class _FusedRMSNorm(torch.autograd.Function):
+class _FusedRMSNorm(Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        outputs, scales = _forward(rows, gain, eps, dtype)
-        ctx.save_for_backward(rows, gain, scales)
+    def forward(ctx: Any, inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        outputs, scales = _forward(inputs, gain, eps, dtype)
+        ctx.save_for_backward(inputs, gain, scales)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        rows, gain, scales = ctx.saved_tensors
-        return *_backward(gradient, rows, gain, scales, ctx.needs_input_grad[1]), None, None
+        inputs, gain, scales = ctx.saved_tensors
+        return *_backward(gradient, inputs, gain, scales, ctx.needs_input_grad[1]), None, None
 
 
-@fused
-def _forward(rows: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    scales = torch.rsqrt(rows.float().square().mean(dim=1, keepdim=True) + eps)
-    return (rows * scales * gain).to(dtype), scales
+def inverse_rms(inputs: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(inputs.float().square().mean(dim=-1, keepdim=True) + eps)
 
 
-@fused
-def _backward(
-    gradient: Tensor, rows: Tensor, gain: Tensor, scales: Tensor, gain_learns: bool
+def gradients(
+    gradient: Tensor, inputs: Tensor, gain: Tensor, scales: Tensor, gain_learns: bool
 ) -> tuple[Tensor, Tensor | None]:
-    normalized, slopes = rows * scales, gradient.float() * gain
-    for_rows = (slopes - normalized * (slopes * normalized).mean(dim=1, keepdim=True)) * scales
-    return for_rows.to(rows.dtype), (gradient * normalized).sum(dim=0) if gain_learns else None
+    """The backward pass as a formula, for the compiler. `scales` are the `inverse_rms`."""
+    normalized, slopes = inputs * scales, gradient.float() * gain
+    for_inputs = (slopes - normalized * (slopes * normalized).mean(dim=-1, keepdim=True)) * scales
+    return for_inputs.to(inputs.dtype), (gradient * normalized).flatten(0, -2).sum(dim=0) if gain_learns else None
+
+
+@fused
+def _forward(inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scales = inverse_rms(inputs, eps)
+    return (inputs * scales * gain).to(dtype), scales
+
+
+_backward = fused(gradients)

@@ -1,7 +1,14 @@
-"""Pads a tensor with rows of zeros."""
+"""Pads tensors and their sizes."""
 
 import torch.nn.functional as F
 from torch import Tensor
+
+ALIGNMENT = 8
+"""A GPU's fast kernels load 16 bytes at a time, so the rows of a 16-bit matrix need a multiple of this length."""
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
 def pad_rows(tensor: Tensor, rows: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def generator(device: torch.device, *key: object) -> torch.Generator:
-    return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(_seed(key))
+    return torch.Generator(device).manual_seed(_seed(key))
 
 
 def dropout(inputs: Tensor, rate: float, *key: object) -> Tensor:

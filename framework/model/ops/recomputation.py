@@ -5,7 +5,7 @@ pass needs anyway. Not keeping it saves a third of a layer's activations.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ from torch import Tensor
 _ATTRIBUTE = "horseshoe_recomputation"
 
 
-@dataclass(frozen=True)
-class Recomputation:
+class Recomputation(NamedTuple):
     """How to recompute a tensor. Pass `saved_inputs` to `save_for_backward`, or checkpointing cannot free them."""
 
     recompute: Callable[..., Tensor]

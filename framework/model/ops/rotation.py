@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.model.ops.function import Function
 from framework.model.ops.fusion import fused
 
 
@@ -35,31 +36,35 @@ class Angles:
     def inverse(self) -> "Angles":
         return replace(self, sin=-self.sin)
 
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, int, bool]:
+        """As a fused function takes them."""
+        return self.cos, self.sin, self.size, self.interleaved
+
 
 Rotate = Callable[[Tensor, Angles], Tensor]
 """Rotates queries or keys, which are tokens x heads x head size."""
 
 
 def reference(heads: Tensor, angles: Angles) -> Tensor:
-    return _Rotation.apply(heads, angles, _rotate_in_place)
+    return _Rotation.run(heads, angles, _rotate_in_place)
 
 
 def fast(heads: Tensor, angles: Angles) -> Tensor:
-    return _Rotation.apply(heads, angles, _rotate_fused)
+    return _Rotation.run(heads, angles, _rotate_fused)
 
 
-class _Rotation(torch.autograd.Function):
+class _Rotation(Function):
     """The rotation, whose backward pass is the inverse rotation, so that it saves no input."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, angles: Angles, rotate: Callable[..., Tensor]) -> Tensor:
         ctx.angles, ctx.rotate = angles, rotate
-        return rotate(heads, angles.cos, angles.sin, angles.size, angles.interleaved)
+        return rotate(heads, *angles.arguments)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        angles = ctx.angles.inverse
-        return ctx.rotate(gradient, angles.cos, angles.sin, angles.size, angles.interleaved), None, None
+        return ctx.rotate(gradient, *ctx.angles.inverse.arguments), None, None
 
 
 def _rotate_in_place(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
@@ -70,8 +75,11 @@ def _rotate_in_place(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interle
     return rotated.to(heads.dtype)
 
 
-@fused
-def _rotate_fused(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor, size: int, interleaved: bool) -> Tensor:
+    """The rotation as a formula, for the compiler."""
     pairs = heads[..., :size].unflatten(2, (-1, 2) if interleaved else (2, -1))
     partners = F.pad(pairs.flip(3 if interleaved else 2).flatten(2), (0, heads.shape[2] - size))
     return (heads * cos + partners * sin).to(heads.dtype)
+
+
+_rotate_fused = fused(rotated)

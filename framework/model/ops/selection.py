@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from framework.model.ops.fusion import compiling
 from framework.model.ops.kernels import FAST, OPERATIONS, REFERENCE, Kernels
-from framework.model.ops.trials import TRIALS, TrialInputs
-from framework.model.spec.architecture import Architecture
+from framework.model.ops.trial_inputs import TrialInputs
+from framework.model.ops.trials import TRIALS
 
 CHECK_TOKENS = {"cpu": 203, "cuda": 4099}
 """Token counts that no kernel's block size divides. The check compiles fused kernels, which a GPU tunes for them."""
@@ -52,7 +53,8 @@ def compare(operation: str, inputs: TrialInputs) -> Comparison:
     for trial in TRIALS[operation](inputs):
         expected = trial(getattr(REFERENCE, operation))
         try:
-            results = trial(getattr(FAST, operation))
+            with compiling():
+                results = trial(getattr(FAST, operation))
             errors += [_relative_error(*pair) for pair in zip(results, expected, strict=True)]
         except torch.OutOfMemoryError:
             raise
@@ -60,7 +62,8 @@ def compare(operation: str, inputs: TrialInputs) -> Comparison:
             sentence = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0]
             return Comparison(operation, Status.MISSING, reason=sentence[:160])
     tolerance = _TOLERANCES[torch.float32 if operation in _IN_FP32 else inputs.dtype]
-    return Comparison(operation, Status.OK if max(errors) <= tolerance else Status.MISMATCH, max(errors))
+    worst = max(errors, default=0.0)
+    return Comparison(operation, Status.OK if worst <= tolerance else Status.MISMATCH, worst)
 
 
 def _relative_error(result: Tensor, expected: Tensor) -> float:
@@ -70,14 +73,16 @@ def _relative_error(result: Tensor, expected: Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def operations_of(model: Architecture, fp8: bool) -> list[str]:
+def operations_of(inputs: TrialInputs, fp8: bool) -> list[str]:
     """The names of the operations that a run of this model uses."""
+    model = inputs.model
     unused = {
         "fp8_linear": not fp8,
         "grouped_linear": not model.num_moe_experts,
-        "rms_norm": model.normalization != "RMSNorm",
-        "rotation": not model.rotary_size,
-        "swiglu": not model.has_swiglu,
+        "rms_norm": not inputs.norms,
+        "split_qkv": not inputs.splits_qkv,
+        "rotation": not model.rotary_size or (inputs.splits_qkv and not model.layer_spec),
+        "swiglu": not inputs.swiglus,
     }
     return [operation for operation in OPERATIONS if not unused.get(operation)]
 
@@ -94,7 +99,7 @@ def select_kernels(
         return REFERENCE, []
     if setting == "auto" and inputs.device.type == "cpu":
         return REFERENCE.with_fast(FASTER_ON_A_CPU), []
-    comparisons = [compare(operation, inputs) for operation in operations_of(inputs.model, fp8)]
+    comparisons = [compare(operation, inputs) for operation in operations_of(inputs, fp8)]
     passed = all_agree([comparison.status is Status.OK for comparison in comparisons])
     usable = [comparison.operation for comparison, everywhere in zip(comparisons, passed, strict=True) if everywhere]
     return REFERENCE.with_fast(usable), [comparison for comparison in comparisons if comparison.status is not Status.OK]

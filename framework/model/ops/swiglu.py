@@ -7,20 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.model.ops.function import Function
 from framework.model.ops.fusion import fused
 
 SwiGLU = Callable[[Tensor], Tensor]
 
 
 def reference(gate_up: Tensor) -> Tensor:
-    return _InPlaceSwiGLU.apply(gate_up)
+    return _InPlaceSwiGLU.run(gate_up)
 
 
 def fast(gate_up: Tensor) -> Tensor:
-    return _FusedSwiGLU.apply(gate_up.flatten(0, -2)).unflatten(0, gate_up.shape[:-1])
+    return _FusedSwiGLU.run(gate_up)
 
 
-class _InPlaceSwiGLU(torch.autograd.Function):
+class _InPlaceSwiGLU(Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
@@ -37,7 +38,7 @@ class _InPlaceSwiGLU(torch.autograd.Function):
         return for_gate_up
 
 
-class _FusedSwiGLU(torch.autograd.Function):
+class _FusedSwiGLU(Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
@@ -50,13 +51,13 @@ class _FusedSwiGLU(torch.autograd.Function):
 
 @fused
 def _forward(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, dim=1)
+    gate, up = gate_up.float().chunk(2, dim=-1)
     return (F.silu(gate) * up).to(gate_up.dtype)
 
 
 @fused
 def _backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.float().chunk(2, dim=1)
+    gate, up = gate_up.float().chunk(2, dim=-1)
     sigmoid = gate.sigmoid()
     for_gate, for_up = gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid
-    return torch.cat([for_gate.to(gate_up.dtype), for_up.to(gate_up.dtype)], dim=1)
+    return torch.cat([for_gate.to(gate_up.dtype), for_up.to(gate_up.dtype)], dim=-1)

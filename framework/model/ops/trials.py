@@ -3,85 +3,87 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from framework.model.ops.attention import AttentionOptions, SampleBounds
+from framework.model.ops.cached_attention import CacheBounds, LayerCache
+from framework.model.ops.padding import aligned
+from framework.model.ops.qkv import HeadNorms
 from framework.model.ops.rotation import Angles
-from framework.model.spec.architecture import Architecture
+from framework.model.ops.trial_inputs import Heads, NormCase, TrialInputs
 
 Trial = Callable[[Any], Sequence[Tensor]]
 """Takes an implementation and returns its results and gradients. It leaves its inputs as they were."""
 
 _EXPERTS, _LOGIT_ROWS = 5, 1021
+_ATTENTION_OPTIONS = AttentionOptions(), AttentionOptions(scale=0.1, window=19)
 
 
-@dataclass(frozen=True)
-class TrialInputs:
-    """Draws inputs of the widths and dtypes that one rank trains with, so that a trial runs the same compiled code."""
-
-    model: Architecture
-    tp: int
-    tokens: int
-    dtype: torch.dtype
-    param_dtype: torch.dtype
-    device: torch.device
-
-    @functools.cached_property
-    def generator(self) -> torch.Generator:
-        return torch.Generator(self.device).manual_seed(0)
-
-    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(shape, generator=self.generator, device=self.device).to(dtype or self.dtype)
-
-    def heads(self) -> tuple[int, int]:
-        """This rank's numbers of query heads and of key-value heads."""
-        queries, groups = self.model.num_attention_heads, self.model.num_query_groups
-        return max(1, queries // self.tp), max(1, (queries if self.model.multi_latent_attention else groups) // self.tp)
-
-    @property
-    def mlp_width(self) -> int:
-        return (self.model.moe_ffn_hidden_size or self.model.ffn_hidden_size) // self.tp
-
-
-def _autograd_trial(inputs: TrialInputs, call: Callable[..., Tensor], shape: Sequence[int], *leaves: Tensor) -> Trial:
-    """A trial of the output and gradients of `call(implementation, *leaves)`, whose output has this `shape`."""
-    gradient = inputs.normal(*shape)
+def _autograd_trial(call: Callable[..., Any], leaves: Sequence[Tensor], gradients: Sequence[Tensor]) -> Trial:
+    """A trial of the outputs of `call(implementation, *leaves)`, and of the leaves' gradients given the outputs'."""
 
     @torch.enable_grad()
     def trial(implementation: Any) -> list[Tensor]:
         fresh = [leaf.detach().requires_grad_() for leaf in leaves]
-        output = call(implementation, *fresh)
-        return [output.detach(), *torch.autograd.grad(output, fresh, gradient)]
+        outputs = call(implementation, *fresh)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        return [*(output.detach() for output in outputs), *torch.autograd.grad(outputs, fresh, gradients)]
 
     return trial
 
 
+def _attention_inputs(inputs: TrialInputs, heads: Heads, tokens: int) -> list[Tensor]:
+    """The queries, keys and values, and any sinks."""
+    model = inputs.model
+    value_size = model.v_head_dim if model.multi_latent_attention else model.head_size
+    shapes = (heads.queries, model.head_size), (heads.groups, model.head_size), (heads.groups, value_size)
+    sinks = [inputs.normal(heads.queries, dtype=inputs.param_dtype)] if model.attention_sinks else []
+    return [*(inputs.normal(tokens, *shape) for shape in shapes), *sinks]
+
+
 def attention(inputs: TrialInputs) -> Iterator[Trial]:
-    model, tokens, (heads, groups) = inputs.model, inputs.tokens, inputs.heads()
+    tokens = inputs.tokens
     cuts = sorted({0, 1, *range(38, tokens // 2, 211), tokens})  # one token, short samples and a long one
     bounds = SampleBounds([stop - start for start, stop in itertools.pairwise(cuts)], inputs.device)
-    value_size = model.v_head_dim if model.multi_latent_attention else model.head_size
-    shapes = (heads, model.head_size), (groups, model.head_size), (groups, value_size)
 
     def call(options: AttentionOptions, attend: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any = None) -> Tensor:
         return attend(q, k, v, bounds, replace(options, sinks=sinks))
 
-    for options in AttentionOptions(), AttentionOptions(scale=0.1, window=19):
-        leaves = [inputs.normal(tokens, *shape) for shape in shapes]
-        leaves += [inputs.normal(heads, dtype=inputs.param_dtype)] if model.attention_sinks else []
-        yield _autograd_trial(inputs, functools.partial(call, options), (tokens, heads, value_size), *leaves)
+    for heads, options in itertools.product(inputs.heads, _ATTENTION_OPTIONS):
+        leaves = _attention_inputs(inputs, heads, tokens)
+        gradient = inputs.normal(tokens, heads.queries, leaves[2].shape[2])
+        yield _autograd_trial(functools.partial(call, options), leaves, [gradient])
+
+
+def cached_attention(inputs: TrialInputs) -> Iterator[Trial]:
+    """Three prompts, a pass in which a new one takes the place of the first, and one with a token for each."""
+    passes = [
+        CacheBounds([0, 1, 3], [range(23), range(1), range(150)], 160, inputs.device),
+        CacheBounds([1, 3, 0], [range(1, 2), range(150, 151), range(5)], 160, inputs.device),
+        CacheBounds([1, 3, 0], [range(2, 3), range(151, 152), range(5, 6)], 160, inputs.device),
+    ]
+
+    def trial(options: AttentionOptions, tensors: list[list[Tensor]], attend: Any) -> list[Tensor]:
+        cache = LayerCache(slots=4)
+        return [
+            attend(q, k, v, cache, bounds, replace(options, sinks=sinks[0] if sinks else None))
+            for bounds, (q, k, v, *sinks) in zip(passes, tensors, strict=True)
+        ]
+
+    for heads, options in itertools.product(inputs.heads, _ATTENTION_OPTIONS):
+        tensors = [_attention_inputs(inputs, heads, sum(map(len, bounds.positions))) for bounds in passes]
+        yield functools.partial(trial, options, tensors)
 
 
 def linear(inputs: TrialInputs) -> Iterator[Trial]:
-    hidden, width, size = inputs.model.hidden_size, inputs.mlp_width, inputs.model.head_size
-    heads, groups = inputs.heads()
-    for shape in ((heads + 2 * groups) * size, hidden), (hidden, heads * size), (2 * width, hidden), (hidden, width):
+    for shape in inputs.linears:
         yield _linear(inputs, inputs.tokens, *shape)
-    yield _linear(inputs, 3, hidden, width)  # For a few tokens, as in generation, a GPU takes other kernels.
+    for shape in inputs.linears[:1]:  # For a few tokens, as in generation, a GPU takes other kernels.
+        yield _linear(inputs, 3, *shape)
 
 
 def _linear(inputs: TrialInputs, tokens: int, outputs: int, width: int) -> Trial:
@@ -112,34 +114,53 @@ def grouped_linear(inputs: TrialInputs) -> Iterator[Trial]:
 
 
 def rms_norm(inputs: TrialInputs) -> Iterator[Trial]:
-    model, tokens = inputs.model, inputs.tokens
-    of_heads = [((tokens, inputs.heads()[0], model.head_size), inputs.dtype)] * model.qk_layernorm
-    for shape, dtype in [((tokens, model.hidden_size), inputs.param_dtype), *of_heads]:
-        yield _autograd_trial(
-            inputs,
-            lambda norm, rows, gain: norm(rows, gain, model.layernorm_epsilon, inputs.dtype),
-            shape,
-            inputs.normal(*shape, dtype=dtype) * 3,
-            inputs.normal(shape[-1], dtype=inputs.param_dtype),
-        )
+    def call(case: NormCase, norm: Any, rows: Tensor, gain: Tensor) -> Tensor:
+        return norm(rows, gain, case.eps, case.output_dtype)
+
+    for case, gain_learns in itertools.product(inputs.norms, inputs.gains_learn):
+        rows, gain = inputs.normal(inputs.tokens, *case.shape, dtype=case.input_dtype) * 3, inputs.gain(case.shape[-1])
+        gradient = inputs.normal(*rows.shape, dtype=case.output_dtype)
+        if gain_learns:
+            yield _autograd_trial(functools.partial(call, case), [rows, gain], [gradient])
+        else:
+            yield _autograd_trial(functools.partial(call, case, gain=gain), [rows], [gradient])
+
+
+def _angles(inputs: TrialInputs) -> Angles:
+    radians = inputs.normal(inputs.tokens, inputs.model.rotary_size // 2, dtype=torch.float32)
+    return Angles.of(radians, inputs.model.head_size, inputs.model.rotary_interleaved)
+
+
+def split_qkv(inputs: TrialInputs) -> Iterator[Trial]:
+    model, tokens, angles = inputs.model, inputs.tokens, _angles(inputs)
+    gains = [inputs.gain(model.head_size) for _ in range(2)]
+
+    def call(split: Any, qkv: Tensor, query_gain: Tensor = gains[0], key_gain: Tensor = gains[1]) -> Any:
+        norms = HeadNorms(query_gain, key_gain, model.layernorm_epsilon) if model.qk_layernorm else None
+        return split(qkv, norms, angles)
+
+    for heads, gains_learn in itertools.product(inputs.heads, inputs.gains_learn if model.qk_layernorm else [False]):
+        qkv = inputs.normal(tokens, heads.groups, heads.queries // heads.groups + 2, model.head_size) * 3
+        gradients = [inputs.normal(tokens, count, model.head_size) for count in (*heads, heads.groups)]
+        yield _autograd_trial(call, [qkv, *gains] if gains_learn else [qkv], gradients)
 
 
 def rotation(inputs: TrialInputs) -> Iterator[Trial]:
-    model = inputs.model
-    radians = inputs.normal(inputs.tokens, model.rotary_size // 2, dtype=torch.float32)
-    angles = Angles.of(radians, model.head_size, model.rotary_interleaved)
-    for heads in dict.fromkeys(inputs.heads()):
-        shape = inputs.tokens, heads, model.head_size
-        yield _autograd_trial(inputs, lambda rotate, rows: rotate(rows, angles), shape, inputs.normal(*shape))
+    angles = _angles(inputs)
+    for count in sorted({count for heads in inputs.heads for count in heads}):
+        rows, gradient = inputs.normal(2, inputs.tokens, count, inputs.model.head_size)
+        yield _autograd_trial(lambda rotate, rows: rotate(rows, angles), [rows], [gradient])
 
 
 def swiglu(inputs: TrialInputs) -> Iterator[Trial]:
-    gate_up = inputs.normal(inputs.tokens, 2 * inputs.mlp_width) * 2
-    yield _autograd_trial(inputs, lambda activate, rows: activate(rows), (inputs.tokens, inputs.mlp_width), gate_up)
+    for (*axes, width), dtype in inputs.swiglus:
+        gate_up = inputs.normal(inputs.tokens, *axes, width, dtype=dtype) * 2
+        gradient = inputs.normal(inputs.tokens, *axes, width // 2, dtype=dtype)
+        yield _autograd_trial(lambda activate, rows: activate(rows), [gate_up], [gradient])
 
 
 def cross_entropy(inputs: TrialInputs) -> Iterator[Trial]:
-    columns = max(1, inputs.model.vocab_size // inputs.tp)
+    columns = aligned(max(1, inputs.vocab_shard))
     logits = inputs.normal(min(inputs.tokens, _LOGIT_ROWS), columns) * 4
     targets = torch.randint(columns, (len(logits), 1), generator=inputs.generator, device=inputs.device)
     scales = inputs.normal(len(logits), 1, dtype=torch.float32)
@@ -177,10 +198,12 @@ def optimizer_step(inputs: TrialInputs) -> Iterator[Trial]:
 
 TRIALS: dict[str, Callable[[TrialInputs], Iterator[Trial]]] = {
     "attention": attention,
+    "cached_attention": cached_attention,
     "linear": linear,
     "fp8_linear": linear,
     "grouped_linear": grouped_linear,
     "rms_norm": rms_norm,
+    "split_qkv": split_qkv,
     "rotation": rotation,
     "swiglu": swiglu,
     "cross_entropy": cross_entropy,

@@ -1,61 +1,53 @@
 import pytest
 import torch
 
-from framework.model.ops import attention
+from framework.model.nn.kv_cache import KVCache
+from framework.model.ops import attention, cached_attention
 from framework.model.ops.attention import AttentionOptions, SampleBounds
 from tests.model.ops import oracles
 
 
-@pytest.fixture
-def flash_on_a_cpu():
-    """Gives torch's flash operators CPU kernels that follow FlashAttention's algorithm, to test how they are called."""
-
-    def scores(query, key, value, offsets, key_offsets, longest, longest_key, dropout, causal, options):
-        lengths, left = offsets.diff().tolist(), options.get("window_size_left")
-        assert offsets.dtype == torch.int32 and torch.equal(offsets, key_offsets) and causal and not dropout
-        assert longest == longest_key == max(lengths) and not options.get("window_size_right")
-        assert query.shape[-1] == key.shape[-1] == value.shape[-1] and query.shape[-1] % 8 == 0
-        window = None if left is None else left + 1  # It counts the tokens before a query's own.
-        return oracles.attention_scores(query, key, lengths, options["scale"], window)
-
-    def forward(query, key, value, *arguments, **options):
-        logits = scores(query, key, value, *arguments[:6], options)
-        output = torch.einsum("hqk,khc->qhc", logits.softmax(-1), oracles.ungrouped(value, query))
-        return output, logits.logsumexp(-1), *(torch.empty(0) for _ in range(3))
-
-    def backward(gradient, query, key, value, output, logsumexp, *arguments, **options):
-        weights = (scores(query, key, value, *arguments[:6], options) - logsumexp[..., None]).exp()
-        of_weights = torch.einsum("qhc,khc->hqk", gradient, oracles.ungrouped(value, query))
-        of_scores = weights * (of_weights - (gradient * output).sum(-1).T[..., None]) * options["scale"]
-        of_key, of_value = (
-            torch.einsum("hqk,qhc->khc", *pair).unflatten(1, (key.shape[1], -1)).sum(2)
-            for pair in ((of_scores, query), (weights, gradient))
-        )
-        return torch.einsum("hqk,khc->qhc", of_scores, oracles.ungrouped(key, query)), of_key, of_value
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("_flash_attention_forward", forward, "CPU")
-        library.impl("_flash_attention_backward", backward, "CPU")
-        yield
-
-
-@pytest.mark.parametrize("attend", [attention.reference, attention.fast])
 @pytest.mark.parametrize(("lengths", "key_size", "value_size", "options"), oracles.ATTENTION_CASES)
-def test_attention_is_causal_and_stays_within_each_sample(
-    flash_on_a_cpu, attend, lengths, key_size, value_size, options
-):
+def test_attention_is_causal_and_stays_within_each_sample(lengths, key_size, value_size, options):
     bounds, tokens = SampleBounds(lengths, torch.device("cpu")), sum(lengths)
     oracles.assert_same(
-        lambda *parts: attend(*parts, bounds, AttentionOptions(**options)),
+        lambda *parts: attention.reference(*parts, bounds, AttentionOptions(**options)),
         lambda *parts: oracles.attention(*parts, lengths, **options),
         *(torch.randn(tokens, 6, key_size), torch.randn(tokens, 2, key_size), torch.randn(tokens, 2, value_size)),
     )
 
 
-@pytest.mark.parametrize("attend", [attention.reference, attention.fast])
 @pytest.mark.parametrize(("lengths", "window"), [([5, 1, 37], None), ([300, 3], 40)])
-def test_a_sink_takes_its_share_of_the_attention(flash_on_a_cpu, attend, lengths, window):
-    oracles.assert_attends_with_sinks(attend, lengths, window, torch.device("cpu"), torch.float32, within=1e-5)
+def test_a_sink_takes_its_share_of_the_attention(lengths, window):
+    oracles.assert_attends_with_sinks(attention.reference, lengths, window, torch.device("cpu"), torch.float32, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("attend", "device", "dtype", "within"),
+    [
+        (cached_attention.reference, "cpu", torch.float32, 1e-5),
+        pytest.param(cached_attention.reference, "cuda", torch.bfloat16, 2**-6, marks=pytest.mark.cuda),
+        pytest.param(cached_attention.fast, "cuda", torch.bfloat16, 2**-6, marks=pytest.mark.cuda),
+    ],
+)
+@pytest.mark.parametrize(("value_size", "window", "has_sinks"), [(12, None, False), (6, 4, False), (12, 3, True)])
+def test_with_a_cache_samples_come_and_go_and_attend_as_if_alone(
+    attend, device, dtype, within, value_size, window, has_sinks
+):
+    shapes = (6, 12), (2, 12), (2, value_size)
+    samples = [[torch.randn(12, *shape, device=device, dtype=dtype) for shape in shapes] for _ in range(5)]
+    options = AttentionOptions(window=window, sinks=torch.randn(6, device=device) if has_sinks else None)
+    alone = [oracles.attention(*(x.double() for x in parts), [12], None, window, options.sinks) for parts in samples]
+    cache = KVCache(slots=3, capacity=12, device=torch.device(device))
+    for new_tokens in {0: 9, 1: 1, 2: 5}, {0: 1, 1: 1, 2: 1}, {2: 1, 1: 1, 3: 2}, {4: 3, 3: 1, 2: 4}, {2: 1}:
+        cache.begin_pass(list(new_tokens), list(new_tokens.values()))
+        own = list(zip(new_tokens, cache.bounds.positions, strict=True))
+        parts = [torch.cat([samples[number][part][new] for number, new in own]) for part in range(3)]
+        output = attend(*parts, cache.layers[1], cache.bounds, options)
+        assert oracles.error(output, torch.cat([alone[number][new] for number, new in own])) < within
+    for too_much in {2: 1}, dict.fromkeys(range(5, 9), 1):
+        with pytest.raises(ValueError, match="3 samples of 12 tokens"):
+            cache.begin_pass(list(too_much), list(too_much.values()))
 
 
 @pytest.mark.parametrize("window", [None, 4])

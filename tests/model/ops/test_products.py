@@ -36,6 +36,15 @@ def test_dense_matmuls(kernels, dtype, within):
     assert max(errors(kernels.linear, *operands(dtype))) < within
 
 
+@pytest.mark.parametrize("tokens", [1, 29, 64, 65])
+def test_a_large_weight_with_few_tokens(tokens):
+    inputs, weight, gradient = operands(torch.float32, tokens, width=300, outputs=416)
+    assert max(errors(FAST.linear, inputs, weight, gradient)) < 1e-6
+    wider = torch.zeros(tokens, 424)
+    FAST.linear.matmul(inputs, weight.T, out=wider[:, :416])
+    assert error(wider[:, :416], inputs.double() @ weight.double().T) < 1e-6 and not wider[:, 416:].any()
+
+
 @both
 def test_a_small_weight_gradient_is_not_lost_in_a_large_sum(kernels):
     total, one = torch.full((1, 1), 4096.0), torch.ones(1, 1, dtype=torch.bfloat16)

@@ -8,15 +8,16 @@ import torch
 from framework.launch.config import compose, read_settings, resolve
 from framework.model.hf.source import find_model
 from framework.model.ops import selection
+from framework.model.ops.cached_attention import LayerCache
 from framework.model.ops.kernels import FAST, OPERATIONS, REFERENCE
 from framework.model.ops.selection import Status, compare, select_kernels
-from framework.model.ops.trials import TrialInputs
+from framework.model.ops.trial_inputs import TrialInputs
 
 
 @pytest.fixture
 def inputs():
-    model = find_model(read_settings(resolve(compose(["model=tiny_moe"]))).model).architecture
-    return TrialInputs(model, 1, 203, torch.float32, torch.float32, torch.device("cpu"))
+    param_index = find_model(read_settings(resolve(compose(["model=tiny_moe"]))).model).param_index
+    return TrialInputs(param_index, 1, 0, 203, torch.float32, torch.float32, torch.device("cpu"))
 
 
 @pytest.fixture
@@ -40,6 +41,10 @@ def joins_the_samples(query, key, value, bounds, options):
     return REFERENCE.attention(query, key, value, replace(bounds, lengths=[len(query)]), options)
 
 
+def forgets_the_earlier_tokens(query, key, value, cache, bounds, options):
+    return REFERENCE.cached_attention(query, key, value, LayerCache(slots=4), bounds, options)
+
+
 class NeverAccumulates(type(REFERENCE.linear)):
     def weight_gradient(self, gradient, inputs, total, accumulate):
         super().weight_gradient(gradient, inputs, total, False)
@@ -52,6 +57,8 @@ class NeverAccumulates(type(REFERENCE.linear)):
         ("swiglu", lambda both: REFERENCE.swiglu(both) * torch.nan),
         ("attention", forgets_the_window),
         ("attention", joins_the_samples),
+        ("cached_attention", forgets_the_earlier_tokens),
+        ("split_qkv", lambda qkv, norms, angles: REFERENCE.split_qkv(qkv.flip(1), norms, angles)),
         ("linear", NeverAccumulates()),
         ("rms_norm", lambda rows, gain, *rest: REFERENCE.rms_norm(rows, gain.detach() + gain * 0, *rest)),
         ("rotation", lambda heads, angles: REFERENCE.rotation(heads, angles.inverse)),
@@ -71,7 +78,7 @@ def fast_ones(kernels):
 def test_a_kernel_that_fails_on_any_rank_falls_back_to_its_reference(inputs, offer):
     offer(swiglu=with_gradient_times(2), attention=FAST.attention)
     kernels, failed = select_kernels("fast", inputs, False, lambda passed: [*passed[:-1], False])
-    assert fast_ones(kernels) == set(OPERATIONS) - {"swiglu", "attention", "fp8_linear", OPERATIONS[-1]}
+    assert fast_ones(kernels) == set(OPERATIONS) - {"swiglu", "attention", "fp8_linear", "rotation", OPERATIONS[-1]}
     assert [(each.operation, each.status) for each in failed] == [("attention", "missing"), ("swiglu", "mismatch")]
 
 
@@ -87,6 +94,6 @@ def test_a_run_without_a_compiler_names_each_missing_kernel_once_and_continues(t
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     run, warnings = train(*common, "trainer.kernels=fast"), capfd.readouterr().err
-    for operation in "attention", "rms_norm", "rotation", "swiglu", "cross_entropy":
+    for operation in "attention", "rms_norm", "split_qkv", "swiglu", "cross_entropy":
         assert warnings.count(f"the fast {operation} cannot run") == 1
     assert run.metrics()[-1]["train/loss"] == pytest.approx(reference.metrics()[-1]["train/loss"], rel=1e-5)

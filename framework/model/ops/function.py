@@ -1,0 +1,17 @@
+"""An autograd function that costs the host nothing where no gradient is needed, as in generation or a recomputation."""
+
+from typing import Any
+
+import torch
+
+
+class _NoContext:
+    def save_for_backward(self, *tensors: Any) -> None: ...
+
+
+class Function(torch.autograd.Function):
+    """Call `run` in place of `apply`."""
+
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(_NoContext(), *arguments)
