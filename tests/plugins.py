@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from framework import AdaptiveGradClipInfo, Callback, ClipPolicy, Codec, WorkerCallback
+from framework.optim.muon import Muon
 
 
 def callback(name, /, **arguments):
@@ -165,6 +166,20 @@ class AskDtypes(Callback):
         (trainer.folder / "dtypes.json").write_text(json.dumps(dtypes))
 
 
+class CountingMuon(Muon):
+    """Adds a line to `log` for each matrix that it orthogonalizes."""
+
+    def __init__(self, params, log, **settings):
+        super().__init__(params, **settings)
+        self.log = log
+
+    def _orthogonalized(self, direction):
+        if dist.is_initialized():
+            with Path(self.log).open("a") as log:
+                print(dist.get_rank(), file=log)
+        return super()._orthogonalized(direction)
+
+
 class FlipsABit(torch.optim.AdamW):
     def __init__(self, params, rank, step, matrix, **settings):
         super().__init__(params, **settings)
@@ -207,6 +222,33 @@ class RecordCommands(WorkerCallback):
 
     def after_backward(self, view):
         return {}
+
+
+@dataclass
+class AnswerAll(Callback):
+    """Writes the answers to these prompts, and the size of each cache that they took."""
+
+    prompts: list[list[int]]
+    max_tokens: int
+
+    def before_training(self, trainer):
+        next_tokens, caches = trainer.engine.next_tokens, []
+
+        def noting(step, inputs, new_cache, *rest):
+            caches.extend([new_cache] if new_cache else [])
+            return next_tokens(step, inputs, new_cache, *rest)
+
+        trainer.engine.next_tokens = noting
+        answers = trainer.generate(self.prompts, self.max_tokens, batch_size=2)
+        (trainer.folder / "answers.json").write_text(json.dumps({"answers": answers, "caches": caches}))
+
+
+@dataclass
+class Environment(Callback):
+    name: str
+
+    def before_training(self, trainer):
+        (trainer.folder / "variable").write_text(os.environ[self.name])
 
 
 class Clock(Callback):
@@ -337,6 +379,11 @@ def gain_on_the_mlp(spec, index):
             return outputs * (1 + self.gain[:, 0] + self.weight.mean()), bias
 
     spec.submodules.mlp.submodules.linear_fc1 = Gained
+    return spec
+
+
+def with_cross_attention(spec, index):
+    spec.submodules.cross_attention = torch.nn.Identity
     return spec
 
 

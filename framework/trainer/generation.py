@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,8 +13,18 @@ from framework.settings import Sampling
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
 
-_MOST_UNEVEN = 4
-"""A slot of the cache is at most so many times as long as its sample may become."""
+_FIRST_ALLOWANCE = 512
+"""The tokens of an answer that a cache has room for, until one gets longer. `max_tokens` may be far more."""
+_MOST_SPARE = 4
+"""A slot of a cache is at most about so many times as long as its sample needs."""
+
+
+@dataclass
+class _Sample:
+    prompt: Sequence[int]
+    room: int
+    """The most tokens of its answer."""
+    answer: list[int] = field(default_factory=list)
 
 
 class Generator:
@@ -35,40 +46,44 @@ class Generator:
             raise UserError(f"Prompt {empty[0] + 1} has no tokens to go on from.")
         rooms = [min(max_tokens, self._model.max_sequence_length - len(prompt)) for prompt in prompts]
         yield from ((number, []) for number, room in enumerate(rooms) if room < 1)
-        tokens = {number: len(prompts[number]) + room for number, room in enumerate(rooms) if room > 0}
-        for group in _similar_in_length(tokens):
+        unfinished = {number: _Sample(prompts[number], room) for number, room in enumerate(rooms) if room > 0}
+        allowance = _FIRST_ALLOWANCE
+        while unfinished:
+            allowance = max(allowance, _MOST_SPARE * max(len(sample.answer) for sample in unfinished.values()))
+            needs = {number: len(each.prompt) + min(each.room, allowance) for number, each in unfinished.items()}
+            longest = _MOST_SPARE * min(needs.values())  # Longer ones wait for a cache of their own.
+            group = {number: unfinished[number] for number, tokens in needs.items() if tokens <= longest}
             slots = min(batch_size, math.ceil(len(group) / self._replicas))
-            cache = CacheSize(slots, capacity=max(tokens[number] for number in group))
-            yield from self._answers(prompts, {number: rooms[number] for number in group}, cache, sampling, seed)
+            cache = CacheSize(slots, capacity=max(needs[number] for number in group))
+            for number in self._in_one_cache(group, cache, sampling, seed):
+                yield number, unfinished.pop(number).answer
 
-    def _answers(
-        self, prompts: Sequence[Sequence[int]], rooms: dict[int, int], cache: CacheSize, sampling: Sampling, seed: int
-    ) -> Iterator[tuple[int, list[int]]]:
-        """Answers the prompts in `rooms`, each with at most so many tokens, in one cache."""
-        answers: dict[int, list[int]] = {number: [] for number in rooms}
-        # To the ranks a sample is a ticket: its number, plus the count of prompts if it has been started again.
-        waiting = deque((number, list(prompts[number])) for number in rooms)
+    def _in_one_cache(
+        self, samples: dict[int, _Sample], cache: CacheSize, sampling: Sampling, seed: int
+    ) -> Iterator[int]:
+        """Extends the answers, and yields the number of each that ends. It stops early if one needs a new cache."""
+        waiting = deque((number, [*sample.prompt, *sample.answer]) for number, sample in samples.items())
         inputs: list[dict[int, list[int]]] = [{} for _ in range(self._replicas)]
         new_cache: CacheSize | None = cache
-        while waiting or any(inputs):
+        needs_new_cache = False
+        while (waiting or any(inputs)) and not needs_new_cache:
             while waiting and (replica := self._with_room(inputs, len(waiting[0][1]), cache.slots)) is not None:
                 inputs[replica].update([waiting.popleft()])
-            numbers = {ticket: ticket % len(prompts) for batch in inputs for ticket in batch}
-            uniforms = {t: np.random.default_rng([seed, n, len(answers[n])]).random() for t, n in numbers.items()}
+            positions = {number: len(samples[number].answer) for batch in inputs for number in batch}
+            uniforms = {number: np.random.default_rng([seed, number, at]).random() for number, at in positions.items()}
             chosen = self._engine.next_tokens(self._step, inputs, new_cache, sampling, uniforms)
             new_cache = None
             for batch in inputs:
-                for ticket in list(batch):
-                    del batch[ticket]
-                    number = numbers[ticket]
-                    answer = answers[number]
-                    answer.append(chosen[ticket])
-                    if answer[-1] in self._stop_tokens or len(answer) == rooms[number]:
-                        yield number, answer
-                    elif self._outdates_cache(len(prompts[number]) + len(answer)):
-                        waiting.appendleft((ticket + len(prompts), [*prompts[number], *answer]))
+                for number in list(batch):
+                    sample = samples[number]
+                    sample.answer.append(chosen[number])
+                    if chosen[number] in self._stop_tokens or len(sample.answer) == sample.room:
+                        del batch[number]
+                        yield number
                     else:
-                        batch[ticket] = answer[-1:]
+                        batch[number] = [chosen[number]]
+                        length = len(sample.prompt) + len(sample.answer)
+                        needs_new_cache |= length >= cache.capacity or self._outdates_cache(length)
 
     def _outdates_cache(self, length: int) -> bool:
         """Whether a sample has just outgrown LongRoPE's original context, at which all its keys get other angles."""
@@ -81,13 +96,3 @@ class Generator:
         own = inputs[replica]
         fits = len(own) < batch_size and sum(map(len, own.values())) + tokens <= self._microbatch_tokens
         return replica if fits or not own else None
-
-
-def _similar_in_length(tokens: dict[int, int]) -> list[list[int]]:
-    """Groups the samples that share a cache, shortest first. Otherwise a long one would lengthen every slot."""
-    groups: list[list[int]] = []
-    for number in sorted(tokens, key=tokens.__getitem__):
-        if not groups or tokens[number] > _MOST_UNEVEN * tokens[groups[-1][0]]:
-            groups.append([])
-        groups[-1].append(number)
-    return [sorted(group) for group in groups]

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from framework.distributed.site import Site
-from framework.errors import LinkError
+from framework.errors import HorseshoeError, LinkError
 from framework.model.nn.kv_cache import KVCache
 from framework.objectives import Objective
 from framework.pipeline.readout import Readout
@@ -54,7 +56,13 @@ class Inference:
                 cache.begin_pass(command.samples[replica], command.lengths[replica])
             except ValueError as error:
                 raise LinkError(f"The samples of a round of generation do not fit: {error}.") from None
-        readouts = self._run(Round(command.step, command.lengths, command.tensors, sampling=command.sampling))
+        try:
+            readouts = self._run(Round(command.step, command.lengths, command.tensors, sampling=command.sampling))
+        except torch.OutOfMemoryError:
+            raise HorseshoeError(
+                f"{self.site.device} is out of memory, with a cache for {cache.slots} answers of {cache.capacity:,} "
+                "tokens. Lower the batch size of the generation."
+            ) from None
         return command.reply(pair for each in readouts for pair in zip(each.samples, each.chosen.tolist(), strict=True))
 
     def _run(self, round: Round) -> list[Readout]:

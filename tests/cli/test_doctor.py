@@ -39,3 +39,13 @@ def test_the_collectives_are_right_between_any_number_of_ranks():
 def test_a_rank_that_fails_or_hangs_is_reported(devices, timeout_s, message):
     with pytest.raises(HorseshoeError, match=message):
         try_collectives(devices, timeout_s)
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+def test_on_a_gpu_it_names_what_triton_lacks(horseshoe, monkeypatch, tmp_path, capfd):
+    monkeypatch.setattr(doctor.sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setitem(selection.CHECK_TOKENS, "cuda", 203)
+    assert horseshoe("doctor", "model=tiny") == 0
+    out, err = capfd.readouterr()
+    assert "Python.h" in err and re.search(r"cached_attention +ok", out)

@@ -163,6 +163,11 @@ def test_a_custom_linear_keeps_its_gradients_under_zero_and_a_custom_attention_i
         train(*model("tiny", "layer_spec=tests.plugins.own_core_attention"), "parallelism.cp=2")
 
 
+def test_a_submodule_that_a_layer_would_never_call_is_refused(train):
+    with pytest.raises(UserError, match="sets cross_attention"):
+        train(*model("tiny", "layer_spec=tests.plugins.with_cross_attention"))
+
+
 def test_grouped_routing_generates_with_more_context_parallel_ranks_than_prompts(train):
     grouped = *model("tiny_moe", "num_layers=2 moe_router_num_groups=2 moe_router_group_topk=1"), "trainer.steps=1"
     asking = "callbacks=[samples]", "callbacks.samples.count=1", "callbacks.samples.max_tokens=4"

@@ -1,6 +1,7 @@
 """What works on each logical tensor gives the numbers of a plain loop over a `transformers` model, under any layout."""
 
 import functools
+from collections import Counter
 
 import pytest
 import torch
@@ -100,6 +101,12 @@ def test_muon(train, models, uneven, layout, monkeypatch):
     run = train(*overrides(models, uneven, layout, "optimizer=muon"))
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     oracle.assert_invariant(run, plain_loop(models["shallow"], uneven, muon_and_adamw, clip_globally))
+
+
+def test_the_ranks_that_shard_matrices_orthogonalize_each_once_and_equally_many(train, tmp_path):
+    counting = "optimizer=muon", "optimizer._target_=tests.plugins.CountingMuon", f"+optimizer.log={tmp_path}/log"
+    train(*counting, "trainer.steps=1", "parallelism.tp=2", "parallelism.dp=2", "parallelism.zero_stage=1")
+    assert Counter((tmp_path / "log").read_text().split()) == dict.fromkeys("0123", 8 * 7 // 4)
 
 
 def test_muon_in_bfloat16_is_pytorchs_up_to_its_rounding(train, models, uneven):

@@ -28,8 +28,10 @@ def is_active():
 
 
 def install():
-    from tests.simulated_cuda import api, kernels, nccl
+    from tests.simulated_cuda import api
 
-    api.install()
+    api.install()  # before the compiler is imported, which keeps the functions of `torch.cuda` that it finds
+    from tests.simulated_cuda import kernels, nccl
+
     kernels.install()
     nccl.install()

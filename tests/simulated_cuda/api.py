@@ -9,11 +9,12 @@ import torch
 from tests.simulated_cuda import GPUS, streams
 from tests.simulated_cuda.streams import index_of, native
 
-NAME, MEMORY = "Simulated H100", 85 * 10**9
+MEMORY = 85 * 10**9
+PROPERTIES = {"name": "Simulated H100", "major": 9, "minor": 0, "total_memory": MEMORY}
 
 
 def get_device_properties(device=None):
-    return SimpleNamespace(name=NAME, major=9, minor=0, total_memory=MEMORY, uuid=f"simulated-{index_of(device)}")
+    return SimpleNamespace(**PROPERTIES, uuid=f"simulated-{index_of(device)}")
 
 
 class DeviceContext(contextlib.nullcontext):

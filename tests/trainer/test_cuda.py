@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from framework import RunFailed
+from framework import RunFailed, UserError
 from framework.model.ops import attention
 from framework.model.ops.attention import AttentionOptions, SampleBounds
 from tests import oracle
@@ -100,6 +100,33 @@ def test_a_step_waits_for_the_gpu_once(train, capfd, settings):
     run = train(settings, *CUDA, "trainer.steps=4", *callback("ForbidSyncs"))
     assert run.summary()["status"] == "finished" and not replaced_kernels(capfd)
     assert json.loads((run.path / "ranks.json").read_text())[0]["precision"] == "bf16"
+
+
+def test_a_card_that_ranks_share_counts_once_in_the_mfu(train):
+    last = train("parallelism=ldt", *CUDA, "trainer.kernels=reference", "trainer.peak_tflops=2").metrics()[-1]
+    cards = min(2, torch.cuda.device_count())
+    assert last["perf/mfu"] == pytest.approx(last["perf/model_tflops"] / (2 * cards))
+
+
+def test_too_few_gpus_stop_the_run(train):
+    with pytest.raises(UserError, match=r"trainer\.device=cpu"):
+        train(f"parallelism.dp={torch.cuda.device_count() + 1}", "trainer.device=auto", "trainer.batch_size=64")
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "expandable_segments:True"), ("backend:native",) * 2])
+def test_segments_are_expandable_unless_the_user_has_set_the_allocator(train, monkeypatch, own, expected):
+    for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+        monkeypatch.delenv(name, raising=False)
+    if own:
+        monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", own)
+    run = train(*CUDA, "trainer.kernels=reference", *callback("Environment", name="PYTORCH_CUDA_ALLOC_CONF"))
+    assert (run.path / "variable").read_text() == expected
+
+
+def test_muon_under_zero_and_tp_learns_as_on_one_cpu(train):
+    common = "optimizer=muon", "precision=fp32", "callbacks=[evaluate]", "model.architecture.num_layers=3"
+    on_cpu, on_gpu = train(*common), train(*common, *CUDA, *layout("single", "dp=2 tp=2 zero_stage=1"))
+    assert on_gpu.metrics()[-1]["val/loss"] == pytest.approx(on_cpu.metrics()[-1]["val/loss"], rel=1e-4)
 
 
 def test_a_rank_that_dies_is_named_though_nccl_hangs(train):

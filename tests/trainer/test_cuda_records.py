@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from experiments.faults.injection import injecting
 from tests.helpers import replaced_kernels
 from tests.model.families import save_model
 from tests.trainer.test_cuda import CUDA
@@ -12,13 +13,20 @@ pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
 SYNCS = {"TrainStep": 1, "OptimizerStep": 0, "Generate": 1}
 
 
+def recorder(folder):
+    return f"+worker_callbacks.record={{_target_:tests.plugins.RecordCommands,folder:'{folder}'}}"
+
+
+def records_in(folder):
+    return [json.loads(line) for log in folder.glob("*.jsonl") for line in log.read_text().splitlines()]
+
+
 @pytest.fixture
 def assert_clean(train, tmp_path, capfd):
     def check(*overrides):
-        recorder = f"+worker_callbacks.record={{_target_:tests.plugins.RecordCommands,folder:'{tmp_path}'}}"
-        train(*CUDA, "callbacks=[evaluate,samples]", "callbacks.samples.max_tokens=3", recorder, *overrides)
+        train(*CUDA, "callbacks=[evaluate,samples]", "callbacks.samples.max_tokens=3", recorder(tmp_path), *overrides)
         assert not replaced_kernels(capfd)
-        records = [json.loads(line) for log in tmp_path.glob("*.jsonl") for line in log.read_text().splitlines()]
+        records = records_in(tmp_path)
         assert {record["command"] for record in records} >= SYNCS.keys()
         assert [each for record in records for each in record["compilations"]] == []
         for record in records:
@@ -50,3 +58,16 @@ def test_so_do_those_of_each_kind_of_family(assert_clean, tmp_path, name):
     experts = {"num_local_experts": 8} if name == "gpt_oss" else {}
     model = save_model(tmp_path / "model", name, hidden_size=48, **experts)
     assert_clean(f"model.path={model}", "model=smollm2")
+
+
+@pytest.mark.parametrize(("microbatch_tokens", "stay_on_gpu"), [("auto", True), (4096, False)])
+def test_an_elastic_run_loses_no_step_wherever_its_snapshots_are(train, tmp_path, microbatch_tokens, stay_on_gpu):
+    common = *CUDA, "precision=fp32", "trainer.kernels=reference", "trainer.steps=4", "parallelism.dp=2"
+    elastic = "parallelism.elastic=true", f"parallelism.microbatch_tokens={microbatch_tokens}"
+    fault = injecting([("SIGKILL", "backward", 1, 4)], tmp_path)
+    (logs := tmp_path / "logs").mkdir()
+    expected, run = train(*common).metrics(), train(*common, *elastic, *fault, recorder(logs)).metrics()
+    assert [row["train/replicas"] for row in run] == [2, 2, 2, 1]
+    assert [row["train/loss"] for row in run] == pytest.approx([row["train/loss"] for row in expected], rel=1e-5)
+    updates = [record["launches"] for record in records_in(logs) if record["command"] == "OptimizerStep"]
+    assert any("_foreach_copy_" in launches for launches in updates) == stay_on_gpu

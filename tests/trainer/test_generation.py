@@ -10,6 +10,7 @@ from framework.cli.generate import main
 from framework.system.terminal import printable
 from tests import oracle
 from tests.helpers import read_wandb
+from tests.plugins import callback
 
 EXPERTS = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 
@@ -45,6 +46,24 @@ def test_samples_are_the_greedy_answers_of_transformers(train, uneven, tmp_path,
         assert row["before"] == greedy(base, asked, 10).strip()
         assert row["after"] == greedy(run.path / "hf", asked, 10).strip()
     assert len({row[when] for row in rows for when in ("before", "after")}) > 3
+
+
+@pytest.mark.parametrize(
+    ("lengths", "max_tokens", "caches"),
+    [
+        ([9, 200, 3, 14, 1], 6, [[2, 20], [1, 206]]),  # One long prompt does not lengthen the others' slots.
+        ([4, 9, 2], 530, [[2, 521], [2, 539]]),  # Room for long answers is made only once one gets long.
+    ],
+)
+def test_answers_are_those_of_transformers_whatever_caches_they_take(train, tmp_path, lengths, max_tokens, caches):
+    folder = oracle.save_llama(tmp_path / "model", tied=False, num_hidden_layers=1, vocab_size=2000)
+    prompts = [list(range(number, number + length)) for number, length in enumerate(lengths)]
+    asking = callback("AnswerAll", prompts=json.dumps(prompts), max_tokens=max_tokens)
+    run = train(f"model.path={folder}", "trainer.skip_train=true", *asking)
+    model = oracle.load(folder)
+    answers = [model.generate(torch.tensor([each]), max_new_tokens=max_tokens)[0, len(each) :] for each in prompts]
+    expected = {"answers": [answer.tolist() for answer in answers], "caches": caches}
+    assert json.loads((run.path / "answers.json").read_text()) == expected
 
 
 def test_samples_go_to_the_report_and_to_wandb_only_on_request_and_stay_text(train, tmp_path):

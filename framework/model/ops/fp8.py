@@ -120,4 +120,6 @@ def _scaled_matmul(left: Quantized, right: Quantized, fast_sum: bool) -> Tensor:
 
 
 reference = Fp8Linear(_quantize_rows, _column_scales, _quantize_transposed, _emulated_matmul)
-fast = Fp8Linear(fused(_quantize_rows), fused(_column_scales), fused(_quantize_transposed), _scaled_matmul)
+fast = Fp8Linear(
+    fused(_quantize_rows), fused(_column_scales, reduces_rows=True), fused(_quantize_transposed), _scaled_matmul
+)

@@ -41,11 +41,13 @@ def compiling() -> Iterator[None]:
         _is_compiling = before
 
 
-def fused(function: Callable[P, R]) -> Callable[P, R]:
+def fused(function: Callable[P, R], reduces_rows: bool = False) -> Callable[P, R]:
     """Compiles `function` for any number of rows, which is axis 0 of each argument that has several axes.
 
-    The function is not differentiated. Its callers have backward passes of their own.
+    The function is not differentiated. Its callers have backward passes of their own. For one that `reduces_rows`,
+    Inductor must time several block sizes, since by itself it would choose one that reads a single row at a time.
     """
+    options = _OPTIONS | {"max_autotune_pointwise": reduces_rows}
     variants: dict[tuple[torch.device, Signature], list[_Kernel]] = {}
 
     @functools.lru_cache(maxsize=256)
@@ -56,7 +58,7 @@ def fused(function: Callable[P, R]) -> Callable[P, R]:
             return None
         kernel = next((kernel for kernel in variants.get(variant, ()) if kernel.takes(rows)), None)
         if kernel is None:
-            kernel = _Kernel(function, device, signature)
+            kernel = _Kernel(function, signature, device, options)
             variants.setdefault(variant, []).append(kernel)
         return kernel
 
@@ -78,7 +80,9 @@ class _Kernel:
 
     returns_tuple: bool
 
-    def __init__(self, function: Callable[..., Any], device: torch.device, signature: Signature) -> None:
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, device: torch.device, options: dict[str, Any]
+    ) -> None:
         import torch._inductor
         from torch._dynamo.source import ConstantSource
         from torch._subclasses import FakeTensorMode
@@ -101,7 +105,7 @@ class _Kernel:
 
         with torch.no_grad(), autocast(device, None):
             graph = make_fx(of_tensors, tracing_mode="symbolic")(*examples)
-            self.run: Callable[..., Any] = torch._inductor.compile(graph, examples, _OPTIONS)
+            self.run: Callable[..., Any] = torch._inductor.compile(graph, examples, options)
         self._condition = self._shapes.produce_guards_expression([rows])
 
     def takes(self, rows: int) -> bool:

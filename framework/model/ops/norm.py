@@ -75,4 +75,4 @@ def _forward(inputs: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> tu
     return (inputs * scales * gain).to(dtype), scales
 
 
-_backward = fused(gradients)
+_backward = fused(gradients, reduces_rows=True)

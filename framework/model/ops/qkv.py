@@ -3,6 +3,7 @@
 That output is tokens x query groups x heads x head size. A group has its query heads, then a key and then a value.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,7 +96,7 @@ def _forward_with_norms(qkv: Tensor, query_gain: Any, key_gain: Any, eps: float,
     return prepared(query, query_gain), prepared(key, key_gain)
 
 
-@fused
+@functools.partial(fused, reduces_rows=True)
 def _backward_with_norms(
     for_query: Tensor,
     for_key: Tensor,
