@@ -10,8 +10,8 @@ FLOPS_SHARE, BANDWIDTH_SHARE, PEER_SHARE = 0.45, 0.85, 2 / 3
 """The shares of a data sheet's figures that a run is taken to reach. docs/planning.md says why."""
 GPU_INTERCONNECT = Interconnect(node_gpus=8, node_rate=300e9, network_rate=40e9)
 """Where nothing else is known: that of H100s with an adapter of 400 Gbit/s each."""
-CPU_LAYER_SECONDS, GPU_LAYER_SECONDS = 6e-3, 3e-3
-"""The first was measured on a Xeon of 2 GHz. The second assumes that a GPU's host is twice as fast."""
+CPU_LAYER_SECONDS, GPU_LAYER_SECONDS = 6e-3, 2e-3
+"""The first suits a slow CPU. The second is the host's time in experiments/speed, and a third more for launches."""
 
 
 @dataclass(frozen=True)
