@@ -4,6 +4,8 @@ INSTALLED := .venv/installed
 PARALLEL := --numprocesses 2 --dist worksteal
 # On a machine without a GPU, they run on a simulated one.
 CUDA_TESTS := $(BIN)/python -m tests.simulated_cuda -m pytest $(PARALLEL) -m cuda
+# pytest exits with 5 if ARGS leave it no test.
+MAY_CHOOSE_NONE = $(if $(ARGS),|| test $$? = 5)
 
 QUICK := tests/schedules tests/layout/test_placement.py tests/optim/test_clipping.py tests/data/test_layouts.py \
 	tests/model/ops/test_attention.py \
@@ -17,11 +19,11 @@ run: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest $(PARALLEL) -m 'not cuda' $(ARGS)
-	$(CUDA_TESTS) --rotate 4 $(ARGS)
+	$(CUDA_TESTS) --rotate 4 $(ARGS) $(MAY_CHOOSE_NONE)
 
 test-all: lint
 	$(BIN)/pytest $(PARALLEL) -m 'not cuda' --all $(ARGS)
-	$(CUDA_TESTS) --all $(ARGS)
+	$(CUDA_TESTS) --all $(ARGS) $(MAY_CHOOSE_NONE)
 
 test-quick: lint
 	$(BIN)/pytest $(QUICK) $(ARGS)

@@ -382,6 +382,16 @@ def gain_on_the_mlp(spec, index):
     return spec
 
 
+def halve_the_queries(spec, index):
+    class Halved(spec.submodules.self_attention.module):
+        def get_query_key_value_tensors(self, *arguments, **named):
+            query, *others = super().get_query_key_value_tensors(*arguments, **named)
+            return query / 2, *others
+
+    spec.submodules.self_attention.module = Halved
+    return spec
+
+
 def with_cross_attention(spec, index):
     spec.submodules.cross_attention = torch.nn.Identity
     return spec

@@ -163,6 +163,14 @@ def test_a_custom_linear_keeps_its_gradients_under_zero_and_a_custom_attention_i
         train(*model("tiny", "layer_spec=tests.plugins.own_core_attention"), "parallelism.cp=2")
 
 
+def test_a_subclass_of_the_attention_has_its_methods_called(train):
+    own = "model.architecture.layer_spec=tests.plugins.halve_the_queries"
+    halved, scaled, plain = (
+        train(*more).metrics()[-1]["train/loss"] for more in ([own], ["+model.architecture.softmax_scale=0.125"], [])
+    )
+    assert halved == pytest.approx(scaled, rel=1e-6) and halved != pytest.approx(plain, rel=1e-5)
+
+
 def test_a_submodule_that_a_layer_would_never_call_is_refused(train):
     with pytest.raises(UserError, match="sets cross_attention"):
         train(*model("tiny", "layer_spec=tests.plugins.with_cross_attention"))

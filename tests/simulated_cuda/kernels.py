@@ -125,18 +125,18 @@ def _kernel(namespace, name):
 
 def simulated_compile(graph, example_inputs, options=None):
     """Stands in for Inductor. The whole graph is one launch, whose intermediate results take no memory on the GPU."""
-    name = f"fused{[tuple(each.shape[1:]) for each in example_inputs]}"
+    name = f"fused{[tuple(each.shape[1:]) for each in tensors_in(example_inputs)]}"
     note("compilations", name)
     for node in graph.graph.nodes:
         if "device" in node.kwargs:
             node.update_kwarg("device", torch.device("cpu"))
     graph.recompile()
 
-    def compute(*tensors):
+    def compute(*arguments):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return graph(*tensors)
+            return graph(*arguments)
 
-    return lambda *tensors: launch(name, compute, tensors, {})
+    return lambda *arguments: launch(name, compute, arguments, {})
 
 
 def install():

@@ -12,7 +12,7 @@ from framework.model.ops.qkv import HeadNorms
 
 
 class SelfAttention(RuntimeModule, attention.SelfAttention):
-    """Splits, normalizes and rotates the heads in one operation, unless a submodule of another kind is in the way."""
+    """Splits, normalizes and rotates the heads in one operation. Any subclass or other submodule prevents that."""
 
     config: Any
     core_attention: Any
@@ -27,16 +27,21 @@ class SelfAttention(RuntimeModule, attention.SelfAttention):
         norms = self.q_layernorm, self.k_layernorm
         self._has_norms = all(type(norm) is RMSNorm for norm in norms) and norms[0].eps == norms[1].eps
         self._is_usual = (
-            (self._has_norms or norms == (None, None))
+            type(self) is SelfAttention
+            and (self._has_norms or norms == (None, None))
             and type(self.core_attention).forward is PackedAttention.forward
             and not self.config.attention_output_gate
         )
 
-    def forward(self, hidden: Tensor, attention_mask: None, packed_seq_params: PackedSeqParams) -> Any:
+    def forward(
+        self, hidden_states: Tensor, attention_mask: None, packed_seq_params: PackedSeqParams, **others: Any
+    ) -> Any:
         core = self.core_attention
         if not self._is_usual or (angles := core.angles(packed_seq_params)) is None:
-            return attention.SelfAttention.forward(self, hidden, attention_mask, packed_seq_params=packed_seq_params)
-        qkv = self.linear_qkv(hidden)[0]
+            return attention.SelfAttention.forward(
+                self, hidden_states, attention_mask, packed_seq_params=packed_seq_params, **others
+            )
+        qkv = self.linear_qkv(hidden_states)[0]
         qkv = qkv.reshape(qkv.shape[0], self.num_query_groups_per_partition, -1, self.config.kv_channels)
         norms = None
         if self._has_norms:

@@ -67,7 +67,9 @@ def fused(function: Callable[P, R], reduces_rows: bool = False) -> Callable[P, R
         signature = tuple([(each.dtype, each.shape) if isinstance(each, Tensor) else each for each in arguments])
         device = arguments[0].device
         if kernel := kernel_for(device, signature, _is_compiling):
-            results = kernel.run(*[each.contiguous() for each in arguments if isinstance(each, Tensor)])
+            results = kernel.run(
+                signature[0][1][0], *[each.contiguous() for each in arguments if isinstance(each, Tensor)]
+            )
             return tuple(results) if kernel.returns_tuple else results[0]
         with torch.no_grad(), autocast(device, None):
             return function(*arguments)  # type: ignore[call-arg]
@@ -76,7 +78,7 @@ def fused(function: Callable[P, R], reduces_rows: bool = False) -> Callable[P, R
 
 
 class _Kernel:
-    """A function compiled for one signature, and tuned for its number of rows. `run` maps tensors to a list of them."""
+    """A function compiled for one signature, and tuned for its rows. `run` takes the rows and the tensors."""
 
     returns_tuple: bool
 
@@ -97,7 +99,10 @@ class _Kernel:
             specs = filter(_is_tensor, _with_rows(signature, rows))
             examples: list[Any] = [torch.empty(shape, dtype=dtype, device=device) for dtype, shape in specs]
 
-        def of_tensors(*tensors: Tensor) -> tuple[Any, ...]:
+        # Inductor's cache on disk keeps its assumptions only about sizes that are arguments of their own.
+        examples = [rows, *examples]
+
+        def of_tensors(rows: int, *tensors: Tensor) -> tuple[Any, ...]:
             remaining = iter(tensors)
             results = function(*(next(remaining) if _is_tensor(each) else each for each in signature))
             self.returns_tuple = isinstance(results, tuple)

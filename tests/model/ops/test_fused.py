@@ -142,3 +142,11 @@ def test_outside_the_check_a_new_variant_runs_uncompiled(compilations, monkeypat
 def test_a_kernel_is_not_used_for_rows_that_its_compiler_has_ruled_out():
     sign = fusion.fused(lambda rows: rows + 1 if rows.shape[0] < 100 else rows - 1)
     assert [sign(torch.zeros(rows, 3))[0, 0].item() for rows in (5, 200, 99, 100)] == [1, -1, 1, -1]
+
+
+def test_a_kernel_from_the_cache_on_disk_keeps_the_assumptions_of_its_compiler(compilations, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    for _ in range(2):  # On a CPU, a sum over more than 4,096 rows gets a kernel of its own.
+        total = fusion.fused(lambda rows: rows.sum(dim=0))
+        assert [total(torch.ones(rows, 3))[0].item() for rows in (7, 5000)] == [7, 5000]
+    assert len(compilations) == 4
