@@ -35,6 +35,7 @@ trainer:
 
 link:  # between the edge and the cloud
   site: both  # both starts the two sites here; edge or cloud starts one
+  cloud_may_read: null  # text, or pseudonyms, which turns data.pseudonyms on; an edge sends nothing until it is set
   address: null  # HOST:PORT, where the cloud listens and the edge dials; the port is 7443 unless given
   certs: null  # this site's folder, from `horseshoe certs` or your own authority; needed on any address but loopback
   peer_name: null  # with your own authority: the name in the other site's certificate; the edge's default is the host

@@ -9,6 +9,10 @@ from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 CountOrZero = Annotated[int, Field(ge=0, strict=True)]
+Pieces = Annotated[Count, Field(le=4096)]
+"""A count of ranks, layers or the like, for each of which something is built. Such bounds catch a slip at once."""
+Size = Annotated[Count, Field(le=2**24)]
+"""A width, or a count of tokens that are held at once."""
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -45,14 +49,14 @@ class NoPeft:
 @dataclass(frozen=True)
 class Lora:
     method: Literal["lora"]
-    rank: Count
+    rank: Pieces
     alpha: Positive
     target_modules: Annotated[list[str], Field(min_length=1)] | Literal["all-linear"]
     lr_ratio: Positive
     _: KW_ONLY
     dropout: Decay = 0.0
     modules_to_save: list[str] = field(default_factory=list)
-    rank_pattern: dict[str, Count] | None = None
+    rank_pattern: dict[str, Pieces] | None = None
     alpha_pattern: dict[str, Positive] | None = None
 
 
@@ -88,7 +92,7 @@ class DataEntry:
 
     path: Text
     name: Text | None = None
-    weight: Positive | None = None
+    weight: Annotated[Positive, Field(le=10**6)] | None = None
     max_samples: Count | None = None
     columns: Columns | None = None
     system: Text | None = None
@@ -137,16 +141,16 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    steps: Count | None
-    epochs: Positive | None
-    batch_size: Count
+    steps: Annotated[Count, Field(le=10**9)] | None
+    epochs: Annotated[Positive, Field(le=10**6)] | None
+    batch_size: Annotated[Count, Field(le=2**20)]
     skip_train: bool
     resume: Text | None
     checkpoint_dir: Text | None
     cloud_checkpoint_dir: Text | None
-    timeout_s: Positive
+    timeout_s: Annotated[Positive, Field(le=10**6)]
     device: Literal["auto", "cpu", "cuda"]
-    threads: Count | Literal["auto"]
+    threads: Pieces | Literal["auto"]
     peak_tflops: Positive | None
     kernels: Literal["auto", "reference", "fast"] = "auto"
     share_gpus: bool = False
@@ -154,24 +158,24 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class ParallelismSettings:
-    pp: Count
+    pp: Annotated[Count, Field(le=256)]
     layers: list[CountOrZero] | Literal["auto"]
-    microbatches: Count | Literal["auto"]
-    microbatch_tokens: Count | Literal["auto"]
+    microbatches: Pieces | Literal["auto"]
+    microbatch_tokens: Size | Literal["auto"]
     recompute: bool
-    tp: Count
+    tp: Pieces
     sequence_parallel: bool
-    dp: Count
+    dp: Pieces
     zero_stage: Annotated[int, Field(ge=0, le=3, strict=True)]
-    optimizer_replicas: Count
+    optimizer_replicas: Pieces
     elastic: bool
     regrow_after_s: Positive | None
     schedule: Component
-    edge_tp: Count = 1  # Only a schedule with a link has the edge's sizes.
-    edge_dp: Count = 1
-    edge_cp: Count = 1
-    cp: Count = 1
-    ep: Count = 1
+    edge_tp: Pieces = 1  # Only a schedule with a link has the edge's sizes.
+    edge_dp: Pieces = 1
+    edge_cp: Pieces = 1
+    cp: Pieces = 1
+    ep: Pieces = 1
 
 
 @dataclass(frozen=True)
@@ -235,11 +239,12 @@ class LinkSettings:
     stay: bool
     codec: Component
     noise: NonNegative
-    max_frame_mb: Positive
-    delay_ms: NonNegative
+    max_frame_mb: Annotated[Positive, Field(le=10**6)]
+    delay_ms: Annotated[NonNegative, Field(le=10**6)]
     mbit_per_s: Positive | None
     peer_name: Text | None = None
     streams: Annotated[int, Field(ge=1, le=32, strict=True)] | Literal["auto"] = "auto"
+    cloud_may_read: Literal["text", "pseudonyms"] | None = None
 
 
 class Sampling(NamedTuple):
@@ -258,7 +263,7 @@ SFT = {"_target_": "framework.objectives.Sft", "label_smoothing": 0.0, "z_loss":
 class RankSettings:
     """What every rank is told. It holds nothing about the data, so the cloud may have it."""
 
-    seed: CountOrZero
+    seed: Annotated[CountOrZero, Field(lt=2**64)]
     model: ModelSettings
     peft: Peft
     trainer: TrainerSettings

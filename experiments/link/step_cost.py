@@ -33,7 +33,10 @@ def snapshots(scratch: Path) -> list[Side]:
 
     def apart(folder: Path, turns: dict) -> None:
         with ThreadPoolExecutor() as threads:
-            sites = [[f"link.site={site}", f"link.address=127.0.0.1:{PORT}", *common] for site in ("cloud", "edge")]
+            sites = [
+                [f"link.site={site}", f"link.address=127.0.0.1:{PORT}", "link.cloud_may_read=text", *common]
+                for site in ("cloud", "edge")
+            ]
             cloud = threads.submit(measure, [*HORSESHOE, "train", *sites[0], f"hydra.run.dir={scratch}/cloud"])
             horseshoe(*sites[1])(folder, turns)
             cloud.result()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from framework.callbacks.best_so_far import BestSoFar
 from framework.errors import UserError
+from framework.model.hf.folders import check_export_folder
 from framework.settings import DType
 from framework.system.terminal import print_warning, short_path
 from framework.trainer.callback import Callback
@@ -36,6 +37,8 @@ class Export(Callback):
                 "callbacks.export.best=true needs the best step's checkpoint. Have checkpoint in callbacks, with "
                 "keep_best=true and, in a sweep, in_sweeps=true."
             )
+        for name in ("hf", "adapter") if self._exports(trainer) else ():  # Either may be a link to another folder.
+            check_export_folder(trainer.folder / name, trainer.folder)
         self._best.begin(trainer.checkpoints.monitor, trainer)
 
     def after_step(self, trainer: Trainer) -> None:

@@ -42,9 +42,9 @@ class Timeline(Callback):
 
         if self._steps:
             placement, step, picture = trainer.placement, max(self._steps), trainer.folder / "timeline.png"
-            trainer.write_file("timeline.json", render_trace(self._earlier | self._steps, placement))
+            trainer.write_file("timeline.json", render_trace(self._earlier | self._steps, placement), private=False)
             title = f"Step {step}, as measured"
-            trainer.write_file(picture.name, draw_timeline(self._steps[step], placement, title, "png"))
+            trainer.write_file(picture.name, draw_timeline(self._steps[step], placement, title, "png"), private=False)
             trainer.results["Timeline"] = f"{short_path(picture)}, and timeline.json for ui.perfetto.dev"
 
     def _record(self, trainer: Trainer) -> None:

@@ -18,9 +18,9 @@ from framework.launch.checks import check_settings, checked_weight_files
 from framework.launch.config import compose, read_settings, resolve
 from framework.layout.balance import place
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
+from framework.reports.outputs import SIGNATURE, check_output, write_output
 from framework.reports.tables import table
 from framework.settings import NoPeft
-from framework.system import disk
 from framework.system.terminal import console, print_warning, printable
 
 COLUMNS = {
@@ -42,6 +42,9 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError("This run has no link, so nothing leaves the machine. Choose parallelism=ldt or +exp=ldt_sft.")
     if too_deep := [depth for depth in options.depths or () if not 0 <= depth < total]:
         raise UserError(f"--depths {too_deep[0]} must be from 0 to {total - 1}, for a model of {total} layers.")
+    figures = options.to.with_name(f"{options.to.name}.json")
+    for file in options.to, figures:
+        check_output(file)
     tokenizer = load_tokenizer(model)
     dataset = load_dataset(settings.data, checked.data, tokenizer, model.architecture.max_sequence_length)
     if options.steps and "val" not in dataset.splits:
@@ -107,13 +110,9 @@ def main(arguments: Sequence[str]) -> int:
         {"first_layers": cut[0], "last_layers": cut[1], **shares[cut], "probe_of_answers": as_inputs[cut]}
         for cut in cuts
     ]
-    figures = options.to.with_name(f"{options.to.name}.json")
-    try:
-        draw_leakage(shares, control, COLUMNS, options.to)
-        content = {"cuts": results, "control": control, "secrets": secrets}
-        disk.write(figures, json.dumps(content, indent=2).encode() + b"\n")
-    except OSError as error:
-        raise UserError(f"--to {options.to} cannot be written: {error.strerror}.") from None
+    draw_leakage(shares, control, COLUMNS, options.to)
+    content = {"cuts": results, "control": control, "secrets": secrets, "creator": SIGNATURE}
+    write_output(figures, json.dumps(content, indent=2).encode() + b"\n")
     say(printable(f"Plot   {options.to}, with its figures in {figures}"))
     return 0
 

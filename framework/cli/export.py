@@ -11,6 +11,7 @@ from framework.checkpoints.files import TRAINER, CorruptCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, best_of, checkpoints_at, newest_first, warn_skipped
 from framework.components import checked
 from framework.errors import UserError
+from framework.model.hf.folders import is_empty
 from framework.model.hf.source import BaseModel, ModelSource, find_model, fingerprint
 from framework.model.spec.adaptation import Adaptation
 from framework.model.spec.tensor_shard import TensorShard
@@ -42,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     dtype: str = checked(DType, options.dtype, "--dtype")
     shard_bytes = max(1, int(1e9 * checked(Positive, options.shard_gb, "--shard-gb")))
-    if options.to.exists() and (not options.to.is_dir() or any(options.to.iterdir())):
+    if not is_empty(options.to):
         raise UserError(f"--to {options.to} exists already. Name a new or empty folder.")
     folders = [found for path in options.checkpoints for found in checkpoints_at(path)]
     which = ""

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import hashlib
+import itertools
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from framework.cli.answer_file import AnswerFile
 from framework.cli.generate_source import GenerationSource
 from framework.cli.overrides import parser_with_overrides
 from framework.components import checked
@@ -27,38 +31,39 @@ from framework.launch.config import compose, read_settings, resolve
 from framework.launch.run import launch
 from framework.runs.folder import Identity, RunFolder
 from framework.settings import Count, CountOrZero, DataSettings, Sampling
-from framework.system import disk
 from framework.system.terminal import console, printable
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:
     from framework.trainer.trainer import Trainer
 
-_PROMPTS, _ANSWERS = "prompts.json", "answers.jsonl"
 _PROGRESS_EVERY = 100
 
 
 @dataclass
 class Answer(Callback):
-    """Answers the conversations that wait in the run folder, and appends each answer to a file there as it ends."""
+    """Answers the conversations in the file `prompts`, and writes each answer to the pipe `answers` as it ends."""
 
     max_tokens: Count
     options: dict[str, Any]
     """Further arguments of `Trainer.generate`."""
+    prompts: str
+    answers: str
 
     def after_training(self, trainer: Trainer) -> None:
-        prompts = [self._tokens(trainer, **each) for each in json.loads((trainer.folder / _PROMPTS).read_bytes())]
-        stops, done = trainer.job.stop_tokens, iter(range(1, len(prompts) + 1))
-        with (trainer.folder / _ANSWERS).open("w", buffering=1) as file:
+        conversations, answered = json.loads(Path(self.prompts).read_bytes())
+        prompts = [self._tokens(trainer, **each) for each in conversations]
+        stops, done = trainer.job.stop_tokens, itertools.count(len(answered) + 1)
+        with Path(self.answers).open("w", buffering=1) as pipe:
 
             def keep(number: int, tokens: list[int]) -> bool:
                 text = trainer.tokenizer.decode(tokens, skip_special_tokens=True)
-                print(json.dumps([number, text, "stop" if tokens[-1] in stops else "length"]), file=file)
+                print(json.dumps([number, text, "stop" if tokens[-1] in stops else "length"]), file=pipe)
                 if (count := next(done)) % _PROGRESS_EVERY == 0:
                     console().print(f"{count:,} of {len(prompts):,} answers")
                 return trainer.interruption() is not None
 
-            trainer.generate(prompts, self.max_tokens, on_answer=keep, **self.options)
+            trainer.generate(prompts, self.max_tokens, on_answer=keep, skip=set(answered), **self.options)
 
     def _tokens(self, trainer: Trainer, where: str, messages: list[Any], tools: list[Any] | None) -> list[int]:
         arguments = {"tools": tools, "add_generation_prompt": True} | trainer.config["data"]["template_args"]
@@ -80,20 +85,52 @@ def main(arguments: Sequence[str]) -> int:
         options.system = data.system or source.system
     pseudonymizer, prompts = source.pseudonymizer(data.pseudonyms), _prompts(options, data)
     config = source.config(given, options.overrides)
-    config["callbacks"] = {"answer": _answer_callback(options)}
-    with tempfile.TemporaryDirectory() as scratch, _output(options.to) as output:
-        Path(scratch, _PROMPTS).write_text(json.dumps([_for_the_model(*each, pseudonymizer) for each in prompts]))
-        try:
-            with _printing_to_stderr():
-                launch(config, RunFolder(Path(scratch)), Identity("generate"))
-        finally:  # Whatever has ended the run, the answers so far are kept.
-            for number, text, finish_reason in _answers(Path(scratch, _ANSWERS)):
-                text = pseudonymizer.restore(text) if pseudonymizer else text
-                row = {**prompts[number][0].fields, "generated": text, "finish_reason": finish_reason}
-                is_plain = not options.prompts and not options.to
-                line = printable(text) if is_plain else json.dumps(row, ensure_ascii=not options.to, default=str)
-                print(line, file=output)
+    answering, conversations = _answer_callback(options), [_for_the_model(*each, pseudonymizer) for each in prompts]
+
+    def line_of(number: int, text: str, finish_reason: str) -> str:
+        text = pseudonymizer.restore(text) if pseudonymizer else text
+        if not options.prompts and not options.to:
+            return printable(text)
+        row = {**prompts[number][0].fields, "generated": text, "finish_reason": finish_reason}
+        return json.dumps(row, ensure_ascii=not options.to, default=str)
+
+    if options.to:
+        asked = [source.version(), config["model"], config["data"], answering, conversations]
+        asked += [record.fields for record, _ in prompts]
+        file = AnswerFile(options.to, hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest())
+        with file.filling(len(prompts)):
+            _run(config, answering, [conversations, list(file.lines)], lambda n, *rest: file.add(n, line_of(n, *rest)))
+        return 0
+    lines: dict[int, str] = {}
+    try:
+        _run(config, answering, [conversations, []], lambda n, *rest: lines.update({n: line_of(n, *rest)}))
+    finally:  # Whatever has ended the run, the answers so far are kept.
+        for _, line in sorted(lines.items()):
+            print(line)
     return 0
+
+
+def _run(config: dict[str, Any], answering: dict[str, Any], prompts: list[Any], on_answer: Callable[..., None]) -> None:
+    """The prompts and the answers go through files that have no name, so nothing of them outlives this process."""
+
+    def receive(descriptor: int) -> None:
+        with os.fdopen(descriptor) as pipe:
+            for line in pipe:
+                if line.endswith("\n"):
+                    on_answer(*json.loads(line))
+
+    reading, writing = os.pipe()
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w") as file, ThreadPoolExecutor(1) as thread:
+        receiving, descriptors = thread.submit(receive, reading), f"/proc/{os.getpid()}/fd"
+        try:
+            print(json.dumps(prompts), file=file, flush=True)
+            paths = {"prompts": f"{descriptors}/{file.fileno()}", "answers": f"{descriptors}/{writing}"}
+            callbacks = {"answer": answering | paths}
+            with _printing_to_stderr():
+                launch(config | {"callbacks": callbacks}, RunFolder(Path(scratch)), Identity("generate"))
+        finally:
+            os.close(writing)
+            receiving.result()
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -105,7 +142,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = parser_with_overrides("generate", __doc__, first)
     add = parser.add_argument
     add("--prompts", type=Path, metavar="FILE", help="prompts or conversations, as in training data; or one a line")
-    add("--to", type=Path, metavar="FILE", help="a new file for the JSON lines; default: the standard output")
+    add("--to", type=Path, metavar="FILE", help="a new or unfinished file of JSON lines; default: print them")
     add("--best", action="store_true", help="of a run folder, take the best checkpoint")
     add(
         "--system",
@@ -154,27 +191,6 @@ def _for_the_model(record: Record, prompt: Any, pseudonymizer: Pseudonymizer | N
     except BadRecord as error:
         raise UserError(f"{record.where} {error}.") from None
     return {"where": record.where, "messages": prompt.messages, "tools": prompt.tools}
-
-
-def _answers(file: Path) -> list[tuple[int, str, str]]:
-    """In the order of the prompts. A last line without its end was being written."""
-    return sorted(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
-
-
-@contextlib.contextmanager
-def _output(file: Path | None) -> Iterator[IO[str]]:
-    """Opens a new file before the work begins, and removes it if it stays empty."""
-    if file is None:
-        yield sys.stdout
-        return
-    with disk.writing(file, "Name a new file with --to.", UserError):
-        opened = file.open("x", encoding="utf-8", errors="backslashreplace")
-    try:
-        with opened:
-            yield opened
-    finally:
-        if not file.stat().st_size:
-            file.unlink()
 
 
 @contextlib.contextmanager

@@ -59,6 +59,8 @@ class GenerationSource:
         """The config of a run with this model and the command line's layout, and with none of the training data."""
         config, saved = copy.deepcopy(given), self.trained_with
         config["trainer"] |= {"skip_train": True}
+        if config["link"]["cloud_may_read"]:  # The run gets the prompts with their pseudonyms in place already.
+            config["link"]["cloud_may_read"] = "text"
         arguments = saved.get("data", {}).get("template_args", {}) | config["data"]["template_args"]
         of_template = {key: config["data"].get(key) for key in ("template", "template_date", "cache_dir")}
         config["data"] = resolve(compose())["data"] | of_template | {"template_args": arguments}
@@ -73,6 +75,13 @@ class GenerationSource:
         config["trainer"]["resume"] = self.path
         config["data"]["template"] = str(self.checkpoint.model_folder / "chat_template.jinja")
         return config | {"model": model, "peft": saved["peft"], "seed": saved["seed"]}
+
+    def version(self) -> list[Any]:
+        """What changes if other weights come to lie at its path."""
+        if self.checkpoint:
+            return [self.checkpoint.content["stamp"]]
+        weights = sorted(Path(self.path).expanduser().glob("*.safetensors"))
+        return [(file.name, file.stat().st_mtime) for file in weights]
 
     @property
     def system(self) -> str | None:

@@ -12,9 +12,9 @@ from framework.planning.duration import run_duration
 from framework.planning.forecast import Forecast, forecast
 from framework.planning.layouts import suggest_layouts
 from framework.planning.scenario import Scenario
+from framework.reports.outputs import write_output
 from framework.reports.tables import duration
 from framework.schedules.checker import check
-from framework.system import disk
 
 _SUGGESTIONS = 3
 
@@ -54,8 +54,4 @@ def _draw(predicted: Forecast, file: Path) -> None:
     from framework.reports.timeline import draw_timeline
 
     title = f"{predicted.microbatches} microbatches, {duration(predicted.step_seconds)} a step, as simulated"
-    try:
-        with disk.writing(file, "Name another file with --to.", UserError):
-            disk.write(file, draw_timeline(predicted.spans(), predicted.scenario.placement, title, file.suffix[1:]))
-    except OSError as error:
-        raise UserError(f"--to {file} cannot be written: {error.strerror}.") from None
+    write_output(file, draw_timeline(predicted.spans(), predicted.scenario.placement, title, file.suffix[1:]))

@@ -16,13 +16,13 @@ from framework.components import build
 from framework.errors import UserError
 from framework.launch.config import compose, explain, resolve
 from framework.optim import clipping
+from framework.reports.outputs import write_output
 from framework.reports.replay import Replay, replay
 from framework.reports.tables import table
 from framework.runs.folder import RunFolder
 from framework.runs.metrics import was_clipped, was_dropped
 from framework.runs.tensor_log import TensorLog
 from framework.settings import Component
-from framework.system import disk
 from framework.system.terminal import console, printable, short_path
 
 _GROUP, _PREFIX = "optimizer/clip", "optimizer.clip."
@@ -59,8 +59,7 @@ def main(arguments: Sequence[str]) -> int:
     from framework.reports.charts import replay_chart
 
     file = options.to or folder.path / "replay.png"
-    with disk.writing(file, "Name another file with --to.", UserError):
-        disk.write(file, replay_chart(replays, _CAVEAT, file.suffix[1:]))
+    write_output(file, replay_chart(replays, _CAVEAT, file.suffix[1:]))
     console().print(printable(f"Picture     {short_path(file.resolve())}"))
     return 0
 

@@ -19,6 +19,7 @@ from framework.cli.errors import report_error
 from framework.components import build, checked
 from framework.errors import UserError
 from framework.reports.comparison import Comparison
+from framework.reports.outputs import check_output
 from framework.reports.tracking import WandbSettings
 from framework.runs import exit_codes
 from framework.runs.folder import Identity
@@ -38,7 +39,15 @@ class NoteSweep(Callback):
             raise SystemExit(
                 report_error(UserError(f"{overlay} sets the launcher or sweeper, of which a sweep has one. {advice}"))
             )
-        _SWEEPS.get([]).append(Path(config.hydra.sweep.dir).resolve())
+        folder = Path(config.hydra.sweep.dir).resolve()
+        try:
+            check_output(folder / "report.html")
+        except UserError:
+            refusal = UserError(f"A sweep would overwrite {folder / 'report.html'}. Choose another hydra.sweep.dir.")
+            raise SystemExit(report_error(refusal)) from None
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "multirun.yaml").touch(0o600)  # Hydra fills it with the settings, a system prompt included.
+        _SWEEPS.get([]).append(folder)
 
 
 def _swept_launcher(config: DictConfig) -> str | None:

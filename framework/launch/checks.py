@@ -83,6 +83,21 @@ def _check_usual_numbers(optimizer: Component) -> None:
             checked(kind, number, f"optimizer.{key}")
 
 
+def check_consent(settings: Settings) -> None:
+    """An edge must be told what the cloud may learn, before it sends anything."""
+    link, pseudonyms = settings.link, settings.data.pseudonyms
+    if link.site == "edge" and link.cloud_may_read is None:
+        raise UserError(
+            "Whoever runs the cloud can recover nearly all of your text from what the edge sends. `horseshoe audit` "
+            "shows how much, for your model and data. Say what the cloud may read:\n"
+            "  link.cloud_may_read=text        all of it\n"
+            "  link.cloud_may_read=pseudonyms  the same, but with email addresses, phone, card and IBAN numbers "
+            "replaced, or else what data.pseudonyms lists. Names are replaced only if they are listed there."
+        )
+    if link.cloud_may_read == "pseudonyms" and not (pseudonyms.kinds or pseudonyms.names or pseudonyms.patterns):
+        raise UserError("link.cloud_may_read=pseudonyms needs data.pseudonyms. Set data.pseudonyms.kinds=all.")
+
+
 def check_device(settings: TrainerSettings) -> None:
     import torch
 

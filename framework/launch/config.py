@@ -86,11 +86,15 @@ def explain(error: BaseException) -> UserError:
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
-    """Converts the config to plain containers, with its interpolations resolved."""
+    """Converts the config to plain containers, with its interpolations resolved and any pseudonyms turned on."""
     try:
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    if resolved.get("link", {}).get("cloud_may_read") == "pseudonyms":
+        pseudonyms = resolved.get("data", {}).get("pseudonyms")
+        if isinstance(pseudonyms, dict) and not any(map(pseudonyms.get, ("kinds", "names", "patterns"))):
+            pseudonyms["kinds"] = "all"
     return resolved
 
 

@@ -12,7 +12,14 @@ from framework.checkpoints.directory import CheckpointDirectory
 from framework.checkpoints.resume import Resume
 from framework.data.dataset import Dataset, load_dataset
 from framework.data.masks import Renderer
-from framework.launch.checks import Checked, check_settings, check_with_torch, checked_objective, checked_weight_files
+from framework.launch.checks import (
+    Checked,
+    check_consent,
+    check_settings,
+    check_with_torch,
+    checked_objective,
+    checked_weight_files,
+)
 from framework.launch.config import choices, read_settings
 from framework.launch.default_policy import with_default_policy
 from framework.launch.device_assignment import assign_devices, find_machines
@@ -121,6 +128,7 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
     with launchers.together():
         has_data = launchers.is_leader and site != "cloud"
         checked = check_settings(settings, with_data=has_data, revisions=pinned)
+        check_consent(settings)
         model, topology = checked.model, checked.schedule.topology
         if launchers.world_size and settings.parallelism.elastic:
             fitted = fit_world(settings.parallelism, topology, site, launchers.world_size)

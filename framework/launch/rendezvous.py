@@ -1,5 +1,6 @@
 """The rendezvous of a run's ranks: each site's `torch.distributed` store, and the address of the link."""
 
+import ipaddress
 import json
 import os
 import secrets
@@ -85,3 +86,5 @@ def _bind_gloo(address: str) -> None:
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if ipaddress.ip_address(address).is_loopback:  # NCCL would listen on the machine's network instead.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)

@@ -34,6 +34,7 @@ def find_resume_point(all_settings: Settings, folder: RunFolder, identity: Ident
         return identity, Resume({"cloud": cloud_directory(settings, folder)})
     asked = resume_path(settings)
     if not folder.has_run:
+        folder.check_unused()
         identity = replace(identity, resumes=str(asked) if asked else None)
         return identity, find_resume(settings, folder, identity)
     folder.check_idle()
@@ -42,9 +43,11 @@ def find_resume_point(all_settings: Settings, folder: RunFolder, identity: Ident
     try:
         stored = folder.identity()
     except DamagedFile as error:
+        run_id = run_id_in_checkpoints(settings, folder)
+        if run_id is None and not folder.has_own_config:  # Those files are another program's.
+            folder.check_unused()
         print_warning(f"{error} It is rebuilt from this command and the checkpoints.")
-        run_id = run_id_in_checkpoints(settings, folder) or identity.id
-        stored = replace(identity, id=run_id, resumes=str(asked) if asked else None)
+        stored = replace(identity, id=run_id or identity.id, resumes=str(asked) if asked else None)
     resume = find_resume(settings, folder, stored)
     if asked and str(asked) != stored.resumes and resume.run_ids[1] != stored.id:
         raise folder.taken()

@@ -14,6 +14,7 @@ from framework.launch.preparation import prepare
 from framework.launch.restart_loop import RestartLoop
 from framework.launch.resume_checks import check_resume, finished_summary, resuming_if_requeued
 from framework.launch.scheduler import under_torchrun
+from framework.reports.data_text import config_without_text
 from framework.runs.folder import Identity, RunFolder
 from framework.settings import flatten
 from framework.system.terminal import console, printable, short_path
@@ -50,8 +51,9 @@ def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dic
             if job:
                 check_resume(job, preparation.in_place)
             if launchers.is_leader:
+                private = config_without_text(preparation.config) != preparation.config
                 claim = folder.claimed(
-                    preparation.identity, preparation.config, preparation.start, preparation.in_place
+                    preparation.identity, preparation.config, preparation.start, preparation.in_place, private
                 )
                 claims.enter_context(claim)
         try:

@@ -5,8 +5,10 @@ import enum
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -188,6 +190,7 @@ class Watchdog:
         with self._exiting:
             if writes := backlog.take():
                 self.send(Unwritten(writes))
+            _remove_temporary_folders()
             os._exit(code)  # Other threads may be blocked on peers that will never answer.
 
     def _serve(self) -> None:
@@ -239,3 +242,11 @@ class Watchdog:
     def _location(self) -> str | None:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         return None if self.is_communicating(frame) else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _remove_temporary_folders() -> None:
+    """Libraries such as W&B leave theirs to the interpreter's exit, which a rank skips."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (alive := finalizer.peek()) and isinstance(alive[0], tempfile.TemporaryDirectory):
+            with contextlib.suppress(OSError):
+                alive[0].cleanup()

@@ -92,11 +92,11 @@ def read_access(settings: LinkSettings) -> Access:
 
 
 def _proxy(host: str, address: str) -> SplitResult | None:
-    """The proxy that `https_proxy` names, unless `no_proxy` exempts this address."""
+    """The proxy that `https_proxy` or else `all_proxy` names, unless `no_proxy` exempts this address."""
     proxies = urllib.request.getproxies()
-    if not (url := proxies.get("https")) or any(
-        _covers(each.strip(), host, address) for each in proxies.get("no", "").split(",")
-    ):
+    kind = "https" if proxies.get("https") else "all"
+    url = proxies.get(kind)
+    if not url or any(_covers(each.strip(), host, address) for each in proxies.get("no", "").split(",")):
         return None
     try:
         proxy = urlsplit(url if "://" in url else f"http://{url}")
@@ -105,8 +105,8 @@ def _proxy(host: str, address: str) -> SplitResult | None:
     except ValueError:
         pass
     raise UserError(  # It is not quoted, since it may hold a password.
-        "https_proxy must be of the form http://[USER:PASSWORD@]HOST:PORT, with the password percent-encoded. To dial "
-        "the cloud directly, add it to no_proxy."
+        f"{kind}_proxy must be of the form http://[USER:PASSWORD@]HOST:PORT, with the password percent-encoded. To "
+        "dial the cloud directly, add it to no_proxy."
     )
 
 

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -20,7 +21,7 @@ class Muon(torch.optim.AdamW):
         params: Any,
         momentum: Decay,
         nesterov: bool,
-        ns_steps: Count,
+        ns_steps: Annotated[Count, Field(lt=100)],
         ns_dtype: Literal["float32", "bfloat16"],
         adjust_lr_fn: Literal["original", "match_rms_adamw"],
         lr: float,

@@ -26,5 +26,5 @@ class Report(Callback):
         if summary["status"] != "failed":
             if unknown := [name for name in self.metrics if name not in summary["initial"] | summary["final"]]:
                 print_warning(f"callbacks.report.metrics has {unknown[0]}, which this run has not logged.")
-            trainer.write_file("report.html", render_page(Comparison.of([trainer.folder])))
+            trainer.write_file("report.html", render_page(Comparison.of([trainer.folder])), private=self.data_text)
             trainer.results["Report"] = short_path(trainer.folder / "report.html")

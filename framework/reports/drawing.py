@@ -9,6 +9,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from framework.reports.outputs import SIGNATURE
+
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a run's name is a dollar sign.
     "text.usetex": False,
@@ -33,5 +35,5 @@ def figure(width: float, height: float) -> Iterator[Figure]:
 
 
 def render(drawn: Figure, file_format: str) -> bytes:
-    drawn.savefig(buffer := io.BytesIO(), format=file_format, dpi=130)
+    drawn.savefig(buffer := io.BytesIO(), format=file_format, dpi=130, metadata={"Creator": SIGNATURE})
     return buffer.getvalue()

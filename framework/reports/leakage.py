@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.ticker import PercentFormatter
 
 from framework.reports.drawing import figure, render
+from framework.reports.outputs import write_output
 
 _PANELS = {"Text, at the first cut": ("probe", "lookup"), "Answers, at the last cut": ("gradient", "prediction")}
 
@@ -29,4 +30,4 @@ def draw_leakage(
             axes.yaxis.set_major_formatter(PercentFormatter(1))
             axes.legend(loc="best")
         drawn.supylabel("tokens recovered, at least", size="medium")
-        file.write_bytes(render(drawn, file.suffix.removeprefix(".")))
+        write_output(file, render(drawn, file.suffix.removeprefix(".")))

@@ -4,13 +4,12 @@ import io
 from dataclasses import replace
 from pathlib import Path
 
-from framework.errors import UserError
 from framework.reports.charts import clipping_chart, loss_chart
 from framework.reports.comparison import Comparison
+from framework.reports.outputs import write_output
 from framework.reports.page import render_page
 from framework.reports.tables import table
-from framework.reports.tracking import Tracker, WandbSettings
-from framework.system import disk
+from framework.reports.tracking import Tracker, WandbSettings, import_wandb
 from framework.system.terminal import console, printable, short_path
 
 
@@ -19,10 +18,7 @@ def publish(comparison: Comparison, page: Path, tracking: WandbSettings | None) 
     show(table(comparison.header, comparison.rows), "")
     for line in comparison.findings + comparison.endings:
         show(printable(line), style="yellow")
-    try:
-        disk.write(page, render_page(comparison))
-    except OSError as error:
-        raise UserError(f"The report cannot be written to {page}: {error.strerror}.") from None
+    write_output(page, render_page(comparison), private=comparison.asks_for("callbacks.report.data_text"))
     show(printable(f"Report      {short_path(page)}"))
     if tracking and (where := _log_to_wandb(comparison, tracking, page.parent)):
         show(printable(f"W&B         {where}"))
@@ -30,6 +26,7 @@ def publish(comparison: Comparison, page: Path, tracking: WandbSettings | None) 
 
 def _log_to_wandb(comparison: Comparison, tracking: WandbSettings, folder: Path) -> str | None:
     """Logs the table and the charts, but not the reasons for failures: an error message can quote a sample."""
+    import_wandb()
     import PIL.Image
     import PIL.ImageOps
     import wandb

@@ -6,7 +6,7 @@ import queue
 import shlex
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ _TIMEOUT_S = 30.0
 _USUAL_START_S = 10.0
 """The caller waits this long for the start, so that a later callback may use `wandb.run`."""
 _SLACK_S = 10.0
+_DEFAULT_PROJECT = "horseshoe"
 
 
 @dataclass
@@ -45,6 +46,12 @@ class WandbSettings:
             raise ValueError(f"Each of tags={self.tags} must have 1 to 64 characters.")
 
 
+def import_wandb() -> None:
+    """Imports it with its reports of errors off, which it would send even offline."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb  # noqa: F401
+
+
 def choose_mode(wanted: str) -> str:
     """Resolves the W&B mode. `auto` follows `WANDB_MODE`, and without credentials online becomes offline."""
     import wandb
@@ -66,9 +73,12 @@ class Tracker:
     def __init__(
         self, tracking: WandbSettings, folder: Path, job_type: str, config: Mapping[str, Any], id: str | None = None
     ) -> None:
-        import wandb  # noqa: F401 (Threads that import at once can deadlock.)
-
+        import_wandb()  # Threads that import at once can deadlock.
         os.environ["WANDB_SILENT"] = "true"
+        if tracking.project == _DEFAULT_PROJECT and (project := os.environ.get("WANDB_PROJECT")):
+            tracking = replace(tracking, project=project)
+        with contextlib.suppress(OSError):
+            (folder / "wandb").mkdir(mode=0o700)  # It may come to hold samples.
         self._timeouts: dict[str, Any] = {
             name: float(os.environ.get(f"WANDB_{name.upper()}") or _TIMEOUT_S)
             for name in ("init_timeout", "finish_timeout")

@@ -23,6 +23,12 @@ from framework.system.terminal import print_warning_once, short_path
 FORMAT = 1
 SAMPLES = "samples.json"
 _RUN, _CONFIG, _METRICS, _SUPERSEDED = "run.json", "config.yaml", "metrics.jsonl", "metrics.superseded.jsonl"
+WRITTEN = (
+    *(_RUN, _CONFIG, _METRICS, _SUPERSEDED, "config.superseded.yaml", "ranks.json", "summary.json"),
+    *("tensor_norms.jsonl", "reference.safetensors", SAMPLES, "scores.jsonl", "report.html", "timeline.json"),
+    *("timeline.png", "checkpoints.json", "checkpoints/step-*", "checkpoints/rescue-*", "hf/*", "adapter/*"),
+)
+"""Patterns of all that a run may overwrite or delete. A folder that has any of it becomes no run's."""
 
 
 class DamagedFile(UserError):
@@ -65,16 +71,26 @@ class RunFolder:
 
     @contextmanager
     def claimed(
-        self, identity: Identity, config: Mapping[str, Any], start: schemas.Start | None = None, again: bool = False
+        self,
+        identity: Identity,
+        config: Mapping[str, Any],
+        start: schemas.Start | None = None,
+        again: bool = False,
+        private: bool = True,
     ) -> Iterator[None]:
-        """Locks the folder for one run, and records how it starts. A run that resumes in place claims it `again`."""
+        """Locks the folder for one run, and records how it starts. A run that resumes in place claims it `again`.
+
+        The settings must stay `private` if they may hold text from the data.
+        """
+        if not self.has_run:
+            self.check_unused()
         with ExitStack() as locks:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 _lock(locks.enter_context((self.path / _RUN).open("a")))
                 if self.has_run and not again:
                     raise self.taken()
-                self._write_start(identity, config, start)
+                self._write_start(identity, config, start, private)
                 _lock(locks.enter_context((self.path / _RUN).open("a")))  # It is a new file now.
             except BlockingIOError:
                 raise self._busy() from None
@@ -87,14 +103,35 @@ class RunFolder:
                 ) from None
             yield
 
-    def _write_start(self, identity: Identity, config: Mapping[str, Any], start: schemas.Start | None) -> None:
+    def _write_start(
+        self, identity: Identity, config: Mapping[str, Any], start: schemas.Start | None, private: bool
+    ) -> None:
         if self.has_run and (earlier := self._read(_CONFIG)) and not self.has_config(config):
-            disk.append(self.path / "config.superseded.yaml", b"---\n" + earlier)
-        disk.write(self.path / _CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True).encode())
+            superseded = (self._read("config.superseded.yaml") or b"") + b"---\n" + earlier
+            disk.write(self.path / "config.superseded.yaml", superseded, private=True)
+        settings = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        disk.write(self.path / _CONFIG, settings.encode(), private)
         starts = self.starts()
         if start and start not in starts[-1:]:
             starts.append(start)
-        disk.write(self.path / _RUN, _json({"format": FORMAT, **vars(identity), "starts": starts}, indent=2))
+        disk.write(self.path / _RUN, _json({"format": FORMAT, **vars(identity), "starts": starts}, indent=2), private)
+
+    def check_unused(self) -> None:
+        """Refuses a folder in which a new run would overwrite something."""
+        is_abandoned = self._read(_RUN) == b""  # A start that got no further may have left its config too.
+        patterns = [pattern for pattern in WRITTEN if not (is_abandoned and pattern in (_RUN, _CONFIG))]
+        if found := [str(path.relative_to(self.path)) for pattern in patterns for path in self.path.glob(pattern)]:
+            raise UserError(
+                f"{self.path} holds no run of Horseshoe's, but has {', '.join(found[:3])}, which a run would "
+                "overwrite. Choose another hydra.run.dir."
+            )
+
+    @property
+    def has_own_config(self) -> bool:
+        """Whether its config.yaml is one that Horseshoe has written."""
+        with suppress(DamagedFile):
+            return self.config().keys() >= {"trainer", "parallelism", "link"}
+        return False
 
     def check_idle(self) -> None:
         try:
@@ -178,7 +215,8 @@ class RunFolder:
     ) -> dict[str, Any]:
         summary = {"status": status, "reason": reason, **figures(self.metrics()), "data": data, "exports": exports}
         summary["exported_step"] = exported_step
-        backlog.write(self.path / "summary.json", _json(summary, indent=2))
+        is_private = status == "failed"  # The reason may quote a sample.
+        backlog.write(self.path / "summary.json", _json(summary, indent=2), is_private)
         return summary
 
     def summary(self) -> dict[str, Any] | None:

@@ -28,6 +28,7 @@ _LATER_KEYS = flatten(
         },
     }
 )
+_OF_ONE_START = {"trainer.resume": None, "link.cloud_may_read": None}
 _EARLIER_DEFAULTS = {
     "precision.dtype": "float32",
     "parallelism.microbatch_tokens": 1024,
@@ -41,7 +42,7 @@ def same_settings(stored: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
 
     An older run's command now gives further keys, other defaults, and in the main job the `score` callback.
     """
-    old, new = (with_later_keys(each) | {"trainer.resume": None} for each in (stored, config))
+    old, new = (with_later_keys(each) | _OF_ONE_START for each in (stored, config))
     if "kernels" not in stored["trainer"]:
         new |= {key: default for key, default in _EARLIER_DEFAULTS.items() if new.get(key) == "auto"}
         new = {key: value for key, value in new.items() if key in old or not key.startswith("callbacks.score.")}

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
 
 from framework.schedules.actions import Action, Kind, Order, alternate
 from framework.schedules.base import Schedule
@@ -13,7 +16,7 @@ from framework.settings import Count
 class Interleaved(Schedule):
     """1F1B over `chunks` stages a rank (Narayanan et al. 2021), which divides the idle time by `chunks`."""
 
-    chunks: Count
+    chunks: Annotated[Count, Field(le=64)]
 
     def stage_ranks(self) -> Sequence[int]:
         return list(range(self.pp)) * self.chunks

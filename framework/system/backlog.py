@@ -16,6 +16,7 @@ from framework.system.terminal import print_warning, short_path
 class PendingWrite(NamedTuple):
     content: bytes
     appends: bool
+    private: bool = False
 
 
 _pending: dict[Path, PendingWrite] = {}
@@ -23,10 +24,10 @@ _warned_of: set[Path] = set()
 _lock = threading.RLock()
 
 
-def write(file: Path, content: bytes) -> None:
+def write(file: Path, content: bytes, private: bool = False) -> None:
     """Replaces a file atomically, now or once there is room."""
     with _lock:
-        _pending[file] = PendingWrite(content, appends=False)
+        _pending[file] = PendingWrite(content, appends=False, private=private)
         flush()
 
 
@@ -58,9 +59,12 @@ def flush() -> dict[Path, OSError]:
     """Tries every pending write, and returns those that failed. It warns once for each folder."""
     failures = {}
     with _lock:
-        for file, (content, appends) in list(_pending.items()):
+        for file, (content, appends, private) in list(_pending.items()):
             try:
-                (disk.append if appends else disk.write)(file, content)
+                if appends:
+                    disk.append(file, content)
+                else:
+                    disk.write(file, content, private)
                 del _pending[file]
             except OSError as error:
                 failures[file] = error

@@ -12,11 +12,16 @@ from safetensors import SafetensorError
 from framework.errors import StorageError
 
 
-def write(file: Path, content: bytes) -> None:
-    """Writes a file atomically: a reader sees the old content or the new, and never half of it."""
+def write(file: Path, content: bytes, private: bool = False) -> None:
+    """Writes a file atomically: a reader sees the old content or the new, and never half of it.
+
+    A `private` one is its owner's alone, as each must be that may hold text from the data.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.partial")
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if private else 0o666, exist_ok=False)
         partial.write_bytes(content)
         sync(partial)
         partial.replace(file)

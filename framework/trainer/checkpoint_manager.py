@@ -117,7 +117,9 @@ class CheckpointManager:
         """
         self._emergency_saves.append(name := files.emergency_name(self._attempt, state["step"]))
         with contextlib.suppress(OSError):  # On a full disk, the ranks could not write their shards either.
-            disk.write(self._directory.site_folder(name, self._site) / files.TRAINER, self._metadata(state, {}))
+            disk.write(
+                self._directory.site_folder(name, self._site) / files.TRAINER, self._metadata(state, {}), private=True
+            )
         if len(self._emergency_saves) > 2:
             shutil.rmtree(self._directory.own / self._emergency_saves.pop(0), ignore_errors=True)
 

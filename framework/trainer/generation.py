@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,7 +36,13 @@ class Generator:
         self._stop_tokens = job.stop_tokens
 
     def answers(
-        self, prompts: Sequence[Sequence[int]], max_tokens: int, batch_size: int, sampling: Sampling, seed: int
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        batch_size: int,
+        sampling: Sampling,
+        seed: int,
+        skip: Collection[int],
     ) -> Iterator[tuple[int, list[int]]]:
         """Yields each prompt's number with its answer, as they end. Give the engine no other command meanwhile.
 
@@ -44,9 +50,10 @@ class Generator:
         """
         if empty := [number for number, prompt in enumerate(prompts) if not len(prompt)]:
             raise UserError(f"Prompt {empty[0] + 1} has no tokens to go on from.")
-        rooms = [min(max_tokens, self._model.max_sequence_length - len(prompt)) for prompt in prompts]
-        yield from ((number, []) for number, room in enumerate(rooms) if room < 1)
-        unfinished = {number: _Sample(prompts[number], room) for number, room in enumerate(rooms) if room > 0}
+        context = self._model.max_sequence_length
+        rooms = {n: min(max_tokens, context - len(prompt)) for n, prompt in enumerate(prompts) if n not in skip}
+        yield from ((number, []) for number, room in rooms.items() if room < 1)
+        unfinished = {number: _Sample(prompts[number], room) for number, room in rooms.items() if room > 0}
         allowance = _FIRST_ALLOWANCE
         while unfinished:
             allowance = max(allowance, _MOST_SPARE * max(len(sample.answer) for sample in unfinished.values()))

@@ -1,12 +1,12 @@
 """What callbacks may know and ask of the model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torch import Tensor
 
 from framework.errors import UserError
+from framework.model.hf.folders import check_export_folder
 from framework.runs.exports import list_export
 from framework.runs.schemas import Exports
 from framework.system import disk
@@ -50,16 +50,14 @@ class ModelHandle:
         if self.has_adapters:
             frozen = InitialWeights(source, job.ranks.weight_files, job.settings.seed)
             weights = merged(source.param_index, frozen, dict(weights))
-        with self._exporting(Path(folder)):
-            export(Path(folder), source, job.model_files, weights, dtype)
+        self._export(Path(folder), lambda path: export(path, source, job.model_files, weights, dtype))
 
     def save_adapter(self, folder: Path, dtype: str = "float32", step: int | None = None) -> None:
         """Writes the adapters as a folder that the `peft` library loads."""
         from framework.model.hf.adapter_export import export_adapter
 
-        adapters = dict(self._weights(step))
-        with self._exporting(Path(folder)):
-            export_adapter(Path(folder), self._source, self._job.model_files, adapters, dtype, self._source.base)
+        source, files, adapters = self._source, self._job.model_files, dict(self._weights(step))
+        self._export(Path(folder), lambda path: export_adapter(path, source, files, adapters, dtype, source.base))
 
     def _weights(self, step: int | None) -> Iterator[tuple[str, Tensor]]:
         if step is not None and (fault := self._checkpoints.fault(step)):
@@ -67,8 +65,8 @@ class ModelHandle:
         self.exported_step = step
         return self._engine.gather_parameters(stored=step is not None)
 
-    @contextmanager
-    def _exporting(self, folder: Path) -> Iterator[None]:
+    def _export(self, folder: Path, write: Callable[[Path], list[str]]) -> None:
+        check_export_folder(folder, self._job.folder.path)
         with disk.writing(folder, "Make room, and resume the run, which then exports again."):
-            yield
-        self.exports |= list_export(self._job.folder.path, folder)
+            names = write(folder)
+        self.exports |= list_export(self._job.folder.path, folder, names)

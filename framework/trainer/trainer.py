@@ -1,7 +1,7 @@
 """The training loop."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -119,9 +119,12 @@ class Trainer:
         """Ends the run after this step, as `stopped`. It is still evaluated and exported."""
         self.stop_reason = self.stop_reason or reason
 
-    def write_file(self, name: str, content: bytes) -> None:
-        """Replaces a small file in the run folder atomically. On a full disk, it waits in memory for room."""
-        backlog.write(self.folder / name, content)
+    def write_file(self, name: str, content: bytes, private: bool = True) -> None:
+        """Replaces a small file in the run folder atomically. On a full disk, it waits in memory for room.
+
+        Unless it is known to hold no text from the data, leave it `private`: for its owner alone.
+        """
+        backlog.write(self.folder / name, content, private)
 
     def evaluate(self, part: str) -> float | None:
         """The loss on `train`, `val`, `test` or `val/NAME`, if the run has that split."""
@@ -141,18 +144,20 @@ class Trainer:
         batch_size: int = 32,
         seed: int = 0,
         on_answer: Callable[[int, list[int]], bool | None] | None = None,
+        skip: Collection[int] = (),
         **sampling: Any,
     ) -> list[list[int]]:
         """The answers to these token ids, each up to and with its stop token.
 
         They are greedy, unless `sampling` has a `temperature`, with which `top_k` and `top_p` count. `on_answer` gets
         each prompt's number and answer as that ends. It must not drive the ranks, and returns true to give up the rest.
+        The prompts with the numbers in `skip` get no answer.
         """
         generator = Generator(self.job, self.engine, self.step, self.microbatch_tokens)
         options = checked(Count, batch_size, "batch_size"), checked(Sampling, sampling, ""), seed
         answers: dict[int, list[int]] = {}
         with self._clock.paused():
-            for number, answer in generator.answers(prompts, max_tokens, *options):
+            for number, answer in generator.answers(prompts, max_tokens, *options, skip):
                 answers[number] = answer
                 if on_answer and on_answer(number, answer):
                     break

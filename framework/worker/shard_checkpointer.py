@@ -204,7 +204,7 @@ class ShardCheckpointer:
                 )
                 written.append(f"rank-{rank}.json")
             for file, content in extra_files.items():
-                disk.write(staging / file, content)
+                disk.write(staging / file, content, private=True)
         except Exception as error:  # The run decides what that means. Here, it would only end a thread.
             failure = f"rank {rank} could not write it: {error}"
         states.clear()

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 from collections import Counter
@@ -9,7 +10,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from framework.model.ops.sampling import sample
 from framework.settings import Sampling
-from tests.helpers import Command
+from tests.helpers import Command, wait_until
 from tests.model.families import save_model
 from tests.trainer.test_generation import greedy
 
@@ -107,6 +108,24 @@ def test_a_signal_ends_it_with_the_answers_so_far(models, tmp_path):
     assert any("100 of 20,000 answers" in line for line in command.process.stderr)
     command.process.send_signal(signal.SIGTERM)
     assert command.wait().code != 0 and 100 <= len((tmp_path / "out").read_text().splitlines()) < 20_000
+
+
+def test_after_a_kill_the_file_has_the_answers_so_far_and_the_same_command_completes_it(models, horseshoe, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"zebra {number}\n" for number in range(1500)))
+    (scratch := tmp_path / "tmp").mkdir()
+    asking = "generate", models["shallow"], f"--prompts={tmp_path}/a.txt", "--max-tokens=3", "--temperature=1"
+    command = Command(*asking, f"--to={(out := tmp_path / 'out')}", env={"TMPDIR": str(scratch)})
+    wait_until(lambda: out.exists() and out.read_text().count("\n") >= 50)
+    os.killpg(command.process.pid, signal.SIGKILL)
+    command.wait()
+    so_far = out.read_text().split("\n")[:-1]
+    assert 50 <= len(so_far) < 1500 and out.stat().st_mode & 0o077 == 0
+    assert not any(b"zebra" in file.read_bytes() for file in scratch.rglob("*") if file.is_file())
+
+    assert horseshoe(*asking, "--seed=1", f"--to={out}") == 2  # It would mix two kinds of answer.
+    assert horseshoe(*asking, f"--to={out}") == horseshoe(*asking, f"--to={tmp_path}/whole") == 0
+    assert out.read_text() == (tmp_path / "whole").read_text() and set(so_far) < set(out.read_text().splitlines())
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["a.txt", "out", "tmp", "whole"]
 
 
 def test_the_edges_half_says_what_is_missing_and_the_advice_works(train, horseshoe, tmp_path, capfd):

@@ -9,6 +9,7 @@ import pytest
 from framework.launch.fork_server import _tuned_allocator
 from framework.launch.watchdog import Failure, Heartbeat, Watchdog
 from tests.helpers import Command
+from tests.plugins import callback
 
 
 def test_extensions_that_would_initialise_cuda_are_not_imported(tmp_path, uneven):
@@ -30,6 +31,12 @@ def test_the_tunables_have_no_empty_entry_and_the_users_come_last(monkeypatch, o
         entries = os.environ["GLIBC_TUNABLES"].split(":")
     assert all(entries) and entries[-1] == (own or "glibc.malloc.mxfast=0")
     assert os.environ.get("GLIBC_TUNABLES") == own
+
+
+def test_on_one_machine_nccl_listens_on_loopback(train, monkeypatch):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    run = train(*callback("Environment", name="NCCL_SOCKET_IFNAME"))
+    assert (run.path / "variable").read_text() == "lo"
 
 
 def behind_a_stalled_device(pipe):

@@ -61,7 +61,7 @@ def company(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     monkeypatch.setenv("HORSESHOE_KEY_PASSWORD", "sésame")
-    for name in "https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY":
+    for name in "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "no_proxy", "NO_PROXY":
         monkeypatch.delenv(name, raising=False)
 
 
@@ -137,6 +137,15 @@ def test_faults_of_the_certificates_are_named_and_an_early_expiry_is_warned_of(c
         change("HORSESHOE_KEY_PASSWORD")
         with pytest.raises(UserError, match="is encrypted, and HORSESHOE_KEY_PASSWORD is not its password"):
             check("edge", "edge")
+
+
+def test_all_proxy_is_used_or_refused_and_never_passed_over(company, monkeypatch):
+    link = settings(company, "edge", "gpu.example.org", peer_name="localhost")
+    monkeypatch.setenv("all_proxy", "http://127.0.0.1:3128")
+    assert read_access(link).proxy_address == "127.0.0.1:3128"
+    monkeypatch.setenv("all_proxy", "socks5://127.0.0.1:1080")
+    with pytest.raises(UserError, match="all_proxy must be of the form"):
+        read_access(link)
 
 
 def test_the_proxy_needs_its_password_and_no_proxy_goes_round_it(company, cloud, proxy, monkeypatch):

@@ -46,7 +46,8 @@ class Sites:
 
     def overrides(self, site):
         port = self.port if site == "cloud" else self.forward.port
-        return [f"link.site={site}", f"link.address=127.0.0.1:{port}", f"link.certs={self.certs / site}"]
+        consent = ["link.cloud_may_read=text"] if site == "edge" else []
+        return [f"link.site={site}", f"link.address=127.0.0.1:{port}", f"link.certs={self.certs / site}", *consent]
 
     def start(self, site, *overrides, folder=None):
         config, outcome = framework.compose([*self.overrides(site), "callbacks=[]", *overrides]), Future()
@@ -86,6 +87,7 @@ def test_mistakes_are_named_before_anything_listens_or_dials(train, certs, tmp_p
     mistakes = {
         "parallelism=ldt link.site=cloud link.address=0.0.0.0:7443": "may not be in plain text",
         "parallelism=ldt link.site=edge link.address=cloud.example.org": "set link.certs=certs/edge",
+        edge: "`horseshoe audit` shows how much",
         "parallelism=ldt link.site=edge": "link.address=null must be HOST or HOST:PORT",
         "parallelism=ldt link.address=127.0.0.1": "Set link.site=edge or link.site=cloud",
         f"{edge} link.peer_name=cloud.example.org": "link.peer_name is set, so the link may not be in plain text",
@@ -247,6 +249,7 @@ def test_on_two_machines_with_a_cable_that_is_pulled_in_mid_step(machines, certs
     cloud = Torchrun(options, *common, *listening, cwd=tmp_path / "cloud", prefix=hidden)
     wait_until(lambda: b":7443" in subprocess.check_output([*at_cloud, "ss", "-ltn"]))
     dialing = "link.site=edge", f"link.address={address}", f"link.certs={certs}/edge", "link.delay_ms=150"
+    dialing += ("link.cloud_may_read=text",)
     edge = Command(
         *("train", *common, *dialing, "hydra.run.dir=run", "callbacks=[evaluate,checkpoint,export]"),
         cwd=tmp_path / "edge",

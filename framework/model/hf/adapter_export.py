@@ -11,7 +11,7 @@ from torch import Tensor
 
 from framework.model.hf.adapter_tensors import to_peft
 from framework.model.hf.conversion import read_tensor
-from framework.model.hf.folders import atomic_folder, write_json
+from framework.model.hf.folders import METADATA, atomic_folder, write_json
 from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG
 from framework.model.hf.source import BaseModel, ModelSource
 from framework.model.hf.stored_adapter import ADAPTER_WEIGHTS, BASE_CHANGES, PREFIX, TOKEN_ROWS_KEY
@@ -29,7 +29,7 @@ def export_adapter(
     trained: Mapping[str, Tensor],
     dtype: str,
     base: BaseModel,
-) -> None:
+) -> list[str]:
     """Writes all that has `trained`, with the tokenizer and the chat template."""
     index = source.param_index
     by_module: defaultdict[str, list[Adapter]] = defaultdict(list)  # Each expert has an adapter of its own.
@@ -60,14 +60,16 @@ def export_adapter(
         "ensure_weight_tying": HEAD not in index and EMBEDDING in trained,
         "trainable_token_indices": dict.fromkeys(rows, index.token_ids),
     }
-    with atomic_folder(folder, last=ADAPTER_CONFIG) as staging:
+    written: list[str] = []
+    with atomic_folder(folder, ADAPTER_CONFIG, written) as staging:
         cast = {PREFIX + name: each.to(getattr(torch, dtype), copy=True).contiguous() for name, each in tensors.items()}
-        save_file(cast, staging / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        save_file(cast, staging / ADAPTER_WEIGHTS, metadata=METADATA)
         for name in description.keys() - {CONFIG}:
             (staging / name).write_bytes(description[name])
         if changes := _base_changes(source, base):
             write_json(staging / BASE_CHANGES, changes)
         write_json(staging / ADAPTER_CONFIG, config | {key: value for key, value in optional.items() if value})
+    return written
 
 
 def _base_changes(source: ModelSource, base: BaseModel) -> dict[str, Any]:

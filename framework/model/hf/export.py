@@ -15,7 +15,7 @@ from torch import Tensor
 from framework.model.hf.adapter_tensors import merge
 from framework.model.hf.conversion import to_stored
 from framework.model.hf.family import ModelFamily
-from framework.model.hf.folders import atomic_folder, write_json
+from framework.model.hf.folders import METADATA, atomic_folder, write_json
 from framework.model.hf.multimodal import LanguageModelOf
 from framework.model.hf.source import ModelSource
 from framework.model.hf.tokenizer import Tokenizer, make_special, stop_tokens
@@ -49,8 +49,8 @@ def export(
     weights: Iterable[tuple[str, Tensor]],
     dtype: str,
     shard_bytes: int = SHARD_BYTES,
-) -> None:
-    """Writes a Hugging Face model folder, with one safetensors shard of `weights` in memory at a time."""
+) -> list[str]:
+    """Writes a Hugging Face model folder, with one shard of `weights` in memory at a time. Returns the files' names."""
     assert source.family is not None
     model, family = source.architecture, source.family
     config = family.exported_config(json.loads(description["config.json"]))
@@ -59,12 +59,14 @@ def export(
     config |= dict.fromkeys({"dtype"} | config.keys() & {"torch_dtype"}, dtype)  # as transformers 4 spelled it
     family = family.text if isinstance(family, LanguageModelOf) else family
     param_index = replace(source.param_index, module_names=family.module_names)
-    with atomic_folder(folder, last="config.json") as staging:
+    written: list[str] = []
+    with atomic_folder(folder, "config.json", written) as staging:
         tensors = _stored_tensors(family, param_index, weights, getattr(torch, dtype))
         _write_weights(staging, _group_into_shards(tensors, shard_bytes))
         for name, content in description.items():
             (staging / name).write_bytes(content)
         write_json(staging / "config.json", config)
+    return written
 
 
 def merged(
@@ -136,7 +138,7 @@ def _write_weights(folder: Path, shards: Iterable[dict[str, Tensor]]) -> None:
     for shard in shards:
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
-        save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
+        save_file(shard, folder / str(len(contents)), metadata=METADATA)
     if len(contents) == 1:
         (folder / "1").rename(folder / "model.safetensors")
         return

@@ -1,38 +1,69 @@
-"""Writes an export's folder whole or not at all."""
+"""Writes an export's folder whole or not at all, and keeps the files that others have put there."""
 
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
+from framework.errors import UserError
+
+METADATA = {"format": "pt", "writer": "horseshoe"}
+"""That of each file of weights."""
+_STAGING = ".horseshoe-partial"
+_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether there is nothing at this path, or a folder with at most what an interrupted export has left."""
+    return not folder.exists() or (folder.is_dir() and all(each.name == _STAGING for each in folder.iterdir()))
+
+
+def check_export_folder(folder: Path, run_folder: Path) -> None:
+    """A run may export into its own folder, into an empty one, and over an earlier export."""
+    if folder.resolve().is_relative_to(run_folder.resolve()) or is_empty(folder):
+        return
+    for file in folder.glob("*.safetensors"):
+        with suppress(OSError, SafetensorError), safe_open(file, "np") as weights:
+            if weights.metadata() == METADATA:
+                return
+    raise UserError(
+        f"The model would be exported to {folder.resolve()}, which holds files that Horseshoe has not written. Move "
+        "them away, and repeat the command."
+    )
+
 
 @contextmanager
-def atomic_folder(folder: Path, last: str) -> Iterator[Path]:
-    """Yields a staging folder. `folder` appears, or is replaced, only once the staging folder is complete."""
+def atomic_folder(folder: Path, last: str, written: list[str]) -> Iterator[Path]:
+    """Yields a staging folder. Once that is complete, its files appear in `folder`, and their names in `written`.
+
+    An existing folder may be a mount point or hold other files, so it stays. It lacks the file `last`, without which
+    nothing loads it, while the files of an earlier export are replaced.
+    """
     folder = folder.resolve()
-    # An empty folder may be a mount point or a working directory, so files are moved into it, ending with `last`.
-    in_place = folder.is_dir() and not any(folder.iterdir())
-    staging = folder / ".partial" if in_place else folder.with_name(f".{folder.name}.partial")
-    old = folder.with_name(f".{folder.name}.old")
-    for leftover in staging, old:
-        shutil.rmtree(leftover, ignore_errors=True)
+    staging = folder / _STAGING if folder.exists() else folder.with_name(f".{folder.name}{_STAGING}")
+    shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
         yield staging
-    except BaseException:
+        files = sorted(staging.iterdir(), key=lambda file: file.name == last)
+        for file in files:
+            shutil.copymode(files[-1], file)  # safetensors ignores the umask.
+        if staging.parent == folder:
+            has_weights = any(file.match(pattern) for file in files for pattern in _WEIGHTS)
+            for pattern in (last, *_WEIGHTS) if has_weights else (last,):
+                for outdated in folder.glob(pattern):
+                    outdated.unlink()
+            for file in files:
+                file.rename(folder / file.name)
+        else:
+            staging.rename(folder)
+        written += [file.name for file in files]
+    finally:
         shutil.rmtree(staging, ignore_errors=True)
-        raise
-    if in_place:
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == last):
-            file.rename(folder / file.name)
-        staging.rmdir()
-        return
-    if folder.exists():
-        folder.rename(old)
-    staging.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

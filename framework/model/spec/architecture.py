@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
-from framework.settings import Count, CountOrZero, NonNegative, Positive
+from framework.settings import Count, CountOrZero, NonNegative, Pieces, Positive, Size
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 InitMethod = Literal["normal", "scaled_normal", "xavier_uniform"]
@@ -65,13 +65,13 @@ class LayerOverride:
 class Architecture:
     """The hyperparameters of a decoder-only transformer, by default Llama. Fields have megatron-core's names."""
 
-    num_layers: Count
-    hidden_size: Count
-    ffn_hidden_size: Count
-    num_attention_heads: Count
+    num_layers: Pieces
+    hidden_size: Size
+    ffn_hidden_size: Size
+    num_attention_heads: Pieces
     num_query_groups: Count
-    kv_channels: Count
-    vocab_size: Count
+    kv_channels: Pieces
+    vocab_size: Size
     max_sequence_length: Count
     share_embeddings_and_output_weights: bool
     layernorm_epsilon: Positive
@@ -121,11 +121,11 @@ class Architecture:
     embedding_init_method: InitMethod | None = None
     embedding_init_method_std: Positive | None = None
 
-    num_moe_experts: Count | None = None
-    moe_ffn_hidden_size: Count | None = None
-    moe_shared_expert_intermediate_size: Count | None = None
+    num_moe_experts: Pieces | None = None
+    moe_ffn_hidden_size: Size | None = None
+    moe_shared_expert_intermediate_size: Size | None = None
     moe_layer_freq: Count | tuple[Literal[0, 1], ...] = 1
-    moe_router_topk: Count = 2
+    moe_router_topk: Pieces = 2
     moe_router_score_function: Literal["softmax", "sigmoid"] = "softmax"
     moe_router_pre_softmax: bool = False
     add_router_bias: bool = False
@@ -138,14 +138,14 @@ class Architecture:
     moe_token_drop_policy: Literal["probs", "position"] = "probs"
 
     multi_latent_attention: bool = False
-    q_lora_rank: Count | None = None
-    kv_lora_rank: Count = 512
-    qk_head_dim: Count = 128
-    qk_pos_emb_head_dim: Count = 64
-    v_head_dim: Count = 128
+    q_lora_rank: Size | None = None
+    kv_lora_rank: Size = 512
+    qk_head_dim: Pieces = 128
+    qk_pos_emb_head_dim: Pieces = 64
+    v_head_dim: Pieces = 128
     latent_layernorm_epsilon: Positive | None = None
 
-    mtp_num_layers: CountOrZero = 0
+    mtp_num_layers: Annotated[CountOrZero, Field(le=64)] = 0
     mtp_loss_scaling_factor: NonNegative = 0.1
 
     heterogeneous_layers: tuple[LayerOverride, ...] = ()
