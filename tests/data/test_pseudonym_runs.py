@@ -1,6 +1,7 @@
 """Pseudonyms in real runs: what is trained, shown, stored and resumed."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -76,7 +77,8 @@ def test_the_model_learns_stand_ins_and_its_user_sees_originals(train, models, o
     asked = []
 
     def launch(config, folder, identity):
-        asked.extend(json.loads((folder.path / "prompts.json").read_text())[0]["messages"])
+        (conversation,), _ = json.loads(Path(config["callbacks"]["answer"]["prompts"]).read_text())
+        asked.extend(conversation["messages"])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(generate, "launch", launch)

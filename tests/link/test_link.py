@@ -238,7 +238,7 @@ def test_another_protocol_is_named(connect):
     cloud.send(Frame("hello", {"protocol": 1}))
     threading.Thread(target=cloud.close).start()
     with pytest.raises(
-        Refused, match="peer runs an older release of Horseshoe: the link's protocol is 4 here and 1 there"
+        Refused, match="peer runs an older release of Horseshoe: the link's protocol is 5 here and 1 there"
     ):
         greet(edge, {})
 

@@ -14,6 +14,7 @@ from tests import oracle
 FIELDS = {
     "up": {
         "get_rank_info": set(),
+        "get_gpu_id": set(),
         "measure_peak_flops": set(),
         "ping": set(),
         "echo": set(),
@@ -30,7 +31,7 @@ FIELDS = {
         "prune_checkpoints": {"remove", "emergency_to_keep"},
         "get_memory_demand": {"order", "microbatches"},
         "hash_replicated_shards": set(),
-        "generate": {"step", "lengths", "samples", "continues", "sampling"},
+        "generate": {"step", "lengths", "samples", "new_cache", "sampling"},
         "optimizer_step": {"step", "lr", "divisor", "dropped", "tensor_divisors", "overflowed"},
         "gather_parameter": {"name"},
         "get_trace": set(),
