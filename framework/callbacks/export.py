@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from framework.callbacks.best_so_far import BestSoFar
 from framework.errors import UserError
-from framework.model.hf.folders import check_export_folder
+from framework.model.hf.folders import claim_export_folder
 from framework.settings import DType
+from framework.system import disk
 from framework.system.terminal import print_warning, short_path
 from framework.trainer.callback import Callback
 
@@ -38,7 +39,8 @@ class Export(Callback):
                 "keep_best=true and, in a sweep, in_sweeps=true."
             )
         for name in ("hf", "adapter") if self._exports(trainer) else ():  # Either may be a link to another folder.
-            check_export_folder(trainer.folder / name, trainer.folder)
+            with disk.writing(trainer.folder / name, "Mend the link.", UserError):
+                claim_export_folder(trainer.folder / name, trainer.folder)
         self._best.begin(trainer.checkpoints.monitor, trainer)
 
     def after_step(self, trainer: Trainer) -> None:
@@ -91,6 +93,6 @@ class Export(Callback):
         against = "" if value is None else f" against {value:.4g}"
         verdict = f". {f'Step {best.step:,}' if best.step else 'The starting model'} was better, with {monitor.metric} "
         verdict += f"{best.value:.4g}{against}"
-        if best.step != trainer.checkpoints.best_step():
+        if best.step != trainer.checkpoints.best_step() or not trainer.checkpoints.newest():
             return verdict
         return f"{verdict}: horseshoe export {shlex.quote(short_path(trainer.folder))} --best --to DIR"

@@ -1,8 +1,9 @@
 """The directory of a site's checkpoints. Each is written to a staging folder, then committed by a rename."""
 
+import os
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,14 @@ class CheckpointDirectory:
         for folder in final.parent, self.own:
             disk.sync(folder)
 
+    def adopt(self, name: str, takes: Callable[[str], bool]) -> None:
+        """Makes another directory's checkpoint this one's too, for the sites that it `takes`, by links or copies."""
+        own, *others = self.search_paths(name)
+        for theirs in (folder for other in others if other != own for folder in other.glob("*/")):
+            if theirs.is_dir() and takes(theirs.name) and not (own / theirs.name).exists():
+                shutil.copytree(theirs, self.staging(name, theirs.name), copy_function=_link_or_copy)
+                self.commit(name, theirs.name)
+
     def write_chunk(self, name: str, site: str, file: str, number: int, chunk: bytes) -> None:
         """Appends a chunk of the other site's shard file to the staging folder. Chunks must come in order."""
         self.staging(name, site).mkdir(parents=True, exist_ok=True)
@@ -94,6 +103,15 @@ def read_chunk(site_folder: Path, file: str, number: int) -> bytes:
     with (site_folder / _checked(file, _SHARD_FILE)).open("rb") as opened:
         opened.seek(number * CHUNK_BYTES)
         return opened.read(CHUNK_BYTES)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """No file of a checkpoint is ever changed in place, so two runs can share it."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+        disk.sync(Path(target))
 
 
 def _checked(name: str, pattern: re.Pattern[str]) -> str:

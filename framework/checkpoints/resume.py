@@ -1,5 +1,6 @@
 """Finds the checkpoints from which a run may resume."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from framework.checkpoints import files
 from framework.checkpoints.directory import CheckpointDirectory, checkpoints_in
-from framework.checkpoints.files import CheckpointFolder, CorruptCheckpoint
+from framework.checkpoints.files import CheckpointFolder, CorruptCheckpoint, UnreadableCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, try_read
 from framework.errors import UserError
 from framework.runs.folder import Identity, RunFolder
@@ -43,6 +44,15 @@ class Resume:
             metadata = try_read(folder.path)
             if isinstance(metadata, CorruptCheckpoint) or metadata.content["run_id"] in self.run_ids:
                 yield folder.path, metadata
+
+    def earlier(self, site: str, step: int) -> list[CheckpointMetadata]:
+        """The origin's readable regular checkpoints up to this step."""
+        found = []
+        for folder in (each for root in dict.fromkeys(self.folders[site].others) for each in checkpoints_in(root)):
+            with contextlib.suppress(CorruptCheckpoint, UnreadableCheckpoint):
+                if folder.step <= step and not folder.is_emergency:
+                    found.append(CheckpointMetadata.read(folder.path))
+        return [each for each in found if each.content["run_id"] in self.run_ids]
 
     def newest_metadata(self) -> dict[str, Any]:
         """What the newest readable checkpoint records, or nothing. A separately started cloud reads none."""

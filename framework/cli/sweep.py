@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from framework.cli.errors import report_error
 from framework.components import build, checked
@@ -27,6 +27,7 @@ from framework.settings import LinkSettings
 from framework.system.terminal import console
 
 _SWEEPS: ContextVar[list[Path]] = ContextVar("sweeps")
+_MAX_NUM_TIMEOUT, _REQUEUES = "max_num_timeout", 20
 _CHOSEN_FIRST = "launcher", "sweeper"
 
 
@@ -39,6 +40,7 @@ class NoteSweep(Callback):
             raise SystemExit(
                 report_error(UserError(f"{overlay} sets the launcher or sweeper, of which a sweep has one. {advice}"))
             )
+        _requeue_at_the_time_limit(config.hydra)
         folder = Path(config.hydra.sweep.dir).resolve()
         try:
             check_output(folder / "report.html")
@@ -48,6 +50,14 @@ class NoteSweep(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "multirun.yaml").touch(0o600)  # Hydra fills it with the settings, a system prompt included.
         _SWEEPS.get([]).append(folder)
+
+
+def _requeue_at_the_time_limit(whole: DictConfig) -> None:
+    """By Hydra's default, submitit gives a job up at its time limit, although the run has saved and could go on."""
+    is_given = any(_MAX_NUM_TIMEOUT in override for override in whole.overrides.hydra)
+    if whole.launcher.get(_MAX_NUM_TIMEOUT) == 0 and not is_given:
+        with read_write(whole.launcher):
+            whole.launcher[_MAX_NUM_TIMEOUT] = _REQUEUES
 
 
 def _swept_launcher(config: DictConfig) -> str | None:

@@ -21,12 +21,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.cli.errors import report_error
+from framework.cli.requeue import earlier_folder
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
 from framework.errors import HorseshoeError, Stopped, UserError
 from framework.launch.config import CONF, choices, explain, preferring_options_in, resolve
 from framework.launch.provenance import version_line
 from framework.launch.run import find_launcher_group, launch
-from framework.launch.scheduler import under_torchrun
+from framework.launch.scheduler import job_id, under_torchrun
 from framework.runs import exit_codes
 from framework.runs.folder import Identity, RunFolder
 from framework.system.terminal import console, print_error, print_warning, printable, short_path
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     launchers, arguments = find_launcher_group(), _without_local_rank(arguments)
     try:
         if launchers.is_leader:
-            return _run_hydra(arguments)
+            return _run_hydra([*arguments, *_folder_before_requeue(arguments)])
         with tempfile.TemporaryDirectory() as scratch:  # Hydra makes folders, and the leader's are the run's.
             return _run_hydra([*arguments, f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"])
     except HorseshoeError as error:
@@ -54,6 +55,18 @@ def main(arguments: Sequence[str]) -> int:
         return exit_codes.STOPPED
     finally:
         launchers.leave()
+
+
+def _folder_before_requeue(arguments: Sequence[str]) -> list[str]:
+    """The override that gives a requeued job its folder back, unless the command names one."""
+    if job_id() is None:
+        return []
+    options = get_args_parser().parse_args(_options_first(arguments))
+    key = "hydra.sweep.dir" if options.multirun else "hydra.run.dir"
+    if any(each.startswith(f"{key}=") for each in options.overrides):
+        return []
+    folder = earlier_folder(options.overrides, options.multirun)
+    return [f"{key}={_quoted(folder)}"] if folder else []
 
 
 def _run_hydra(arguments: Sequence[str]) -> int:

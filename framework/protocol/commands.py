@@ -228,6 +228,13 @@ class GetSaveStatus(Query[SaveStatus], kind="get_save_status", root_only=True):
 
 
 @dataclass(frozen=True)
+class AdoptCheckpoint(Query[Fault], kind="adopt_checkpoint", root_only=True):
+    """Has each site take a checkpoint of the run that this one has resumed from into its own directory."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class PruneCheckpoints(Query[None], kind="prune_checkpoints", root_only=True):
     """Removes these checkpoints, and whatever was left unfinished."""
 

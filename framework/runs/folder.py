@@ -26,7 +26,7 @@ _RUN, _CONFIG, _METRICS, _SUPERSEDED = "run.json", "config.yaml", "metrics.jsonl
 WRITTEN = (
     *(_RUN, _CONFIG, _METRICS, _SUPERSEDED, "config.superseded.yaml", "ranks.json", "summary.json"),
     *("tensor_norms.jsonl", "reference.safetensors", SAMPLES, "scores.jsonl", "report.html", "timeline.json"),
-    *("timeline.png", "checkpoints.json", "checkpoints/step-*", "checkpoints/rescue-*", "hf/*", "adapter/*"),
+    *("timeline.png", "checkpoints.json", "checkpoints/step-*", "checkpoints/rescue-*", "hf/[!.]*", "adapter/[!.]*"),
 )
 """Patterns of all that a run may overwrite or delete. A folder that has any of it becomes no run's."""
 

@@ -37,6 +37,8 @@ class CheckpointManager:
         """Whether a callback saves each step that would be the best."""
         self._pending: tuple[int, SavedStep] | None = None
         self._loaded: commands.LoadWeights | None = None
+        self._inherited: dict[int, CheckpointMetadata] = {}
+        """The comparable checkpoints of the run that this one has resumed from, until it has one of its own."""
         self._failure: str | None = None
         self._is_failing = False
         # The emergency checkpoints that a restart may need: the one that this attempt came from, and its last two.
@@ -77,6 +79,9 @@ class CheckpointManager:
         self._loaded = commands.LoadWeights(chosen.step if chosen else 0, not chosen, optimizer_state)
         self._client.ask(self._loaded)
         self._read_saved_steps()
+        if chosen and not self._retention.saved:
+            earlier = self._job.resume.earlier(self._site, chosen.step)
+            self._inherited = {each.step: each for each in earlier if same_validation(each.content, self._job.terms)}
         self._remove([], self._origin or None)
         return chosen
 
@@ -143,18 +148,24 @@ class CheckpointManager:
     def best_step(self) -> int | None:
         """The step of the best checkpoint, once any save that is under way has ended."""
         self.poll(wait=True)
-        return self._retention.best()
+        return self._best_of_all()
 
     def metrics(self, step: int) -> Mapping[str, float]:
         """Those that the checkpoint of a step holds."""
-        return self._retention.saved[step].metrics
+        saved = self._retention.saved
+        return saved[step].metrics if step in saved else self._inherited[step].content["state"]["metrics"]
 
     def fault(self, step: int) -> Exception | None:
         """Has the ranks verify the checkpoint of a step, from which they then read. Returns what is wrong with it."""
         try:
-            return verify(self._job, self._client, CheckpointMetadata.read(self._path(step)))
+            metadata = self._inherited.get(step) or CheckpointMetadata.read(self._path(step))
+            return verify(self._job, self._client, metadata)
         except (CorruptCheckpoint, UnreadableCheckpoint) as error:
             return error
+
+    def _best_of_all(self) -> int | None:
+        steps = [step for step in (*self._inherited, self._retention.best()) if step is not None]
+        return self.monitor.best_step({step: self.metrics(step) for step in steps})
 
     def _path(self, step: int) -> Path:
         return self._directory.own / files.step_name(step)
@@ -186,10 +197,33 @@ class CheckpointManager:
         if self._is_failing:
             print_warning(f"The checkpoint of step {step} is saved.", "Recovered")
         self._retention.saved[step], self._origin, self._is_failing = saved, [], False
+        self._adopt_the_best()
         if self._copies_cloud and not self._has_cloud_copy(step):
             self._copy_cloud(files.step_name(step))
         self._prune()
         return None
+
+    def _adopt_the_best(self) -> None:
+        """Takes over the best of the inherited checkpoints, if this run has none that is better.
+
+        That waits for its first own save, since a run with a checkpoint resumes from no other run's.
+        """
+        step = self._best_of_all()
+        inherited, self._inherited = self._inherited, {}
+        if step is None or step in self._retention.saved or not self._retention.keeps_best:
+            return
+        best = inherited[step]
+        faults = [fault.reason for fault in self._client.ask(commands.AdoptCheckpoint(best.name))]
+        try:
+            if not faults:
+                content = {key: value for key, value in best.content.items() if key != "checksum"} | self._home()
+                disk.write(self._path(step) / best.folder.name / files.TRAINER, files.seal(content), private=True)
+                self._retention.saved[step] = SavedStep(best.content["state"]["metrics"], best.monitor)
+        except OSError as error:
+            faults.append(str(error))
+        if faults:
+            self._remove([best.name], None)
+            print_warning(f"The best checkpoint, {best.folder.parent}, could not be copied into this run: {faults[0]}")
 
     def _save_status(self) -> commands.SaveStatus:
         sites = self._client.ask(commands.GetSaveStatus())
@@ -233,15 +267,18 @@ class CheckpointManager:
         return files.seal(
             {
                 "stamp": files.stamp(self._attempt, state["step"]),
-                "run_id": self._job.identity.id,
-                "run_folder": str(self._job.folder.path),
-                "folders": self._site_folders(),
+                **self._home(),
                 "files": {name: hashlib.sha256(content).hexdigest() for name, content in extra_files.items()},
                 **self._job.terms,
                 "monitor": list(self.monitor),
                 "state": state,
             }
         )
+
+    def _home(self) -> dict[str, Any]:
+        """Which run a checkpoint belongs to."""
+        job = self._job
+        return {"run_id": job.identity.id, "run_folder": str(job.folder.path), "folders": self._site_folders()}
 
     def _site_folders(self) -> dict[str, str]:
         """The sites' checkpoint directories that lie outside the run folder. The others move with it."""

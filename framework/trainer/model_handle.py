@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from framework.errors import UserError
-from framework.model.hf.folders import check_export_folder
+from framework.model.hf.folders import claim_export_folder
 from framework.runs.exports import list_export
 from framework.runs.schemas import Exports
 from framework.system import disk
@@ -66,7 +66,7 @@ class ModelHandle:
         return self._engine.gather_parameters(stored=step is not None)
 
     def _export(self, folder: Path, write: Callable[[Path], list[str]]) -> None:
-        check_export_folder(folder, self._job.folder.path)
         with disk.writing(folder, "Make room, and resume the run, which then exports again."):
+            claim_export_folder(folder, self._job.folder.path)
             names = write(folder)
         self.exports |= list_export(self._job.folder.path, folder, names)

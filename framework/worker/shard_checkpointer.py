@@ -170,6 +170,17 @@ class ShardCheckpointer:
         return command.reply([SaveStatus(in_progress, None if in_progress else self._failure)])
 
     @handler
+    def adopt(self, command: commands.AdoptCheckpoint) -> Reply:
+        def takes(site: str) -> bool:  # The earlier run may have had other sites.
+            return self._site_name == "local" or (site == "cloud") == (self._site_name == "cloud")
+
+        try:
+            self._directory.adopt(command.name, takes)
+        except OSError as error:
+            return command.reply([Fault(self._site_name, str(error))])
+        return command.reply()
+
+    @handler
     def prune(self, command: commands.PruneCheckpoints) -> Reply:
         self._directory.prune(command.remove, command.emergency_to_keep)
         return command.reply()

@@ -14,6 +14,7 @@ from framework.cli.export import main
 from framework.launch.config import compose, resolve
 from framework.runs.folder import RunFolder
 from tests import oracle
+from tests.plugins import callback
 
 FORMAT_1 = Path(__file__).parent / "format1"
 """Run folders that every later version must open. They are never written again."""
@@ -121,3 +122,22 @@ def test_format_1_with_adapters_still_opens(train, tmp_path):
     wanted = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     for name in "train/loss", "clip/max_grad_norm", "clip/weight_norm":
         assert resumed[name] == pytest.approx(wanted[name], rel=1e-5)
+
+
+@pytest.mark.parametrize("layout", ["parallelism=single", "parallelism=ldt"])
+def test_the_best_step_survives_resumes_into_new_folders_and_the_loss_of_the_old_ones(
+    train, horseshoe, tmp_path, layout
+):
+    losses = callback("Logs", values="[3,1,2,2,2,2,2]")
+    common = layout, "callbacks=[checkpoint,export]", "callbacks.export.best=true", *losses
+    first = train(*common, "trainer.steps=3")
+    best = (first.path / "hf/model.safetensors").read_bytes()
+    second = train(*common, "trainer.steps=5", f"trainer.resume={first.path}")
+    evaluated = train(*common[:3], "trainer.skip_train=true", f"trainer.resume={first.path}")
+    assert (evaluated.path / "hf/model.safetensors").read_bytes() == best
+    shutil.rmtree(first.path)
+    third = train(*common, "trainer.steps=7", f"trainer.resume={second.path}")
+    shutil.rmtree(second.path)
+    assert (third.summary()["exported_step"], third.checkpoints()["best"]) == (2, "step-000002")
+    assert horseshoe("export", third.path, "--best", "--to", tmp_path / "best") == 0
+    assert all((folder / "model.safetensors").read_bytes() == best for folder in (third.path / "hf", tmp_path / "best"))

@@ -91,6 +91,30 @@ def test_only_the_slurm_job_that_was_requeued_gets_its_folder_back(train, monkey
     assert_no_step_was_lost(train(*SHORT, folder=run))
 
 
+@pytest.mark.parametrize("sweep", [[], ["-m", "seed=1,2"]])
+def test_a_requeued_job_goes_on_in_its_default_folder(tmp_path, sweep):
+    job = {"SLURM_JOB_ID": "17", "PYTHONPATH": str(ROOT)}
+    first = Command("train", *sweep, *SHORT, cwd=tmp_path, env=job)
+    wait_until(lambda: list(tmp_path.rglob("metrics.jsonl")))
+    first.process.send_signal(signal.SIGUSR1)
+    assert first.wait().code == 3
+    again = Command("train", *sweep, *SHORT, cwd=tmp_path, env=job | {"SLURM_RESTART_COUNT": "1"}).wait()
+    (folder,) = (tmp_path / "outputs").iterdir()
+    assert again.code == 0 and "Resume after step" in again.out, again.err
+    for run in [folder / "0", folder / "1"] if sweep else [folder]:
+        assert_no_step_was_lost(RunFolder(run))
+
+
+@pytest.mark.parametrize(("given", "requeues"), [([], 20), (["hydra.launcher.max_num_timeout=0"], 0)])
+def test_submitit_requeues_a_job_at_its_time_limit(horseshoe, tmp_path, monkeypatch, given, requeues):
+    def executor(**arguments):
+        raise SystemExit(arguments["slurm_max_num_timeout"])
+
+    monkeypatch.setattr("submitit.AutoExecutor", executor)  # There is no Slurm to submit to.
+    sweep = "-m", "hydra/launcher=submitit_slurm", "seed=1,2", f"hydra.sweep.dir={tmp_path}", *given
+    assert horseshoe("train", *sweep, "model=tiny") == requeues
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [(["--signals-to-handle=SIGTERM,SIGUSR1"], "SIGUSR1 has come."), ([], "torchrun has ended.")],

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from framework.model.hf.adapter_tensors import to_peft
 from framework.model.hf.conversion import read_tensor
-from framework.model.hf.folders import METADATA, atomic_folder, write_json
+from framework.model.hf.folders import atomic_folder, write_json
 from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG
 from framework.model.hf.source import BaseModel, ModelSource
 from framework.model.hf.stored_adapter import ADAPTER_WEIGHTS, BASE_CHANGES, PREFIX, TOKEN_ROWS_KEY
@@ -63,7 +63,7 @@ def export_adapter(
     written: list[str] = []
     with atomic_folder(folder, ADAPTER_CONFIG, written) as staging:
         cast = {PREFIX + name: each.to(getattr(torch, dtype), copy=True).contiguous() for name, each in tensors.items()}
-        save_file(cast, staging / ADAPTER_WEIGHTS, metadata=METADATA)
+        save_file(cast, staging / ADAPTER_WEIGHTS, metadata={"format": "pt"})
         for name in description.keys() - {CONFIG}:
             (staging / name).write_bytes(description[name])
         if changes := _base_changes(source, base):

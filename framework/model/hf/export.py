@@ -15,7 +15,7 @@ from torch import Tensor
 from framework.model.hf.adapter_tensors import merge
 from framework.model.hf.conversion import to_stored
 from framework.model.hf.family import ModelFamily
-from framework.model.hf.folders import METADATA, atomic_folder, write_json
+from framework.model.hf.folders import atomic_folder, write_json
 from framework.model.hf.multimodal import LanguageModelOf
 from framework.model.hf.source import ModelSource
 from framework.model.hf.tokenizer import Tokenizer, make_special, stop_tokens
@@ -138,7 +138,7 @@ def _write_weights(folder: Path, shards: Iterable[dict[str, Tensor]]) -> None:
     for shard in shards:
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
-        save_file(shard, folder / str(len(contents)), metadata=METADATA)
+        save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
     if len(contents) == 1:
         (folder / "1").rename(folder / "model.safetensors")
         return

@@ -3,16 +3,13 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from framework.errors import UserError
 
-METADATA = {"format": "pt", "writer": "horseshoe"}
-"""That of each file of weights."""
+_MARK = ".horseshoe-export"
 _STAGING = ".horseshoe-partial"
 _WEIGHTS = "model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"
 
@@ -22,18 +19,17 @@ def is_empty(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and all(each.name == _STAGING for each in folder.iterdir()))
 
 
-def check_export_folder(folder: Path, run_folder: Path) -> None:
-    """A run may export into its own folder, into an empty one, and over an earlier export."""
-    if folder.resolve().is_relative_to(run_folder.resolve()) or is_empty(folder):
+def claim_export_folder(folder: Path, run_folder: Path) -> None:
+    """A run may export within its own folder. It may take an empty one elsewhere, which it marks as Horseshoe's."""
+    if folder.resolve().is_relative_to(run_folder.resolve()) or (folder / _MARK).exists():
         return
-    for file in folder.glob("*.safetensors"):
-        with suppress(OSError, SafetensorError), safe_open(file, "np") as weights:
-            if weights.metadata() == METADATA:
-                return
-    raise UserError(
-        f"The model would be exported to {folder.resolve()}, which holds files that Horseshoe has not written. Move "
-        "them away, and repeat the command."
-    )
+    if not is_empty(folder):
+        raise UserError(
+            f"The model would be exported to {folder.resolve()}, which holds files that Horseshoe has not written. "
+            "Move them away, and repeat the command."
+        )
+    folder.resolve().mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
 
 
 @contextmanager
