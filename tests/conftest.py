@@ -16,9 +16,10 @@ from pathlib import Path
 import pytest
 import torch
 
-# Before any library reads them. No test may go online with W&B, or touch the user's sample cache.
+# Before any library reads them. No test may go online with W&B, or touch the user's sample cache and keys.
 _cache = tempfile.TemporaryDirectory(prefix="horseshoe-tests-")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "XDG_CACHE_HOME": _cache.name}
+os.environ["XDG_CONFIG_HOME"] = f"{_cache.name}/config"
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
 
 os.environ["OMP_NUM_THREADS"] = "1"  # For models this small, threads only get in each other's way.

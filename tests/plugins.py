@@ -400,3 +400,38 @@ def with_cross_attention(spec, index):
 def own_core_attention(spec, index):
     spec.submodules.self_attention.submodules.core_attention = torch.nn.Identity
     return spec
+
+
+class _Shift(torch.nn.Module):
+    """In place of attention, adds some of the token before: of the same sample, unless it `leaks`."""
+
+    def __init__(self, leaks, **_):
+        super().__init__()
+        self.leaks, self.weight = leaks, torch.nn.Parameter(torch.empty(1))
+
+    def forward(self, hidden, packed_seq_params, **_):
+        samples = [hidden] if self.leaks else hidden.split(packed_seq_params.bounds.lengths)
+        return self.weight * torch.cat([torch.cat([each[:1] * 0, each[:-1]]) for each in samples]), None
+
+
+def shift_tokens(spec, index, leaks):
+    from megatron.core.transformer import ModuleSpec
+
+    if index == 1:
+        spec.submodules.self_attention = ModuleSpec(_Shift, {"leaks": leaks})
+    return spec
+
+
+class AnswerByWholePasses(Callback):
+    """Compares greedy answers with those from one token at a time, each after the whole text so far."""
+
+    def before_training(self, trainer):
+        prompts = [list(range(number, 3 * number + 2)) for number in range(8)]
+        texts = prompts
+        for _ in range(5):
+            texts = [text + token for text, token in zip(texts, trainer.generate(texts, 1), strict=True)]
+        answers = trainer.generate(prompts, 5, batch_size=3)
+        pairs = zip(prompts, answers, texts, strict=True)
+        trainer.metrics["equal"] = sum(
+            prompt + answer == text[: len(prompt + answer)] for prompt, answer, text in pairs
+        )

@@ -5,12 +5,13 @@ import json
 import os
 import secrets
 import socket
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
 import psutil
 import torch.distributed as dist
+from cryptography.fernet import Fernet
 
 from framework.link.addresses import Access
 from framework.link.certificates import Credentials, issue
@@ -36,7 +37,7 @@ class LocalRendezvous:
 
     def connect(self, wire: Wire, site: str, streams: int) -> None:
         """Connects the link on loopback. A secret keeps other local processes from posing as the edge."""
-        _connect_link(self.store("link"), wire, site, _LOOPBACK, streams, with_tls=False)
+        _connect_link(self.store("link"), wire, site, _LOOPBACK, streams, cipher=None)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class StoreRendezvous:
     address: str
     """The address at which the other machines reach this one."""
     timeout_s: float
+    key: str = field(repr=False)
+    """The launchers' key, for what must not lie in the store in clear."""
 
     def store(self, site: str) -> dist.Store:
         _bind_gloo(self.address)
@@ -58,17 +61,22 @@ class StoreRendezvous:
     def connect(self, wire: Wire, site: str, streams: int) -> None:
         """Connects the link with certificates that are made for this run, since it may leave the machine."""
         host = f"[{self.address}]" if ":" in self.address else self.address
-        _connect_link(self.store("link"), wire, site, host, streams, with_tls=True)
+        _connect_link(self.store("link"), wire, site, host, streams, Fernet(self.key))
 
 
-def _connect_link(store: dist.Store, wire: Wire, site: str, host: str, streams: int, with_tls: bool) -> None:
-    """The cloud listens on a free port and puts its address and credentials in the store. The edge then dials it."""
+def _connect_link(store: dist.Store, wire: Wire, site: str, host: str, streams: int, cipher: Fernet | None) -> None:
+    """The cloud listens on a free port and puts its address and credentials in the store. The edge then dials it.
+
+    A store that others can read comes with a `cipher`, and then the link has TLS.
+    """
     if site == "cloud":
-        (edge, cloud), secret = issue(days=3650) if with_tls else (None, None), secrets.token_hex()
+        (edge, cloud), secret = issue(days=3650) if cipher else (None, None), secrets.token_hex()
         address = LinkServer(wire, Access(f"{host}:0", cloud, secret)).address
-        store.set("invitation", json.dumps([address, edge and asdict(edge), secret]))
+        invitation = json.dumps([address, edge and asdict(edge), secret]).encode()
+        store.set("invitation", (cipher.encrypt(invitation) if cipher else invitation).decode())
     else:
-        address, credentials, secret = json.loads(store.get("invitation"))
+        invitation = store.get("invitation")
+        address, credentials, secret = json.loads(cipher.decrypt(invitation) if cipher else invitation)
         access = Access(address, credentials and Credentials(**credentials), secret, streams=streams)
         LinkClient(wire, access, secrets.token_hex())
 

@@ -13,10 +13,12 @@ from ipaddress import ip_address
 from typing import Any
 
 import torch.distributed as dist
+from cryptography.fernet import Fernet
 
 from framework.errors import RunFailed, UserError
 from framework.launch.launcher_group import LauncherGroup, StoreLost
 from framework.launch.rendezvous import StoreRendezvous, own_address
+from framework.launch.store_keys import KeyPair
 
 _POLL_S, _HEARTBEAT_S, _SILENCE_S = 0.02, 0.25, 60.0
 _ARRIVAL_S = 600.0
@@ -25,13 +27,14 @@ _LEAVE_S = 5.0
 
 
 class TorchrunLauncherGroup(LauncherGroup):
-    """Launchers that exchange JSON and heartbeats through torchrun's store."""
+    """Launchers that exchange encrypted JSON and heartbeats through torchrun's store, which asks for no login."""
 
     def __init__(self) -> None:
         store, self.rank, self.world_size = next(dist.rendezvous("env://"))
         self._ranks, self._agent = range(self.world_size), os.getppid()
         self.prints_errors = os.environ["LOCAL_RANK"] == "0"
-        self._prefix = f"horseshoe/{self._find_generation(store)}"
+        generation, self._key = self._find_generation(store)
+        self._prefix, self._cipher = f"horseshoe/{generation}", Fernet(self._key)
         self._store: Any = dist.PrefixStore(self._prefix, store)
         self._exchanges = self._attempt = 0
         self._last_heartbeat: dict[int, tuple[int, float]] = {}
@@ -47,7 +50,7 @@ class TorchrunLauncherGroup(LauncherGroup):
         self._exchanges += 1
         keys = [f"shared/{self._exchanges}/{rank}" for rank in self._ranks]
         with self._store_errors():
-            self._store.set(keys[self.rank], json.dumps(value))
+            self._store.set(keys[self.rank], self._sealed(value))
             while not self._store.check(keys):
                 if gone := [rank for rank in self._read("left") if not self._store.check([keys[rank]])]:
                     raise UserError(
@@ -58,11 +61,11 @@ class TorchrunLauncherGroup(LauncherGroup):
                 if self._silent_s(absent) > _SILENCE_S:
                     raise RunFailed(f"Rank {absent} is gone: its launcher sent no heartbeat for {_SILENCE_S:g} s.")
                 time.sleep(_POLL_S)
-            return [json.loads(value) for value in self._store.multi_get(keys)]
+            return [self._opened(value) for value in self._store.multi_get(keys)]
 
     def post(self, topic: str, notice: Any) -> None:
         with self._store_errors():
-            self._store.append(f"notices/{self._attempt}/{topic}", json.dumps(notice) + "\n")
+            self._store.append(f"notices/{self._attempt}/{topic}", self._sealed(notice) + "\n")
 
     def notices(self, topic: str) -> list[Any]:
         with self._store_errors():
@@ -76,7 +79,7 @@ class TorchrunLauncherGroup(LauncherGroup):
         # On the store's own machine, its name often points to a loopback address, which no other can reach.
         others = [address for address in self.all_gather(own_address(host)) if not ip_address(address).is_loopback]
         address = own_address(others[0] if others and ip_address(own_address(host)).is_loopback else host)
-        yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._attempt}", address, timeout_s)
+        yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._attempt}", address, timeout_s, self._key)
 
     def silent_neighbor(self, limit_s: float) -> int | None:
         neighbor = (self.rank + 1) % len(self._ranks)
@@ -90,7 +93,7 @@ class TorchrunLauncherGroup(LauncherGroup):
     def leave(self) -> None:
         """Waits for the leader, whom torchrun would end in mid-report as soon as one of us exits with an error."""
         with contextlib.suppress(dist.DistError):
-            self._store.append("left", f"{self.rank}\n")
+            self._store.append("left", self._sealed(self.rank) + "\n")
             _wait(lambda: 0 in self._read("left") or self._silent_s(0) > _LEAVE_S, math.inf)
             _wait(lambda: len(self._read("left")) == len(self._ranks), _LEAVE_S)
         self._left.set()
@@ -108,31 +111,41 @@ class TorchrunLauncherGroup(LauncherGroup):
         return time.monotonic() - self._last_heartbeat[rank][1]
 
     def _read(self, key: str) -> list[Any]:
-        return list(map(json.loads, self._store.get(key).splitlines())) if self._store.check([key]) else []
+        return list(map(self._opened, self._store.get(key).splitlines())) if self._store.check([key]) else []
 
-    def _find_generation(self, store: dist.Store) -> str:
-        """Returns a name for this start of the workers, since torchrun keeps its store's contents over a restart.
+    def _sealed(self, value: Any) -> str:
+        return self._cipher.encrypt(json.dumps(value).encode()).decode()
 
-        Each rank asks with a fresh token, and trusts only the answer to that.
+    def _opened(self, sealed: bytes) -> Any:
+        return json.loads(self._cipher.decrypt(sealed))
+
+    def _find_generation(self, store: dist.Store) -> tuple[str, str]:
+        """Returns a name and a key for this start of the workers. torchrun keeps its store's contents over a restart.
+
+        Each rank asks with a fresh public key, and trusts only the answer to that.
         """
-        token = secrets.token_hex(8)
+        own = KeyPair()
         if not self.is_leader:
-            store.set(f"horseshoe/question/{self.rank}", token)
-            if _wait(lambda: store.check([f"horseshoe/answer/{token}"]), _ARRIVAL_S):
-                generation = store.get(f"horseshoe/answer/{token}").decode()
+            store.set(f"horseshoe/question/{self.rank}", own.public)
+            if _wait(lambda: store.check([f"horseshoe/answer/{own.public}"]), _ARRIVAL_S):
+                generation, leader, sealed_key = store.get(f"horseshoe/answer/{own.public}").decode().split()
                 store.add(f"horseshoe/{generation}/arrived", 1)
-                return generation
+                return generation, own.cipher_with(leader).decrypt(sealed_key).decode()
             raise RunFailed(f"Rank 0 did not start within {_ARRIVAL_S:g} s.")
+
+        generation, key = secrets.token_hex(8), Fernet.generate_key()
 
         def answer_all() -> bool:
             for question in (f"horseshoe/question/{rank}" for rank in self._ranks[1:]):
                 if store.check([question]):
-                    store.set(f"horseshoe/answer/{store.get(question).decode()}", token)
-            return store.add(f"horseshoe/{token}/arrived", 0) == len(self._ranks) - 1
+                    asker = store.get(question).decode()
+                    sealed_key = own.cipher_with(asker).encrypt(key).decode()
+                    store.set(f"horseshoe/answer/{asker}", f"{generation} {own.public} {sealed_key}")
+            return store.add(f"horseshoe/{generation}/arrived", 0) == len(self._ranks) - 1
 
         if not _wait(answer_all, _ARRIVAL_S):
             raise RunFailed(f"Not all {len(self._ranks)} ranks started within {_ARRIVAL_S:g} s.")
-        return token
+        return generation, key.decode()
 
     @contextlib.contextmanager
     def _store_errors(self) -> Iterator[None]:

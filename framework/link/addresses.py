@@ -8,7 +8,14 @@ from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
 from framework.errors import UserError
-from framework.link.certificates import CLOUD_NAME, EDGE_NAME, Credentials, expiry_warning, read_credentials
+from framework.link.certificates import (
+    CLOUD_NAME,
+    EDGE_NAME,
+    Credentials,
+    expiry_warning,
+    loopback_certs,
+    read_credentials,
+)
 from framework.settings import LinkSettings
 from framework.system.terminal import print_warning
 
@@ -64,7 +71,7 @@ def check_link(settings: LinkSettings, has_link: bool) -> None:
 
 
 def read_access(settings: LinkSettings) -> Access:
-    """Validates the settings, and reads this site's certificates. Only a loopback address may have none."""
+    """Validates the settings, and reads this site's certificates. A loopback address has the user's own by default."""
     match = _ADDRESS.fullmatch(settings.address or "")
     if not match or not 0 < (port := int(match["port"] or PORT)) < 65536:
         example = "0.0.0.0" if settings.site == "cloud" else "cloud.example.org"
@@ -75,11 +82,12 @@ def read_access(settings: LinkSettings) -> Access:
     if settings.certs is None and (peer_name or not _is_loopback(host)):
         problem = "link.peer_name is set" if peer_name else f"link.address={settings.address} is not on loopback"
         raise UserError(
-            f"{problem}, so the link may not be in plain text. Run `horseshoe certs --to certs`, and set "
+            f"{problem}, so the link needs certificates. Run `horseshoe certs --to certs`, and set "
             f"link.certs=certs/{settings.site}."
         )
-    credentials = None if settings.certs is None else read_credentials(Path(settings.certs).expanduser(), settings.site)
-    if credentials and not credentials.is_for_a_role and not peer_name:
+    folder = loopback_certs(settings.site) if settings.certs is None else Path(settings.certs).expanduser()
+    credentials = read_credentials(folder, settings.site)
+    if not credentials.is_for_a_role and not peer_name:
         if settings.site == "cloud":
             raise UserError(
                 f"link.certs={settings.certs} is from your own authority, which may vouch for more than the edge. Set "

@@ -2,18 +2,22 @@
 
 import itertools
 import os
+import tempfile
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import platformdirs
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from filelock import FileLock
 
 from framework.errors import UserError
+from framework.system import disk
 
 EDGE_NAME, CLOUD_NAME = "edge.horseshoe.invalid", "cloud.horseshoe.invalid"
 _FILES = {"authority": "authority.pem", "certificate": "certificate.pem", "key": "key.pem"}
@@ -71,6 +75,20 @@ def write_credentials(folder: Path, credentials: Credentials) -> None:
     for part, name in _FILES.items():
         with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:  # noqa: PTH123
             file.write(getattr(credentials, part))
+
+
+def loopback_certs(site: str) -> Path:
+    """A site's folder of the certificates that this user's sites share on this machine. It makes them at first."""
+    both = platformdirs.user_config_path("horseshoe") / "loopback-certs"
+    with disk.writing(both, "Set link.certs.", UserError):
+        both.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(both.with_suffix(".lock")):
+            if not both.exists():
+                staging = Path(tempfile.mkdtemp(dir=both.parent))
+                for name, credentials in zip(("edge", "cloud"), issue(days=36500), strict=True):
+                    write_credentials(staging / name, credentials)
+                staging.rename(both)
+    return both / site
 
 
 def read_credentials(folder: Path, site: str) -> Credentials:

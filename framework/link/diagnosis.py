@@ -44,12 +44,7 @@ def diagnose(access: Access, timeout_s: float) -> Iterator[tuple[str, str]]:
 
     with transport.open_channel(access, timeout_s) as channel:
         cloud = _describe(channel, access, timeout_s)
-        yield (
-            "TLS",
-            f"both certificates are accepted, the cloud's as {access.expected_name('cloud')}"
-            if access.credentials
-            else "none",
-        )
+        yield "TLS", f"both certificates are accepted, the cloud's as {access.expected_name('cloud')}"
         if cloud.protocol != PROTOCOL:
             raise Refused(other_release("cloud", cloud.protocol))
         ours = versions()
@@ -90,7 +85,7 @@ def _describe(channel: grpc.Channel, access: Access, timeout_s: float) -> _Descr
             raise Refused(f"{cloud} runs an older release of Horseshoe, which this one cannot work with.") from None
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:
             raise Refused(f"{cloud} has turned this edge away: {details:.200}") from None
-        cause = "Its authority.pem may not vouch for this edge" if access.credentials else "It may want link.certs"
+        cause = "Its authority.pem may not vouch for this edge"
         raise Refused(refusal(access, details) or f"{cloud} has hung up. {cause} ({details[-200:]}).") from None
 
 

@@ -31,7 +31,7 @@ def connect_separate_sites(gateway: Gateway, job: RankJob, interruption: Interru
         dialer = LinkClient(wire, access, job.session, run_id=job.run_id)
         waiting = f"Waiting for the cloud at {access.address}"
         waiting += f" through the proxy at {access.proxy_address}" * bool(access.proxy)
-    say(printable(f"{waiting}, {'with mutual TLS' if access.credentials else 'in plain text'}."))
+    say(printable(f"{waiting}, with mutual TLS."))
     deadline, hint_at = time.monotonic() + wire.timeout_s, time.monotonic() + _HINT_S
     while not wire.wait_until_up(0.2):
         if stop := interruption():

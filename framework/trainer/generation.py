@@ -93,7 +93,13 @@ class Generator:
                         needs_new_cache |= length >= cache.capacity or self._outdates_cache(length)
 
     def _outdates_cache(self, length: int) -> bool:
-        """Whether a sample has just outgrown LongRoPE's original context, at which all its keys get other angles."""
+        """Whether a sample that has just reached this length must be computed anew.
+
+        A user's layer may need earlier positions of which the cache has nothing. And beyond LongRoPE's original
+        context, all of a sample's keys get other angles.
+        """
+        if self._model.has_users_layers:
+            return True
         rope = self._model.rope_scaling
         return rope is not None and rope.rope_type == "longrope" and length == rope.original_max_position_embeddings + 1
 

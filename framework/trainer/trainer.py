@@ -27,6 +27,7 @@ from framework.trainer.clock import StepClock
 from framework.trainer.engine import Engine
 from framework.trainer.evaluation import Evaluator
 from framework.trainer.generation import Generator
+from framework.trainer.isolation import check_isolation
 from framework.trainer.job import Job
 from framework.trainer.model_handle import ModelHandle
 from framework.trainer.reference import Reference
@@ -79,6 +80,8 @@ class Trainer:
         if state:
             self._load_state(state)
         self.planner = StepPlanner(job, engine, state or {})
+        if (architecture := self.placement.architecture).has_users_layers:
+            check_isolation(engine, architecture, self.placement.grid.replicas)
         self.microbatch_tokens = self.planner.microbatch_tokens
         self._clock, self._reference = StepClock(engine.synchronize), Reference(job, engine, self.planner)
         self._evaluator = Evaluator(

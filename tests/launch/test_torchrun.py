@@ -5,10 +5,12 @@ import shutil
 import socket
 
 import pytest
+from torch.distributed import TCPStore
 
 from framework.runs.folder import RunFolder
 from tests import oracle
-from tests.helpers import Torchrun, read_wandb
+from tests.helpers import ROOT, Torchrun, read_wandb, wait_until
+from tests.plugins import callback
 
 
 def two_agents(tmp_path, ranks, overrides, address="127.0.0.1", prefixes=((), ()), prepare=lambda folder: None):
@@ -75,3 +77,25 @@ def test_machines_with_different_weights_are_refused(models, tmp_path):
     common = ["model.path=./model", "parallelism.dp=2"]
     for agent in two_agents(tmp_path, (1, 1), [common, common], prepare=prepare):
         assert "The ranks disagree: the fingerprint of the model's weights" in agent.err
+
+
+def test_the_store_holds_neither_the_settings_nor_the_links_key_in_clear(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    settings = (
+        "model=tiny",
+        "parallelism=ldt",
+        "data.system=zebra",
+        "callbacks=[]",
+        "trainer.steps=4",
+        *callback("Slow"),
+    )
+    run = RunFolder(tmp_path / "run")
+    agent = Torchrun(options, *settings, "trainer.device=cpu", f"hydra.run.dir={run.path}", cwd=ROOT)
+    wait_until(run.metrics)
+    store = TCPStore("127.0.0.1", port)
+    stored = {key: store.get(key) for key in store.list_keys()}
+    assert agent.wait().code == 0, agent.err
+    assert any(key.endswith("invitation") for key in stored) and any("/shared/" in key for key in stored)
+    assert [key for key, value in stored.items() if b"zebra" in value or b"PRIVATE KEY" in value] == []

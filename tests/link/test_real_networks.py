@@ -11,8 +11,10 @@ import pytest
 
 from framework import UserError
 from framework.errors import LinkError, Refused
+from framework.launch.config import compose, read_settings, resolve
 from framework.link.addresses import check_link, read_access
 from framework.link.client import LinkClient
+from framework.link.diagnosis import diagnose
 from framework.link.server import LinkServer
 from framework.link.wire import Wire
 from tests.helpers import wait_until
@@ -139,6 +141,23 @@ def test_faults_of_the_certificates_are_named_and_an_early_expiry_is_warned_of(c
             check("edge", "edge")
 
 
+def test_on_loopback_without_certs_only_the_same_user_can_be_the_edge(monkeypatch, tmp_path):
+    def link(site):
+        return read_settings(resolve(compose([f"link.site={site}", f"link.address=127.0.0.1:{port}"]))).link
+
+    port, wire = free_port(), Wire(FAST, 20, LIMIT)
+    LinkServer(wire, read_access(link("cloud")))
+    try:
+        assert "TLS" in dict(diagnose(read_access(link("edge")), 10))
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+        with pytest.raises(Refused):
+            list(diagnose(read_access(link("edge")), 10))
+        assert not wire.has_been_up
+    finally:
+        wire.fail(LinkError("The test is over."))
+        threading.Thread(target=wire.release).start()
+
+
 def test_all_proxy_is_used_or_refused_and_never_passed_over(company, monkeypatch):
     link = settings(company, "edge", "gpu.example.org", peer_name="localhost")
     monkeypatch.setenv("all_proxy", "http://127.0.0.1:3128")
@@ -176,7 +195,7 @@ def test_the_doctor_stops_at_the_first_hurdle(company, cloud, proxy, horseshoe, 
     certs, address = f"link.certs={company}/edge", f"localhost:{cloud[1]}"
     cases = [
         (doctor(f"localhost:{free_port()}", certs), ["name"], "Nothing answers"),
-        (doctor(address), ["name", "proxy", "port"], "It may want link.certs"),
+        (doctor(address), ["name", "proxy", "port"], "no certificate that goes with link.certs"),
         (doctor(address, certs, "link.peer_name=other"), ["name", "proxy", "port"], "for the name other"),
         (doctor(address, f"link.certs={company}/printer"), ["name", "proxy", "port"], "turned this edge away"),
     ]

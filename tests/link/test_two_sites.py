@@ -85,12 +85,12 @@ def test_mistakes_are_named_before_anything_listens_or_dials(train, certs, tmp_p
     certificates.write_credentials(tmp_path / "old", certificates.issue(days=-0.01)[0])
     edge = "parallelism=ldt link.site=edge link.address=127.0.0.1"
     mistakes = {
-        "parallelism=ldt link.site=cloud link.address=0.0.0.0:7443": "may not be in plain text",
+        "parallelism=ldt link.site=cloud link.address=0.0.0.0:7443": "so the link needs certificates",
         "parallelism=ldt link.site=edge link.address=cloud.example.org": "set link.certs=certs/edge",
         edge: "`horseshoe audit` shows how much",
         "parallelism=ldt link.site=edge": "link.address=null must be HOST or HOST:PORT",
         "parallelism=ldt link.address=127.0.0.1": "Set link.site=edge or link.site=cloud",
-        f"{edge} link.peer_name=cloud.example.org": "link.peer_name is set, so the link may not be in plain text",
+        f"{edge} link.peer_name=cloud.example.org": "link.peer_name is set, so the link needs certificates",
         "link.site=cloud": "Choose parallelism=ldt",
         f"{edge} link.certs={certs}/cloud": "is for another role",
         f"{edge} link.certs={certs}": "must be the edge's folder",

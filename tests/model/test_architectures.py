@@ -171,6 +171,15 @@ def test_a_subclass_of_the_attention_has_its_methods_called(train):
     assert halved == pytest.approx(scaled, rel=1e-6) and halved != pytest.approx(plain, rel=1e-5)
 
 
+@pytest.mark.parametrize("settings", [[], layout("ldt", "dp=2")])
+def test_a_layer_that_looks_back_generates_rightly_and_one_that_leaks_is_refused(train, settings):
+    common = *model("tiny", "num_layers=3 layer_spec=tests.plugins.shift_tokens"), *settings
+    leaks = "+model.architecture.layer_spec_arguments={{leaks:{}}}".format
+    assert train(*common, leaks("false"), *callback("AnswerByWholePasses")).metrics()[0]["equal"] == 8
+    with pytest.raises(UserError, match="shift_tokens lets the samples of a microbatch see each other"):
+        train(*common, leaks("true"))
+
+
 def test_a_submodule_that_a_layer_would_never_call_is_refused(train):
     with pytest.raises(UserError, match="sets cross_attention"):
         train(*model("tiny", "layer_spec=tests.plugins.with_cross_attention"))

@@ -172,6 +172,11 @@ class Architecture:
     def has_swiglu(self) -> bool:
         return self.gated_linear_unit and self.activation_func == "silu"
 
+    @property
+    def has_users_layers(self) -> bool:
+        """Whether its layers come from code of which nothing is known, such as which positions it looks at."""
+        return self.layer_spec is not None and not self.layer_spec.startswith("framework.")
+
     def of_layer(self, layer: int) -> "Architecture":
         """The architecture with one layer's overrides applied. MTP layers follow the last, and are like it."""
         layer, frequency = min(layer, self.num_layers - 1), self.moe_layer_freq
