@@ -20,7 +20,7 @@ _LATER_KEYS = flatten(
         "parallelism": {"cp": 1, "edge_cp": 1, "ep": 1},
         "optimizer": {"groups": []},
         "precision": {"fp8": False},
-        "link": {"peer_name": None, "streams": "auto"},
+        "link": {"peer_name": None, "streams": "auto", "cloud_may_read": None},
         "callbacks": {
             "checkpoint": {"monitor": "val/loss", "mode": "auto"},
             "export": {"best": False},

@@ -67,6 +67,22 @@ def test_format_1_still_opens(train, tmp_path, capfd):
             assert row[name] == pytest.approx(wanted[name], rel=1e-5)
 
 
+def test_a_run_of_bfe759d_is_known_as_finished_exports_and_resumes(horseshoe, tmp_path, monkeypatch, capfd):
+    """That release made it, in format 1 with more keys, by these overrides and in a folder with this data."""
+    monkeypatch.chdir(shutil.copytree(FORMAT_1.with_name("format1_bfe759d"), tmp_path / "old"))
+    command = "train", *Path("overrides.txt").read_text().split()
+    assert horseshoe(*command, "hydra.run.dir=run", "trainer.resume=auto") == 0
+    assert "has finished already" in capfd.readouterr().out
+    assert horseshoe("export", "run", "--to", "again") == 0
+    assert Path("again/model.safetensors").read_bytes() == Path("run/hf/model.safetensors").read_bytes()
+
+    assert horseshoe(*command, "hydra.run.dir=fork", "trainer.resume=run/checkpoints/step-000002") == 0
+    then, now = (RunFolder(Path(name)).metrics()[-1] for name in ("run", "fork"))
+    assert all(now[name] == pytest.approx(then[name], rel=1e-5) for name in ("train/loss", "val/loss"))
+    assert horseshoe(*command, "trainer.steps=5", "hydra.run.dir=run", "trainer.resume=auto") == 0
+    assert RunFolder(Path("run")).summary()["exported_step"] == 5
+
+
 def test_a_format_1_run_keeps_its_clipping_policy_until_another_is_chosen(train, tmp_path, capfd):
     old = shutil.copytree(FORMAT_1 / "run", tmp_path / "old")
     kept = [word for word in (FORMAT_1 / "overrides.txt").read_text().split() if not word.startswith("trainer.steps")]
