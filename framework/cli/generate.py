@@ -16,8 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jinja2
-
 from framework.cli.answer_file import AnswerFile
 from framework.cli.generate_source import GenerationSource
 from framework.cli.overrides import parser_with_overrides
@@ -25,7 +23,7 @@ from framework.components import checked
 from framework.data.conversations import Conversation
 from framework.data.prompts import read_prompts
 from framework.data.pseudonyms.pseudonymizer import Pseudonymizer
-from framework.data.records import BadRecord, Record
+from framework.data.records import BadRecord, Record, Unrenderable
 from framework.errors import UserError
 from framework.launch.config import compose, read_settings, resolve
 from framework.launch.run import launch
@@ -66,11 +64,10 @@ class Answer(Callback):
             trainer.generate(prompts, self.max_tokens, on_answer=keep, skip=set(answered), **self.options)
 
     def _tokens(self, trainer: Trainer, where: str, messages: list[Any], tools: list[Any] | None) -> list[int]:
-        arguments = {"tools": tools, "add_generation_prompt": True} | trainer.config["data"]["template_args"]
         try:
-            prompt = trainer.tokenizer.apply_chat_template(messages, **arguments)["input_ids"]
-        except (jinja2.TemplateError, TypeError) as error:
-            raise UserError(f"{where} is refused by the chat template: {error}") from None
+            prompt = trainer.job.renderer.prompt(Conversation(messages, tools=tools))
+        except Unrenderable as error:
+            raise UserError(f"{where} is refused by the chat template, which cannot render {error}.") from None
         if len(prompt) >= (longest := trainer.model.max_tokens):
             raise UserError(f"{where} has {len(prompt):,} tokens, and the model takes {longest:,} with the answer.")
         return prompt

@@ -27,6 +27,8 @@ class GenerationSource:
     checkpoint: CheckpointMetadata | None
     trained_with: dict[str, Any]
     """The config of the run that made it, as far as that is known."""
+    template_date: str | None = None
+    """The day that its chat template wrote in that run."""
 
     @classmethod
     def find(cls, name: str, best: bool) -> "GenerationSource":
@@ -38,7 +40,10 @@ class GenerationSource:
         if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists()):
             raise UserError(f"{name} is no folder. Name a run, a checkpoint, a model or an adapter, or a Hub id.")
         run = RunFolder(path.resolve().parent)
-        return cls(name, None, run.config() if path.is_dir() and run.has_run else {})
+        if not (path.is_dir() and run.has_run):
+            return cls(name, None, {})
+        revisions = run.starts()[-1]["revisions"] if run.starts() else {}
+        return cls(name, None, run.config(), revisions.get("template_date"))
 
     @classmethod
     def _from_checkpoints(cls, path: Path, best: bool) -> "GenerationSource":
@@ -53,7 +58,8 @@ class GenerationSource:
         has_cloud = any(any(each.glob("cloud/rank-*.json")) for each in folders if each.name == found.name)
         if found.folder.name == "edge" and not has_cloud:
             raise UserError(_only_the_edge(found, use_export))
-        return cls(str(found.folder.parent if best else path), found, found.content["config"])
+        date = found.content.get("revisions", {}).get("template_date")
+        return cls(str(found.folder.parent if best else path), found, found.content["config"], date)
 
     def config(self, given: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
         """The config of a run with this model and the command line's layout, and with none of the training data."""
@@ -62,7 +68,11 @@ class GenerationSource:
         if config["link"]["cloud_may_read"]:  # The run gets the prompts with their pseudonyms in place already.
             config["link"]["cloud_may_read"] = "text"
         arguments = saved.get("data", {}).get("template_args", {}) | config["data"]["template_args"]
-        of_template = {key: config["data"].get(key) for key in ("template", "template_date", "cache_dir")}
+        of_template = {key: config["data"].get(key) for key in ("template", "cache_dir")}
+        of_template["template_date"] = config["data"].get("template_date") or self.template_date
+        is_given = any(word.startswith("data.parse_special_tokens=") for word in overrides)
+        parses = saved.get("data", {}).get("parse_special_tokens") and not is_given
+        of_template["parse_special_tokens"] = bool(parses or config["data"].get("parse_special_tokens"))
         config["data"] = resolve(compose())["data"] | of_template | {"template_args": arguments}
         if self.checkpoint is None:
             return config | {"model": config["model"] | {"path": self.path, "architecture": None}}

@@ -98,6 +98,19 @@ class Renderer:
             )
         return rendered
 
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """The tokens after which the model is to answer, as it would have had them in training."""
+        typed: set[str] | None = None if self._parse_special_tokens else set()
+        tools, failures = self._markers.escape(conversation.tools, typed), []
+        for messages, signs_of_misspelling in self._spellings(conversation, typed):
+            try:
+                text = self._template.render(messages, tools, add_generation_prompt=True)
+                if not any(sign in text for sign in signs_of_misspelling):
+                    return [int(token) for part in next(encode_all(self._markers, [text])) for token in part.ids]
+            except Unrenderable as failure:
+                failures.append(failure)
+        raise failures[0]
+
     def encode(self, batch: Sequence[Rendered]) -> list[Sample]:
         """Returns a sample for each passage. A conversation over `max_length` may lack its end, but is still over."""
         passages = [passage for rendered in batch for passage in rendered.passages]
@@ -107,10 +120,7 @@ class Renderer:
     def _in_any_spelling(self, conversation: Conversation, typed: set[str] | None) -> Rendered:
         """Tries each spelling of the tool calls. Of the failures, one that names the part at fault is raised first."""
         tools, failures = self._markers.escape(conversation.tools, typed), []
-        for spelled, signs_of_misspelling in spellings(conversation.messages):
-            messages = list(map(self._turns.reasoning.as_template_reads_it, self._markers.escape(spelled, typed)))
-            if self._typed_stop:
-                messages = list(map(self._without_stop, messages))
+        for messages, signs_of_misspelling in self._spellings(conversation, typed):
             whole = None
             try:
                 whole = self._template.render(messages, tools)
@@ -119,6 +129,12 @@ class Renderer:
             except Unrenderable as failure:
                 failures.append((whole is None, failure))
         raise min(failures, key=lambda failure: failure[0])[1]
+
+    def _spellings(self, conversation: Conversation, typed: set[str] | None) -> Iterator[tuple[list[Message], Any]]:
+        """Yields the messages as the template gets them, for each of `spellings`."""
+        for spelled, signs_of_misspelling in spellings(conversation.messages):
+            messages = list(map(self._turns.reasoning.as_template_reads_it, self._markers.escape(spelled, typed)))
+            yield list(map(self._without_stop, messages)) if self._typed_stop else messages, signs_of_misspelling
 
     def _without_stop(self, message: Message) -> Message:
         """Removes a stop that is typed at the end of an answer, since the template adds its own."""

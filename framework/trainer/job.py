@@ -1,5 +1,6 @@
 """The leader's job: all the settings, the data and the run folder."""
 
+import datetime
 import json
 import math
 from dataclasses import asdict, dataclass
@@ -10,6 +11,7 @@ from framework.checkpoints.resume import Resume
 from framework.components import build
 from framework.data.batches import epoch_order
 from framework.data.dataset import Dataset
+from framework.data.masks import Renderer
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer, make_special, stop_tokens
 from framework.protocol.job import RankJob
 from framework.runs.folder import Identity, RunFolder
@@ -71,6 +73,13 @@ class Job:
         tokenizer.chat_template = self.dataset.template_text
         make_special(tokenizer, self.stop_tokens.intersection(self.ranks.source.adaptation.added_ids))
         return tokenizer
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        """Turns text into tokens as for the run's samples."""
+        data, written = self.settings.data, self.dataset.template_date
+        date = datetime.date.fromisoformat(written) if written else None
+        return Renderer(self.tokenizer, data.template_args, date=date, parse_special_tokens=data.parse_special_tokens)
 
     @property
     def stop_tokens(self) -> set[int]:

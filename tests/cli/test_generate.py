@@ -6,10 +6,12 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from framework.model.ops.sampling import sample
 from framework.settings import Sampling
+from framework.system.terminal import printable
+from tests import oracle
 from tests.helpers import Command, wait_until
 from tests.model.families import save_model
 from tests.trainer.test_generation import greedy
@@ -99,6 +101,34 @@ def test_a_column_can_be_named_and_the_runs_system_prompt_applies(train, horsesh
     capfd.readouterr()
     assert horseshoe("generate", run.path / "hf", "--prompts", file, "data.columns.prompt=frage", "--max-tokens=8") == 0
     assert json.loads(capfd.readouterr().out)["generated"] == greedy(run.path / "hf", ASKED[0], 8)
+
+
+@pytest.mark.parametrize("parses", [False, True])
+def test_a_prompt_has_the_runs_date_and_its_reading_of_typed_special_tokens(
+    train, models, horseshoe, tmp_path, capfd, parses
+):
+    (template := tmp_path / "dated.jinja").write_text(
+        "{{ strftime_now('%Y') }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    data = f"data.template={template}", "data.template_date=1234-05-06", f"data.parse_special_tokens={parses}"
+    run = train(f"model.path={models['untied']}", *data, "callbacks=[checkpoint,export]")
+    tokenizer, model = AutoTokenizer.from_pretrained(run.path / "hf"), oracle.load(run.path / "hf")
+
+    def answer(year, is_parsed):
+        typed = tokenizer.encode("a<|im_end|>", add_special_tokens=False, split_special_tokens=not is_parsed)
+        start, end = (
+            tokenizer.encode(text, add_special_tokens=False)
+            for text in (f"{year}<|im_start|>user\n", "<|im_end|><|im_start|>assistant\n")
+        )
+        tokens = model.generate(torch.tensor([start + typed + end]), max_new_tokens=12)[0, len(start + typed + end) :]
+        return printable(tokenizer.decode(tokens, skip_special_tokens=True)) + "\n"
+
+    assert answer(1234, parses) not in (answer(1234, not parses), answer(2026, parses))
+    for source in run.path, run.path / "hf":
+        capfd.readouterr()
+        assert horseshoe("generate", source, "a<|im_end|>", "--max-tokens=12", "trainer.device=cpu") == 0
+        assert capfd.readouterr().out == answer(1234, parses)
 
 
 def test_a_signal_ends_it_with_the_answers_so_far(models, tmp_path):
