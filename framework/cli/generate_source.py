@@ -42,7 +42,8 @@ class GenerationSource:
         run = RunFolder(path.resolve().parent)
         if not (path.is_dir() and run.has_run):
             return cls(name, None, {})
-        revisions = run.starts()[-1]["revisions"] if run.starts() else {}
+        starts = run.starts()
+        revisions = starts[-1]["revisions"] if starts else {}
         return cls(name, None, run.config(), revisions.get("template_date"))
 
     @classmethod
