@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field, with_config
 
-Count = Annotated[int, Field(ge=1, strict=True)]
+Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
 CountOrZero = Annotated[int, Field(ge=0, strict=True)]
 Pieces = Annotated[Count, Field(le=4096)]
 """A count of ranks, layers or the like, for each of which something is built. Such bounds catch a slip at once."""
 Size = Annotated[Count, Field(le=2**24)]
 """A width, or a count of tokens that are held at once."""
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
+"""These two stay well within what fp32 can hold."""
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
@@ -141,7 +142,7 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    steps: Annotated[Count, Field(le=10**9)] | None
+    steps: Count | None
     epochs: Annotated[Positive, Field(le=10**6)] | None
     batch_size: Annotated[Count, Field(le=2**20)]
     skip_train: bool
@@ -169,7 +170,7 @@ class ParallelismSettings:
     zero_stage: Annotated[int, Field(ge=0, le=3, strict=True)]
     optimizer_replicas: Pieces
     elastic: bool
-    regrow_after_s: Positive | None
+    regrow_after_s: Annotated[Positive, Field(le=10**6)] | None
     schedule: Component
     edge_tp: Pieces = 1  # Only a schedule with a link has the edge's sizes.
     edge_dp: Pieces = 1
@@ -255,10 +256,6 @@ class Sampling(NamedTuple):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
-SFT = {"_target_": "framework.objectives.Sft", "label_smoothing": 0.0, "z_loss": 0.0, "average": "token"}
-"""The objective of a config from before there were any."""
-
-
 @dataclass(frozen=True)
 class RankSettings:
     """What every rank is told. It holds nothing about the data, so the cloud may have it."""
@@ -272,7 +269,7 @@ class RankSettings:
     precision: PrecisionSettings
     link: LinkSettings
     worker_callbacks: dict[str, Component] = field(default_factory=dict, kw_only=True)
-    objective: Component = field(default_factory=SFT.copy, kw_only=True)
+    objective: Component = field(kw_only=True)
 
 
 @with_config(ConfigDict(extra="forbid"))

@@ -435,3 +435,12 @@ class AnswerByWholePasses(Callback):
         trainer.metrics["equal"] = sum(
             prompt + answer == text[: len(prompt + answer)] for prompt, answer, text in pairs
         )
+
+
+@dataclass
+class NeedsKey(Callback):
+    key: str
+    again: list[str]
+
+    def before_training(self, trainer):
+        assert [self.key] == self.again == ["Bearer hunter2-secret"] == trainer.config["callbacks"]["own"]["again"]

@@ -4,3 +4,4 @@ export:
   in_sweeps: false  # whether the jobs of a sweep export too
   merged: true  # with peft: also write the whole model, with its adapters merged in
   best: false  # the best checkpoint, and not the last step
+  data_text: false  # whether it holds your private texts, such as the system prompt, for `generate` on other machines

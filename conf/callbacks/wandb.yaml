@@ -1,6 +1,6 @@
 wandb:
   _target_: framework.callbacks.wandb.Wandb
-  project: horseshoe
+  project: null  # null: WANDB_PROJECT, or else horseshoe
   entity: null
   group: null  # null: the sweep's folder name
   name: null  # null: the run's folder name, or in a sweep the overrides that differ

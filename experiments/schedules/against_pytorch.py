@@ -20,7 +20,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from experiments.schedules.workload import MICROBATCHES, PP, common_overrides
 from framework.data.batches import IGNORED, pack
-from framework.launch.config import compose, resolve
+from framework.launch.config import compose
 from framework.launch.launcher_group import LauncherGroup
 from framework.launch.preparation import prepare
 from framework.launch.process import bind_device
@@ -108,7 +108,7 @@ if __name__ == "__main__":
     pairs = parser.parse_args().pairs
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        config = resolve(compose([*common_overrides(scratch), *PP]))
+        config = compose([*common_overrides(scratch), *PP])
         preparation = prepare(config, RunFolder(scratch), Identity("pp"), LauncherGroup())
         _, prepared = preparation.jobs(preparation.settings.parallelism, LauncherGroup())
         torch.multiprocessing.start_processes(work, (prepared, scratch, pairs), 2, start_method="forkserver")

@@ -28,6 +28,7 @@ class Export(Callback):
     in_sweeps: bool
     merged: bool
     best: bool = False
+    data_text: bool = False
     _best: BestSoFar = field(default_factory=BestSoFar, init=False)
 
     priority = -2  # The checkpoint comes first.
@@ -59,10 +60,10 @@ class Export(Callback):
         step = self._chosen_step(trainer)
         earlier = None if step == trainer.step else step
         if model.has_adapters:
-            model.save_adapter(trainer.folder / "adapter", self.dtype, earlier)
+            model.save_adapter(trainer.folder / "adapter", self.dtype, earlier, self.data_text)
             trainer.results["Adapter"] = short_path(trainer.folder / "adapter")
         if self.merged or not model.has_adapters:
-            model.save_pretrained(trainer.folder / "hf", self.dtype, earlier)
+            model.save_pretrained(trainer.folder / "hf", self.dtype, earlier, self.data_text)
             trainer.results["Model"] = short_path(trainer.folder / "hf")
         trainer.results["Exported"] = f"step {step:,}{self._verdict(trainer, step)}"
 

@@ -31,11 +31,6 @@ def as_text(trainer: Trainer, tokens: list[int]) -> str:
     return trainer.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
 
-def with_originals(trainer: Trainer, text: str) -> str:
-    """Undoes the pseudonyms, if there are any. What this returns must stay out of checkpoints."""
-    return trainer.dataset.pseudonymizer.restore(text) if trainer.dataset.pseudonymizer else text
-
-
 def cut(sample: Sample) -> tuple[list[int], list[int]]:
     """Splits a sample, or the chosen one of a pair, into its prompt and its first answer. Plain text is halved."""
     tokens, mask = sample.sequences[0]

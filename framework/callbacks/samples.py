@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from framework.callbacks.prompts import Answered, ask, with_originals
+from framework.callbacks.prompts import Answered, ask
 from framework.runs.folder import SAMPLES
 from framework.settings import Count
 from framework.system.terminal import console, printable
@@ -35,7 +35,9 @@ class Samples(Callback):
             {"prompt": prompt, "expected": expected, "before": self._before.get(prompt), "after": answer}
             for prompt, expected, answer in self._ask(trainer)
         ]
-        self._rows = [{key: text and with_originals(trainer, text) for key, text in row.items()} for row in self._rows]
+        self._rows = [
+            {key: text and trainer.dataset.text_format.restore(text) for key, text in row.items()} for row in self._rows
+        ]
         trainer.write_file(SAMPLES, json.dumps(self._rows, indent=2).encode() + b"\n")
         for row in self._rows:
             console().print()

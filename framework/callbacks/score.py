@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from framework.callbacks.evaluate import validation_interval
-from framework.callbacks.prompts import Answered, as_text, ask, cut, with_originals
+from framework.callbacks.prompts import Answered, as_text, ask, cut
 from framework.components import imported
 from framework.errors import UserError
 from framework.settings import Count, Text
@@ -87,7 +87,7 @@ class Score(Callback):
             return []
         numbers = np.unique(np.linspace(0, len(samples), self.count or len(samples), endpoint=False, dtype=int))
         expected = [cut(samples[number])[1] for number in numbers]
-        texts = (with_originals(trainer, as_text(trainer, each)) for each in expected)
+        texts = (trainer.dataset.text_format.restore(as_text(trainer, each)) for each in expected)
         if self._pattern and (lacking := sum(not self._pattern.search(text) for text in texts)):
             if lacking == len(expected):
                 trainer.results["Score"] = "none, as callbacks.score.pattern is in none of the data's answers"
@@ -106,7 +106,7 @@ class Score(Callback):
             return
         splits, samples = trainer.dataset.splits, trainer.dataset.splits["val"]
         answered = ask(trainer, (samples[number] for number in numbers), self.max_tokens, self.batch_size)
-        answered = [Answered(*(with_originals(trainer, text) for text in each)) for each in answered]
+        answered = [Answered(*(trainer.dataset.text_format.restore(text) for text in each)) for each in answered]
         scores = list(map(self._judge, answered))
         for split in (name for name in splits if name.partition("/")[0] == "val"):
             own = [scores[n] for n in np.flatnonzero(np.isin(samples.entries[numbers], splits[split].entries))]

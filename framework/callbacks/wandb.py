@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from framework.reports.data_text import config_without_text, name_without_text
 from framework.reports.tracking import Tracker, WandbSettings
 from framework.runs import exit_codes
+from framework.runs.data_text import config_without_text, name_without_text
 from framework.runs.folder import RunFolder
 from framework.settings import flatten
 from framework.trainer.callback import Callback
@@ -40,7 +40,7 @@ class Wandb(WandbSettings, Callback):
         self._id = state["id"]
 
     def before_training(self, trainer: Trainer) -> None:
-        identity, settings = trainer.run, trainer.config
+        identity, settings = trainer.run, trainer.stored_config
         if not self.samples:
             identity, settings = replace(identity, name=name_without_text(identity)), config_without_text(settings)
         if self._id is None or trainer.resumed.is_fork:

@@ -8,7 +8,8 @@ from typing import Any
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.spec.architecture import TRAINING_ONLY, Architecture
-from framework.runs.older_configs import with_later_keys
+from framework.runs.references import comparable
+from framework.runs.schemas import TEMPLATE_DATE
 
 _IMMUTABLE = {
     "seed": "the data order",
@@ -30,7 +31,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
     Both arguments have a `config`, an `architecture`, and fingerprints of the `data` and of its `order`.
     """
-    old, new = with_later_keys(saved["config"]), with_later_keys(now["config"])
+    old, new = _configs(saved, now)
     trains = not new["trainer.skip_train"]
     conflicts = [
         f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
@@ -68,7 +69,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         )
     if not trains:
         return []
-    different = [key for key in new if key in old and old[key] != new[key] and key != "trainer.resume"]
+    different = [key for key in new if key in old and old[key] != new[key]]
     notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
     sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
     notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
@@ -77,9 +78,13 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return notes + ["the clipping statistics are reset"] * (not same_policy(saved["config"], now["config"]))
 
 
+def _configs(saved: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    return comparable(saved["config"], saved.get("environment", {}), now["config"], now.get("environment", {}))
+
+
 def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Says why the training samples differ. A checkpoint from before masks were corrected has no `data_files`."""
-    old, new = with_later_keys(saved["config"]), with_later_keys(now["config"])
+    old, new = _configs(saved, now)
     keys = [key for key in new | old if key.startswith(("data.", "model.")) and key not in _NO_EFFECT_ON_SAMPLES]
     changed = ", ".join(key for key in keys if old.get(key) != new.get(key))
     if "data_files" not in saved:
@@ -88,7 +93,7 @@ def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
             f"({changed + ' changed' if changed else 'though the settings are'}). It is from an earlier Horseshoe, "
             "whose loss masks have since been corrected for reasoning, tool calls, loss flags, preference data and "
             "more: unless the files changed, that may be why. `horseshoe data` shows what is learned now."
-        ) + date * ("template_date" in now["revisions"])
+        ) + (date if TEMPLATE_DATE in now["revisions"] else "")
     if (before := saved.get("pseudonyms")) and (after := now.get("pseudonyms")):
         if before["key"] != after["key"]:
             return "(the pseudonyms have another key: set data.pseudonyms.key_file to the one that the run began with)."
@@ -113,7 +118,7 @@ def same_validation(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether two checkpoints' validation losses compare. One without a fingerprint is judged by its settings."""
     if "validation" in saved:
         return saved["validation"] == now["validation"]
-    old, new = with_later_keys(saved["config"]), with_later_keys(now["config"])
+    old, new = _configs(saved, now)
     return all(
         old.get(key) == new.get(key)
         for key in old | new

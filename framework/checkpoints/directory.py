@@ -1,5 +1,6 @@
 """The directory of a site's checkpoints. Each is written to a staging folder, then committed by a rename."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -9,12 +10,13 @@ from pathlib import Path
 
 from framework.checkpoints import files
 from framework.checkpoints.files import CheckpointFolder
-from framework.errors import LinkError
+from framework.errors import HorseshoeError, LinkError
 from framework.system import disk
 
 _SHARD_FILE = re.compile(r"rank-\d+\.(json|safetensors)")
 _RUN_ID = re.compile("[0-9a-f]{1,32}")
 _STAGING = ".partial"
+_SITES = "edge", "cloud", "local"
 CHUNK_BYTES = 16 << 20
 
 
@@ -49,7 +51,10 @@ class CheckpointDirectory:
         """Renames a site's staging folder into place, so that the checkpoint appears complete or not at all."""
         final, staging = self.site_folder(name, site), self.staging(name, site)
         disk.sync(staging)
-        shutil.rmtree(final, ignore_errors=True)  # left by an abandoned attempt
+        _remove_site(final)  # left by an abandoned attempt
+        if final.exists():  # It holds files of the user's.
+            shutil.copytree(final, staging, symlinks=True, copy_function=shutil.move, dirs_exist_ok=True)
+            shutil.rmtree(final)
         final.parent.mkdir(exist_ok=True)
         staging.rename(final)
         for folder in final.parent, self.own:
@@ -81,7 +86,7 @@ class CheckpointDirectory:
         for path, _, is_emergency in checkpoints_in(self.own):
             obsolete = is_emergency and emergency_saves is not None and path.name not in emergency_saves
             if obsolete or path.name in remove:
-                shutil.rmtree(path, ignore_errors=True)
+                remove_checkpoint(path)
 
     def probe(self, token: str) -> Path:
         """Returns the path of a file by which the ranks test whether they all see this directory."""
@@ -91,7 +96,30 @@ class CheckpointDirectory:
 def checkpoints_in(root: Path) -> list[CheckpointFolder]:
     with files.reading(root):
         paths = sorted(root.iterdir()) if root.is_dir() else []
-        return [folder for path in paths if (folder := CheckpointFolder.parse(path)) and path.is_dir()]
+        named = (folder for path in paths if (folder := CheckpointFolder.parse(path)) and path.is_dir())
+        return [folder for folder in named if any(each.name in _SITES for each in folder.path.iterdir())]
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Deletes a checkpoint's files. Those that others have put there stay, and so does the folder that holds them."""
+    for site in _SITES:
+        _remove_site(folder / site)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _remove_site(folder: Path) -> None:
+    listed: Collection[str] = ()
+    with contextlib.suppress(HorseshoeError):
+        listed = files.read_sealed(folder / files.TRAINER)["files"]
+    ours = [file for file in folder.glob("model/*") if f"model/{file.name}" in listed]
+    ours += [*folder.glob(".*.partial"), *(folder / name for name in shard_files(folder)), folder / files.TRAINER]
+    for file in ours:
+        with contextlib.suppress(OSError):
+            file.unlink()
+    for emptied in folder / "model", folder:
+        with contextlib.suppress(OSError):
+            emptied.rmdir()
 
 
 def shard_files(site_folder: Path) -> list[str]:

@@ -10,7 +10,9 @@ from framework.checkpoints.directory import checkpoints_in
 from framework.checkpoints.files import CorruptCheckpoint, UnreadableCheckpoint
 from framework.errors import UserError
 from framework.runs.folder import RunFolder
+from framework.runs.migration import upgraded
 from framework.runs.monitor import Monitor
+from framework.runs.references import from_environment
 from framework.runs.schemas import revision_key
 from framework.system.terminal import print_warning, short_path
 
@@ -31,7 +33,7 @@ class CheckpointMetadata:
         if file is None:
             raise CorruptCheckpoint(f"{folder} has no {files.TRAINER}")
         metadata = cls(file.parent, files.read_sealed(file))
-        metadata.content["config"].setdefault("peft", {"method": "none"})
+        metadata.content["config"] = upgraded(metadata.content["config"])
         for name, digest in metadata.content["files"].items():
             files.check_digest(file.parent / name, digest)
         return metadata
@@ -48,8 +50,8 @@ class CheckpointMetadata:
     @property
     def model_revision(self) -> str | None:
         """The commit of the model that the run began with, if that came from the Hub."""
-        model = self.content["config"]["model"]
-        return self.content.get("revisions", {}).get(revision_key("models", model["path"], model.get("revision")))
+        model = from_environment(self.content["config"], "model")["model"]
+        return self.content.get("revisions", {}).get(revision_key("models", model["path"], model["revision"]))
 
     @property
     def monitor(self) -> Monitor:
@@ -82,8 +84,8 @@ def checkpoints_at(path: Path) -> list[Path]:
     return found
 
 
-def newest_first(folders: Collection[Path]) -> Iterator[CheckpointMetadata]:
-    """Yields the metadata of these checkpoints, which must be of one run. It skips damaged ones, with a warning."""
+def newest_first(folders: Collection[Path], warns: bool = True) -> Iterator[CheckpointMetadata]:
+    """Yields the metadata of these checkpoints, which must be of one run. It skips damaged ones."""
     with_metadata = {folder for folder in folders if any(folder.glob(f"*/{files.TRAINER}"))}
     if not with_metadata:
         raise UserError("These are only the cloud's shard files. Name the edge's too.")
@@ -100,10 +102,10 @@ def newest_first(folders: Collection[Path]) -> Iterator[CheckpointMetadata]:
     for folder, metadata in found.items():
         if isinstance(metadata, CheckpointMetadata):
             yield metadata
-        elif isinstance(metadata, CorruptCheckpoint):
-            warn_skipped(folder, metadata)
-        else:
+        elif not isinstance(metadata, CorruptCheckpoint):
             raise metadata
+        elif warns:
+            warn_skipped(folder, metadata)
 
 
 def best_of(folders: Collection[Path]) -> tuple[CheckpointMetadata, Monitor]:

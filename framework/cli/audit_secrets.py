@@ -27,6 +27,7 @@ from framework.launch.run import launch
 from framework.model.hf.tokenizer import Tokenizer
 from framework.reports.tables import number, table
 from framework.runs.folder import Identity, RunFolder
+from framework.runs.references import as_config
 from framework.settings import PseudonymSettings, Settings
 from framework.system.terminal import console, print_warning
 
@@ -70,7 +71,10 @@ class SecretAudit:
                 plain, treated = dataset, load(trial)
             except UserError as error:
                 print_warning(f"Only the planted secrets get pseudonyms: {error}")
-                plain, treated = dataset, replace(dataset, pseudonymizer=trial)
+                plain, treated = (
+                    dataset,
+                    replace(dataset, text_format=replace(dataset.text_format, pseudonymizer=trial)),
+                )
         secrets, held_out = (make_secrets(count, names, matches, seed) for seed in (0, 1))
         sides = {
             side: PlantedData.of(data, settings, tokenizer, secrets, held_out, steps, val_samples)
@@ -117,7 +121,7 @@ class SecretAudit:
                     "trainer": config["trainer"] | length | {"checkpoint_dir": None, "cloud_checkpoint_dir": None},
                     "link": config["link"] | _ON_THIS_MACHINE,
                 }
-                summary = launch({**config, **local}, RunFolder(Path(scratch, "run")), Identity("audit"))
+                summary = launch(as_config({**config, **local}), RunFolder(Path(scratch, "run")), Identity("audit"))
             if summary["reason"]:
                 print_warning(summary["reason"], "Stopped")
             losses[side] = summary["final"].get("val/loss")

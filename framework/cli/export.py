@@ -5,16 +5,18 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from framework.checkpoints.files import TRAINER, CorruptCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, best_of, checkpoints_at, newest_first, warn_skipped
+from framework.checkpoints.text_record import for_export
 from framework.components import checked
 from framework.errors import UserError
 from framework.model.hf.folders import is_empty
 from framework.model.hf.source import BaseModel, ModelSource, find_model, fingerprint
 from framework.model.spec.adaptation import Adaptation
 from framework.model.spec.tensor_shard import TensorShard
+from framework.runs.references import from_environment
 from framework.settings import DType, ModelSettings, Peft, Positive
 from framework.system import disk
 from framework.system.terminal import console, printable
@@ -38,6 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--adapter", action="store_true", help="write the adapters alone, for the peft library")
     parser.add_argument("--model", metavar="PATH", help="what the adapters are merged into, if that has moved")
     parser.add_argument("--family", metavar="CLASS", help="the run's model.family, if it had one")
+    parser.add_argument("--data-text", action="store_true", help="include private texts, such as the system prompt")
     parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
     parser.add_argument("--shard-gb", type=float, default=2.0, metavar="X", help="the size of a file; default: 2")
     options = parser.parse_args(arguments)
@@ -61,11 +64,12 @@ def main(arguments: Sequence[str]) -> int:
         raise UserError("This checkpoint has no adapters, so --adapter and --model are not for it.")
     weights = ((name, reader.read(name, shard, only=WEIGHT)[WEIGHT]) for name, shard in _unsharded(source))
     model_files = {file.name: file.read_bytes() for file in metadata.model_folder.iterdir()}
+    model_files |= for_export(metadata.content, options.data_text)
     with disk.writing(options.to, "Name another folder with --to.", UserError):
         if options.adapter:
-            model = metadata.content["config"]["model"]
+            model = _settings(metadata, options.model)["model"]
             path = options.model or metadata.content.get("base_path", model["path"])
-            base = BaseModel(path, None if options.model else metadata.model_revision, model.get("config_overrides"))
+            base = BaseModel(path, None if options.model else metadata.model_revision, model["config_overrides"])
             if metadata.content.get("stored_adapter"):  # It may hold frozen tensors, which the new one needs too.
                 base = (source := _initial_weights(metadata, options.model, options.family).source).base
             export_adapter(options.to, source, model_files, dict(weights), dtype, base)
@@ -103,7 +107,7 @@ def _source(metadata: CheckpointMetadata, family: str | None) -> ModelSource:
     config = metadata.content["config"]
     if "model_type" not in json.loads((metadata.model_folder / "config.json").read_bytes()):
         raise UserError(f"This checkpoint cannot be exported: {NO_FAMILY}.")
-    if config["model"].get("family") and not family:  # No code is run because a checkpoint names it.
+    if config["model"]["family"] and not family:  # No code is run because a checkpoint names it.
         raise UserError(
             f"This run had a model family of its own. If you trust it, add --family {config['model']['family']}"
         )
@@ -114,8 +118,8 @@ def _source(metadata: CheckpointMetadata, family: str | None) -> ModelSource:
 def _initial_weights(metadata: CheckpointMetadata, moved: str | None, family: str | None) -> "InitialWeights":
     from framework.model.hf.weights import InitialWeights
 
-    config = metadata.content["config"]
-    path = moved or config["model"]["path"]
+    config = _settings(metadata, moved)
+    path = config["model"]["path"]
     architecture = None if path else config["model"]["architecture"] | {"layer_spec": None}
     try:
         given = {"path": path, "architecture": architecture, "family": family}
@@ -131,6 +135,14 @@ def _initial_weights(metadata: CheckpointMetadata, moved: str | None, family: st
             f"{path} has other weights than those that the adapters were trained on. Name them with --model."
         )
     return InitialWeights(base, files, config["seed"])
+
+
+def _settings(metadata: CheckpointMetadata, moved: str | None) -> dict[str, Any]:
+    """The run's settings of its model, with the values of any environment variables. It may have `moved`."""
+    config = metadata.content["config"]
+    if moved:
+        config = config | {"model": config["model"] | {"path": moved}}
+    return from_environment(config, "seed", "model", "peft")
 
 
 def _unsharded(source: ModelSource) -> Iterator[tuple[str, TensorShard]]:

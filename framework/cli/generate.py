@@ -16,18 +16,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from framework.checkpoints import text_record
 from framework.cli.answer_file import AnswerFile
 from framework.cli.generate_source import GenerationSource
 from framework.cli.overrides import parser_with_overrides
 from framework.components import checked
 from framework.data.conversations import Conversation
 from framework.data.prompts import read_prompts
-from framework.data.pseudonyms.pseudonymizer import Pseudonymizer
 from framework.data.records import BadRecord, Record, Unrenderable
 from framework.errors import UserError
 from framework.launch.config import compose, read_settings, resolve
 from framework.launch.run import launch
 from framework.runs.folder import Identity, RunFolder
+from framework.runs.references import as_config
 from framework.settings import Count, CountOrZero, DataSettings, Sampling
 from framework.system.terminal import console, printable
 from framework.trainer.callback import Callback
@@ -55,7 +56,7 @@ class Answer(Callback):
         with Path(self.answers).open("w", buffering=1) as pipe:
 
             def keep(number: int, tokens: list[int]) -> bool:
-                text = trainer.tokenizer.decode(tokens, skip_special_tokens=True)
+                text = trainer.dataset.text_format.restore(trainer.tokenizer.decode(tokens, skip_special_tokens=True))
                 print(json.dumps([number, text, "stop" if tokens[-1] in stops else "length"]), file=pipe)
                 if (count := next(done)) % _PROGRESS_EVERY == 0:
                     console().print(f"{count:,} of {len(prompts):,} answers")
@@ -68,6 +69,8 @@ class Answer(Callback):
             prompt = trainer.job.renderer.prompt(Conversation(messages, tools=tools))
         except Unrenderable as error:
             raise UserError(f"{where} is refused by the chat template, which cannot render {error}.") from None
+        except BadRecord as error:
+            raise UserError(f"{where} {error}.") from None
         if len(prompt) >= (longest := trainer.model.max_tokens):
             raise UserError(f"{where} has {len(prompt):,} tokens, and the model takes {longest:,} with the answer.")
         return prompt
@@ -75,17 +78,22 @@ class Answer(Callback):
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    source = GenerationSource.find(options.model, options.best)
-    given = resolve(compose(options.overrides, options.config_dir))
-    data = read_settings(given).data
-    if options.system is None:
-        options.system = data.system or source.system
-    pseudonymizer, prompts = source.pseudonymizer(data.pseudonyms), _prompts(options, data)
-    config = source.config(given, options.overrides)
-    answering, conversations = _answer_callback(options), [_for_the_model(*each, pseudonymizer) for each in prompts]
+    given = compose(options.overrides, options.config_dir)
+    source = GenerationSource.find(options.model, options.best, read_settings(resolve(given)).model.revision)
+    config = source.config(given)
+    if options.system is not None:  # It goes with the prompts, which reach no file.
+        config["data"]["system"] = None
+    source.check_texts(config["data"])
+    data = read_settings(config).data
+    source.check_pseudonyms(data.pseudonyms)
+    answering, prompts = _answer_callback(options), _prompts(options, data)
+    conversations = [
+        {"where": record.where, "messages": each.messages, "tools": each.tools} for record, each in prompts
+    ]
+    of_the_text = {key: config["data"][key] for key in (*text_record.KEYS, "template", "cache_dir")}
+    config["data"] = resolve(compose())["data"] | of_the_text  # The other keys were for the file of prompts.
 
     def line_of(number: int, text: str, finish_reason: str) -> str:
-        text = pseudonymizer.restore(text) if pseudonymizer else text
         if not options.prompts and not options.to:
             return printable(text)
         row = {**prompts[number][0].fields, "generated": text, "finish_reason": finish_reason}
@@ -124,7 +132,7 @@ def _run(config: dict[str, Any], answering: dict[str, Any], prompts: list[Any], 
             paths = {"prompts": f"{descriptors}/{file.fileno()}", "answers": f"{descriptors}/{writing}"}
             callbacks = {"answer": answering | paths}
             with _printing_to_stderr():
-                launch(config | {"callbacks": callbacks}, RunFolder(Path(scratch)), Identity("generate"))
+                launch(as_config(config | {"callbacks": callbacks}), RunFolder(Path(scratch)), Identity("generate"))
         finally:
             os.close(writing)
             receiving.result()
@@ -180,14 +188,6 @@ def _prompts(options: argparse.Namespace, data: DataSettings) -> list[tuple[Reco
     turns = {"system": options.system, "user": options.prompt}
     messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
     return [(Record("The prompt", {"prompt": options.prompt}), Conversation(messages))]
-
-
-def _for_the_model(record: Record, prompt: Any, pseudonymizer: Pseudonymizer | None) -> dict[str, Any]:
-    try:
-        prompt = pseudonymizer.replace_in(prompt, []) if pseudonymizer else prompt
-    except BadRecord as error:
-        raise UserError(f"{record.where} {error}.") from None
-    return {"where": record.where, "messages": prompt.messages, "tools": prompt.tools}
 
 
 @contextlib.contextmanager

@@ -1,22 +1,25 @@
 """Finds what `horseshoe generate` answers from, and configures a run that loads it."""
 
-import copy
+import re
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
+from framework.checkpoints import text_record
 from framework.checkpoints.metadata import CheckpointMetadata, best_of, checkpoints_at, newest_first
-from framework.components import checked
 from framework.data.pseudonyms.files import key_file, load_pseudonymizer
-from framework.data.pseudonyms.pseudonymizer import Pseudonymizer
 from framework.errors import UserError
 from framework.launch.config import compose, resolve
-from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG
+from framework.launch.stored_settings import over_stored
+from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, Repository
 from framework.runs.folder import RunFolder
-from framework.settings import PseudonymSettings
+from framework.settings import PseudonymSettings, flatten
 from framework.system.terminal import print_warning, short_path
+
+_WITHHELD = re.compile("withheld-[0-9a-f]{6}")
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,11 @@ class GenerationSource:
 
     path: str
     checkpoint: CheckpointMetadata | None
-    trained_with: dict[str, Any]
-    """The config of the run that made it, as far as that is known."""
-    template_date: str | None = None
-    """The day that its chat template wrote in that run."""
+    record: dict[str, Any]
+    """The `text_record` of the run that made it. It is empty if that was no run of Horseshoe's."""
 
     @classmethod
-    def find(cls, name: str, best: bool) -> "GenerationSource":
+    def find(cls, name: str, best: bool, revision: str | None) -> "GenerationSource":
         path = Path(name).expanduser()
         if path.is_dir() and not _is_model(path):
             return cls._from_checkpoints(path, best)
@@ -39,12 +40,14 @@ class GenerationSource:
             raise UserError(f"--best chooses among a run's checkpoints, and {name} is no run folder.")
         if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists()):
             raise UserError(f"{name} is no folder. Name a run, a checkpoint, a model or an adapter, or a Hub id.")
-        run = RunFolder(path.resolve().parent)
-        if not (path.is_dir() and run.has_run):
+        run, repository = RunFolder(path.resolve().parent), Repository.locate(name, revision)
+        run_config = run.config() if path.is_dir() and run.has_run else {}
+        repository.fetch([text_record.FILE])
+        if repository.has(text_record.FILE):
+            return cls(name, None, text_record.with_texts(repository.read_json(text_record.FILE), run_config))
+        if not run_config:
             return cls(name, None, {})
-        starts = run.starts()
-        revisions = starts[-1]["revisions"] if starts else {}
-        return cls(name, None, run.config(), revisions.get("template_date"))
+        return cls(name, None, text_record.text_record({"config": run_config, "revisions": run.revisions()}))
 
     @classmethod
     def _from_checkpoints(cls, path: Path, best: bool) -> "GenerationSource":
@@ -59,33 +62,42 @@ class GenerationSource:
         has_cloud = any(any(each.glob("cloud/rank-*.json")) for each in folders if each.name == found.name)
         if found.folder.name == "edge" and not has_cloud:
             raise UserError(_only_the_edge(found, use_export))
-        date = found.content.get("revisions", {}).get("template_date")
-        return cls(str(found.folder.parent if best else path), found, found.content["config"], date)
+        return cls(str(found.folder.parent if best else path), found, text_record.text_record(found.content))
 
-    def config(self, given: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-        """The config of a run with this model and the command line's layout, and with none of the training data."""
-        config, saved = copy.deepcopy(given), self.trained_with
-        config["trainer"] |= {"skip_train": True}
-        if config["link"]["cloud_may_read"]:  # The run gets the prompts with their pseudonyms in place already.
-            config["link"]["cloud_may_read"] = "text"
-        arguments = saved.get("data", {}).get("template_args", {}) | config["data"]["template_args"]
-        of_template = {key: config["data"].get(key) for key in ("template", "cache_dir")}
-        of_template["template_date"] = config["data"].get("template_date") or self.template_date
-        is_given = any(word.startswith("data.parse_special_tokens=") for word in overrides)
-        parses = saved.get("data", {}).get("parse_special_tokens") and not is_given
-        of_template["parse_special_tokens"] = bool(parses or config["data"].get("parse_special_tokens"))
-        config["data"] = resolve(compose())["data"] | of_template | {"template_args": arguments}
+    def config(self, given: DictConfig) -> dict[str, Any]:
+        """The command's config, over the model and the text format of this source. The layout is the command's own."""
+        recorded = {key: value for key, value in self.record.get("data", {}).items() if key in text_record.KEYS}
+        stored = {"data": resolve(compose())["data"] | recorded}
+        if self.checkpoint:
+            stored |= {key: self.checkpoint.content["config"][key] for key in ("seed", "model", "peft")}
+            stored["data"]["template"] = str(self.checkpoint.model_folder / "chat_template.jinja")
+        config = resolve(over_stored(given, stored))
         if self.checkpoint is None:
-            return config | {"model": config["model"] | {"path": self.path, "architecture": None}}
-        model = copy.deepcopy(saved["model"])
-        if any(word.startswith("model.path=") for word in overrides):
-            model |= {key: config["model"].get(key) for key in ("path", "revision")}
-        model["family"] = config["model"].get("family")  # Code runs only if the command line names it.
-        if model["architecture"]:
-            model["architecture"] |= {"layer_spec": (config["model"]["architecture"] or {}).get("layer_spec")}
-        config["trainer"]["resume"] = self.path
-        config["data"]["template"] = str(self.checkpoint.model_folder / "chat_template.jinja")
-        return config | {"model": model, "peft": saved["peft"], "seed": saved["seed"]}
+            config["model"] |= {"path": self.path, "architecture": None}
+        config["trainer"] |= {"skip_train": True, "resume": self.path if self.checkpoint else None}
+        return config
+
+    def check_texts(self, data: dict[str, Any]) -> None:
+        """Refuses to go without a private text that the export withholds, and that is not on this machine."""
+        if missing := [key for key, value in flatten(data, "data.").items() if _WITHHELD.search(str(value))]:
+            keys = " ".join(f"{'+' if '.template_args.' in key else ''}{key}=..." for key in missing)
+            raise UserError(
+                f"{self.path} was trained with settings that are private, and that its export withholds. Add them: "
+                f"{keys} (null goes without one). An export holds them if it is made with --data-text."
+            )
+
+    def check_pseudonyms(self, settings: PseudonymSettings) -> None:
+        """The pseudonyms must have the key of the run, or the model would get stand-ins that it has never seen."""
+        was_used = any(self.record.get("data", {}).get("pseudonyms", {}).values())
+        pseudonymizer, recorded = load_pseudonymizer(settings, create_key=not was_used), self.record.get("pseudonyms")
+        if pseudonymizer is None or not recorded or pseudonymizer.fingerprints == recorded:
+            return
+        if pseudonymizer.fingerprints["key"] != recorded["key"]:
+            raise UserError(
+                f"This model was trained on pseudonyms of another key than {key_file(settings)}. Name that key in "
+                "data.pseudonyms.key_file."
+            )
+        print_warning("The pseudonyms' kinds, names or patterns are not those that the model was trained with.")
 
     def version(self) -> list[Any]:
         """What changes if other weights come to lie at its path."""
@@ -94,30 +106,6 @@ class GenerationSource:
         weights = sorted(Path(self.path).expanduser().glob("*.safetensors"))
         return [(file.name, file.stat().st_mtime) for file in weights]
 
-    @property
-    def system(self) -> str | None:
-        """The system prompt that the run gave the records that had none."""
-        return self.trained_with.get("data", {}).get("system")
-
-    def pseudonymizer(self, given: PseudonymSettings) -> Pseudonymizer | None:
-        """That of the run, which must have its key. The command line may name files that have moved."""
-        saved = self.trained_with.get("data", {}).get("pseudonyms", {})
-        changed = {key: value for key, value in vars(given).items() if value}
-        settings = checked(PseudonymSettings, saved | changed, "data.pseudonyms")
-        was_used = any(saved.get(key) for key in ("kinds", "names", "patterns"))
-        pseudonymizer = load_pseudonymizer(settings, create_key=not was_used)
-        recorded = self.checkpoint.content.get("pseudonyms") if self.checkpoint else None
-        if pseudonymizer and recorded and pseudonymizer.fingerprints != recorded:
-            if pseudonymizer.fingerprints["key"] != recorded["key"]:
-                raise UserError(
-                    f"This checkpoint was trained on pseudonyms of another key than {key_file(settings)}. Name that "
-                    "key in data.pseudonyms.key_file."
-                )
-            print_warning(
-                "The pseudonyms' kinds, names or patterns are not those that the checkpoint was trained with."
-            )
-        return pseudonymizer
-
 
 def _is_model(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
@@ -125,7 +113,8 @@ def _is_model(folder: Path) -> bool:
 
 def _only_the_edge(checkpoint: CheckpointMetadata, use_export: str) -> str:
     edge, run_id = shlex.quote(short_path(checkpoint.folder.parent)), checkpoint.content["run_id"]
-    ways = [use_export + "."] * bool(use_export) + [
+    ways = [
+        *([f"{use_export}."] if use_export else []),
         f"Copy the folder {checkpoint.name}/cloud from the cloud into {edge}. It is under the run's id, {run_id}, in "
         "the cloud's trainer.cloud_checkpoint_dir, or else in checkpoints/ in its run folder.",
         "Train with callbacks.checkpoint.copy_cloud=true, with which the edge keeps a copy.",

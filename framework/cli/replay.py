@@ -21,6 +21,7 @@ from framework.reports.replay import Replay, replay
 from framework.reports.tables import table
 from framework.runs.folder import RunFolder
 from framework.runs.metrics import was_clipped, was_dropped
+from framework.runs.references import from_environment
 from framework.runs.tensor_log import TensorLog
 from framework.settings import Component
 from framework.system.terminal import console, printable, short_path
@@ -40,7 +41,8 @@ def main(arguments: Sequence[str]) -> int:
     if not folder.has_run or not (metrics := [row for row in folder.metrics() if "clip/max_grad_norm" in row]):
         raise UserError(f"{options.run} is no run folder, or its run has taken no step.")
 
-    own, tensor_steps = folder.config()["optimizer"]["clip"], TensorLog(folder.path).read()
+    own = from_environment(folder.config(), "optimizer")["optimizer"]["clip"]
+    tensor_steps = TensorLog(folder.path).read()
     replays = {}
     for label, component in _policies(own, options.overrides, options.config_dir):
         policy = build(clipping.ClipPolicy, component, "optimizer.clip")

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from framework.errors import UserError
 from framework.launch import scheduler
+from framework.launch.command import as_typed
 from framework.runs.folder import RunFolder
 
 _OUTPUTS = Path("outputs")
@@ -23,7 +24,7 @@ def earlier_folder(overrides: Sequence[str], is_sweep: bool) -> Path | None:
         with contextlib.suppress(UserError, OSError):  # A folder that cannot be read is not this job's.
             if any(scheduler.is_requeue_of(start["scheduler_job"]) for run in runs for start in run.starts()):
                 if is_sweep:
-                    earlier = list(OmegaConf.load(folder / "multirun.yaml").hydra.overrides.task)
+                    earlier = as_typed(OmegaConf.load(folder / "multirun.yaml").hydra.overrides.task)
                 else:
                     earlier = runs[0].identity().overrides
                 if earlier == task:

@@ -18,11 +18,13 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from framework.cli.errors import report_error
 from framework.components import build, checked
 from framework.errors import UserError
+from framework.launch.command import as_typed
 from framework.reports.comparison import Comparison
 from framework.reports.outputs import check_output
 from framework.reports.tracking import WandbSettings
 from framework.runs import exit_codes
 from framework.runs.folder import Identity
+from framework.runs.references import from_environment
 from framework.settings import LinkSettings
 from framework.system.terminal import console
 
@@ -47,8 +49,12 @@ class NoteSweep(Callback):
         except UserError:
             refusal = UserError(f"A sweep would overwrite {folder / 'report.html'}. Choose another hydra.sweep.dir.")
             raise SystemExit(report_error(refusal)) from None
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "multirun.yaml").touch(0o600)  # Hydra fills it with the settings, a system prompt included.
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "multirun.yaml").touch(0o600)  # Hydra fills it with the settings, a system prompt included.
+        except OSError as error:
+            refusal = UserError(f"{folder} cannot be written: {error.strerror}. Choose another hydra.sweep.dir.")
+            raise SystemExit(report_error(refusal)) from None
         _SWEEPS.get([]).append(folder)
 
 
@@ -64,7 +70,7 @@ def _swept_launcher(config: DictConfig) -> str | None:
     """Finds a swept option that changes the launcher or the sweeper. Hydra chooses those first, and would ignore it."""
     loader = GlobalHydra.instance().config_loader()
     whole, parse = config.hydra, OverridesParser.create(loader).parse_override
-    given = [*whole.overrides.hydra, *whole.overrides.task]
+    given = [*as_typed(whole.overrides.hydra), *as_typed(whole.overrides.task)]
     fixed = [override for override in given if not parse(override).is_sweep_override()]
     for swept in map(parse, _all_overrides(whole)):
         if swept.is_discrete_sweep() and loader.get_group_options(swept.key_or_group):
@@ -81,7 +87,8 @@ def _swept_launcher(config: DictConfig) -> str | None:
 
 
 def _all_overrides(whole: DictConfig) -> list[str]:
-    return [*whole.overrides.task, *(f"{key}={value}" for key, value in (whole.sweeper.get("params") or {}).items())]
+    params = whole.sweeper.get("params") or {}
+    return [*as_typed(whole.overrides.task), *(f"{key}={value}" for key, value in params.items())]
 
 
 @contextmanager
@@ -94,12 +101,11 @@ def watching_sweeps() -> Iterator[list[Path]]:
         _SWEEPS.reset(token)
 
 
-def job_identity(details: HydraConf) -> Identity:
+def job_identity(details: HydraConf, overrides: list[str]) -> Identity:
     """Names a job by the overrides that its sweep ranges over."""
     folder, parse = Path(details.sweep.dir), OverridesParser.create().parse_override
     whole = OmegaConf.load(folder / "multirun.yaml").hydra
     swept = {override.key_or_group for override in map(parse, _all_overrides(whole)) if override.is_sweep_override()}
-    overrides = list(details.overrides.task)
     name = " ".join(override.lstrip("+") for override in overrides if parse(override).key_or_group in swept)
     return Identity(name or f"job {details.job.num}", folder.resolve().name, overrides)
 
@@ -116,8 +122,11 @@ def finish_sweep(folder: Path) -> int:
 
 
 def _dismiss_clouds(comparison: Comparison) -> None:
-    links = (run.config["link"] for run in comparison.runs if run.config.get("link", {}).get("site") == "edge")
-    for link in {link["address"]: link for link in links}.values():
+    links: list[dict[str, Any]] = []
+    for run in comparison.runs:
+        with suppress(UserError):
+            links += from_environment(run.config, "link").values()
+    for link in {link["address"]: link for link in links if link["site"] == "edge"}.values():
         from framework.launch.shutdown_notices import dismiss_cloud
 
         with suppress(UserError):
@@ -128,7 +137,8 @@ def _tracking(comparison: Comparison, sweep: str) -> WandbSettings | None:
     """Returns the W&B settings for the sweep's summary run, which goes to the jobs' project and group."""
     for run in comparison.runs:
         try:
-            tracking = build(WandbSettings, run.config["callbacks"]["wandb"], "callbacks.wandb")
+            wandb = from_environment(run.config, "callbacks")["callbacks"]["wandb"]
+            tracking = build(WandbSettings, wandb, "callbacks.wandb")
         except (KeyError, UserError):
             continue
         named = replace(tracking, name=f"comparison of {sweep}", group=tracking.group or sweep)

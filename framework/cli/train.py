@@ -24,12 +24,14 @@ from framework.cli.errors import report_error
 from framework.cli.requeue import earlier_folder
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
 from framework.errors import HorseshoeError, Stopped, UserError
-from framework.launch.config import CONF, choices, explain, preferring_options_in, resolve
+from framework.launch.command import CONF, Command, allowing_stored_keys
+from framework.launch.config import choices, explain, preferring_options_in, remember_command, resolve
 from framework.launch.provenance import version_line
 from framework.launch.run import find_launcher_group, launch
 from framework.launch.scheduler import job_id, under_torchrun
 from framework.runs import exit_codes
 from framework.runs.folder import Identity, RunFolder
+from framework.runs.references import with_references
 from framework.system.terminal import console, print_error, print_warning, printable, short_path
 
 _PROGRAM = Path(sys.argv[0]).resolve()
@@ -40,11 +42,12 @@ def main(arguments: Sequence[str]) -> int:
         console().print(version_line())
         return exit_codes.FINISHED
     launchers, arguments = find_launcher_group(), _without_local_rank(arguments)
+    for_hydra = allowing_stored_keys(arguments)
     try:
         if launchers.is_leader:
-            return _run_hydra([*arguments, *_folder_before_requeue(arguments)])
+            return _run_hydra([*for_hydra, *_folder_before_requeue(for_hydra)])
         with tempfile.TemporaryDirectory() as scratch:  # Hydra makes folders, and the leader's are the run's.
-            return _run_hydra([*arguments, f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"])
+            return _run_hydra([*for_hydra, f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"])
     except HorseshoeError as error:
         return report_error(error)
     except Stopped as stopped:
@@ -98,23 +101,26 @@ def _run_hydra(arguments: Sequence[str]) -> int:
 def _run_job(config: DictConfig) -> tuple[int, float | None]:
     details, launchers = HydraConfig.get(), find_launcher_group()
     folder = RunFolder(Path(details.runtime.output_dir))
-    in_sweep, resolved = details.mode == RunMode.MULTIRUN, {}
-    identity = job_identity(details) if in_sweep else Identity(folder.path.name, None, list(details.overrides.task))
+    in_sweep, command, stored = details.mode == RunMode.MULTIRUN, Command.of(details), {}
+    identity = (
+        job_identity(details, command.overrides) if in_sweep else Identity(folder.path.name, None, command.overrides)
+    )
+    remember_command(config, command)
     if in_sweep and launchers.is_leader:
         console().print(printable(f"\nJob {details.job.num}: {identity.name}"), style="bold")
     try:
         with launchers.together():
-            resolved = resolve(config)
-        identity.choices.update(choices(resolved))
-        if launchers.world_size and resolved.get("parallelism", {}).get("elastic"):
-            _check_restartable(resolved, details)
-        summary = launch(resolved, folder, identity)
+            stored = with_references(config, resolve(config))
+        identity.choices.update(choices(stored))
+        if launchers.world_size and stored.get("parallelism", {}).get("elastic"):
+            _check_restartable(resolve(config), details)
+        summary = launch(config, folder, identity)
     except Stopped as stopped:
         stopped.folder, stopped.in_sweep = folder.path, in_sweep
         raise
     except Exception as error:
         if in_sweep and not folder.has_run:
-            with contextlib.suppress(UserError), folder.claimed(identity, resolved):
+            with contextlib.suppress(UserError), folder.claimed(identity, stored):
                 folder.write_summary("failed", str(error), None)
         with contextlib.suppress(OSError):
             folder.path.rmdir()  # Hydra made it, and a run that never started has left it empty.

@@ -27,14 +27,14 @@ _PROBE_TOOLS = [{"type": "function", "function": {"name": "f", "description": "f
 class ChatTemplate:
     """A chat template whose output has aliases in place of its turn markers. See `markers`."""
 
-    def __init__(self, tokenizer: Tokenizer, arguments: Mapping[str, Any], date: datetime.date) -> None:
+    def __init__(self, tokenizer: Tokenizer, arguments: Mapping[str, Any], date: datetime.date | None) -> None:
         self._tokenizer, self._arguments, self.source = tokenizer, dict(arguments), template_source(tokenizer)
         for name in arguments:
             if name in _RESERVED or not re.search(rf"\b{re.escape(name)}\b", self.source):
                 raise UserError(f"data.template_args.{name} is not an argument that the chat template takes.")
-        self._preamble = _FIXED_CLOCK if writes_date(tokenizer) else ""
+        self._preamble = _FIXED_CLOCK if date else ""
         try:
-            if self._preamble:
+            if date:
                 literals = (text[1:-1] for _, kind, text in jinja2.Environment().lex(self.source) if kind == "string")
                 self._arguments["formatted_dates"] = {text: date.strftime(text) for text in literals if "%" in text}
             turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]

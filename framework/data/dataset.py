@@ -1,6 +1,5 @@
 """A run's training, validation and test splits, tokenized once into a cache."""
 
-import datetime
 import functools
 import hashlib
 import json
@@ -16,7 +15,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from framework.data.cache import cached
-from framework.data.chat_template import writes_date
 from framework.data.counts import RecordCounts
 from framework.data.entries import PATH_KEYS
 from framework.data.masks import Renderer
@@ -26,6 +24,7 @@ from framework.data.samples import Pair, TokenizedSamples, write_samples
 from framework.data.sources import File, Source
 from framework.data.splits import SPLIT_NAMES, derive_splits, split_name
 from framework.data.templates import choose_template, knows_chatml
+from framework.data.text_format import TextFormat
 from framework.data.tokenization import SampleBuilder
 from framework.errors import UserError
 from framework.layout.placement import Workload
@@ -48,14 +47,14 @@ class Dataset:
     files_fingerprint: str
     """A hash of the training files' content."""
     template: str
-    template_text: str | dict[str, str]
-    """The template as a tokenizer's `chat_template`, for the export."""
-    template_date: str | None
-    """The date that the template was given, if it asks for one."""
+    text_format: TextFormat
     remarks: Sequence[str]
     """Warnings about which files were chosen."""
-    pseudonymizer: Pseudonymizer | None = None
-    """What has replaced the identifiers in the samples, and can restore them. It holds the key."""
+
+    @property
+    def pseudonymizer(self) -> Pseudonymizer | None:
+        """What has replaced the identifiers in the samples, and can restore them."""
+        return self.text_format.pseudonymizer
 
     @property
     def workload(self) -> Workload:
@@ -141,18 +140,20 @@ def load_dataset(
     """
     pseudonymizer = pseudonymizer or load_pseudonymizer(settings.pseudonyms)
     template = choose_template(tokenizer, settings.template)
-    max_length, date = min(settings.max_length, model_max_length), settings.template_date or datetime.date.today()
-    written_date = date.isoformat() if writes_date(tokenizer) else None
-    key_inputs = [*_cache_key_inputs(settings, tokenizer), max_length, written_date, as_pairs]
+    text_format, max_length = (
+        TextFormat.of(settings, tokenizer, pseudonymizer),
+        min(settings.max_length, model_max_length),
+    )
+    key_inputs = [*_cache_key_inputs(settings, tokenizer), max_length, str(text_format.template_date), as_pairs]
     key_inputs.append(pseudonymizer.fingerprints if pseudonymizer else None)
     advice = f"data.template={'chatml' if knows_chatml(tokenizer) else 'plain'}, a template that can"
     advice += " (and remove data.template_args)" * bool(settings.template_args)
     cache = Path(settings.cache_dir or platformdirs.user_cache_path("horseshoe") / "samples").expanduser()
 
     def fill(split: str, folder: Path) -> None:
-        renderer = Renderer(tokenizer, settings.template_args, max_length, date, settings.parse_special_tokens)
+        renderer = Renderer(tokenizer, text_format, max_length)
         counts = RecordCounts(remarks=renderer.remarks())
-        builder = SampleBuilder(renderer, settings, max_length, len(tokenizer), advice, counts, pseudonymizer, as_pairs)
+        builder = SampleBuilder(renderer, settings, max_length, len(tokenizer), advice, counts, as_pairs)
         try:
             _tokenize(builder, sources[split], SPLIT_NAMES[split], folder)
         except UserError as error:
@@ -175,10 +176,8 @@ def load_dataset(
         {split: list(map(str, each)) for split, each in sources.items()},
         _hash(contents["train"]),
         template,
-        tokenizer.chat_template,
-        written_date,
+        text_format,
         list(dict.fromkeys(file.remark for file in sources["train"] if isinstance(file, File) and file.remark)),
-        pseudonymizer,
     )
 
 

@@ -5,9 +5,8 @@ for as long as each prompt continues the turn before. Where the template rewrite
 """
 
 import contextlib
-import datetime
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +22,7 @@ from framework.data.pseudonyms.pseudonymizer import Replacement
 from framework.data.records import Unrenderable
 from framework.data.samples import Sample
 from framework.data.templates import adds_bos
+from framework.data.text_format import TextFormat
 from framework.data.turns import Turn, TurnFinder
 from framework.model.hf.tokenizer import Tokenizer
 
@@ -54,19 +54,13 @@ class Rendered:
 class Renderer:
     """Turns examples into samples. Of a conversation it does little more than what fits into `max_length` tokens."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template_args: Mapping[str, Any],
-        max_length: int = sys.maxsize,
-        date: datetime.date | None = None,
-        parse_special_tokens: bool = False,
-    ) -> None:
-        self._template = ChatTemplate(tokenizer, template_args, date or datetime.date.today())
+    def __init__(self, tokenizer: Tokenizer, text_format: TextFormat, max_length: int = sys.maxsize) -> None:
+        tokenizer.chat_template, self.text_format = text_format.template, text_format
+        self._template = ChatTemplate(tokenizer, text_format.template_args, text_format.template_date)
         self._markers, self._max_length = self._template.markers, max_length
         self._turns, self._omissions = TurnFinder(self._template), OmissionCheck(self._template)
-        self._parse_special_tokens = parse_special_tokens
-        stop = self._turns.stop_token if parse_special_tokens else None
+        self._parse_special_tokens = text_format.parse_special_tokens
+        stop = self._turns.stop_token if self._parse_special_tokens else None
         self._typed_stop = "" if stop is None else tokenizer.convert_ids_to_tokens(stop)
         self._text_start = [tokenizer.bos_token_id] * adds_bos(tokenizer)
         self._text_end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -86,6 +80,9 @@ class Renderer:
 
     def render(self, example: Conversation | str) -> Rendered:
         typed: set[str] | None = None if self._parse_special_tokens else set()
+        found: list[Replacement] = []
+        if self.text_format.pseudonymizer:
+            example = self.text_format.pseudonymizer.replace_in(example, found)
         if isinstance(example, str):
             rendered = Rendered([Passage(self._markers.unescape(self._markers.escape(example, typed)), None)])
         else:
@@ -96,10 +93,15 @@ class Renderer:
                 f"a special token such as {min(typed)} typed into the text, and read as letters. "
                 "data.parse_special_tokens=true makes it the token"
             )
+        rendered.replacements = found
         return rendered
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """The tokens after which the model is to answer, as it would have had them in training."""
+        if self.text_format.system:
+            conversation.set_default_system(self.text_format.system)
+        if self.text_format.pseudonymizer:
+            conversation = self.text_format.pseudonymizer.replace_in(conversation, [])
         typed: set[str] | None = None if self._parse_special_tokens else set()
         tools, failures = self._markers.escape(conversation.tools, typed), []
         for messages, signs_of_misspelling in self._spellings(conversation, typed):

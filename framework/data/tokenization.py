@@ -16,7 +16,6 @@ from framework.data.masks import Rendered, Renderer
 from framework.data.pairs import NO_PAIRS, both_sides, side_by_side, to_pair
 from framework.data.pretokenized import to_sample
 from framework.data.pseudonyms.counts import ReplacementCounts
-from framework.data.pseudonyms.pseudonymizer import Pseudonymizer, Replacement
 from framework.data.records import BadRecord, Dropped, Record, Unrenderable, UnsupportedContent
 from framework.data.samples import Sample, SampleGroup
 from framework.data.sources import Source
@@ -43,12 +42,12 @@ class SampleBuilder:
     vocab_size: int
     template_advice: str
     counts: RecordCounts = field(default_factory=RecordCounts)
-    pseudonymizer: Pseudonymizer | None = None
     as_pairs: bool = False
     """Whether a preference record becomes a `Pair`, and not just its chosen sample."""
 
     def __post_init__(self) -> None:
-        self._replaced = ReplacementCounts(self.pseudonymizer.kinds if self.pseudonymizer else ())
+        self._pseudonymizer = self.renderer.text_format.pseudonymizer
+        self._replaced = ReplacementCounts(self._pseudonymizer.kinds if self._pseudonymizer else ())
 
     def samples(self, sources: Sequence[Source], on_progress: Callable[[int], None]) -> Iterator[SampleGroup]:
         """Yields each entry's samples, and reads no further than its `max_samples` needs."""
@@ -124,16 +123,10 @@ class SampleBuilder:
     def _render(self, values: Mapping[str, Any], system: str | None) -> Rendered | Sample:
         try:
             if "input_ids" in values:
-                if self.pseudonymizer:
+                if self._pseudonymizer:
                     raise BadRecord("is tokenized already, so data.pseudonyms cannot treat it. Give the data as text")
                 return to_sample(values, self.vocab_size)
-            example = to_example(values, system)
-            found: list[Replacement] = []
-            rendered = self.renderer.render(
-                self.pseudonymizer.replace_in(example, found) if self.pseudonymizer else example
-            )
-            rendered.replacements = found
-            return rendered
+            return self.renderer.render(to_example(values, system))
         except Unrenderable as part:
             if self.settings.unrenderable == "drop":
                 raise Dropped(f"the template cannot render {part}") from None

@@ -13,17 +13,15 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from framework.components import checked, unknown_key
 from framework.errors import UserError
-from framework.runs.older_configs import with_later_keys
-from framework.settings import OptimizerSettings, ParallelismSettings, Settings
+from framework.launch.command import CONF, Command, allowing_stored_keys
+from framework.runs.references import resolved
+from framework.settings import OptimizerSettings, ParallelismSettings, Settings, flatten
 
-_PACKAGE = Path(__file__).parent.parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-"""A wheel has the configs inside the package, and a checkout has them beside it."""
 _CONFIG_DIR: ContextVar[str | Path | None] = ContextVar("config_dir", default=None)
 
 
@@ -61,9 +59,23 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
     search = [] if config_dir is None else [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"]
     try:
         with preferring_options_in(config_dir), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            return hydra.compose("config", [*search, *overrides])
+            config = hydra.compose("config", [*search, *allowing_stored_keys(overrides)], return_hydra_config=True)
     except (HydraException, OmegaConfBaseException) as error:
         raise explain(error) from None
+    remember_command(config, Command.of(config.hydra))
+    with open_dict(config):
+        del config["hydra"]
+    return config
+
+
+def remember_command(config: DictConfig, command: Command) -> None:
+    """Keeps the command in the config's cache, which its copies share and its settings do not show."""
+    OmegaConf.get_cache(config)["horseshoe"]["command"] = command
+
+
+def command_of(config: DictConfig) -> Command | None:
+    """What a config was composed from. One that was built in another way has nothing, and sets all its keys itself."""
+    return OmegaConf.get_cache(config)["horseshoe"].get("command")
 
 
 def explain(error: BaseException) -> UserError:
@@ -71,8 +83,7 @@ def explain(error: BaseException) -> UserError:
     cause = error.__cause__
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and (key := cause.full_key):
         parent = getattr(cause, "parent_node", None)
-        hint = " To add a template argument, put + before it." * key.startswith("data.template_args")
-        hint += " Choose optimizer/clip=tensorwise to set it." * (key == "optimizer.clip.relative_threshold")
+        hint = " To add a template argument, put + before it." if key.startswith("data.template_args") else ""
         return UserError(unknown_key(key, map(str, parent) if isinstance(parent, DictConfig) else ()) + hint)
     if isinstance(error, OverrideParseException):
         return UserError(
@@ -87,15 +98,12 @@ def explain(error: BaseException) -> UserError:
 
 def resolve(config: DictConfig) -> dict[str, Any]:
     """Converts the config to plain containers, with its interpolations resolved and any pseudonyms turned on."""
-    try:
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    if resolved.get("link", {}).get("cloud_may_read") == "pseudonyms":
-        pseudonyms = resolved.get("data", {}).get("pseudonyms")
+    values = resolved(config)
+    if values.get("link", {}).get("cloud_may_read") == "pseudonyms":
+        pseudonyms = values.get("data", {}).get("pseudonyms")
         if isinstance(pseudonyms, dict) and not any(map(pseudonyms.get, ("kinds", "names", "patterns"))):
             pseudonyms["kinds"] = "all"
-    return resolved
+    return values
 
 
 def read_settings(config: dict[str, Any]) -> Settings:
@@ -133,7 +141,7 @@ def read_settings(config: dict[str, Any]) -> Settings:
 
 def choices(config: dict[str, Any]) -> dict[str, str]:
     """Returns, for each config group, the shipped option with the component's `_target_`, or else its class name."""
-    flat, named = with_later_keys(config), {}
+    flat, named = flatten(config), {}
     for group in "objective", "parallelism", "optimizer", "optimizer/clip", "optimizer/lr_schedule", "link/codec":
         prefix = f"{group.replace('/', '.')}."
         own = {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}

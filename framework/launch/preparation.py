@@ -8,6 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from framework.checkpoints.directory import CheckpointDirectory
 from framework.checkpoints.resume import Resume
 from framework.data.dataset import Dataset, load_dataset
@@ -20,8 +22,7 @@ from framework.launch.checks import (
     checked_objective,
     checked_weight_files,
 )
-from framework.launch.config import choices, read_settings
-from framework.launch.default_policy import with_default_policy
+from framework.launch.config import choices, read_settings, resolve
 from framework.launch.device_assignment import assign_devices, find_machines
 from framework.launch.elastic import fit_world
 from framework.launch.fork_server import start_fork_server
@@ -36,15 +37,14 @@ from framework.model.hf.source import ModelSource, WeightFiles, fingerprint
 from framework.model.hf.tokenizer import load_tokenizer
 from framework.protocol.job import RankJob
 from framework.runs.folder import Identity, RunFolder
-from framework.runs.schemas import Start
+from framework.runs.references import digests, with_references
+from framework.runs.schemas import TEMPLATE_DATE, Start
 from framework.schedules import Topology
 from framework.settings import DataSettings, ParallelismSettings, Settings
 from framework.trainer.job import Job
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
 """For a separately started cloud, which has no data. The split of its layers does not depend on the workload."""
-_TEMPLATE_DATE = "template_date"
-"""Kept among a run's revisions: like a commit, it is resolved at the first start and stays the same on a resume."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Preparation:
     """The inputs of a run that stay the same when its ranks are restarted."""
 
     config: dict[str, Any]
+    stored_config: dict[str, Any]
     settings: Settings
     folder: RunFolder
     identity: Identity
@@ -103,16 +104,17 @@ class Preparation:
         )
         if self.dataset is None or self.resume is None:
             return ranks, None
-        run = self.folder, self.identity, self.start
-        return ranks, Job(settings, self.config, *run, self.dataset, self.resume, ranks, self.model_files)
+        run = self.config, self.stored_config, self.folder, self.identity, self.start
+        return ranks, Job(settings, *run, self.dataset, self.resume, ranks, self.model_files)
 
     def write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
         return self.folder.write_summary(status, reason, self.dataset.summary() if self.dataset else None)
 
 
-def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launchers: LauncherGroup) -> Preparation:
+def prepare(composed: DictConfig, folder: RunFolder, identity: Identity, launchers: LauncherGroup) -> Preparation:
     """Validates a run and loads its data, with the quickest checks first. The fork server starts up meanwhile."""
     with launchers.together():
+        config = resolve(composed)
         settings, in_place, resume = read_settings(config), launchers.is_leader and folder.has_run, None
         site, pinned = settings.link.site, {}
         if site == "cloud":  # It has no use for these, and keeps no record of them.
@@ -120,8 +122,6 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
             settings = replace(settings, callbacks={})
         if launchers.is_leader:
             identity, resume = find_resume_point(settings, folder, identity)
-            config = with_default_policy(config, folder, resume)
-            settings = replace(settings, optimizer=replace(settings.optimizer, clip=config["optimizer"]["clip"]))
             identity = replace(identity, choices=choices(config))
             pinned = {} if site == "cloud" else _unrecorded_date(folder, resume) | earlier_revisions(folder, resume)
     pinned = launchers.all_gather(pinned)[0]
@@ -150,11 +150,12 @@ def prepare(config: dict[str, Any], folder: RunFolder, identity: Identity, launc
         launchers.check_equal(shared | {"the fingerprint of the model's weights": weights_id})
 
     samples = {name: split.fingerprint() for name, split in dataset.splits.items()} if dataset else {}
-    date = {_TEMPLATE_DATE: dataset.template_date} if dataset and dataset.template_date else {}
-    start = describe_start(checked.revisions | date, {"model": weights_id, **samples})
-    return Preparation(
-        config, settings, folder, identity, start, in_place, model, files, topology, dataset, model_files, resume
-    )
+    revisions, stored = dict(checked.revisions), with_references(composed, config)
+    if dataset and dataset.text_format.template_date:
+        revisions[TEMPLATE_DATE] = dataset.text_format.template_date.isoformat()
+    start = describe_start(revisions, {"model": weights_id, **samples}, digests(stored, config))
+    run = config, stored, settings, folder, identity, start, in_place
+    return Preparation(*run, model, files, topology, dataset, model_files, resume)
 
 
 def _unrecorded_date(folder: RunFolder, resume: Resume) -> dict[str, str]:
@@ -162,7 +163,7 @@ def _unrecorded_date(folder: RunFolder, resume: Resume) -> dict[str, str]:
     earlier = folder if folder.has_run else resume.origin
     if earlier is None or earlier.starts() or not (file := earlier.path / "run.json").exists():
         return {}
-    return {_TEMPLATE_DATE: datetime.date.fromtimestamp(file.stat().st_mtime).isoformat()}
+    return {TEMPLATE_DATE: datetime.date.fromtimestamp(file.stat().st_mtime).isoformat()}
 
 
 def _read_data(
@@ -172,11 +173,11 @@ def _read_data(
     from framework.launch.vocabulary_checks import check_vocabulary
     from framework.model.hf.export import describe
 
-    if settings.template_date is None and _TEMPLATE_DATE in pinned:
-        settings = replace(settings, template_date=datetime.date.fromisoformat(pinned[_TEMPLATE_DATE]))
+    if settings.template_date is None and TEMPLATE_DATE in pinned:
+        settings = replace(settings, template_date=datetime.date.fromisoformat(pinned[TEMPLATE_DATE]))
     tokenizer = load_tokenizer(checked.model)
     longest = checked.model.architecture.max_sequence_length
     dataset = load_dataset(settings, checked.data, tokenizer, longest, as_pairs=as_pairs)
     check_vocabulary(dataset, tokenizer, checked.model, files)
-    end_of_turn = Renderer(tokenizer, settings.template_args).end_of_turn()
+    end_of_turn = Renderer(tokenizer, dataset.text_format).end_of_turn()
     return dataset, describe(checked.model, tokenizer, end_of_turn, *dataset.stop_tokens)

@@ -13,7 +13,7 @@ from framework.system.versions import versions
 _CHECKOUT = Path(__file__).parents[2]
 
 
-def describe_start(revisions: Mapping[str, str], inputs: Mapping[str, str]) -> Start:
+def describe_start(revisions: Mapping[str, str], inputs: Mapping[str, str], environment: Mapping[str, str]) -> Start:
     commits = {"horseshoe": own_commit(), "working_folder": git_commit(Path.cwd())}
     return Start(
         versions=versions(),
@@ -21,6 +21,7 @@ def describe_start(revisions: Mapping[str, str], inputs: Mapping[str, str]) -> S
         revisions=dict(revisions),
         inputs=dict(inputs),
         scheduler_job=scheduler.job_id(),
+        environment=dict(environment),
     )
 
 
@@ -47,6 +48,4 @@ def git_commit(folder: Path) -> str | None:
 
 def earlier_revisions(folder: RunFolder, resume: Resume) -> dict[str, str]:
     """The Hub revisions of the run's last start, or else those of the checkpoint from which it resumes."""
-    if starts := folder.starts():
-        return starts[-1]["revisions"]
-    return resume.newest_metadata().get("revisions", {})
+    return folder.revisions() if folder.starts() else resume.newest_metadata().get("revisions", {})

@@ -19,7 +19,7 @@ from framework.link.client import LinkClient
 from framework.link.server import LinkServer
 from framework.link.wire import Wire
 
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class LocalRendezvous:
     timeout_s: float
 
     def store(self, site: str) -> dist.Store:
-        _bind_gloo(_LOOPBACK)
+        _bind_gloo(LOOPBACK)
         store = dist.FileStore(str(self.folder / site), -1)
         store.set_timeout(timedelta(seconds=self.timeout_s))
         return store
 
     def connect(self, wire: Wire, site: str, streams: int) -> None:
         """Connects the link on loopback. A secret keeps other local processes from posing as the edge."""
-        _connect_link(self.store("link"), wire, site, _LOOPBACK, streams, cipher=None)
+        _connect_link(self.store("link"), wire, site, LOOPBACK, streams, cipher=None)
 
 
 @dataclass(frozen=True)

@@ -12,24 +12,21 @@ from framework.errors import UserError
 from framework.launch import scheduler
 from framework.runs.exports import export_fault
 from framework.runs.folder import DamagedFile, Identity, RunFolder
-from framework.settings import Settings, flatten
+from framework.settings import Settings
 from framework.system.terminal import print_warning, short_path
 from framework.trainer.job import Job
 
 
-def resuming_if_requeued(config: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
-    """Sets `trainer.resume=auto` if the scheduler has requeued the job that was started in this folder."""
-    is_requeue = any(scheduler.is_requeue_of(start["scheduler_job"]) for start in folder.starts())
-    if is_requeue and config["trainer"]["resume"] is None:
-        return config | {"trainer": config["trainer"] | {"resume": "auto"}}
-    return config
+def is_requeued(folder: RunFolder) -> bool:
+    """Whether the scheduler has requeued the job that was started in this folder, which then resumes."""
+    return any(scheduler.is_requeue_of(start["scheduler_job"]) for start in folder.starts())
 
 
 def find_resume_point(all_settings: Settings, folder: RunFolder, identity: Identity) -> tuple[Identity, Resume]:
     """Returns the run's identity and where it resumes from. A folder that holds a run accepts only that run."""
     settings = all_settings.trainer
     if all_settings.link.site == "cloud":  # The edge decides what resumes, so a cloud may always have its folder back.
-        if folder.has_run and flatten(folder.config()).get("link.site") != "cloud":
+        if folder.has_run and "data" in folder.config():
             raise folder.taken()
         return identity, Resume({"cloud": cloud_directory(settings, folder)})
     asked = resume_path(settings)
@@ -61,7 +58,7 @@ def find_resume_point(all_settings: Settings, folder: RunFolder, identity: Ident
 def finished_summary(job: Job) -> dict[str, Any] | None:
     """Returns the summary of a run that has finished with these settings and inputs, and still has its exports."""
     folder, summary = job.folder, job.folder.summary()
-    if not summary or summary["status"] != "finished" or not folder.has_config(job.config):
+    if not summary or summary["status"] != "finished" or not folder.has_config(job.stored_config, job.start):
         return None
     finished = f"{short_path(folder.path)} had finished"
     if changed := [name for name, before in _earlier_inputs(job).items() if job.start["inputs"].get(name) != before]:
@@ -114,7 +111,7 @@ def check_resume(job: Job, in_place: bool) -> None:
     elif job.resume.required or (in_place and job.folder.checkpoints()):
         reasons = "".join(f"\n  {fault}" for fault in faults)
         raise UserError(f"trainer.resume={job.settings.trainer.resume} has no complete checkpoint.{reasons}")
-    elif in_place and job.folder.furthest_step() > 0 and not job.folder.has_config(job.config):
+    elif in_place and job.folder.furthest_step() > 0 and not job.folder.has_config(job.stored_config, job.start):
         raise UserError(
             f"{job.folder.path} holds a run with other settings, and no checkpoint to resume from. Choose another "
             "hydra.run.dir."

@@ -1,20 +1,22 @@
 """Launches one run, from its config to its summary. `framework.train` is defined here."""
 
 import contextlib
+import copy
 import functools
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from framework.errors import RunFailed, Stopped, UserError
-from framework.launch.config import choices, resolve
+from framework.launch.config import resolve
 from framework.launch.launcher_group import LauncherGroup
 from framework.launch.preparation import prepare
 from framework.launch.restart_loop import RestartLoop
-from framework.launch.resume_checks import check_resume, finished_summary, resuming_if_requeued
+from framework.launch.resume_checks import check_resume, finished_summary, is_requeued
 from framework.launch.scheduler import under_torchrun
-from framework.reports.data_text import config_without_text
+from framework.launch.stored_settings import find_stored_config, over_stored
+from framework.runs.data_text import config_without_text
 from framework.runs.folder import Identity, RunFolder
 from framework.settings import flatten
 from framework.system.terminal import console, printable, short_path
@@ -27,17 +29,14 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     `KeyboardInterrupt` once a signal or an outage of the link has stopped the run. The ranks import the calling
     script, so it must do its work under `if __name__ == "__main__":`.
     """
-    path, resolved = Path(folder).resolve(), resolve(config)
-    return launch(resolved, RunFolder(path), Identity(path.name, choices=choices(resolved)))
+    path = Path(folder).resolve()
+    return launch(config, RunFolder(path), Identity(path.name))
 
 
-def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dict[str, Any]:
-    """Prepares a resolved config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts."""
+def launch(config: DictConfig, folder: RunFolder, identity: Identity) -> dict[str, Any]:
+    """Prepares a config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts."""
     launchers = find_launcher_group()
-    launchers.check_equal(flatten(config))
-    with launchers.together():
-        config = resuming_if_requeued(config, folder) if launchers.is_leader else config
-    preparation = prepare(config, folder, identity, launchers)
+    preparation = prepare(_with_stored_settings(config, folder, launchers), folder, identity, launchers)
     ranks, job = preparation.jobs(preparation.settings.parallelism, launchers)
     with launchers.together():
         done = finished_summary(job) if job and preparation.in_place else None
@@ -51,10 +50,9 @@ def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dic
             if job:
                 check_resume(job, preparation.in_place)
             if launchers.is_leader:
-                private = config_without_text(preparation.config) != preparation.config
-                claim = folder.claimed(
-                    preparation.identity, preparation.config, preparation.start, preparation.in_place, private
-                )
+                stored = preparation.stored_config
+                private = config_without_text(stored) != stored
+                claim = folder.claimed(preparation.identity, stored, preparation.start, preparation.in_place, private)
                 claims.enter_context(claim)
         try:
             return restart_loop.run()
@@ -64,6 +62,23 @@ def launch(config: dict[str, Any], folder: RunFolder, identity: Identity) -> dic
             if launchers.is_leader:  # The leader may have died, or have seen only a symptom.
                 preparation.write_summary("failed", str(error) or "Interrupted.")
             raise
+
+
+def _with_stored_settings(config: DictConfig, folder: RunFolder, launchers: LauncherGroup) -> DictConfig:
+    """The leader reads the run that is resumed, if any, and every launcher applies its command to that."""
+    with launchers.together():
+        resume, stored = OmegaConf.select(config, "trainer.resume", throw_on_resolution_failure=False), None
+        if launchers.is_leader:
+            resume = resume or ("auto" if is_requeued(folder) else None)
+            stored = find_stored_config(resume, folder)
+    resume, stored = launchers.all_gather([resume, stored])[0]
+    with launchers.together():
+        config = over_stored(config, stored) if stored else copy.deepcopy(config)
+        if resume == "auto":
+            config.trainer.resume = resume
+        values = resolve(config)
+    launchers.check_equal(flatten(values))
+    return config
 
 
 def find_launcher_group() -> LauncherGroup:

@@ -17,7 +17,7 @@ from cryptography.fernet import Fernet
 
 from framework.errors import RunFailed, UserError
 from framework.launch.launcher_group import LauncherGroup, StoreLost
-from framework.launch.rendezvous import StoreRendezvous, own_address
+from framework.launch.rendezvous import LOOPBACK, StoreRendezvous, own_address
 from framework.launch.store_keys import KeyPair
 
 _POLL_S, _HEARTBEAT_S, _SILENCE_S = 0.02, 0.25, 60.0
@@ -79,6 +79,8 @@ class TorchrunLauncherGroup(LauncherGroup):
         # On the store's own machine, its name often points to a loopback address, which no other can reach.
         others = [address for address in self.all_gather(own_address(host)) if not ip_address(address).is_loopback]
         address = own_address(others[0] if others and ip_address(own_address(host)).is_loopback else host)
+        if os.environ.get("LOCAL_WORLD_SIZE") == str(self.world_size):  # All are on this machine.
+            address = LOOPBACK
         yield StoreRendezvous(host, port, f"{self._prefix}/ranks/{self._attempt}", address, timeout_s, self._key)
 
     def silent_neighbor(self, limit_s: float) -> int | None:

@@ -28,7 +28,7 @@ _HOPELESS = {
     ),
     "CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE": "has no certificate that goes with link.certs",
     "WRONG_VERSION_NUMBER": "does not speak TLS. Give it link.certs too",
-    "response code 407": "cannot be reached: the proxy at {proxy} wants other credentials than those in https_proxy",
+    "response code 407": "cannot be reached: the proxy at {proxy} wants other credentials than those in its URL",
     "response code 403": "cannot be reached: the proxy at {proxy} forbids it. Many allow port 443 only",
 }
 """gRPC gives every failed connection the status UNAVAILABLE, and the reason only within its details."""

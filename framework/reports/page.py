@@ -6,8 +6,8 @@ import jinja2
 
 from framework.reports.charts import clipping_chart, loss_chart
 from framework.reports.comparison import Comparison
-from framework.reports.data_text import MARK
 from framework.reports.tables import number
+from framework.runs.data_text import MARK
 from framework.runs.folder import RunFolder
 
 

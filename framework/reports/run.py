@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from framework.reports.data_text import config_without_text, name_without_text
 from framework.reports.intervals import Estimate
+from framework.runs.data_text import config_without_text, name_without_text
 from framework.runs.folder import Identity, RunFolder
 from framework.runs.metrics import figures
 from framework.settings import flatten
@@ -41,7 +41,7 @@ class Run:
 
     @property
     def choices(self) -> dict[str, str]:
-        return {"objective": "sft"} | self.identity.choices  # Earlier runs had no other.
+        return self.identity.choices
 
     def without_text(self) -> "Run":
         """The run without the text of its data, which its settings, its name and an error message may hold."""

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import psutil
 
-from framework.reports.data_text import MARK
+from framework.runs.data_text import MARK
 from framework.settings import Text
 from framework.system.terminal import print_warning, short_path
 
@@ -21,14 +21,13 @@ _TIMEOUT_S = 30.0
 _USUAL_START_S = 10.0
 """The caller waits this long for the start, so that a later callback may use `wandb.run`."""
 _SLACK_S = 10.0
-_DEFAULT_PROJECT = "horseshoe"
 
 
 @dataclass
 class WandbSettings:
     """The settings of W&B, as in conf/callbacks/wandb.yaml."""
 
-    project: Text
+    project: Text | None
     entity: Text | None
     group: Text | None
     name: Text | None
@@ -38,7 +37,7 @@ class WandbSettings:
     samples: bool
 
     def __post_init__(self) -> None:
-        if set(self.project) & set("/\\#?%:") or not 0 < len(self.project) <= 128:
+        if self.project is not None and (set(self.project) & set("/\\#?%:") or not 0 < len(self.project) <= 128):
             raise ValueError(
                 f"project={self.project} must be 1 to 128 characters, none of / \\ # ? % :. A team goes in entity."
             )
@@ -75,8 +74,7 @@ class Tracker:
     ) -> None:
         import_wandb()  # Threads that import at once can deadlock.
         os.environ["WANDB_SILENT"] = "true"
-        if tracking.project == _DEFAULT_PROJECT and (project := os.environ.get("WANDB_PROJECT")):
-            tracking = replace(tracking, project=project)
+        tracking = replace(tracking, project=tracking.project or os.environ.get("WANDB_PROJECT") or "horseshoe")
         with contextlib.suppress(OSError):
             (folder / "wandb").mkdir(mode=0o700)  # It may come to hold samples.
         self._timeouts: dict[str, Any] = {

@@ -16,7 +16,8 @@ import yaml
 from framework.errors import StorageError, UserError
 from framework.runs import schemas
 from framework.runs.metrics import figures
-from framework.runs.older_configs import same_settings
+from framework.runs.migration import upgraded, upgraded_choices
+from framework.runs.references import comparable
 from framework.system import backlog, disk
 from framework.system.terminal import print_warning_once, short_path
 
@@ -106,7 +107,7 @@ class RunFolder:
     def _write_start(
         self, identity: Identity, config: Mapping[str, Any], start: schemas.Start | None, private: bool
     ) -> None:
-        if self.has_run and (earlier := self._read(_CONFIG)) and not self.has_config(config):
+        if self.has_run and (earlier := self._read(_CONFIG)) and not self.has_config(config, start):
             superseded = (self._read("config.superseded.yaml") or b"") + b"---\n" + earlier
             disk.write(self.path / "config.superseded.yaml", superseded, private=True)
         settings = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
@@ -152,6 +153,7 @@ class RunFolder:
         if (version := self._load(_RUN, schemas.Versioned)["format"]) > FORMAT:
             raise UserError(f"{self.path} is of format {version}, from a newer Horseshoe than this one.")
         fields = self._load(_RUN, schemas.Run)
+        fields["choices"] = upgraded_choices(fields["choices"])
         return Identity(*(fields[key] for key in ("name", "sweep", "overrides", "choices", "id", "resumes")))
 
     def starts(self) -> list[schemas.Start]:
@@ -160,13 +162,20 @@ class RunFolder:
             return self._load(_RUN, schemas.Run).get("starts", [])
         return []
 
-    def config(self) -> dict[str, Any]:
-        return self._load(_CONFIG, dict[str, Any], yaml.safe_load)
+    def revisions(self) -> dict[str, str]:
+        """Those of the last start."""
+        return starts[-1]["revisions"] if (starts := self.starts()) else {}
 
-    def has_config(self, config: Mapping[str, Any]) -> bool:
-        """Whether `config` is the stored config, apart from `trainer.resume`."""
+    def config(self) -> dict[str, Any]:
+        """The settings of the last start, with today's keys, and with references for what the environment gave."""
+        return upgraded(self._load(_CONFIG, dict[str, Any], yaml.safe_load))
+
+    def has_config(self, config: Mapping[str, Any], start: schemas.Start | None) -> bool:
+        """Whether a `start` with this config has the settings of the last one."""
+        digests = [each.get("environment", {}) if each else {} for each in ([None, *self.starts()][-1], start)]
         with suppress(DamagedFile):
-            return same_settings({"trainer": {}} | self.config(), config)
+            stored, given = comparable(self.config(), digests[0], config, digests[1])
+            return stored == given
         return False
 
     def write_ranks(self, ranks: Sequence[Mapping[str, Any]]) -> None:

@@ -21,6 +21,12 @@ class Start(TypedDict):
     inputs: dict[str, str]
     """The fingerprints of the model's weights and of each split's samples."""
     scheduler_job: str | None
+    environment: NotRequired[dict[str, str]]
+    """A short hash of each setting that the environment gave, by its key."""
+
+
+TEMPLATE_DATE = "template_date"
+"""Kept among a run's revisions: like a commit, it is resolved at the first start and stays the same on a resume."""
 
 
 def revision_key(kind: Literal["models", "datasets"], name: str | None, revision: str | None) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import secrets
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, Literal
 
 from framework.checkpoints import files
 from framework.checkpoints.changes import same_optimizer, same_optimizer_options, same_validation
+from framework.checkpoints.directory import remove_checkpoint
 from framework.checkpoints.files import CorruptCheckpoint, UnreadableCheckpoint
 from framework.checkpoints.metadata import MODEL, CheckpointMetadata
 from framework.errors import HorseshoeError, StorageError, UserError
@@ -74,8 +74,8 @@ class CheckpointManager:
         self._origin = [chosen.name] if chosen and files.is_emergency(chosen.name) else []
         # Only a run that does not train may have another optimizer, which could make nothing of the old one's state.
         optimizer_state: Literal["load", "adapt", "drop"] = "drop"
-        if chosen and same_optimizer(saved := chosen.content["config"], self._job.config):
-            optimizer_state = "load" if same_optimizer_options(saved, self._job.config) else "adapt"
+        if chosen and same_optimizer(saved := chosen.content["config"], self._job.stored_config):
+            optimizer_state = "load" if same_optimizer_options(saved, self._job.stored_config) else "adapt"
         self._loaded = commands.LoadWeights(chosen.step if chosen else 0, not chosen, optimizer_state)
         self._client.ask(self._loaded)
         self._read_saved_steps()
@@ -126,7 +126,7 @@ class CheckpointManager:
                 self._directory.site_folder(name, self._site) / files.TRAINER, self._metadata(state, {}), private=True
             )
         if len(self._emergency_saves) > 2:
-            shutil.rmtree(self._directory.own / self._emergency_saves.pop(0), ignore_errors=True)
+            remove_checkpoint(self._directory.own / self._emergency_saves.pop(0))
 
     def finish(self) -> None:
         """Waits for the last save, and raises if one that was not in the background has failed."""

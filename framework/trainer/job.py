@@ -1,6 +1,5 @@
 """The leader's job: all the settings, the data and the run folder."""
 
-import datetime
 import json
 import math
 from dataclasses import asdict, dataclass
@@ -29,6 +28,8 @@ class Job:
     settings: Settings
     config: dict[str, Any]
     """The settings as the user sees them: Hydra's config, resolved."""
+    stored_config: dict[str, Any]
+    """The same for files and trackers, with a reference in place of each value from the environment."""
     folder: RunFolder
     identity: Identity
     start: Start
@@ -43,7 +44,8 @@ class Job:
         """What a checkpoint says of its run, so that a resumed one can tell what has changed."""
         architecture, samples = asdict(self.ranks.source.architecture), self.dataset.splits["train"]
         order = epoch_order(len(samples), self.settings.seed, epoch=0)[:8].tolist() * self.settings.data.shuffle
-        terms = {"config": self.config, "architecture": architecture, "data": samples.fingerprint(), "order": order}
+        terms: dict[str, Any] = {"config": self.stored_config, "environment": self.start["environment"]}
+        terms |= {"architecture": architecture, "data": samples.fingerprint(), "order": order}
         terms |= {"validation": self.start["inputs"].get("val"), "revisions": self.start["revisions"]}
         terms["data_files"] = self.dataset.files_fingerprint
         terms |= {"adaptation": asdict(self.ranks.source.adaptation), "base_path": self.ranks.source.path}
@@ -70,16 +72,14 @@ class Job:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.ranks.source, fetch=False)
-        tokenizer.chat_template = self.dataset.template_text
+        tokenizer.chat_template = self.dataset.text_format.template
         make_special(tokenizer, self.stop_tokens.intersection(self.ranks.source.adaptation.added_ids))
         return tokenizer
 
     @cached_property
     def renderer(self) -> Renderer:
         """Turns text into tokens as for the run's samples."""
-        data, written = self.settings.data, self.dataset.template_date
-        date = datetime.date.fromisoformat(written) if written else None
-        return Renderer(self.tokenizer, data.template_args, date=date, parse_special_tokens=data.parse_special_tokens)
+        return Renderer(self.tokenizer, self.dataset.text_format)
 
     @property
     def stop_tokens(self) -> set[int]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from framework.checkpoints.text_record import for_export
 from framework.errors import UserError
 from framework.model.hf.folders import claim_export_folder
 from framework.runs.exports import list_export
@@ -38,10 +39,12 @@ class ModelHandle:
         """For each such shard: the name of its parameter, and the digest on each rank."""
         return self._engine.replica_hashes()
 
-    def save_pretrained(self, folder: Path, dtype: str = "float32", step: int | None = None) -> None:
+    def save_pretrained(
+        self, folder: Path, dtype: str = "float32", step: int | None = None, data_text: bool = False
+    ) -> None:
         """Writes a Hugging Face folder, with any adapters merged, and the run's tokenizer and chat template.
 
-        With a `step`, the weights are those of its checkpoint.
+        With a `step`, the weights are those of its checkpoint. With `data_text`, it has the system prompt and the like.
         """
         from framework.model.hf.export import export, merged
         from framework.model.hf.weights import InitialWeights
@@ -50,14 +53,19 @@ class ModelHandle:
         if self.has_adapters:
             frozen = InitialWeights(source, job.ranks.weight_files, job.settings.seed)
             weights = merged(source.param_index, frozen, dict(weights))
-        self._export(Path(folder), lambda path: export(path, source, job.model_files, weights, dtype))
+        self._export(Path(folder), lambda path: export(path, source, self._files(data_text), weights, dtype))
 
-    def save_adapter(self, folder: Path, dtype: str = "float32", step: int | None = None) -> None:
+    def save_adapter(
+        self, folder: Path, dtype: str = "float32", step: int | None = None, data_text: bool = False
+    ) -> None:
         """Writes the adapters as a folder that the `peft` library loads."""
         from framework.model.hf.adapter_export import export_adapter
 
-        source, files, adapters = self._source, self._job.model_files, dict(self._weights(step))
+        source, files, adapters = self._source, self._files(data_text), dict(self._weights(step))
         self._export(Path(folder), lambda path: export_adapter(path, source, files, adapters, dtype, source.base))
+
+    def _files(self, data_text: bool) -> dict[str, bytes]:
+        return self._job.model_files | for_export(self._job.terms, data_text)
 
     def _weights(self, step: int | None) -> Iterator[tuple[str, Tensor]]:
         if step is not None and (fault := self._checkpoints.fault(step)):

@@ -40,7 +40,7 @@ def resume_from(checkpoint: CheckpointMetadata | None, job: Job) -> tuple[Resume
         state = dict(checkpoint.content["state"])
         if notes or not job.total_steps:  # What has stopped the run may have been mended.
             state["stop_reason"] = None
-        if not same_policy(checkpoint.content["config"], job.config):
+        if not same_policy(checkpoint.content["config"], job.stored_config):
             state["clip"] = {}
 
     past, forks = (inherited and job.resume.origin) or job.folder, inherited and job.resume.forks

@@ -46,6 +46,7 @@ class Trainer:
     def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
         self.job, self.engine = job, engine
         self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
+        self.stored_config = job.stored_config
         self.run, self.dataset, self.placement = job.identity, job.dataset, job.ranks.placement
         self.ranks = [info | vars(each) for info, each in zip(engine.ranks, job.ranks.assignments, strict=True)]
         self.checkpoints = CheckpointManager(job, engine.client)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
@@ -13,6 +12,7 @@ from framework.checkpoints.changes import same_validation
 from framework.cli.export import main
 from framework.launch.config import compose, resolve
 from framework.runs.folder import RunFolder
+from framework.settings import flatten
 from tests import oracle
 from tests.plugins import callback
 
@@ -107,14 +107,15 @@ def test_a_format_1_run_has_the_same_validation_set_until_its_settings_change():
     assert not same_validation(stored, {"config": resolve(compose([*settings, "data.system=Hi"]))})
 
 
-def test_the_command_of_a_format_1_run_still_knows_its_folder():
+@pytest.mark.parametrize("name", ["run", "adapters"])
+def test_the_command_of_a_format_1_run_still_knows_its_folder(horseshoe, tmp_path, monkeypatch, name):
     """Its config lacks the later keys, and has fp32 and 1,024 tokens where the same command now gives `auto`."""
-    stored = (folder := RunFolder(FORMAT_1 / "adapters")).config()
-    later = {"trainer": {"kernels": "auto", "share_gpus": False}, "precision": {"dtype": "auto", "fp8": False}}
-    now = OmegaConf.merge(stored, later, {"parallelism": {"microbatch_tokens": "auto"}})
-    assert folder.has_config(OmegaConf.to_container(now))
-    for change in {"trainer": {"kernels": "fast"}}, {"parallelism": {"microbatch_tokens": 512}}:
-        assert not folder.has_config(OmegaConf.to_container(OmegaConf.merge(now, change)))
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "old"))
+    stored, today = RunFolder(Path(name)).config(), resolve(compose(["model=tiny", "callbacks=[checkpoint,export]"]))
+    assert flatten(today).keys() <= flatten(stored).keys()
+    command = "train", *Path("overrides.txt").read_text().split(), f"hydra.run.dir={name}", "trainer.resume=auto"
+    assert horseshoe(*command) == 0
+    assert RunFolder(Path(name)).has_config(stored, None)
 
 
 def test_the_newest_of_one_run_is_taken_from_any_of_its_folders_and_two_runs_are_refused(train, tmp_path, capfd):

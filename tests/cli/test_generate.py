@@ -189,3 +189,25 @@ def test_mistakes(horseshoe, models, tmp_path, capfd, name, content, arguments, 
         == 2
     )
     assert message in " ".join(capfd.readouterr().err.split()) and not (tmp_path / "out").exists()
+
+
+def test_an_export_brings_the_system_prompt_and_holds_it_only_if_asked(
+    train, horseshoe, models, tmp_path, monkeypatch, capfd
+):
+    run = train(f"model.path={models['untied']}", "data.system='Be brief.'", "callbacks=[checkpoint]")
+    for name, more in ("closed", []), ("open", ["--data-text"]):
+        assert horseshoe("export", run.path, "--to", tmp_path / name, *more) == 0
+        assert any(b"Be brief" in file.read_bytes() for file in (tmp_path / name).iterdir()) == bool(more)
+    shutil.rmtree(run.path)
+    expected = greedy(tmp_path / "open", ASKED[0], 8)
+    assert expected != greedy(tmp_path / "open", [HELLO], 8)
+
+    def answer(name, *more):
+        capfd.readouterr()
+        code = horseshoe("generate", tmp_path / name, HELLO["content"], "--max-tokens=8", "trainer.device=cpu", *more)
+        return capfd.readouterr()[bool(code)]
+
+    assert answer("closed") == printable(expected) + "\n"
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another machine"))
+    assert "data.system=..." in answer("closed")
+    assert answer("open") == answer("closed", "data.system='Be brief.'") == printable(expected) + "\n"

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 from framework import UserError
 from framework.data.conversations import Conversation
 from framework.data.masks import Renderer
+from framework.data.text_format import TextFormat
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data.chatml import pair, turn
 
@@ -74,7 +75,7 @@ def encode(renderer, conversation):
 def with_template(tokenizer, template):
     tokenizer.add_tokens(["<think>"])
     tokenizer.chat_template = template.replace("OPEN", "").replace("CLOSE", "")
-    return tokenizer, Renderer(tokenizer, {})
+    return tokenizer, Renderer(tokenizer, TextFormat(tokenizer.chat_template))
 
 
 @pytest.mark.parametrize("make", [byte_tokenizer, subword_tokenizer])
@@ -219,7 +220,7 @@ def test_a_template_is_given_the_date_of_the_settings_or_else_of_today(load):
     record = [{"q": "Q", "a": "A"}]
     assert load(record, tokenizer=tokenizer, template_date=datetime.date(2024, 2, 9)) == ["9 Feb 2025" + pair("Q", "A")]
     (shown,) = load(record, tokenizer=tokenizer)
-    today = datetime.date.fromisoformat(load.dataset.template_date)
+    today = load.dataset.text_format.template_date
     assert (datetime.date.today() - today).days in (0, 1)
     assert shown == f"{today:%-d %b} {today.year + 1}" + pair("Q", "A")
 

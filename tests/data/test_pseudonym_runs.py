@@ -1,14 +1,13 @@
 """Pseudonyms in real runs: what is trained, shown, stored and resumed."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from framework import UserError
-from framework.cli import data, generate
+from framework.cli import data, export, generate
 from framework.system.terminal import printable
 from tests import oracle
 
@@ -74,16 +73,13 @@ def test_the_model_learns_stand_ins_and_its_user_sees_originals(train, models, o
     assert resumed.metrics()[-1]["train/loss"] < 0.1
     assert resumed.samples()[0]["before"] == row["before"]
 
-    asked = []
-
-    def launch(config, folder, identity):
-        (conversation,), _ = json.loads(Path(config["callbacks"]["answer"]["prompts"]).read_text())
-        asked.extend(conversation["messages"])
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(generate, "launch", launch)
-        generate.main([str(run.path), QUESTION, own_key, "--system", QUESTION])
-    assert [message["content"] in tokenizer.decode(prompt[0]) for message in asked] == [True, True]
+    export.main([str(run.path), "--to", str(shared := tmp_path / "shared")])
+    assert not any(moved.read_bytes().strip() in file.read_bytes() for file in shared.iterdir())
+    with pytest.raises(UserError, match="another key"):
+        generate.main([str(shared), QUESTION])
+    capfd.readouterr()
+    generate.main([str(shared), QUESTION, own_key, "trainer.device=cpu"])
+    assert capfd.readouterr().out == printable(ANSWER) + "\n"
 
     (tmp_path / "names.txt").write_text("Quillfeather\n")
     with pytest.raises(UserError, match=r"the files in data\.pseudonyms\.names"):

@@ -1,5 +1,6 @@
 """Every turn is learned after the prompt that `transformers` gives it at inference, and as its model generates it."""
 
+import datetime
 import itertools
 import random
 
@@ -9,6 +10,7 @@ from framework import UserError
 from framework.data import masks
 from framework.data.examples import to_example
 from framework.data.masks import Renderer
+from framework.data.text_format import TextFormat
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data.families import FAMILIES
 
@@ -53,11 +55,15 @@ def learned(renderer, tokenizer, record):
     return found
 
 
+def text_format(tokenizer, arguments=None):
+    return TextFormat(tokenizer.chat_template, arguments or {}, datetime.date.today())
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_random_conversations_are_learned_as_they_are_generated(name):
     family, generator = FAMILIES[name], random.Random(name)
     tokenizer = family.tokenizer()
-    renderer = Renderer(tokenizer, {})
+    renderer = Renderer(tokenizer, text_format(tokenizer))
     for exchanges in [1, 2, 3] * 12 + [16, 16]:
         record = random_record(generator, family.most_calls, exchanges)
         messages, options = record["messages"], {"tools": record["tools"], "tokenize": False}
@@ -76,7 +82,9 @@ def chat(*contents, **last):
 
 def targets(name, record, **template_args):
     tokenizer = FAMILIES[name].tokenizer()
-    return [target for _, target in learned(Renderer(tokenizer, template_args), tokenizer, record)]
+    return [
+        target for _, target in learned(Renderer(tokenizer, text_format(tokenizer, template_args)), tokenizer, record)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +198,7 @@ def test_a_long_chat_hands_the_template_a_linear_number_of_messages(monkeypatch)
     monkeypatch.setattr(tokenizer, "apply_chat_template", lambda m, **more: handed.append(len(m)) or apply(m, **more))
 
     def work(messages, **options):
-        renderer = Renderer(tokenizer, {}, **options)
+        renderer = Renderer(tokenizer, text_format(tokenizer), **options)
         handed.clear()
         renderer.render(to_example(chat(*map(str, range(messages)))))
         return sum(handed)

@@ -30,6 +30,7 @@ MISTAKES = {
     "trainer.batch_size=1000000000": "trainer.batch_size=1000000000 must be less than or equal to 1048576",
     "parallelism=pp parallelism.pp=1000000000": "parallelism.pp=1000000000 must be less than or equal to 256",
     "parallelism=vpp parallelism.chunks=1000000000": "chunks=1000000000 must be less than or equal to 64",
+    "optimizer.lr=1e308": "optimizer.lr=1e+308 must be less than or equal to",
     "parallelism.dp=1000000000": "parallelism.dp=1000000000 must be less than or equal to 4096",
     "model.architecture.num_layers=1000000000": "num_layers=1000000000 must be less than or equal to 4096",
     "trainer.steps=null trainer.epochs=1e308": "trainer.epochs=1e+308 must be less than or equal to 1000000",

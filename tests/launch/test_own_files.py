@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -119,3 +120,14 @@ def test_text_is_its_owners_an_export_follows_the_umask_and_nothing_is_left_in_t
 @pytest.mark.parametrize(("own", "kinds"), [([], "all"), (["data.pseudonyms.kinds=[email]"], ["email"])])
 def test_a_cloud_that_may_read_pseudonyms_turns_them_on(own, kinds):
     assert resolve(compose(["link.cloud_may_read=pseudonyms", *own]))["data"]["pseudonyms"]["kinds"] == kinds
+
+
+def test_pruning_keeps_what_a_user_has_put_into_a_checkpoint(train, capfd):
+    common = "parallelism=ldt", "callbacks=[checkpoint]", "callbacks.checkpoint.keep=1", "callbacks.checkpoint.every=1"
+    run = train(*common)
+    own = [run.checkpoint_root / "step-000002" / name for name in ("edge/model/model.gguf", "notes.txt")]
+    for file in own:
+        file.write_text("mine")
+    train("trainer.steps=4", "trainer.resume=auto", *common, folder=run)
+    assert sorted(filter(Path.is_file, (run.checkpoint_root / "step-000002").rglob("*"))) == own
+    assert sorted(each.name for each in run.checkpoint_root.iterdir()) == ["step-000002", "step-000004"]

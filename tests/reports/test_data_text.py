@@ -7,8 +7,8 @@ import re
 import pytest
 
 from framework.reports.comparison import Comparison
-from framework.reports.data_text import MARK, config_without_text
 from framework.reports.page import render_page
+from framework.runs.data_text import MARK, config_without_text
 from tests.helpers import Command, read_wandb
 
 

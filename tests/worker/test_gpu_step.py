@@ -12,7 +12,7 @@ from framework.data.samples import Sample
 from framework.distributed.groups import ProcessGroups
 from framework.distributed.precision import Precision
 from framework.distributed.site import Site
-from framework.launch.config import compose, resolve
+from framework.launch.config import compose
 from framework.launch.preparation import prepare
 from framework.launch.run import find_launcher_group
 from framework.layout.memory import MemoryEstimate
@@ -37,7 +37,7 @@ LOGIT_ROWS = 64
 
 class Rank:
     def __init__(self, site, folder, overrides):
-        config = resolve(compose(["model=tiny", "precision=bf16", "callbacks=[]", *overrides]))
+        config = compose(["model=tiny", "precision=bf16", "callbacks=[]", *overrides])
         preparation = prepare(config, RunFolder(folder), Identity("test"), launchers := find_launcher_group())
         self.job, _ = preparation.jobs(preparation.settings.parallelism, launchers)
         placement, settings = self.job.placement, self.job.settings

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from framework.data.conversations import Conversation
 from framework.data.messages import Arguments, Message
@@ -21,6 +21,8 @@ _CLAIMED = "\0"
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
 """As in a tool's JSON result, where its letter is no part of the word that follows."""
 _STRUCTURE = "role", "type"
+
+Example = TypeVar("Example", bound=Conversation | str)
 
 
 class Replacement(NamedTuple):
@@ -58,10 +60,10 @@ class Pseudonymizer:
         """Undoes `replace`. Anything that has the form of an identifier is taken for a stand-in."""
         return self._substitute(text, [] if found is None else found, backwards=True)
 
-    def replace_in(self, example: Conversation | str, found: list[Replacement]) -> Conversation | str:
+    def replace_in(self, example: Example, found: list[Replacement]) -> Example:
         """Treats plain text, or all that a conversation hands to the chat template: messages, calls and tools."""
         if isinstance(example, str):
-            return self.replace(example, found)
+            return cast(Example, self.replace(example, found))
         messages = [self._in_message(message, found) for message in example.messages]
         return replace(example, messages=messages, tools=self._in_value(example.tools, found))
 

@@ -72,7 +72,7 @@ class Architecture:
     num_query_groups: Count
     kv_channels: Pieces
     vocab_size: Size
-    max_sequence_length: Count
+    max_sequence_length: Size
     share_embeddings_and_output_weights: bool
     layernorm_epsilon: Positive
     init_method_std: Positive

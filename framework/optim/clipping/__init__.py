@@ -10,16 +10,12 @@ from framework.optim.clipping.skip_step import SkipStep
 from framework.optim.clipping.tensorwise import Tensorwise
 from framework.optim.clipping.zclip import ZClip
 
-Default = Tensorwise
-"""The target of `optimizer/clip=default`. A launch replaces it by the name of a rule."""
-
 __all__ = [
     "AdaGC",
     "Adaptive",
     "AdaptiveGradClipInfo",
     "AutoClip",
     "ClipPolicy",
-    "Default",
     "Fixed",
     "NoClipping",
     "Reference",

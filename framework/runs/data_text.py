@@ -1,4 +1,4 @@
-"""Withholds the text of a run's data from what gets shared: report.html and W&B."""
+"""Withholds the text of a run's data from what gets shared: report.html, W&B and exports."""
 
 import hashlib
 import re
@@ -25,7 +25,7 @@ def name_without_text(identity: Identity) -> str:
     for override in sorted(identity.overrides, key=len, reverse=True):
         key, _, value = override.lstrip("+").partition("=")
         if _TEXT_KEY.fullmatch(key) or (key.partition(".")[0] == "data" and "{" in value):
-            name = name.replace(f"{key}={value}", f"{key}={_withheld(value)}")
+            name = name.replace(f"{key}={value}", f"{key}={withheld(value)}")
     return name
 
 
@@ -34,8 +34,8 @@ def _without_text(key: str, value: Any) -> Any:
         return {name: _without_text(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_text(key, item) for item in value]
-    return _withheld(value) if isinstance(value, str) and _TEXT_KEY.fullmatch(key) else value
+    return withheld(value) if isinstance(value, str) and _TEXT_KEY.fullmatch(key) else value
 
 
-def _withheld(text: str) -> str:
+def withheld(text: str) -> str:
     return f"withheld-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:6]}"

@@ -1,0 +1,124 @@
+"""Tells what a command sets itself from the defaults that Hydra fills in around it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra.conf import HydraConf
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+_PACKAGE = Path(__file__).parent.parent
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""A wheel has the configs inside the package, and a checkout has them beside it."""
+LISTS = "callbacks", "worker_callbacks"
+"""The groups of which several options are chosen at once."""
+
+Key = tuple[str, ...]
+"""A setting's name, split at the dots that separate its sections."""
+
+
+@dataclass
+class Given:
+    """What a command sets."""
+
+    keys: list[Key] = field(default_factory=list)
+    """By an override, an experiment or a config file of the user's. The command may also have deleted one."""
+    options: list[str] = field(default_factory=list)
+    """The shipped options that it chooses, such as `optimizer/clip/fixed`."""
+    groups: set[str] = field(default_factory=set)
+    """The groups in which it chooses."""
+    typed_groups: set[str] = field(default_factory=set)
+    """Those of them that an override names itself, and not through an experiment."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """What Hydra has composed a config from."""
+
+    config_name: str
+    overrides: list[str]
+    sources: list[tuple[str, str]]
+    """The provider and the path of each place that Hydra searches."""
+
+    @classmethod
+    def of(cls, details: HydraConf) -> "Command":
+        sources = [(each.provider, f"{each.schema}://{each.path}") for each in details.runtime.config_sources]
+        return cls(str(details.job.config_name), as_typed(details.overrides.task), sources)
+
+    def given(self, config: Mapping[str, Any]) -> Given:
+        """`config` is what it was composed to, unresolved. What a script has changed there since is set too."""
+        search_path = ConfigSearchPathImpl()
+        for provider, path in self.sources:
+            search_path.append(provider, path)
+        loader = ConfigLoaderImpl(search_path)
+        listed = loader.compute_defaults_list(self.config_name, self.overrides, RunMode.RUN)
+        usual = {each.config_path for each in loader.compute_defaults_list(self.config_name, [], RunMode.RUN).defaults}
+        typed = OverridesParser.create().parse_overrides(self.overrides)
+        given = Given(groups=set(listed.overrides.override_choices))
+        given.typed_groups = {each.key_or_group for each in typed if each not in listed.config_overrides}
+        for override in typed:
+            if override.is_delete() or override in listed.config_overrides:
+                given.keys.append(tuple(override.key_or_group.replace("/", ".").split(".")))
+        for each in listed.defaults:
+            name, package = str(each.config_path), tuple(filter(None, str(each.package).split(".")))
+            file, group = loader.repository.load_config(name), name.rpartition("/")[0]
+            if file is None or package[:1] == ("hydra",):
+                continue
+            if group == "exp" or Path(file.path.partition("://")[2]).resolve() != CONF.resolve():
+                content = OmegaConf.to_container(file.config)
+                given.keys += [key for key in differences(content, {}, package) if key[:1] != ("hydra",)]
+            elif group in given.groups or name not in usual:
+                given.options.append(name)
+        composed = loader.load_configuration(self.config_name, self.overrides, RunMode.RUN, from_shell=False)
+        original: Any = OmegaConf.to_container(composed)
+        given.keys += [key for key in differences(config, original) if key[0] != "hydra"]
+        return given
+
+
+def as_typed(overrides: Any) -> list[str]:
+    """Reads Hydra's list of overrides. Iterating over it would put the environment's values into them."""
+    unresolved: Any = OmegaConf.to_container(overrides)
+    return unresolved
+
+
+def differences(one: Any, other: Any, section: Key = ()) -> Iterator[Key]:
+    """Yields the innermost keys that differ between two configs, or that only one has."""
+    if not (isinstance(one, Mapping) and isinstance(other, Mapping)):
+        if one != other:
+            yield section
+        return
+    for name in {**one, **other}:
+        if name in one and name in other:
+            yield from differences(one[name], other[name], (*section, name))
+        else:
+            only = one[name] if name in one else other[name]
+            yield from list(differences(only, {}, (*section, name))) or [(*section, name)]
+
+
+def shipped_options(group: str) -> dict[str, dict[str, Any]]:
+    """The settings of each shipped option of a group, with those of the options that it starts from."""
+
+    def load(name: str) -> dict[str, Any]:
+        own: Any = OmegaConf.to_container(OmegaConf.load(CONF / group / f"{name}.yaml"))
+        bases = [load(base) for base in own.pop("defaults", []) if base != "_self_"]
+        merged: Any = OmegaConf.to_container(OmegaConf.merge(*bases, own))
+        return merged
+
+    return {file.stem: load(file.stem) for file in sorted((CONF / group).glob("*.yaml"))}
+
+
+def allowing_stored_keys(arguments: Sequence[str]) -> list[str]:
+    """Lets a command that resumes set a key that only the stored run has. The schema still refuses a wrong one."""
+    if not any(each.startswith("trainer.resume=") and each != "trainer.resume=null" for each in arguments):
+        return list(arguments)
+    return [f"++{each}" if _sets_nested_key(each) else each for each in arguments]
+
+
+def _sets_nested_key(argument: str) -> bool:
+    section, *rest = argument.partition("=")[0].split(".")
+    return "=" in argument and bool(rest) and section.isidentifier() and section != "hydra"

@@ -1,0 +1,156 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from framework import UserError
+from framework.launch.config import compose, resolve
+from framework.launch.stored_settings import over_stored
+from framework.runs.folder import RunFolder
+from framework.settings import flatten
+from tests.helpers import read_wandb
+
+MAIN = "+exp=ldt_sft data.path=mine.jsonl data.template=plain parallelism.tp=2 callbacks.checkpoint.keep=null"
+TUNED = (
+    "model=tiny model.architecture.num_layers=3 peft=lora peft.rank=2 precision=bf16 link/codec=int8 trainer.steps=9"
+)
+GONE = "no such key"
+
+
+def resumed(first, second, config_dir=None):
+    """What the second command changes in the settings of the first."""
+    stored = resolve(compose(first.split(), config_dir))
+    config = over_stored(compose([*second.split(), "trainer.resume=auto"], config_dir), stored)
+    old, new = flatten(stored) | {"trainer.resume": "auto"}, flatten(resolve(config))
+    return {key: new.get(key, GONE) for key in old | new if old.get(key, GONE) != new.get(key, GONE)}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "changes"),
+    [
+        (MAIN, "", {}),
+        (MAIN, "+exp=ldt_sft", {}),
+        (MAIN, "parallelism=ldt parallelism.edge_tp=2", {"parallelism.edge_tp": 2}),
+        (
+            MAIN,
+            "callbacks.score.count=5 callbacks.checkpoint.keep=2",
+            {"callbacks.score.count": 5, "callbacks.checkpoint.keep": 2},
+        ),
+        (MAIN, "data=tickets", {"data.path": "bundled:tickets"}),
+        (TUNED, "model=tiny peft=lora", {}),
+        (
+            TUNED,
+            "precision=auto link/codec=int4",
+            {"precision.dtype": "auto", "link.codec.bits": 4, "link.codec.group_size": 32},
+        ),
+        (TUNED, "trainer.epochs=2", {"trainer.steps": None, "trainer.epochs": 2}),
+        (TUNED, "~optimizer.eps +optimizer.amsgrad=true", {"optimizer.eps": GONE, "optimizer.amsgrad": True}),
+        (
+            "optimizer.lr_schedule.warmup_steps=4",
+            "optimizer.lr_schedule.warmup_fraction=0.05",
+            {"optimizer.lr_schedule.warmup_steps": None},
+        ),
+        ("+exp=ldt_dpo optimizer.lr=0.5 objective.beta=0.3", "+exp=ldt_dpo", {"optimizer.lr": 2e-5}),
+        ("link.site=edge link.cloud_may_read=pseudonyms", "", {"link.cloud_may_read": None}),
+        ("data.system='a\\${b}'", "", {}),
+    ],
+)
+def test_a_command_changes_only_what_it_sets(first, second, changes):
+    assert resumed(first, second) == changes
+
+
+@pytest.mark.parametrize("choice", ["parallelism=pp", "parallelism=single", "optimizer/clip=fixed", "peft=qlora"])
+def test_an_option_of_another_class_brings_its_whole_section(choice):
+    stored = resolve(compose([*MAIN.split(), "peft=lora", "peft.rank=2", "optimizer.clip.max_norm=3"]))
+    section = choice.partition("=")[0].replace("/", ".")
+    expected = OmegaConf.create(stored)
+    OmegaConf.update(expected, section, OmegaConf.select(compose([choice]), section), merge=False)
+    assert over_stored(compose([choice]), stored) == expected
+
+
+def test_a_list_of_callbacks_says_which_there_are_and_each_keeps_its_settings():
+    stored = resolve(compose([*MAIN.split(), "callbacks.score.count=5"]))
+    now = resolve(over_stored(compose(["callbacks=[score_tickets,checkpoint,parity]"]), stored))["callbacks"]
+    assert list(now) == ["score", "checkpoint", "parity"]
+    assert (now["score"]["count"], now["checkpoint"]["keep"], now["parity"]["every"]) == (5, None, 100)
+
+
+def test_a_file_of_the_users_and_a_change_by_a_script_count_as_set(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/mine.yaml").write_text("defaults: [tickets, _self_]\nmax_length: 77\n")
+    first = "data=mine data.max_length=50 data.template=plain"
+    assert resumed(first, "data=mine", tmp_path) == {"data.max_length": 77}
+
+    stored, config = resolve(compose(["seed=4", "trainer.steps=9"])), compose()
+    config.trainer.steps = 12
+    now = over_stored(OmegaConf.merge(config, {"optimizer": {"lr": 0.5}}), stored)
+    assert (now.seed, now.trainer.steps, now.optimizer.lr) == (4, 12, 0.5)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "optimizer.clip._target_=framework.system.disk.write",
+        "model.family=mine.Family",
+        "model.architecture.layer_spec=mine.spec",
+        "precision.lower_precision_safe_modules=[mine.Linear]",
+        "callbacks.score.function=mine.score",
+        "+optimizer.inner._target_=os.system",
+        "+data.template_args.x=\"${oc.decode:${oc.env:HORSESHOE_UNSET,'{_target_:os.system}'}}\"",
+    ],
+)
+def test_code_in_a_stored_run_must_be_named_by_the_command_too(code):
+    stored = OmegaConf.to_container(compose(["model=tiny", "callbacks=[score]", code]))
+    with pytest.raises(UserError, match="names code that is not Horseshoe's") as refusal:
+        over_stored(compose(["trainer.resume=auto"]), stored)
+    advice = str(refusal.value).rpartition("add: ")[2]
+    assert resolve(over_stored(compose(["trainer.resume=auto", advice]), stored))["model"]["path"] is None
+
+
+def test_a_run_is_evaluated_and_resumed_by_its_folder_alone(horseshoe, tmp_path, monkeypatch):
+    """The release made this run, with its own template and system prompt, and kept all its checkpoints."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "checkpoints/format1_bfe759d", tmp_path / "old"))
+    run, template = RunFolder(Path("run")), Path("run/hf/chat_template.jinja").read_text()
+    loss = run.metrics()[-1]["val/loss"]
+    assert horseshoe("train", "trainer.resume=run", "trainer.skip_train=true", "hydra.run.dir=evaluated") == 0
+    assert RunFolder(Path("evaluated")).summary()["final"]["val/loss"] == pytest.approx(loss, rel=1e-5)
+    assert Path("evaluated/hf/chat_template.jinja").read_text() == template
+
+    in_place = "train", "trainer.resume=auto", "hydra.run.dir=run"
+    assert horseshoe(*in_place, "trainer.skip_train=true", "callbacks=[evaluate]") == 0
+    assert horseshoe(*in_place, "trainer.steps=8") == 0
+    assert [each.name[-1] for each in sorted(run.checkpoint_root.iterdir())] == list("2468")
+    assert horseshoe(*in_place, "trainer.stepz=9") == 2
+
+
+def test_a_start_that_got_nowhere_leaves_no_settings(train):
+    with pytest.raises(UserError, match="cross_attention"):
+        train("optimizer.lr=0.5", "model.architecture.layer_spec=tests.plugins.with_cross_attention")
+    assert train.folder.has_run
+    assert train("trainer.resume=auto", folder=train.folder).config()["optimizer"]["lr"] == 1e-4
+
+
+def test_a_value_from_the_environment_is_stored_nowhere_and_is_read_again(horseshoe, tmp_path, monkeypatch, capfd):
+    for name, value in {"KEY": "hunter2-secret", "BATCH": "4", "PROMPT": "zebra crossing"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    own = ["+callbacks.own._target_=tests.plugins.NeedsKey", "+callbacks.own.key='Bearer ${oc.env:KEY}'"]
+    own += ["+callbacks.own.again=['${callbacks.own.key}']", "data.system=${oc.env:PROMPT}"]
+    first = "model=tiny", "data.max_samples=8", "trainer.batch_size=${oc.decode:${oc.env:BATCH}}", "trainer.device=cpu"
+    assert horseshoe("train", *first, *own, "trainer.steps=1", "hydra.run.dir=run") == 0
+    assert horseshoe("train", "-m", *first, *own, "trainer.steps=1", "seed=1,2", "hydra.sweep.dir=sweep") == 0
+    resuming = "train", "trainer.resume=auto", "hydra.run.dir=run", own[0]
+    assert horseshoe(*resuming, "trainer.steps=2") == horseshoe("export", "run", "--to", "model", "--data-text") == 0
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        assert b"hunter2" not in file.read_bytes() and b"zebra" not in file.read_bytes(), file
+    assert read_wandb(Path("sweep/0"))["config"]["callbacks.own.again"] == ["Bearer ${oc.env:KEY}"]
+    assert json.loads(Path("model/horseshoe.json").read_text())["data"]["system"] == "${oc.env:PROMPT}"
+
+    capfd.readouterr()
+    assert horseshoe(*resuming, "trainer.batch_size=4") == 0 and "has finished already" in capfd.readouterr().out
+    monkeypatch.setenv("BATCH", "2")
+    assert horseshoe(*resuming) == 2 and "trainer.batch_size was" in capfd.readouterr().err
+    monkeypatch.delenv("KEY")
+    assert horseshoe(*resuming) == 2 and "'KEY' not found" in " ".join(capfd.readouterr().err.split())
