@@ -85,6 +85,9 @@ class Columns:
     messages: Text | None = None
     score: Text | None = None
     rejected: Text | None = None
+    input: Text | None = None
+    history: Text | None = None
+    tools: Text | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class DataEntry:
     weight: Annotated[Positive, Field(le=10**6)] | None = None
     max_samples: Count | None = None
     columns: Columns | None = None
+    filter: dict[Text, Any] | None = None
     system: Text | None = None
     revision: Text | None = None
 
@@ -120,8 +124,8 @@ class DataSettings:
     val_path: DataPaths | None
     test_path: DataPaths | None
     val_fraction: Annotated[float, Field(ge=0, lt=1)]
-    max_length: Annotated[int, Field(ge=2)]
-    too_long: Literal["truncate", "drop"]
+    max_length: Annotated[int, Field(ge=2)] | None
+    too_long: Literal["refuse", "truncate", "drop"] | None
     shuffle: bool
     columns: Columns
     encoding: Text
@@ -138,6 +142,16 @@ class DataSettings:
     parse_special_tokens: bool = False
     on_change: Literal["refuse", "resume"] = "refuse"
     pseudonyms: PseudonymSettings = field(default_factory=PseudonymSettings)
+    filter: dict[Text, Any] = field(default_factory=dict)
+
+    def with_length_rule(self) -> "DataSettings":
+        """Fills in `too_long`, and the length at which samples are cut or dropped if only that is asked for."""
+        too_long = self.too_long or ("truncate" if self.max_length else "refuse")
+        return replace(self, too_long=too_long, max_length=self.max_length or (None if too_long == "refuse" else 2048))
+
+    def longest(self, model_limit: int) -> int:
+        """The most tokens that a sample may have."""
+        return min(self.with_length_rule().max_length or model_limit, model_limit)
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,20 @@ test_path: auto
 revision: null  # of a Hugging Face dataset: a branch, a tag or a commit
 max_samples: null  # of each split, for a quick try
 val_fraction: 0.0  # of path, held out for validation
-max_length: 2048  # tokens a sample
-too_long: truncate  # or drop
+max_length: null  # tokens a sample; null: the model's own limit, or 2048 if too_long is truncate or drop
+too_long: null  # refuse, truncate or drop; null: truncate if max_length is set, and else refuse
 shuffle: true
 columns:  # for a layout that is not recognised; response alone means plain text
   prompt: null
   response: null
   system: null
+  input: null  # what follows the prompt
+  history: null
+  tools: null
   messages: null
   rejected: null  # the worse answer of a preference pair, whose better one is response
   score: null  # a rating of the answer
+filter: {}  # the values that a column must have, such as data.filter.split=train or data.filter.meta.grade=[a,b]
 min_score: null  # records with less in columns.score are dropped
 system: null  # a system prompt for the records that have none
 encoding: auto  # auto reads UTF-8, UTF-16 and UTF-32; name any other, such as cp1252

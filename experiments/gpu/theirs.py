@@ -31,7 +31,7 @@ def _fastest(results: Results, model: Model, samples: Samples) -> dict[str, Any]
     settings = read_settings(resolve(compose([*model.overrides, *samples.overrides(results.folder), *ALIKE])))
     source = find_model(settings.model)
     tokenizer = load_tokenizer(source)
-    dataset = load_dataset(settings.data, find_sources(settings.data), tokenizer, settings.data.max_length)
+    dataset = load_dataset(settings.data, find_sources(settings.data), tokenizer, source)
     rows = [
         {"input_ids": tokens.tolist(), "mask": mask.astype(int).tolist()} for tokens, mask in dataset.splits["train"]
     ]

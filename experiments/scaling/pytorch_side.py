@@ -76,7 +76,7 @@ def main(method: str, folder: str, turns: str, *overrides: str) -> None:
     settings = read_settings(resolve(compose(overrides)))
     checked = check_settings(settings)
     model, trainer = checked.model.architecture, settings.trainer
-    dataset = load_dataset(settings.data, checked.data, load_tokenizer(checked.model), model.max_sequence_length)
+    dataset = load_dataset(settings.data, checked.data, load_tokenizer(checked.model), checked.model)
     batches = Batches(dataset.splits["train"], trainer.batch_size, settings.seed, True, (), model.vocab_size)
     steps = [pack(batches[step + 1], trainer.batch_size // RANKS, RANKS) for step in range(trainer.steps)]
     start_fork_server()

@@ -112,12 +112,12 @@ def _remove_site(folder: Path) -> None:
     listed: Collection[str] = ()
     with contextlib.suppress(HorseshoeError):
         listed = files.read_sealed(folder / files.TRAINER)["files"]
-    ours = [file for file in folder.glob("model/*") if f"model/{file.name}" in listed]
+    ours = [file for file in folder.glob("model/**/*") if file.relative_to(folder).as_posix() in listed]
     ours += [*folder.glob(".*.partial"), *(folder / name for name in shard_files(folder)), folder / files.TRAINER]
     for file in ours:
         with contextlib.suppress(OSError):
             file.unlink()
-    for emptied in folder / "model", folder:
+    for emptied in *folder.glob("model/*/"), folder / "model", folder:
         with contextlib.suppress(OSError):
             emptied.rmdir()
 

@@ -47,6 +47,9 @@ class CheckpointMetadata:
         """The model's config and tokenizer: a Hugging Face folder without the weights."""
         return self.folder / MODEL
 
+    def model_files(self) -> dict[str, bytes]:
+        return {name.removeprefix(f"{MODEL}/"): (self.folder / name).read_bytes() for name in self.content["files"]}
+
     @property
     def model_revision(self) -> str | None:
         """The commit of the model that the run began with, if that came from the Hub."""

@@ -45,7 +45,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.path.append(os.getcwd())  # noqa: PTH109 (A `_target_` may name a module in the working folder.)
     gc.set_threshold(200_000)  # Importing torch and transformers sets off seconds of collections, and so does exiting.
     atexit.register(gc.freeze)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         if command not in COMMANDS:

@@ -46,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     for file in options.to, figures:
         check_output(file)
     tokenizer = load_tokenizer(model)
-    dataset = load_dataset(settings.data, checked.data, tokenizer, model.architecture.max_sequence_length)
+    dataset = load_dataset(settings.data, checked.data, tokenizer, model)
     if options.steps and "val" not in dataset.splits:
         raise UserError(f"--steps {options.steps} needs validation data. Set data.val_path or data.val_fraction.")
     samples = dataset.splits["train"]

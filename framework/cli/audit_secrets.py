@@ -57,8 +57,7 @@ class SecretAudit:
     ) -> "SecretAudit":
         def load(pseudonymizer: Pseudonymizer | None) -> Dataset:
             data = replace(settings.data, pseudonyms=PseudonymSettings())
-            longest = checked.model.architecture.max_sequence_length
-            return load_dataset(data, checked.data, tokenizer, longest, pseudonymizer)
+            return load_dataset(data, checked.data, tokenizer, checked.model, pseudonymizer)
 
         if own := dataset.pseudonymizer:
             plain, treated = load(None), dataset

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     sources, model = find_sources(settings.data), find_model(settings.model)
     tokenizer = load_tokenizer(model)
     as_pairs = checked_objective(settings, model).takes_pairs
-    dataset = load_dataset(settings.data, sources, tokenizer, model.architecture.max_sequence_length, as_pairs=as_pairs)
+    dataset = load_dataset(settings.data, sources, tokenizer, model, as_pairs=as_pairs)
     if (samples := dataset.splits.get(options.part)) is None:
         way_out = f"It has: {', '.join(dataset.splits)}" if kind in dataset.splits else f"Set data.{kind}_path"
         raise UserError(f"This run has no {split_name(options.part)} data. {way_out}.")
@@ -85,8 +85,9 @@ def _show(title: str, sample: Sample, dataset: Dataset, tokenizer: Tokenizer) ->
 def _shares(dataset: Dataset) -> Iterator[str]:
     """Says how much of a weighted mixture each entry makes up, and how often that goes through its samples."""
     train = dataset.splits["train"]
+    total = sum(train.weights)
     for number, (weight, size) in enumerate(zip(train.weights, np.bincount(train.entries), strict=False), start=1):
-        share = weight / sum(train.weights)
+        share = weight / total
         passes = share * len(train) / size
         yield f"entry {number}: {share:.1%} of training, so {passes:.2f} passes over its {size:,} samples an epoch"
 

@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
     if (options.adapter or options.model) and not source.param_index.is_frozen:
         raise UserError("This checkpoint has no adapters, so --adapter and --model are not for it.")
     weights = ((name, reader.read(name, shard, only=WEIGHT)[WEIGHT]) for name, shard in _unsharded(source))
-    model_files = {file.name: file.read_bytes() for file in metadata.model_folder.iterdir()}
+    model_files = metadata.model_files()
     model_files |= for_export(metadata.content, options.data_text)
     with disk.writing(options.to, "Name another folder with --to.", UserError):
         if options.adapter:

@@ -91,7 +91,8 @@ def main(arguments: Sequence[str]) -> int:
         {"where": record.where, "messages": each.messages, "tools": each.tools} for record, each in prompts
     ]
     of_the_text = {key: config["data"][key] for key in (*text_record.KEYS, "template", "cache_dir")}
-    config["data"] = resolve(compose())["data"] | of_the_text  # The other keys were for the file of prompts.
+    # The other keys were for the file of prompts. The run gets the bundled task, which it never looks at.
+    config["data"] = resolve(compose(["data.too_long=truncate"]))["data"] | of_the_text
 
     def line_of(number: int, text: str, finish_reason: str) -> str:
         if not options.prompts and not options.to:

@@ -70,7 +70,7 @@ class GenerationSource:
         stored = {"data": resolve(compose())["data"] | recorded}
         if self.checkpoint:
             stored |= {key: self.checkpoint.content["config"][key] for key in ("seed", "model", "peft")}
-            stored["data"]["template"] = str(self.checkpoint.model_folder / "chat_template.jinja")
+            stored["data"]["template"] = str(self.checkpoint.model_folder)
         config = resolve(over_stored(given, stored))
         if self.checkpoint is None:
             config["model"] |= {"path": self.path, "architecture": None}

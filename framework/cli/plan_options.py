@@ -20,6 +20,8 @@ from framework.planning.scenario import Scenario, link_token_bytes
 from framework.settings import Settings
 from framework.system.terminal import print_warning
 
+_USUAL_LONGEST = 2048
+
 
 def positive(text: str) -> float:
     if not 0 < (value := float(text)) < math.inf:
@@ -61,7 +63,7 @@ def parse_options(arguments: Sequence[str], description: str | None = None) -> a
         "data", "By default, it is read. --sample-tokens describes it instead."
     ).add_argument
     add("--sample-tokens", type=positive, metavar="N", help="the mean length of a sample")
-    add("--longest-sample", type=count, metavar="N", help="default: data.max_length")
+    add("--longest-sample", type=count, metavar="N", help=f"default: data.max_length, or {_USUAL_LONGEST}")
     add("--supervised-share", type=positive, default=0.5, metavar="X", help="of the tokens; default: 0.5")
     add("--samples", type=count, metavar="N", help="their number, for the length of an epoch")
 
@@ -105,17 +107,20 @@ def _hardware(options: argparse.Namespace) -> Hardware:
 
 
 def _described_corpus(options: argparse.Namespace, settings: Settings, checked: Checked) -> Corpus:
-    allowed = min(settings.data.max_length, checked.model.architecture.max_sequence_length)
-    longest = options.longest_sample or max(allowed, math.ceil(options.sample_tokens))
+    allowed = settings.data.longest(checked.model.architecture.max_sequence_length)
+    usual = allowed if settings.data.max_length else min(allowed, _USUAL_LONGEST)
+    longest = options.longest_sample or max(usual, math.ceil(options.sample_tokens))
     if longest > allowed:
-        print_warning(f"A run would cut samples of {longest:,} tokens to {allowed:,}, by data.max_length or the model.")
+        print_warning(
+            f"A run takes no samples of {longest:,} tokens, but at most {allowed:,}, by data.max_length or the model."
+        )
     return Corpus(Workload(options.sample_tokens, options.supervised_share), longest, options.samples)
 
 
 def _read_corpus(options: argparse.Namespace, settings: Settings, checked: Checked) -> Corpus:
     model, tokenizer = checked.model, load_tokenizer(checked.model)
-    longest, as_pairs = model.architecture.max_sequence_length, checked_objective(settings, model).takes_pairs
-    corpus = Corpus.of(load_dataset(settings.data, checked.data, tokenizer, longest, as_pairs=as_pairs))
+    as_pairs = checked_objective(settings, model).takes_pairs
+    corpus = Corpus.of(load_dataset(settings.data, checked.data, tokenizer, model, as_pairs=as_pairs))
     if model.path is None and model.architecture.vocab_size > 2 * len(tokenizer):
         print_warning(
             f"model.path=null has no tokenizer, so each of a sample's {corpus.workload.sample_tokens:,.0f} bytes "

@@ -24,7 +24,7 @@ from framework.cli.errors import report_error
 from framework.cli.requeue import earlier_folder
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
 from framework.errors import HorseshoeError, Stopped, UserError
-from framework.launch.command import CONF, Command, allowing_stored_keys
+from framework.launch.command import CONF, Command, allowing_new_keys
 from framework.launch.config import choices, explain, preferring_options_in, remember_command, resolve
 from framework.launch.provenance import version_line
 from framework.launch.run import find_launcher_group, launch
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         console().print(version_line())
         return exit_codes.FINISHED
     launchers, arguments = find_launcher_group(), _without_local_rank(arguments)
-    for_hydra = allowing_stored_keys(arguments)
+    for_hydra = allowing_new_keys(arguments)
     try:
         if launchers.is_leader:
             return _run_hydra([*for_hydra, *_folder_before_requeue(for_hydra)])

@@ -3,12 +3,12 @@
 import contextlib
 import datetime
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
-from framework.data.markers import Markers
+from framework.data.markers import PLACEHOLDER, Markers
 from framework.data.messages import Message
 from framework.data.records import Unrenderable
 from framework.errors import UserError
@@ -27,7 +27,9 @@ _PROBE_TOOLS = [{"type": "function", "function": {"name": "f", "description": "f
 class ChatTemplate:
     """A chat template whose output has aliases in place of its turn markers. See `markers`."""
 
-    def __init__(self, tokenizer: Tokenizer, arguments: Mapping[str, Any], date: datetime.date | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, arguments: Mapping[str, Any], date: datetime.date | None, stop_tokens: Sequence[int]
+    ) -> None:
         self._tokenizer, self._arguments, self.source = tokenizer, dict(arguments), template_source(tokenizer)
         for name in arguments:
             if name in _RESERVED or not re.search(rf"\b{re.escape(name)}\b", self.source):
@@ -38,10 +40,16 @@ class ChatTemplate:
                 literals = (text[1:-1] for _, kind, text in jinja2.Environment().lex(self.source) if kind == "string")
                 self._arguments["formatted_dates"] = {text: date.strftime(text) for text in literals if "%" in text}
             turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+            self._wants_parts = False
+            if not self._shows_text():
+                self._wants_parts = True
+                self._wants_parts = self._shows_text()
             self.markers = Markers(tokenizer, self._probe(turns, True) or self.source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja: {error.message}. Check data.template.") from None
-        self.eos = self.markers.unescape(tokenizer.eos_token or "")
+        stops = [tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(list(stop_tokens))]
+        self.stops = [self.markers.unescape(token) for token in stops if token]
+        """The tokens at which the model stops generating."""
 
     def render(self, messages: list[Message], tools: Tools, add_generation_prompt: bool = False) -> str:
         return self.markers.unescape(self._apply(messages, tools, add_generation_prompt))
@@ -57,6 +65,11 @@ class ChatTemplate:
             return None
         return self.markers.unescape("".join(self._probe(messages, False, source).split(_BLOCK_EDGE)[1::2]))
 
+    def _shows_text(self) -> bool:
+        """A template of a multimodal model may take only lists of content parts."""
+        turns = [{"role": "user", "content": PLACEHOLDER}, {"role": "assistant", "content": PLACEHOLDER}]
+        return self._probe(turns, False).count(PLACEHOLDER) >= 2
+
     def _probe(self, messages: list[Message], add_generation_prompt: bool, source: str | None = None) -> str:
         for system in [], [{"role": "system", "content": "a"}]:
             for tools in None, _PROBE_TOOLS:
@@ -67,6 +80,8 @@ class ChatTemplate:
     def _apply(
         self, messages: list[Message], tools: Tools, add_generation_prompt: bool, source: str | None = None
     ) -> str:
+        if self._wants_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"] or ""}]} for each in messages]
         try:
             if self._preamble:
                 source = self._preamble + self._tokenizer.get_chat_template(source, tools)

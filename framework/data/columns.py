@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shlex
 from collections.abc import Iterable
 
 from framework.data.records import BadRecord
@@ -37,26 +38,26 @@ _JUDGED = {
     role: re.compile(rf"(?:(?:{words})(?:_{ANSWER}s?)?|{ANSWER}s?_(?:{words}))(?:_?\d)?")
     for role, words in {"chosen": f"{_PREFERRED}|{_GOOD}", "rejected": _BAD}.items()
 }
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
+}
 
 
 class NeedsColumns(BadRecord):
     """A record that can be read once its columns are named. The message ends where the settings are to follow."""
 
-    def __init__(self, message: str, also: str = "", **columns: str) -> None:
+    def __init__(self, message: str, **columns: str) -> None:
         super().__init__(message)
-        self._also, self._columns = also, columns
+        self._columns = columns
 
     def advice(self, as_entry: bool) -> str:
-        return f"{self} {columns_setting(self._columns, as_entry, self._also)}"
-
-
-def columns_setting(columns: dict[str, str], as_entry: bool, also: str = "") -> str:
-    """Writes the overrides that name these columns: for all files, or `as_entry` for one among others."""
-    if as_entry:
-        named = ",".join(f"{role}:{_quoted(name)}" for role, name in columns.items())
-        entry = f"this entry in place of the file's path: {{path:PATH,columns:{{{named}}}}}"
-        return f"{also}, and {entry}" if also else entry
-    return " ".join([*(f"data.columns.{role}={_quoted(name)}" for role, name in columns.items()), also]).strip()
+        """Ends in the overrides that name the columns: for all files, or `as_entry` for one among others."""
+        if as_entry:
+            named = ",".join(f"{role}:{_quoted(name)}" for role, name in self._columns.items())
+            return f"{self} this entry in place of the file's path: {{path:PATH,columns:{{{named}}}}}"
+        return " ".join([str(self), *(f"data.columns.{role}={_quoted(name)}" for role, name in self._columns.items())])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,6 +77,21 @@ def role_of(column: str) -> str | None:
     return _ROLES.get(normalized(column)) or next(judged, None)
 
 
+@functools.lru_cache(maxsize=1024)
+def column_key(column: str) -> str:
+    """Spells a column's name so that it can be a key of `data.filter` on the command line. Dots separate its levels."""
+    return re.sub("[^a-z0-9_.]", lambda character: f"u{ord(character[0]):x}", snake_case(column))
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall("[a-z]+", snake_case(name))
+
+
+def split_of(name: str) -> str | None:
+    """Returns `train`, `val` or `test` if the last such word in a name, as in `test_sft`, is for that split."""
+    return next(filter(None, (_SPLITS.get(word.removesuffix("set")) for word in reversed(words_of(name)))), None)
+
+
 def is_comparative(column: str) -> bool:
     """Whether a name such as `chosen` tells of a comparison. One such as `positive` is also used in other data."""
     return not re.search(_GOOD, snake_case(column))
@@ -88,6 +104,11 @@ def may_be_bad(column: str) -> bool:
 
 def listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+
+
+def as_value(text: str) -> str:
+    """Quotes a path for the shell, and within that for Hydra."""
+    return shlex.quote(text if re.fullmatch(r"[\w/.:-]+", text, re.ASCII) else repr(text))
 
 
 def _quoted(name: str) -> str:

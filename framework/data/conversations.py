@@ -1,14 +1,18 @@
 """A conversation as chat templates expect it, built from messages or from questions with their answers."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from framework.data.columns import role_of
-from framework.data.messages import Message, are_messages, is_message, parse_message
-from framework.data.records import BadRecord, check_size
-from framework.data.values import are_texts, as_text, parsed
-from framework.data.verdicts import marks_message_as_bad
+from framework.data.messages import Message, are_messages, are_whole_messages, is_message, parse_message
+from framework.data.parts import are_parts
+from framework.data.records import BadRecord, Record, check_size
+from framework.data.values import are_texts, as_list, as_text, parsed
+
+_OBJECTS = re.compile(r"""\s*\[?\s*["']?\{""")
+_TELLING_KEY = re.compile(r"""["'](role|from|speaker|author|type)\\?["']\s*:""", re.IGNORECASE)
 
 
 @dataclass
@@ -36,9 +40,6 @@ class Conversation:
                 self.add(fields["role"], fields["content"], learn)  # Most messages need no parsing.
                 continue
             messages, flag, unknown_keys, notes = parse_message(fields, number)
-            unknown = (item for item in fields.items() if item[0].strip().casefold() in unknown_keys)
-            if any(marks_message_as_bad(key, value) for key, value in unknown):
-                flag = False
             self.notes.update(notes, (f"the unknown key {key!r:.40} on a message" for key in unknown_keys))
             for message in messages:
                 self._append(message, learn and flag is not False)
@@ -76,6 +77,34 @@ class Conversation:
 
     def _is_supervised_last(self, index: int) -> bool:
         return self.supervised[-1:] == [index]
+
+
+def with_conversations(record: Record) -> Record:
+    """Gives each value that spells out messages or content parts as a list of those, whatever its file and column."""
+    return record._replace(fields={column: _spelled_out(value) for column, value in record.fields.items()})
+
+
+def _spelled_out(value: Any) -> Any:
+    first = value[0] if isinstance(value, list) and value else value
+    if not (
+        isinstance(first, dict) or (isinstance(first, str) and _OBJECTS.match(first) and _TELLING_KEY.search(first))
+    ):
+        return value
+    try:
+        items = as_list(value, "messages")
+        if are_messages(items):
+            return items if are_whole_messages(items) else value
+        is_list = isinstance(value, str) and value.lstrip().startswith("[")
+        if is_list and are_parts(items, strictly=True) and all(len(part) > 1 for part in items):
+            return items
+        if len(items) == 1 and isinstance(items[0], dict) and are_messages(items[0].get("messages")):
+            return items[0]  # a request, as in OpenAI's preference data
+        objects = [parsed(item, "messages") if isinstance(item, str) else item for item in items]
+        if all(map(is_message, objects)) and are_whole_messages(messages := list(flattened(objects))):
+            return messages
+    except BadRecord:
+        pass
+    return value
 
 
 def flattened(given: list[Any]) -> Iterator[dict[str, Any]]:

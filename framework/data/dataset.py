@@ -25,9 +25,10 @@ from framework.data.sources import File, Source
 from framework.data.splits import SPLIT_NAMES, derive_splits, split_name
 from framework.data.templates import choose_template, knows_chatml
 from framework.data.text_format import TextFormat
-from framework.data.tokenization import SampleBuilder
+from framework.data.tokenization import SampleBuilder, too_long
 from framework.errors import UserError
 from framework.layout.placement import Workload
+from framework.model.hf.source import ModelSource
 from framework.model.hf.tokenizer import Tokenizer
 from framework.settings import DataSettings
 
@@ -130,7 +131,7 @@ def load_dataset(
     settings: DataSettings,
     sources: Mapping[str, Sequence[Source]],
     tokenizer: Tokenizer,
-    model_max_length: int,
+    model: ModelSource,
     pseudonymizer: Pseudonymizer | None = None,
     as_pairs: bool = False,
 ) -> Dataset:
@@ -140,11 +141,11 @@ def load_dataset(
     """
     pseudonymizer = pseudonymizer or load_pseudonymizer(settings.pseudonyms)
     template = choose_template(tokenizer, settings.template)
-    text_format, max_length = (
-        TextFormat.of(settings, tokenizer, pseudonymizer),
-        min(settings.max_length, model_max_length),
-    )
+    text_format = TextFormat.of(settings, tokenizer, model.stop_tokens, pseudonymizer)
+    settings = settings.with_length_rule()
+    max_length = settings.longest(model.architecture.max_sequence_length)
     key_inputs = [*_cache_key_inputs(settings, tokenizer), max_length, str(text_format.template_date), as_pairs]
+    key_inputs.append(text_format.stop_tokens)
     key_inputs.append(pseudonymizer.fingerprints if pseudonymizer else None)
     advice = f"data.template={'chatml' if knows_chatml(tokenizer) else 'plain'}, a template that can"
     advice += " (and remove data.template_args)" * bool(settings.template_args)
@@ -153,7 +154,7 @@ def load_dataset(
     def fill(split: str, folder: Path) -> None:
         renderer = Renderer(tokenizer, text_format, max_length)
         counts = RecordCounts(remarks=renderer.remarks())
-        builder = SampleBuilder(renderer, settings, max_length, len(tokenizer), advice, counts, as_pairs)
+        builder = SampleBuilder(renderer, settings, len(tokenizer), advice, counts, as_pairs)
         try:
             _tokenize(builder, sources[split], SPLIT_NAMES[split], folder)
         except UserError as error:
@@ -165,13 +166,19 @@ def load_dataset(
     contents = {split: [source.fingerprint() for source in each] for split, each in sources.items()}
     entries = {split: [source.entry for source in each] for split, each in sources.items()}
     for split in sources:
-        reading = [[each.number, each.max_samples, each.system, asdict(each.columns)] for each in entries[split]]
-        reading += [[each.is_held_out] for each in entries[split] if each.columns.score]  # which it may then lack
+        reading = [
+            [each.number, each.max_samples, each.system, asdict(each.columns), each.filter] for each in entries[split]
+        ]
+        reading.append([each.is_held_out for each in entries[split]])  # The filter asks less of those.
         folder = cached(cache / _hash([key_inputs, contents[split], reading])[:32], functools.partial(fill, split))
         tokenized[split] = TokenizedSamples.open(folder)
         record_counts[split] = RecordCounts(**json.loads((folder / "counts.json").read_bytes()))
     return Dataset(
-        derive_splits(tokenized, {split: list(dict.fromkeys(each)) for split, each in entries.items()}, settings),
+        derive_splits(
+            tokenized,
+            {split: list({entry.number: entry for entry in each}.values()) for split, each in entries.items()},
+            settings,
+        ),
         record_counts,
         {split: list(map(str, each)) for split, each in sources.items()},
         _hash(contents["train"]),
@@ -202,11 +209,20 @@ def _tokenize(builder: SampleBuilder, sources: Sequence[Source], name: str, fold
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(f"Tokenizing the {name} data", total=None)
         write_samples(folder, builder.samples(sources, lambda records: progress.update(task, completed=records)))
-    counts = builder.counts
+    counts, limit = builder.counts, builder.max_length
+    if builder.settings.too_long == "refuse" and (count := counts.dropped.get(too_long(limit))):
+        number, place = counts.first_seen[too_long(limit)]
+        raise UserError(
+            f"{count:,} of {counts.records:,} {name} records are {too_long(limit)}, which is the limit of "
+            f"{'data.max_length' if builder.settings.max_length == limit else 'the model'}. The first is "
+            f"{sources[number]}{place}. Choose a model with a longer context, or add one of:\n"
+            f"  data.max_length={limit} data.too_long=drop      leaves them out\n"
+            f"  data.max_length={limit} data.too_long=truncate  cuts off their ends, so those answers never stop"
+        )
     if not counts.used:
         reasons = "; ".join(f"{count:,} with {reason}" for reason, count in counts.dropped.items())
         raise UserError(
             f"No {name} sample is left of the {counts.records:,} records of {sources[0]}: {reasons}. "
-            "Check the file, data.columns and data.max_length."
+            "Check the file, data.columns, data.filter and data.max_length."
         )
     (folder / "counts.json").write_text(json.dumps(vars(counts)))

@@ -1,12 +1,14 @@
 """Reads `data.path`, `data.val_path` and `data.test_path` as lists of entries, each with settings of its own."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from framework.components import checked, unknown_key
+from framework.data.columns import words_of
 from framework.errors import UserError
-from framework.settings import Columns, DataEntry, DataSettings
+from framework.settings import Columns, DataEntry, DataSettings, flatten
 
 PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}
 
@@ -16,6 +18,7 @@ class Entry(DataEntry):
     """An entry whose gaps are filled from the `data` section."""
 
     columns: Columns = field(default_factory=Columns)
+    filter: dict[str, Any] = field(default_factory=dict)
     number: int = 0
     """Its position among the entries of its split."""
     has_company: bool = False
@@ -42,10 +45,20 @@ def read_entries(settings: DataSettings, split: str, value: Any) -> list[Entry]:
         if entry.name is not None and not re.fullmatch(r"\w[\w.-]*", entry.name):
             raise UserError(f"{key} has the name {entry.name!r}. Use letters, digits, '_', '.' and '-'.")
         own: dict[str, Any] = {"columns": settings.columns, "system": settings.system, "revision": settings.revision}
+        own["filter"] = settings.filter if split == "train" else without_splits(settings.filter)
         own |= {name: setting for name, setting in vars(entry).items() if setting is not None}
         own |= {"has_company": len(given) > 1 or split != "train", "is_held_out": split != "train"}
         entries.append(Entry(**own, number=number, setting=f"{key}={entry.path}"))
     return entries
+
+
+def without_splits(kept: Mapping[str, Any]) -> dict[str, Any]:
+    """What held-out data takes of the training data's filter: all but the choice of the training split."""
+    return {
+        column: values
+        for column, values in flatten(kept).items()
+        if {"train", "training"}.isdisjoint(words_of(str(values)))
+    }
 
 
 def _entries(value: Any, key: str, name: str | None) -> list[DataEntry]:

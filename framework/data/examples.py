@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from framework.data.comparisons import refuse_ranked
 from framework.data.conversations import Conversation, flattened
-from framework.data.messages import WRITTEN_AS_JSON, are_messages, are_whole_messages, parse_message
+from framework.data.messages import WRITTEN_AS_JSON, are_messages, are_whole_messages, parse_message, speaker_of
 from framework.data.parts import are_parts
 from framework.data.records import BadRecord, Dropped, UnsupportedContent, check_size
 from framework.data.values import are_texts, as_list, as_text, parsed
@@ -26,7 +27,11 @@ def instances(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def to_example(values: Mapping[str, Any], default_system: str | None = None) -> Conversation | str:
     """Converts a record's values, keyed by role, to a conversation or to plain text."""
+    if are_whole_messages(values.get("text")):
+        values = {"messages": values["text"]}
+    refuse_ranked(values.get("response"))
     is_bare = values.keys() <= {"chosen", "rejected"} and isinstance(transcript(values["chosen"]), str)
+    is_bare = is_bare and not are_messages(values.get("rejected"))
     if "text" in values or is_bare:  # A chosen text with no prompt beside it is a document.
         if not (text := _text(values["chosen" if is_bare else "text"], set())).strip():
             raise Dropped("empty text")
@@ -38,7 +43,7 @@ def to_example(values: Mapping[str, Any], default_system: str | None = None) -> 
     if "chosen" in values:
         _add_preferred(conversation, values)
     elif "messages" in values:
-        conversation.extend(as_list(values["messages"], "messages"))
+        conversation.extend(as_list(transcript(values["messages"]), "messages"))
     else:
         _add_pair(conversation, values)
     if not conversation.supervised:
@@ -70,7 +75,9 @@ def _opening(values: Mapping[str, Any]) -> Conversation:
     if values.get("media") not in (None, "", [], "[]", {}, 0):  # A table has "[]" for an empty list.
         raise UnsupportedContent
     conversation = Conversation(tools=list(_tools(as_list(values.get("tools"), "tools"))) or None)
-    if isinstance(system := values.get("system"), dict) and "parts" in system:  # Gemini's
+    if are_whole_messages(system := values.get("system")):
+        conversation.extend([system[0] | {"role": "system"}] if len(system) == 1 else system, learn=False)
+    elif isinstance(system, dict) and "parts" in system:  # Gemini's
         conversation.extend([system | {"role": "system"}])
     elif system and are_parts(system):
         conversation.extend([{"role": "system", "content": system}])
@@ -96,6 +103,8 @@ def _add_pair(conversation: Conversation, values: Mapping[str, Any]) -> None:
 def _add_preferred(conversation: Conversation, values: Mapping[str, Any]) -> None:
     """Adds the chosen answer of a preference record. The turns that lead to it were not judged, and are context."""
     chosen, rejected = (_answer(transcript(values.get(key)), conversation.notes) for key in ("chosen", "rejected"))
+    if not any(map(values.get, ("messages", "prompt", "input"))):
+        chosen, rejected = _with_prompt_of(chosen, rejected), _with_prompt_of(rejected, chosen)
     if chosen == rejected:
         raise Dropped("the chosen answer is also the rejected one")
     if (messages := as_list(values.get("messages"), "messages")) == chosen:
@@ -107,6 +116,13 @@ def _add_preferred(conversation: Conversation, values: Mapping[str, Any]) -> Non
     elif values.get("prompt") or values.get("input") or len(chosen) == 1:
         prompt = _prompt(values, conversation.notes)
     _add_answer(conversation, prompt, chosen, unjudged=min(_shared(chosen, rejected), len(chosen) - 1))
+
+
+def _with_prompt_of(side: list[Any], other: list[Any]) -> list[Any]:
+    """A bare answer beside a whole conversation replaces all after its last user turn, as ms-swift has it."""
+    own, others = ([n for n, message in enumerate(each) if speaker_of(message) == "user"] for each in (side, other))
+    is_empty = side == [{"role": "assistant", "content": ""}]
+    return other[: others[-1] + 1] + side if others and not own and not is_empty else side
 
 
 def _add_answer(conversation: Conversation, prompt: list[Any], answer: list[Any], unjudged: int = 0) -> None:

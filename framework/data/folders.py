@@ -1,91 +1,81 @@
-"""Lists the data files of a folder, and tells their splits by their names, as the Hugging Face Hub does."""
+"""Lists the data files of a folder by split, as the `datasets` library resolves them."""
 
+import os
 import re
-import shlex
 from pathlib import Path
 
 import yaml
 
-from framework.data.columns import snake_case
+from framework.data.columns import as_value, split_of
 from framework.data.readers import format_of
 from framework.errors import UserError
 
-_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|dataset_(infos?|dict)\.json|_SUCCESS", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|_SUCCESS|~\$.*", re.IGNORECASE)
 _LEFT_BY_DATASETS = re.compile(r"state\.json|cache-\w+\.arrow")
-_CARD_HEADER = re.compile(r"\s*---\s*\n(.*?)^---\s*$", re.DOTALL | re.MULTILINE)
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "val"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
-}
-_PLAIN_WORDS = "train", "validation", "test"
 
 
-def split_of(path: Path) -> str | None:
-    """Returns the split that a relative path names, as `data/test-00000-of-00001.parquet` names `test`.
-
-    Whole names count first, and among them a held-out split. Of words in a name, `test` counts before `training`.
-    """
-    names = path.name.partition(".")[0], path.name, *path.parent.parts
-    words = [[word.removesuffix("set") for word in re.findall(r"[^\W\d_]+", snake_case(name))] for name in names]
-    whole = sorted((each[0] for each in words if len(each) == 1), key=lambda word: _SPLIT_WORDS.get(word) == "train")
-    within = sorted((word for each in words for word in each), key=lambda word: word not in _PLAIN_WORDS)
-    return next(filter(None, map(_SPLIT_WORDS.get, whole + within)), None)
-
-
-def files_by_split(folder: Path, setting: str) -> dict[str | None, list[Path]]:
-    """Lists the data files under a folder, by the split that they name. Hidden files and notes are skipped."""
-    files = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-        and not any(name.startswith(".") for name in file.relative_to(folder).parts)
-        and not _NOT_DATA.fullmatch(file.name)
-        and not (_LEFT_BY_DATASETS.fullmatch(file.name) and file.with_name("dataset_info.json").exists())
-    ]
-    # Among records, plain text is more likely a note than data.
-    usable = ({format_of(file) for file in files} - {"text", None}) or {"text"}
+def files_by_split(folder: Path, subset: str | None, setting: str) -> dict[str, list[Path]]:
+    """Returns the files of each split that `load_dataset(folder, subset)` has, under its name there."""
+    try:
+        resolved, is_declared = _resolved(folder, subset, setting)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(
+            f"{setting} is a folder whose splits `datasets` cannot resolve. Mend any README.md in it, or name the "
+            f"files with a pattern or a list. {type(error).__name__}: {error}"
+        ) from None
+    splits = {split: [file for file in files if _may_be_data(file)] for split, files in resolved.items()}
+    files = [file for each in splits.values() for file in each]
+    usable = ({format_of(file) for file in files} - {"text", None}) or {"text"}  # Among records, text is a note.
     if not (data := [file for file in files if format_of(file) in usable]):
         raise UserError(f"{setting} is a folder without data files.")
-    splits: dict[str | None, list[Path]] = {}
-    declared = _declared_splits(folder)
-    for file in data:
-        splits.setdefault(declared.get(file) or split_of(file.relative_to(folder)), []).append(file)
-    if strays := sorted(set(files) - set(data)):
-        raise UserError(
-            f"{setting} holds {strays[0].name}, which does not look like data. Move it, or choose the files with a "
-            f"pattern or a list, such as {_pattern_for(splits, setting)}"
+    if strays := [file for file in files if format_of(file) not in usable]:
+        problem = f"holds {strays[0].name}, which does not look like data. Move it"
+    elif (
+        len(splits) == 1
+        and not is_declared
+        and len({split_of(str(file.relative_to(folder))) in ("val", "test") for file in data}) > 1
+    ):
+        problem = (
+            "has files that seem to be held out, and that `datasets` takes for one split. Call them train and test"
         )
-    return splits
+    else:
+        return splits
+    example = next((file for file in data if split_of(str(file.relative_to(folder))) in ("train", None)), data[0])
+    raise UserError(
+        f"{setting} {problem}, or name the files with a pattern or a list, such as "
+        f"{setting.partition('=')[0]}={as_value(str(example))}"
+    )
 
 
-def _declared_splits(folder: Path) -> dict[Path, str | None]:
-    """Returns the split of each file that the `configs` at the top of a dataset card, `README.md`, name."""
-    file = folder / "README.md"
-    try:
-        header = file.is_file() and _CARD_HEADER.match(file.read_text("utf-8-sig", errors="replace"))
-        if not header or not re.search(r"(?m)^configs\s*:", header[1]):
-            return {}
-        configs = yaml.safe_load(header[1])["configs"] or ()
-        given = [each for config in configs for each in config.get("data_files", ()) if isinstance(each, dict)]
-        return {
-            match: split_of(Path(each["split"]))
-            for each in given
-            for pattern in ([each["path"]] if isinstance(each["path"], str) else each["path"])
-            for match in folder.glob(pattern)
-        }
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, NotImplementedError, yaml.YAMLError) as error:
-        raise UserError(
-            f"The `configs` in {file} cannot be read, so it is not known which files are held out. Mend them, or name "
-            f"the training files with a pattern or a list. {type(error).__name__}: {error}"
-        ) from None
+def _resolved(folder: Path, subset: str | None, setting: str) -> tuple[dict[str, list[Path]], bool]:
+    """Also returns whether the dataset card lists the files."""
+    from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard, DatasetCardData
+
+    readme, own_file = folder / "README.md", folder / ".huggingface.yaml"
+    card = DatasetCard(readme.read_text("utf-8-sig")).data.to_dict() if readme.exists() else {}
+    card |= (yaml.safe_load(own_file.read_bytes()) or {}) if own_file.exists() else {}
+    configs = MetadataConfigs.from_dataset_card_data(DatasetCardData(**card))
+    if (configs or subset) and (subset := subset or configs.get_default_config_name()) not in configs:
+        raise UserError(f"{setting} needs one of the folder's subsets, as in {folder}:NAME. It has: {list(configs)}.")
+    config = configs.get(subset, {})
+    base = (folder / config.get("data_dir", "")).resolve().as_posix()
+    patterns = sanitize_patterns(config["data_files"]) if "data_files" in config else get_data_patterns(base)
+    splits: dict[str, list[Path]] = {str(split): [] for split in patterns}
+    for split, pattern in ((str(split), pattern) for split, each in patterns.items() for pattern in each):
+        if "://" in pattern:
+            raise ValueError(f"{pattern} is not in the folder")
+        try:
+            splits[split] += [
+                folder / os.path.relpath(file, folder.resolve()) for file in resolve_pattern(pattern, base)
+            ]
+        except FileNotFoundError:
+            if "*" not in pattern:
+                raise
+    return splits, "data_files" in config
 
 
-def _pattern_for(splits: dict[str | None, list[Path]], setting: str) -> str:
-    """Suggests an override for some of the files, which takes in no file of another split."""
-    files = splits.get("train") or splits.get(None) or next(iter(splits.values()))
-    pattern = files[0].with_name(f"{'train' if files[0].name.startswith('train') else ''}*{files[0].suffix}")
-    others = [file for each in splits.values() if each is not files for file in each]
-    choice = str(files[0] if any(file.match(str(pattern)) for file in others) else pattern)
-    is_plain = re.fullmatch(r"[\w/.*-]+", choice, re.ASCII)  # Hydra needs quotes of its own around anything else.
-    return f"{setting.partition('=')[0]}={shlex.quote(choice if is_plain else repr(choice))}"
+def _may_be_data(file: Path) -> bool:
+    is_left = _LEFT_BY_DATASETS.fullmatch(file.name) and file.with_name("dataset_info.json").exists()
+    return not is_left and not _NOT_DATA.fullmatch(file.name)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from framework.data.arrow_reader import arrow_record
+from framework.data.conversations import with_conversations
 from framework.data.entries import Entry
-from framework.data.records import Record, arrow_record
+from framework.data.records import Record
 from framework.errors import UserError
 from framework.settings import DataSettings
 
@@ -30,16 +32,13 @@ class HubDataset:
         return f"hub {self.commit} {self.dataset._fingerprint}"
 
     def records(self, settings: DataSettings) -> Iterator[Record]:
-        return (arrow_record(f"{self.name}, row {row}", fields) for row, fields in enumerate(self.dataset, start=1))
+        for row, fields in enumerate(self.dataset, start=1):
+            yield with_conversations(arrow_record(f"{self.name}, row {row}", fields))
 
 
 def load_from_hub(entry: Entry, name: str, subset: str | None, split: str, revision: str | None) -> HubDataset:
-    try:
-        import datasets
-    except ImportError:
-        raise UserError(
-            f"{entry.setting} is not a file. For a Hugging Face dataset, run: pip install datasets"
-        ) from None
+    import datasets
+
     at = f" at the revision {revision}" if revision else ""
     try:
         dataset = datasets.load_dataset(name, subset, split=split, revision=revision)

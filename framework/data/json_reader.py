@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from framework.data.columns import role_of
+from framework.data.columns import normalized, role_of
 from framework.data.records import MAX_NESTING, MAX_RECORD_CHARACTERS, BadRecord, Record, TypedFloat
 from framework.errors import UserError
 
@@ -80,7 +80,8 @@ def _records(value: Any, where: str) -> list[Record]:
     if not any(map(role_of, value)):
         lists = [v for v in value.values() if isinstance(v, list) and v and all(isinstance(x, dict) for x in v)]
         roles = set(map(role_of, lists[0][0])) - {None} if len(lists) == 1 else set()
-        if roles and not ("speaker" in roles and roles.isdisjoint(("response", "messages"))):  # Those are messages.
+        has_speaker = "speaker" in roles or (roles and "speaker" in map(normalized, lists[0][0]))
+        if roles and not (has_speaker and roles.isdisjoint(("response", "messages"))):  # Those are messages.
             shared = {key: text for key, text in value.items() if isinstance(text, str)}
             return [Record(f"{where}, record {n}", fields | shared | fields) for n, fields in enumerate(lists[0], 1)]
     elif rows := _row_numbers(value):

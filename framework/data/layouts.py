@@ -1,18 +1,22 @@
 """Detects a file's layout, such as messages or prompt and response, from its first record."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from framework.data.columns import NeedsColumns, is_comparative, listed, may_be_bad, normalized, role_of
+from framework.data.columns import ANSWER, NeedsColumns, is_comparative, listed, may_be_bad, normalized, role_of
+from framework.data.comparisons import refuse_comparisons
 from framework.data.examples import transcript
-from framework.data.feedback import refuse_comparisons
 from framework.data.messages import are_messages, speaker_of
 from framework.data.records import BadRecord
 from framework.data.values import are_texts, as_flag, as_number
 from framework.settings import Columns
 
 _CONTEXT = "system", "history", "tools", "media"
+_NAMEABLE = "system", "input", "history", "tools"
+"""The context that `data.columns` can name."""
 _PROMPTS = "messages", "prompt", "input"
 _LAYOUTS = (
     # The name, the roles that it needs, and those that it uses if a record has them.
@@ -39,14 +43,20 @@ class Layout:
     def __str__(self) -> str:
         return f"{self.name} ({', '.join(self.columns.values())})"
 
+    @cached_property
+    def _roles(self) -> dict[str, str]:
+        return {normalized(column): role for role, column in self.columns.items()}
+
+    def role(self, column: str) -> str | None:
+        """What it reads a column as, if it does."""
+        return self._roles.get(normalized(column)) or (role_of(column) if role_of(column) in self.optional else None)
+
     def pick(self, fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Returns a record's values by role, and the names of the unused columns."""
-        wanted = {normalized(column): role for role, column in self.columns.items()}
         values: dict[str, Any] = {}
         unused = []
         for column, value in fields.items():
-            role = wanted.get(normalized(column)) or (role_of(column) if role_of(column) in self.optional else None)
-            if role is None:
+            if (role := self.role(column)) is None:
                 unused.append(column)
             elif role == "mask":
                 values.setdefault(role, []).append(value)
@@ -69,9 +79,12 @@ def detect_layout(fields: Mapping[str, Any], chosen: Columns) -> Layout:
     if "input_ids" not in found:
         found.pop("mask", None)
     if chosen.prompt or chosen.response or chosen.messages or chosen.rejected:
-        return _with_system(_configured_layout(fields, found, chosen), fields, chosen)
+        return _with_context(_configured_layout(fields, found, chosen), fields, chosen)
     if _is_preference(fields, found):
-        return _with_system(_preference_layout(fields, found), fields, chosen)
+        return _with_context(_preference_layout(fields, found), fields, chosen)
+    if _names_rejected_answer(fields) and len(own := found.get("response") or found.get("messages", [])) == 1:
+        others = {role: names for role, names in found.items() if names != own}
+        return _with_context(_preference_layout(fields, others | {"chosen": own}), fields, chosen)
     if "response" not in found:
         refuse_comparisons(fields, has_layout="messages" in found or "text" in found)
     elif len(found["response"]) == 1 and "messages" in found and _awaits_answer(fields[found["messages"][0]]):
@@ -85,14 +98,23 @@ def detect_layout(fields: Mapping[str, Any], chosen: Columns) -> Layout:
                 raise _needs_columns(f"has several columns that could be the {role}: {listed(found[role])}.", fields)
         # A later record of token ids that lacked its mask would be learned in full.
         masks = [role for role in ("label", "mask") if role in found and role in optional]
-        return _with_system(
+        return _with_context(
             Layout(name, {role: found[role][0] for role in (*needed, *masks)}, optional), fields, chosen
         )
     if len(chats := [name for name in fields if are_messages(fields[name])]) == 1 and found.keys() <= _BESIDE_CHAT:
-        return _with_system(Layout("messages", {"messages": chats[0]}, _LAYOUTS[0][2]), fields, chosen)
+        return _with_context(Layout("messages", {"messages": chats[0]}, _LAYOUTS[0][2]), fields, chosen)
     if "speaker" in found and "text" in found:
         raise BadRecord('is a single message. Put the messages of each conversation in one record: {"messages": [...]}')
     raise _needs_columns(f"is in no layout that Horseshoe knows. Its columns are: {listed(fields)}.", fields)
+
+
+def is_pair(fields: Mapping[str, Any]) -> bool:
+    return _names_rejected_answer(fields) or any(role_of(name) == "chosen" and fields[name] for name in fields)
+
+
+def _names_rejected_answer(fields: Mapping[str, Any]) -> bool:
+    """ms-swift has `rejected_response` or `rejected_messages` beside the columns of an ordinary record."""
+    return any(re.fullmatch(rf"rejected_{ANSWER}s?", normalized(name)) for name in fields)
 
 
 def _is_preference(fields: Mapping[str, Any], found: Mapping[str, list[str]]) -> bool:
@@ -132,7 +154,7 @@ def _preference_layout(fields: Mapping[str, Any], found: Mapping[str, list[str]]
 def _configured_layout(fields: Mapping[str, Any], found: Mapping[str, list[str]], chosen: Columns) -> Layout:
     if chosen.messages and (chosen.prompt or chosen.response):
         raise BadRecord("cannot have data.columns.messages beside data.columns.prompt or .response. Set only one")
-    if (chosen.prompt or chosen.rejected) and not chosen.response:
+    if (chosen.prompt or chosen.rejected) and not (chosen.response or chosen.messages):
         given = "prompt" if chosen.prompt else "rejected"
         raise BadRecord(f"needs data.columns.response beside data.columns.{given}. Its columns are: {listed(fields)}")
     key = "messages" if chosen.messages else "response"
@@ -158,11 +180,11 @@ def _configured_layout(fields: Mapping[str, Any], found: Mapping[str, list[str]]
     return Layout("prompt and response", prompt | {"response": learned}, ("media",))
 
 
-def _with_system(layout: Layout, fields: Mapping[str, Any], chosen: Columns) -> Layout:
-    if chosen.system is None:
-        return layout
-    optional = tuple(role for role in layout.optional if role != "system")
-    return Layout(layout.name, {**layout.columns, "system": find_column(fields, "system", chosen.system)}, optional)
+def _with_context(layout: Layout, fields: Mapping[str, Any], chosen: Columns) -> Layout:
+    named = {role: find_column(fields, role, column) for role in _NAMEABLE if (column := getattr(chosen, role))}
+    return Layout(
+        layout.name, {**layout.columns, **named}, tuple(role for role in layout.optional if role not in named)
+    )
 
 
 def find_column(fields: Mapping[str, Any], role: str, wanted: str) -> str:
@@ -198,6 +220,8 @@ def _needs_columns(problem: str, fields: Mapping[str, Any]) -> BadRecord:
     questions = [name for name in names if role_of(name) in ("prompt", "text", "input")]
     prompt = next(iter([*questions, *(name for name in names if name not in answers[:1]), *names]))
     names.sort(key=lambda name: role_of(name) in ("input", *_CONTEXT))
-    if others := [name for name in [*answers, *names] if name != prompt]:
-        return NeedsColumns(f"{problem} Name the two to use, for example:", prompt=prompt, response=others[0])
-    return NeedsColumns(f"{problem} If it is plain text to learn in full, add:", response=prompt)
+    if not (others := [name for name in [*answers, *names] if name != prompt]):
+        return NeedsColumns(f"{problem} If it is plain text to learn in full, add:", response=prompt)
+    context = {role: name for name in names if (role := role_of(name)) in _NAMEABLE and name not in (prompt, others[0])}
+    condition = f"If {prompt!r:.40} holds the prompt and {others[0]!r:.40} the answer, add:"
+    return NeedsColumns(f"{problem} {condition}", prompt=prompt, response=others[0], **context)

@@ -56,8 +56,10 @@ class Renderer:
 
     def __init__(self, tokenizer: Tokenizer, text_format: TextFormat, max_length: int = sys.maxsize) -> None:
         tokenizer.chat_template, self.text_format = text_format.template, text_format
-        self._template = ChatTemplate(tokenizer, text_format.template_args, text_format.template_date)
-        self._markers, self._max_length = self._template.markers, max_length
+        self._template = ChatTemplate(
+            tokenizer, text_format.template_args, text_format.template_date, text_format.stop_tokens
+        )
+        self._markers, self.max_length = self._template.markers, max_length
         self._turns, self._omissions = TurnFinder(self._template), OmissionCheck(self._template)
         self._parse_special_tokens = text_format.parse_special_tokens
         stop = self._turns.stop_token if self._parse_special_tokens else None
@@ -147,7 +149,7 @@ class Renderer:
         return message | {"content": text.removesuffix(self._typed_stop)}
 
     def _passages(self, messages: list[Message], tools: Tools, supervised: list[int], whole: str) -> Rendered:
-        rendered, previous, next_count = Rendered(), -1, self._max_length
+        rendered, previous, next_count = Rendered(), -1, self.max_length
         passages, failure = rendered.passages, None
         for index in supervised:
             so_far = passages[-1].text if passages else None
@@ -167,7 +169,7 @@ class Renderer:
             passages.append(Passage(turn.text, spans))
             previous = index
             if len(turn.prompt) > next_count:  # Counting only at each doubling keeps its cost linear.
-                if len(self._enough_of(next(encode_all(self._markers, [turn.prompt]))).ids) >= self._max_length:
+                if len(self._enough_of(next(encode_all(self._markers, [turn.prompt]))).ids) >= self.max_length:
                     break
                 next_count = 2 * len(turn.prompt)
         if failure and not passages:
@@ -232,7 +234,7 @@ class Renderer:
         taken, count = [], 0
         for part in parts:
             taken.append(part)
-            if (count := count + len(part.ids)) > self._max_length:
+            if (count := count + len(part.ids)) > self.max_length:
                 break
         if len(taken) == 1:
             return taken[0]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from framework.data.columns import snake_case
 from framework.data.parts import CONTENT_KEYS, MEDIA_KEYS, REASONING_KEYS, Parts, are_parts, kind_of_part
@@ -48,12 +48,20 @@ class Arguments(dict[str, Any]):
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+    if not isinstance(value, dict) or "role" in value:
+        return isinstance(value, dict)
+    keys = set(map(snake_case, value))
+    return "role" in keys or not (keys.isdisjoint(_SPEAKER_KEYS) or keys.isdisjoint(CONTENT_KEYS))
+
+
+def is_known_key(key: str) -> bool:
+    return snake_case(key) in _KNOWN_KEYS or snake_case(key) in _SPEAKER_KEYS
 
 
 def speaker_of(message: Mapping[str, Any]) -> str | None:
     """Returns a message's role as templates name it, or `None` if it is unknown."""
-    return _SPEAKERS.get(str(message.get("role") or message.get("from")).strip().casefold())
+    named = {snake_case(key): value for key, value in message.items()}
+    return _SPEAKERS.get(str(next(filter(None, map(named.get, _SPEAKER_KEYS)), None)).strip().casefold())
 
 
 def are_messages(value: Any) -> bool:
@@ -61,9 +69,9 @@ def are_messages(value: Any) -> bool:
     return isinstance(value, list) and all(map(is_message, value)) and any(map(speaker_of, value))
 
 
-def are_whole_messages(value: Any) -> bool:
+def are_whole_messages(value: Any) -> TypeGuard[list[Message]]:
     """Whether a value is a list of messages that ends in one with content. An answer may be an object with a `role`."""
-    return are_messages(value) and not value[-1].keys().isdisjoint((*CONTENT_KEYS, "tool_calls"))
+    return are_messages(value) and not {*CONTENT_KEYS, "tool_calls"}.isdisjoint(map(snake_case, value[-1]))
 
 
 def parse_message(given: Mapping[str, Any], number: int) -> ParsedMessage:

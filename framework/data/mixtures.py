@@ -15,13 +15,16 @@ class Mixture:
     """Draws from each entry in proportion to its weight. An entry goes through all its samples before any repeats."""
 
     def __init__(self, entries: np.ndarray, weights: Sequence[float], seed: int, shuffle: bool) -> None:
-        self._members = [np.flatnonzero(entries == entry) for entry in range(len(weights))]
+        self._members = members_by_entry(entries, len(weights))
         self._weights, self._seed, self._shuffle = weights, seed, shuffle
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
+        self._position, self._draws = 0, interleave(weights)
 
     def sample_numbers(self, positions: range) -> list[int]:
-        draws = itertools.islice(interleave(self._weights, positions.start), len(positions))
-        return [self._sample_number(entry, draw) for entry, draw in draws]
+        if positions.start != self._position:  # Starting anew takes time for each entry.
+            self._draws = interleave(self._weights, positions.start)
+        self._position = positions.stop
+        return [self._sample_number(entry, draw) for entry, draw in itertools.islice(self._draws, len(positions))]
 
     def _sample_number(self, entry: int, draw: int) -> int:
         members = self._members[entry]
@@ -33,13 +36,19 @@ class Mixture:
         return int(self._orders[entry][1][position])
 
 
+def members_by_entry(entries: np.ndarray, count: int) -> list[np.ndarray]:
+    """The numbers of each entry's samples."""
+    return np.split(np.argsort(entries, kind="stable"), np.cumsum(np.bincount(entries, minlength=count))[:-1])
+
+
 def interleave(weights: Sequence[float], start: int = 0) -> Iterator[tuple[int, int]]:
     """Yields, from position `start` on, which entry is drawn from and how often it has been before.
 
     Draw n of an entry is due at the time (n + 1/2) / share, so any stretch of positions has each entry's share.
     """
     exact = [Fraction(str(weight)) for weight in weights]
-    shares = [weight / sum(exact) for weight in exact]
+    total = sum(exact)
+    shares = [weight / total for weight in exact]
     earlier = max(start - len(shares), 0)  # No more than `start` draws are due before this time.
     drawn = [math.ceil(earlier * share - _HALF) for share in shares]
     due = sorted(((drawn[entry] + _HALF) / share, entry) for entry, share in enumerate(shares))

@@ -29,7 +29,7 @@ def read_prompts(path: Path, settings: DataSettings, system: str | None) -> Iter
 
 def _records(path: Path, settings: DataSettings) -> Iterator[Record]:
     line_number = 0
-    for record in read_file(path, settings):
+    for record in read_file(path, settings, all_columns=True):
         if format_of(path) == "text" and record.fields.keys() == {"text"}:
             for line in record.fields["text"].split("\n"):
                 line_number += 1
@@ -43,7 +43,7 @@ def _values(fields: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     values = {role: value for name, value in reversed(list(fields.items())) if (role := role_of(name)) and value}
     named = {
         role: fields[find_column(fields, role, column)]
-        for role in ("prompt", "messages", "system")
+        for role in ("prompt", "messages", "system", "input", "history", "tools")
         if (column := getattr(columns, role))
     }
     if columns.prompt or columns.messages:

@@ -55,17 +55,3 @@ def check_size(characters: int = 0, messages: int = 0) -> None:
         raise BadRecord(f"has {messages:,} messages, over the limit of {MAX_MESSAGES:,}. Split it")
     if characters > MAX_RECORD_CHARACTERS:
         raise BadRecord(f"is over the limit of {MAX_RECORD_CHARACTERS:,} characters for one record. Split it")
-
-
-def arrow_record(where: str, fields: Mapping[str, Any]) -> Record:
-    """Returns a row of a Parquet file or a Hub dataset, in which each nested object has every other's keys, as nulls.
-
-    Arrow cannot tell those from nulls that were in the data, so all nested keys with a null are removed.
-    """
-    return Record(where, {column: _without_nulls(value) for column, value in fields.items()})
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

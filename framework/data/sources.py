@@ -3,15 +3,17 @@
 import glob
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from framework.data.entries import PATH_KEYS, Entry, read_entries
-from framework.data.folders import files_by_split, split_of
+from framework.data.columns import split_of
+from framework.data.entries import PATH_KEYS, Entry, read_entries, without_splits
+from framework.data.folders import files_by_split
 from framework.data.hub import HUB_ID, HubDataset, load_from_hub
-from framework.data.readers import format_of, read_file
+from framework.data.readers import format_of, read_file, without_sheet
 from framework.data.records import Record
 from framework.errors import UserError
 from framework.runs.schemas import revision_key
@@ -47,14 +49,15 @@ class File:
         return f"{BUNDLED}{self.path.relative_to(_BUNDLED_FOLDER)}" if is_bundled else str(self.path)
 
     def fingerprint(self) -> str:
+        path, sheet = without_sheet(self.path)
         try:
-            with self.path.open("rb") as file:
-                return f"{format_of(self.path)} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+            with path.open("rb") as file:
+                return f"{format_of(path)} {hashlib.file_digest(file, 'sha256').hexdigest()}{sheet or ''}"
         except OSError as error:
             raise UserError(f"{self.path} cannot be read: {error.strerror}.") from None
 
     def records(self, settings: DataSettings) -> Iterator[Record]:
-        return read_file(self.path, replace(settings, columns=self.entry.columns))
+        return read_file(self.path, replace(settings, columns=self.entry.columns, filter=self.entry.filter))
 
 
 def find_sources(settings: DataSettings, revisions: Mapping[str, str] | None = None) -> dict[str, list[Source]]:
@@ -100,10 +103,12 @@ def _beside_training(settings: DataSettings, split: str) -> list[Source]:
     sources: list[Source] = []
     for entry in read_entries(settings, "train", settings.path):
         own = replace(entry, name=None, weight=None, max_samples=None, is_held_out=True)
+        own = replace(own, filter=without_splits(entry.filter))
         if isinstance(settings.path, str) and entry.path.startswith(BUNDLED):
             sources += _find(own, split, {})
-        elif (folder := Path(entry.path).expanduser()).is_dir():
-            sources += [File(file, own) for file in files_by_split(folder, entry.setting).get(split, ())]
+        elif (folder := _folder_of(entry)) and not folder["split"]:
+            splits = files_by_split(Path(folder["path"]).expanduser(), folder["subset"], entry.setting)
+            sources += [File(file, own) for name in _splits_for(split, splits) for file in splits[name]]
     return sources
 
 
@@ -116,14 +121,14 @@ def _find(entry: Entry, split: str, revisions: Mapping[str, str]) -> list[Source
         return [File(_BUNDLED_FOLDER / task / f"{split}.jsonl", entry)]
 
     path = Path(name).expanduser()
-    if path.is_dir():
-        return _in_folder(path, entry, split)
-    if path.exists():
+    if folder := _folder_of(entry):
+        return _in_folder(entry, split, folder)
+    if without_sheet(path)[0].exists():
         return [File(path, entry)]
     matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob needs a root)
     if files := [match for match in matches if match.is_file()]:
         root = os.path.commonpath([file.parent for file in files])
-        held = [file for file in files if split == "train" and split_of(file.relative_to(root)) in ("val", "test")]
+        held = [file for file in files if split == "train" and split_of(str(file.relative_to(root))) in ("val", "test")]
         remark = f"{entry.setting} also matches {_names(held)}, which is trained on despite its name."
         return [File(file, entry, remark if 0 < len(held) < len(files) else None) for file in files]
     if (hub := HUB_ID.fullmatch(name)) and not format_of(path) and not path.parent.is_dir():
@@ -132,25 +137,37 @@ def _find(entry: Entry, split: str, revisions: Mapping[str, str]) -> list[Source
     raise UserError(f"{entry.setting}: there is no such file. A relative path starts from {Path.cwd()}.")
 
 
-def _in_folder(folder: Path, entry: Entry, split: str) -> list[Source]:
-    """Of a folder that has several splits, returns the files of this one. Only training never takes another's."""
-    splits = files_by_split(folder, entry.setting)
-    if split == "train":
-        files = [*splits.get("train", ()), *splits.get(None, ())]
-    elif "train" in splits:
-        files = splits.get(split) or splits.get("test" if split == "val" else "val", [])
-    elif {"val", "test"} <= splits.keys():
-        files = splits[split]
-    else:
-        files = [file for each in splits.values() for file in each]
-    others = sorted(file for each in splits.values() for file in each if file not in files)
-    if not files:
+def _folder_of(entry: Entry) -> dict[str, Any] | None:
+    """Reads a path as FOLDER[:SUBSET][@SPLIT], if it is that."""
+    for pattern in "(?P<path>.+)", r"(?P<path>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+))?":
+        if (match := re.fullmatch(pattern, entry.path)) and Path(match["path"]).expanduser().is_dir():
+            return dict.fromkeys(("subset", "split")) | match.groupdict()
+    return None
+
+
+def _in_folder(entry: Entry, split: str, given: Mapping[str, Any]) -> list[Source]:
+    """Validation or test data may also be a folder with just one split, or with just the other held-out one."""
+    folder = Path(given["path"]).expanduser()
+    splits = files_by_split(folder, given["subset"], entry.setting)
+    names = [given["split"]] if given["split"] else _splits_for(split, splits)
+    if not names and split != "train":
+        names = list(splits) if len(splits) == 1 else _splits_for("test" if split == "val" else "val", splits)
+    if len(names) != 1 or names[0] not in splits:
         raise UserError(
-            f"{entry.setting} holds only files that are named for another split: {_names(others)}. To use them all "
-            "the same, give their paths."
+            f"{entry.setting} has the splits {', '.join(splits)}, as `datasets` reads it. Name one, as in "
+            f"{entry.path.partition('@')[0]}@SPLIT, or name the files."
         )
-    remark = f"Kept out of training, by name: {_names(others)}." if others and split == "train" else None
-    return [File(file, entry, remark) for file in sorted(files)]
+    taken = set(splits[names[0]])
+    others = [
+        file for file in sorted(folder.rglob("[!.]*")) if format_of(file) not in (None, "text") and file not in taken
+    ]
+    remark = f"Not in the split {names[0]}, and so not trained on: {_names(others)}." if others else None
+    return [File(file, entry, remark) for file in splits[names[0]]]
+
+
+def _splits_for(split: str, names: Collection[str]) -> list[str]:
+    """The split with the usual name, or else those with names such as `train_sft`."""
+    return [_HUB_SPLITS[split]] if _HUB_SPLITS[split] in names else [name for name in names if split_of(name) == split]
 
 
 def _names(files: Sequence[Path]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from framework.data.entries import Entry
+from framework.data.mixtures import members_by_entry
 from framework.data.samples import TokenizedSamples
 from framework.errors import UserError
 from framework.settings import DataSettings
@@ -33,24 +34,24 @@ def derive_splits(
         is_weighted = len(weights) > 1 and any(entry.weight for entry in entries[split])
         if is_weighted:
             splits[split] = replace(splits[split], weights=tuple(weights.values()))
+        left = set(np.unique(splits[split].entries).tolist())
         for entry in entries[split]:
-            if (is_weighted or entry.name) and entry.number not in splits[split].entries:
+            if (is_weighted or entry.name) and entry.number not in left:
                 raise UserError(
                     f"No sample is left of {entry.setting}. Check the file, data.max_length, data.max_samples and "
                     "data.val_fraction."
                 )
-            if entry.name and split != "train":
-                numbers = [other.number for other in entries[split] if other.name == entry.name]
-                splits[f"{split}/{entry.name}"] = samples.select(np.isin(samples.entries, numbers))
+        for name in dict.fromkeys(entry.name for entry in entries[split] if entry.name and split != "train"):
+            numbers = [entry.number for entry in entries[split] if entry.name == name]
+            splits[f"{split}/{name}"] = samples.select(np.isin(samples.entries, numbers))
     return splits
 
 
 def _limited(samples: TokenizedSamples, weights: Mapping[int, float], count: int) -> TokenizedSamples:
     """Keeps the first samples of each entry, `count` in all, in proportion to the weights and at least one of each."""
     turns = np.empty(len(samples))
-    for number, weight in weights.items():
-        members = samples.entries == number
-        turns[members] = np.arange(members.sum()) / weight
+    for number, members in enumerate(members_by_entry(samples.entries, max(weights) + 1)):
+        turns[members] = np.arange(len(members)) / weights.get(number, 1.0)
     return samples.select(np.sort(np.argsort(turns, kind="stable")[:count]))
 
 

@@ -1,23 +1,18 @@
-"""Reads CSV and TSV files, finding the header line and the delimiter."""
+"""Reads CSV and TSV files and the rows of a workbook, finding the header line and the delimiter."""
 
-import contextlib
 import csv
 import itertools
-import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from framework.data.layouts import detect_layout
-from framework.data.messages import are_whole_messages
-from framework.data.parts import are_parts
 from framework.data.records import MAX_RECORD_CHARACTERS, BadRecord, Record
-from framework.data.values import as_list
 from framework.errors import UserError
 from framework.settings import Columns
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES, _TITLE_LINES = 30, 5
-_OBJECTS, _TELLING_KEY = re.compile(r"\[?\s*\{"), re.compile(r"""["'](role|from|type)["']\s*:""")
 
 
 def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
@@ -26,16 +21,15 @@ def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     if not "".join(head).strip():
         return
-    start, delimiter = _find_header(head, columns)
+    readings = {(n, each): _cells(line, each) for n, line in enumerate(head) for each in _DELIMITERS}
+    start, delimiter = _find_header(readings, columns)
     spaced = f"{delimiter} " in head[start]  # typed by hand, as in: question, answer
     rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start + 1
     titles = sum(bool(above.strip(f"{delimiter} \n")) for above in head[:start])
     remark = f"Skipped {titles} line(s) above the header of {name}." if titles else None
     try:
-        header = [cell.strip() for cell in next(rows)]
-        if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
-            raise BadRecord(f"names the column {repeated[0]!r} twice")
+        header = _header(next(rows), f"{name}, line {line}")
         needed = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
         line = start + rows.line_num + 1
         for row in rows:
@@ -45,9 +39,7 @@ def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
                         f"has {len(row)} cells, but the header has {needed}. Put quotes around a cell that "
                         f"holds {delimiter!r} or a line break, and remove notes below the table"
                     )
-                fields = {column: _value(cell) for column, cell in zip(header, row, strict=False) if column}
-                repeat = [cell.strip(" \ufeff") for cell in row] == header  # where two files were joined
-                yield Record(f"{name}, line {line}", fields, "a repeat of the header" if repeat else None, remark)
+                yield _record(f"{name}, line {line}", header, row, remark)
             line = start + rows.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -58,14 +50,28 @@ def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
         raise UserError(f"{name}, line {line} {error}.") from None
 
 
-def _value(cell: str) -> Any:
-    """Returns a cell's text, or the messages or content parts that it spells out."""
-    if _OBJECTS.match(cell) and _TELLING_KEY.search(cell):
-        with contextlib.suppress(BadRecord):
-            value = as_list(cell, "messages")
-            if are_whole_messages(value) or (cell.startswith("[{'") and are_parts(value, strictly=True)):
-                return value
-    return cell
+def read_sheet(rows: Iterator[tuple[int, list[Any]]], name: str, columns: Columns) -> Iterator[Record]:
+    """Reads the rows of a workbook that are not empty. Cells under no heading are left out."""
+    head = list(itertools.islice(rows, _HEADER_WITHIN_LINES))
+    names = {(n, ""): [text for cell in row if (text := str(cell).strip())] for n, (_, row) in enumerate(head)}
+    start, _ = _find_header(names, columns)
+    remark = f"Skipped {start} row(s) above the header of {name}." if start else None
+    header = _header(head[start][1], f"{name}, row {head[start][0]}")
+    for number, row in itertools.chain(head[start + 1 :], rows):
+        yield _record(f"{name}, row {number}", header, row + [""] * (len(header) - len(row)), remark)
+
+
+def _header(cells: Sequence[Any], where: str) -> list[str]:
+    header = [str(cell).strip() for cell in cells]
+    if repeated := [cell for cell, count in Counter(header).items() if cell and count > 1]:
+        raise UserError(f"{where} names the column {repeated[0]!r} twice.")
+    return header
+
+
+def _record(where: str, header: list[str], row: Sequence[Any], remark: str | None) -> Record:
+    fields = {column: cell for column, cell in zip(header, row, strict=False) if column}
+    repeat = [str(cell).strip(" \ufeff") for cell in row] == header  # where two files were joined
+    return Record(where, fields, "a repeat of the header" if repeat else None, remark)
 
 
 def _lines(text: IO[str], name: str) -> Iterator[str]:
@@ -80,18 +86,18 @@ def is_header(line: str, columns: Columns) -> bool:
     return _known_columns(_cells(line, "\t"), columns) > 1
 
 
-def _find_header(head: list[str], columns: Columns) -> tuple[int, str]:
-    """Returns the index of the header line, and the delimiter.
+def _find_header(cells: Mapping[tuple[int, str], list[str]], columns: Columns) -> tuple[int, str]:
+    """Returns the index of the header line, and the delimiter, from the `cells` that each gives the first lines.
 
     The header is the first line that names both a prompt and a response. One familiar word could just as well be
     data, so failing that, it is the first line if that has a layout, or else the top line with the most cells.
     """
-    cells = {(n, delimiter): _cells(line, delimiter) for n, line in enumerate(head) for delimiter in _DELIMITERS}
     for candidate, names in cells.items():
         if _known_columns(names, columns) > 1:
             return candidate
     # Of each line, the reading that gives the most cells.
-    readings = [max(((n, d) for d in _DELIMITERS), key=lambda reading: len(cells[reading])) for n in range(len(head))]
+    by_line = itertools.groupby(cells, key=lambda reading: reading[0])
+    readings = [max(each, key=lambda reading: len(cells[reading])) for _, each in by_line]
     top = [reading for reading in readings if cells[reading]][:_TITLE_LINES]
     return top[0] if _known_columns(cells[top[0]], columns) else max(top, key=lambda reading: len(cells[reading]))
 

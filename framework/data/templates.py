@@ -1,9 +1,11 @@
-"""Chooses the chat template: the model's own, a built-in one or a Jinja file."""
+"""Chooses the chat template: the model's own, a built-in one, a Jinja file or another model's."""
 
 from pathlib import Path
 
 from framework.errors import UserError
-from framework.model.hf.tokenizer import Tokenizer
+from framework.model.hf.tokenizer import Tokenizer, chat_template_in
+
+OWN_TEMPLATE = "the model's own"
 
 # Both built-in templates write tools and their calls as JSON between tags. They differ only in how a turn
 # opens and closes.
@@ -48,8 +50,14 @@ def knows_chatml(tokenizer: Tokenizer) -> bool:
 
 def choose_template(tokenizer: Tokenizer, choice: str | None) -> str:
     """Sets the tokenizer's chat template from `data.template`, so that an export keeps it, and returns its name."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    if choice in named:
+        tokenizer.chat_template = named[choice]
+        return str(choice)
+    if choice is None and named and "default" not in named:
+        raise UserError(f"The model has no default chat template. Set data.template to one of: {', '.join(named)}.")
     if choice is None and tokenizer.chat_template:
-        return "the model's own"
+        return OWN_TEMPLATE
     name = choice or "plain"
     if name == "chatml" and not knows_chatml(tokenizer):
         raise UserError(
@@ -59,12 +67,14 @@ def choose_template(tokenizer: Tokenizer, choice: str | None) -> str:
         raise UserError(
             "The plain template ends a turn with the EOS token, and this tokenizer has none. Set data.template."
         )
-    tokenizer.chat_template = "{{- bos_token }}\n" * (name in BUILT_IN and adds_bos(tokenizer)) + read_template(name)
-    return name
-
-
-def read_template(name: str) -> str:
+    if name in BUILT_IN:
+        tokenizer.chat_template = ("{{- bos_token }}\n" if adds_bos(tokenizer) else "") + BUILT_IN[name]
+        return name
+    path, others = Path(name).expanduser(), ", ".join([*BUILT_IN, *named])
     try:
-        return BUILT_IN.get(name) or Path(name).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"data.template={name} is not plain, chatml or a readable Jinja file: {error}") from None
+        tokenizer.chat_template = chat_template_in(path) if path.is_dir() else path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"data.template={name} is not {others} or a readable Jinja file: {error}") from None
+    if not tokenizer.chat_template:
+        raise UserError(f"data.template={name} holds no chat template.")
+    return name

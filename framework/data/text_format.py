@@ -1,7 +1,7 @@
 """How a run turns text into tokens. Its samples and its prompts go through the same."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +25,17 @@ class TextFormat:
     parse_special_tokens: bool = False
     pseudonymizer: Pseudonymizer | None = None
     """It holds the key."""
+    stop_tokens: tuple[int, ...] = ()
+    """Those at which the model stops generating, besides the tokenizer's EOS."""
 
     @classmethod
-    def of(cls, settings: DataSettings, tokenizer: Tokenizer, pseudonymizer: Pseudonymizer | None) -> "TextFormat":
+    def of(
+        cls,
+        settings: DataSettings,
+        tokenizer: Tokenizer,
+        stop_tokens: Sequence[int],
+        pseudonymizer: Pseudonymizer | None,
+    ) -> "TextFormat":
         """The format of these settings, with the chat template that the tokenizer has."""
         date = (settings.template_date or datetime.date.today()) if writes_date(tokenizer) else None
         return cls(
@@ -37,6 +45,7 @@ class TextFormat:
             settings.system,
             settings.parse_special_tokens,
             pseudonymizer,
+            tuple(stop_tokens),
         )
 
     def restore(self, text: str) -> str:

@@ -1,6 +1,5 @@
 """Turns records into tokenized samples, and counts every record as used or dropped."""
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,24 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.data.columns import NeedsColumns, role_of
+from framework.data.comparisons import TWO_ANSWERS, is_two_answers
 from framework.data.counts import Location, RecordCounts, add_new
 from framework.data.examples import instances, to_example
-from framework.data.feedback import Feedback
-from framework.data.layouts import Layout, detect_layout, find_column
+from framework.data.filters import RecordFilter
+from framework.data.layouts import Layout, detect_layout, is_pair
 from framework.data.masks import Rendered, Renderer
 from framework.data.pairs import NO_PAIRS, both_sides, side_by_side, to_pair
 from framework.data.pretokenized import to_sample
 from framework.data.pseudonyms.counts import ReplacementCounts
-from framework.data.records import BadRecord, Dropped, Record, Unrenderable, UnsupportedContent
+from framework.data.records import BadRecord, Dropped, Unrenderable, UnsupportedContent
 from framework.data.samples import Sample, SampleGroup
 from framework.data.sources import Source
 from framework.data.unused import remarks_on
-from framework.data.verdicts import kind_of
 from framework.errors import UserError
 from framework.settings import DataSettings
 
 _BATCH_CHARACTERS, _BATCH_RECORDS = 200_000, 2_000
-_SURVEYED_RECORDS = 200
 _TRUNCATED = "truncated to"
 
 _Outcome = Rendered | Sample | Dropped
@@ -38,7 +36,6 @@ class SampleBuilder:
 
     renderer: Renderer
     settings: DataSettings
-    max_length: int
     vocab_size: int
     template_advice: str
     counts: RecordCounts = field(default_factory=RecordCounts)
@@ -46,6 +43,7 @@ class SampleBuilder:
     """Whether a preference record becomes a `Pair`, and not just its chosen sample."""
 
     def __post_init__(self) -> None:
+        self.max_length = self.renderer.max_length
         self._pseudonymizer = self.renderer.text_format.pseudonymizer
         self._replaced = ReplacementCounts(self._pseudonymizer.kinds if self._pseudonymizer else ())
 
@@ -55,11 +53,10 @@ class SampleBuilder:
             source.entry.number: min(source.entry.max_samples or sys.maxsize, self.settings.max_samples or sys.maxsize)
             for source in sources
         }
+        by_entry = itertools.groupby(sources, key=lambda source: source.entry.number)
+        filters = {entry: RecordFilter(list(own), self.settings) for entry, own in by_entry}
         for number, source in enumerate(sources):
-            if not rooms[entry := source.entry.number]:
-                continue
-            feedback = Feedback(source.entry.columns.score, self.settings.min_score)
-            outcomes = self._read(source, number, feedback)
+            outcomes = self._read(source, number, filters[entry := source.entry.number])
             while batch := _next_batch(outcomes, rooms[entry]):
                 for groups in self._encode(batch):
                     for samples in groups:
@@ -69,50 +66,54 @@ class SampleBuilder:
                     if not rooms[entry]:
                         break
                 on_progress(self.counts.records)
-            try:
-                add_new(self.counts.remarks, feedback.conclude(source.entry.has_company))
-            except BadRecord as error:
-                raise _explained(error, str(source), source) from None
         self.counts.replaced, self.counts.most_replaced = self._replaced.totals, self._replaced.most_frequent()
 
-    def _read(self, source: Source, number: int, feedback: Feedback) -> Iterator[tuple[Location, _Outcome]]:
-        records, layout = source.records(self.settings), None
-        if not (head := list(itertools.islice(records, 1))):
-            raise UserError(f"{source} holds no records.")
-        if any(map(kind_of, head[0].fields)):
-            head += itertools.islice(records, _SURVEYED_RECORDS - 1)
-        for record in itertools.chain(head, records):
+    def _read(self, source: Source, number: int, wanted: RecordFilter) -> Iterator[tuple[Location, _Outcome]]:
+        layout, has_two_answers = None, set()
+        for record in source.records(self.settings):
             try:
-                if layout is None:
-                    layout = self._detect_layout(source, record.fields, record.remark)
-                    feedback.survey(_picked(head, layout), layout.pick(record.fields)[1])
-                picked, unused = layout.pick(record.fields)
-                if unused and {"chosen", "rejected"} <= {role_of(name) for name in unused if record.fields[name]}:
-                    # A file may have preference records among others.
-                    picked, unused = self._detect_layout(source, record.fields, None).pick(record.fields)
-                add_new(self.counts.unused_columns, unused)
+                layout = layout or self._detect_layout(source, record.fields, record.remark)
+                try:
+                    if record.dropped:
+                        raise Dropped(record.dropped)
+                    wanted.check(record.fields, layout)
+                    picked = self._pick(source, record.fields, layout)
+                except Dropped as reason:
+                    yield (number, record.where), Dropped(str(reason))
+                    continue
+                has_two_answers.add(is_two_answers(picked))
                 for values in instances(picked):
                     try:
-                        if record.dropped:
-                            raise Dropped(record.dropped)
-                        feedback.check(record.fields, unused, values)
                         render = self._render_pair if self.as_pairs else self._render
                         outcome: _Outcome = render(values, source.entry.system)
                     except Dropped as reason:
                         outcome = Dropped(str(reason))  # without the traceback, which holds the record
                     yield (number, record.where), outcome
             except BadRecord as error:
-                raise _explained(error, record.where, source) from None
+                advice = error.advice(source.entry.has_company) if isinstance(error, NeedsColumns) else error
+                raise UserError(f"{record.where} {advice}") from None
+        if layout is None:
+            raise UserError(f"{source} holds no records.")
+        if has_two_answers == {True}:
+            raise UserError(f"{source} {TWO_ANSWERS}")
+
+    def _pick(self, source: Source, fields: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+        picked, unused = layout.pick(fields)
+        rejected = [fields[name] for name in unused if role_of(name) == "rejected" and fields[name]]
+        if rejected and "chosen" not in picked and is_pair(fields):  # A file may have preference records among others.
+            picked, unused = self._detect_layout(source, fields, None).pick(fields)
+        if picked.get("response") in rejected:
+            raise Dropped("an answer that is also the rejected one")
+        add_new(self.counts.unused_columns, unused)
+        return picked
 
     def _detect_layout(self, source: Source, fields: Mapping[str, Any], remark: str | None) -> Layout:
         layout, remarks = detect_layout(fields, source.entry.columns), [remark] if remark else []
-        if (score := source.entry.columns.score) and not source.entry.is_held_out:
-            find_column(fields, "score", score)
         rejected = [name for name in fields if role_of(name) == "rejected" and name not in layout.columns.values()]
         if self.as_pairs and "chosen" in layout.columns and not rejected and "rejected" not in layout.columns:
             raise BadRecord(NO_PAIRS)
-        if rejected and not self.as_pairs and ("chosen" in layout.columns or "reject" in rejected[0].casefold()):
-            remarks.append(f"This is preference data. What {rejected[0]!r} holds or marks is not learned.")
+        if rejected and not self.as_pairs and "chosen" in layout.columns:
+            remarks.append(f"This is preference data. What {rejected[0]!r} holds is not learned.")
         remarks += remarks_on(layout.pick(fields)[1], fields, layout)
         if source.entry.system and layout.columns.keys() & {"text", "input_ids"}:
             remarks.append(f"The layout {layout} has no place for data.system.")
@@ -177,13 +178,15 @@ class SampleBuilder:
         """Truncates or drops those of a conversation's samples that are too long."""
         limit, drops = self.max_length, self.settings.too_long == "drop"
         is_too_long = any(len(sample.tokens) > limit for sample in samples)
+        if is_too_long and self.settings.too_long == "refuse":  # All of them are counted first.
+            raise Dropped(too_long(limit))
         kept = [
             Sample(tokens[:limit], mask[:limit])
             for tokens, mask in samples
             if mask[:limit].any() and not (drops and len(tokens) > limit)
         ]
         if not kept and is_too_long and drops:
-            raise Dropped(f"longer than {limit} tokens")
+            raise Dropped(too_long(limit))
         if not kept:
             raise Dropped(f"no supervised token among the first {limit}" if is_too_long else "no supervised token")
         if is_too_long:
@@ -203,13 +206,8 @@ class SampleBuilder:
         return windows
 
 
-def _picked(records: Sequence[Record], layout: Layout) -> list[tuple[Mapping[str, Any], Mapping[str, Any]]]:
-    """Returns the fields and the values of those records that fit a layout."""
-    fitting: list[tuple[Mapping[str, Any], Mapping[str, Any]]] = []
-    for record in [records[0], *(record for record in records[1:] if not record.dropped)]:
-        with contextlib.suppress(BadRecord):
-            fitting.append((record.fields, layout.pick(record.fields)[0]))
-    return fitting
+def too_long(limit: int) -> str:
+    return f"longer than {limit} tokens"
 
 
 def _next_batch(outcomes: Iterator[tuple[Location, _Outcome]], most: int) -> list[tuple[Location, _Outcome]]:
@@ -223,7 +221,3 @@ def _next_batch(outcomes: Iterator[tuple[Location, _Outcome]], most: int) -> lis
         if size >= _BATCH_CHARACTERS:
             break
     return batch
-
-
-def _explained(error: BadRecord, where: str, source: Source) -> UserError:
-    return UserError(f"{where} {error.advice(source.entry.has_company) if isinstance(error, NeedsColumns) else error}")

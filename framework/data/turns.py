@@ -9,6 +9,7 @@ at which generation stops:
 """
 
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from framework.data.chat_template import ChatTemplate, Tools
@@ -53,7 +54,7 @@ class TurnFinder:
 
         to_user = template.probe([_USER, _ASSISTANT, _USER]).partition(_ANSWER)[2]
         called, answered = template.probe([_USER, _CALLER]), template.probe([_USER, _CALLER, _RESULT])
-        self._end_of_turn = _through_stop(closing, to_user, template.eos)
+        self._end_of_turn = _through_stop(closing, to_user, template.stops)
         self._trailer = closing.removeprefix(self._end_of_turn)
         """What follows the last turn without being generated, such as a line break."""
         self._next_headers = {
@@ -124,13 +125,13 @@ class TurnFinder:
         return completion + header if header else body
 
 
-def _through_stop(closing: str, to_user: str, eos: str) -> str:
-    """Returns what closes a last answer, through its first marker, or through an EOS that always comes right after."""
-    if not (first := re.search(MARKER, closing)):
+def _through_stop(closing: str, to_user: str, stops: Collection[str]) -> str:
+    """Returns what closes a last answer: through the model's stop if every answer has one, or else its first marker."""
+    if not (markers := list(re.finditer(MARKER, closing))):
         return ""
-    always = closing[: common_prefix(closing, to_user)]
-    more = re.match(f"(?:{MARKER})*?{re.escape(eos)}", always[first.start() :]) if eos else None
-    return closing[: first.start() + more.end() if more else first.end()]
+    always = common_prefix(closing, to_user)
+    stopping = (marker for marker in markers if marker[0] in stops and marker.end() <= always)
+    return closing[: next(stopping, markers[0]).end()]
 
 
 def _first_marker(text: str) -> str:

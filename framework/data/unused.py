@@ -8,7 +8,7 @@ from framework.data.layouts import Layout
 from framework.data.values import as_number
 
 _BEARING_ROLES = "system", "input", "history", "tools", "input_ids", "chosen"
-_BEARING_NAMES = {"reasoning", "reasoning_content", "thinking", "tool_calls", "split"}
+_BEARING_NAMES = {"reasoning", "reasoning_content", "thinking", "tool_calls"}
 _BEARING_NAMES |= {"position_ids", "seq_lengths"}  # of packed samples
 _TURN_WEIGHTS = "weights", "loss_weights"
 

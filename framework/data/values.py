@@ -25,6 +25,8 @@ def as_text(value: Any) -> str:
             return ""
         case bool() | list() | dict():
             return json.dumps(value, ensure_ascii=False, default=as_text)
+        case BadRecord():  # a cell of a workbook
+            raise value
         case bytes():
             raise UnsupportedContent("binary data")
         case _:

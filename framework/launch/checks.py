@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from framework.components import build, checked
 from framework.data.sources import Source, find_sources, hub_revisions
-from framework.data.templates import read_template
 from framework.errors import UserError
 from framework.layout.balance import check_layers
 from framework.layout.validation import check_model_split, check_replicas
@@ -58,8 +57,6 @@ def check_settings(settings: Settings, with_data: bool = True, revisions: Mappin
     check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
 
     data = find_sources(settings.data, revisions) if with_data else {}
-    if with_data and settings.data.template:
-        read_template(settings.data.template)
     revisions, key = revisions or {}, revision_key("models", settings.model.path, settings.model.revision)
     model = find_model(replace(settings.model, revision=revisions.get(key, settings.model.revision)), settings.peft)
     if model.adapter and isinstance(peft := model.adaptation.peft, Lora):

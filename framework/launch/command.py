@@ -112,11 +112,14 @@ def shipped_options(group: str) -> dict[str, dict[str, Any]]:
     return {file.stem: load(file.stem) for file in sorted((CONF / group).glob("*.yaml"))}
 
 
-def allowing_stored_keys(arguments: Sequence[str]) -> list[str]:
-    """Lets a command that resumes set a key that only the stored run has. The schema still refuses a wrong one."""
-    if not any(each.startswith("trainer.resume=") and each != "trainer.resume=null" for each in arguments):
-        return list(arguments)
-    return [f"++{each}" if _sets_nested_key(each) else each for each in arguments]
+def allowing_new_keys(arguments: Sequence[str]) -> list[str]:
+    """Lets a command set keys that Hydra does not know yet: a filter's columns, and those of a run that it resumes.
+
+    The schema still refuses a wrong one.
+    """
+    resumes = any(each.startswith("trainer.resume=") and each != "trainer.resume=null" for each in arguments)
+    is_new = _sets_nested_key if resumes else lambda argument: argument.startswith("data.filter.")
+    return [f"++{each}" if is_new(each) else each for each in arguments]
 
 
 def _sets_nested_key(argument: str) -> bool:

@@ -18,7 +18,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from framework.components import checked, unknown_key
 from framework.errors import UserError
-from framework.launch.command import CONF, Command, allowing_stored_keys
+from framework.launch.command import CONF, Command, allowing_new_keys
 from framework.runs.references import resolved
 from framework.settings import OptimizerSettings, ParallelismSettings, Settings, flatten
 
@@ -59,7 +59,7 @@ def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None)
     search = [] if config_dir is None else [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"]
     try:
         with preferring_options_in(config_dir), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            config = hydra.compose("config", [*search, *allowing_stored_keys(overrides)], return_hydra_config=True)
+            config = hydra.compose("config", [*search, *allowing_new_keys(overrides)], return_hydra_config=True)
     except (HydraException, OmegaConfBaseException) as error:
         raise explain(error) from None
     remember_command(config, Command.of(config.hydra))

@@ -14,6 +14,7 @@ from framework.checkpoints.directory import CheckpointDirectory
 from framework.checkpoints.resume import Resume
 from framework.data.dataset import Dataset, load_dataset
 from framework.data.masks import Renderer
+from framework.data.templates import OWN_TEMPLATE
 from framework.launch.checks import (
     Checked,
     check_consent,
@@ -171,13 +172,13 @@ def _read_data(
 ) -> tuple[Dataset, dict[str, bytes]]:
     """Loads the dataset and makes the model's files, so that the leader saves and exports without `transformers`."""
     from framework.launch.vocabulary_checks import check_vocabulary
-    from framework.model.hf.export import describe
+    from framework.model.hf.description import describe
 
     if settings.template_date is None and TEMPLATE_DATE in pinned:
         settings = replace(settings, template_date=datetime.date.fromisoformat(pinned[TEMPLATE_DATE]))
     tokenizer = load_tokenizer(checked.model)
-    longest = checked.model.architecture.max_sequence_length
-    dataset = load_dataset(settings, checked.data, tokenizer, longest, as_pairs=as_pairs)
+    dataset = load_dataset(settings, checked.data, tokenizer, checked.model, as_pairs=as_pairs)
     check_vocabulary(dataset, tokenizer, checked.model, files)
     end_of_turn = Renderer(tokenizer, dataset.text_format).end_of_turn()
-    return dataset, describe(checked.model, tokenizer, end_of_turn, *dataset.stop_tokens)
+    stops = [token for token in (end_of_turn, *dataset.stop_tokens) if token is not None]
+    return dataset, describe(checked.model, tokenizer, dataset.template == OWN_TEMPLATE, stops)

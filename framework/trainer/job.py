@@ -11,6 +11,7 @@ from framework.components import build
 from framework.data.batches import epoch_order
 from framework.data.dataset import Dataset
 from framework.data.masks import Renderer
+from framework.model.hf.repository import GENERATION_CONFIG
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer, make_special, stop_tokens
 from framework.protocol.job import RankJob
 from framework.runs.folder import Identity, RunFolder
@@ -84,7 +85,7 @@ class Job:
     @property
     def stop_tokens(self) -> set[int]:
         """The tokens at which the exported model stops generating."""
-        return set(stop_tokens(json.loads(self.model_files["generation_config.json"])))
+        return {*self.ranks.source.stop_tokens, *stop_tokens(json.loads(self.model_files.get(GENERATION_CONFIG, "{}")))}
 
     @property
     def total_steps(self) -> int:

@@ -2,6 +2,7 @@ import functools
 import itertools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,7 +21,7 @@ def defaults():
 def load(tmp_path):
     """Loads records, a file's text or its bytes; or, with `path=`, files that are already there."""
 
-    def run(content=None, name="data.jsonl", tokenizer=None, as_pairs=False, **settings):
+    def run(content=None, name="data.jsonl", tokenizer=None, as_pairs=False, limit=100_000, stops=(), **settings):
         if isinstance(content, list):
             content = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in content)
         if content is not None:
@@ -30,7 +31,8 @@ def load(tmp_path):
             defaults(), **settings | {"columns": replace(defaults().columns, **settings.get("columns", {}))}
         )
         run.tokenizer = tokenizer or byte_tokenizer()
-        run.dataset = load_dataset(chosen, find_sources(chosen), run.tokenizer, 100_000, as_pairs=as_pairs)
+        model = SimpleNamespace(architecture=SimpleNamespace(max_sequence_length=limit), stop_tokens=stops)
+        run.dataset = load_dataset(chosen, find_sources(chosen), run.tokenizer, model, as_pairs=as_pairs)
         return [show(sample, run.tokenizer) for sample in run.dataset.splits["train"]]
 
     return run

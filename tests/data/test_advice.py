@@ -8,7 +8,7 @@ import pytest
 
 from framework import UserError
 from framework.cli.data import main
-from tests.data.chatml import pair
+from tests.data.chatml import pair, turn
 from tests.data.test_layouts import CALLS
 
 GOOD = {"q": "Q", "a": "good"}
@@ -29,23 +29,15 @@ CASES = {
     "a rejected draft": {"a.jsonl": lines({"ticket": "Q", "first_rejected_draft": "bad", "triage": "good"})},
     "a correction": {"a.jsonl": lines({"wrong": "Q", "correct": "good"})},
     "a preferred language": {"a.jsonl": lines({"ticket": "Q", "triage": "good", "preferred_language": "en"})},
-    "a context before the answer": {"a.jsonl": lines({"question": "Q", "context": "bad", "gold": "good"})},
-    "a verdict beside unknown columns": {
-        "a.jsonl": lines({"ask": "Q", "said": "good", "label": True}, {"ask": "Q", "said": "bad", "label": False})
-    },
-    "verdicts in training alone": {
-        "a/train.jsonl": lines({"q": "Q", "a": "bad", "reward": 0}, GOOD | {"reward": 1}),
-        "a/test.jsonl": lines(GOOD),
-    },
+    "a context before the answer": {"a.jsonl": lines({"question": "Q", "context": "", "gold": "good"})},
     "texts in turn": {"a.jsonl": lines({"id": 1, "data": ["Q", "good"]})},
     "pairs": {"a.jsonl": lines({"title": "T", "qas": [["Q", "good"]]})},
     "two chats": {"a.jsonl": lines({"messages": CHAT, "conversations": CHAT})},
-    "verdicts": {"a.jsonl": lines({"q": "Q", "a": "bad", "reward": 0}, GOOD | {"reward": 1})},
     "tools": {"a.jsonl": lines({"messages": CHAT}, CALLS["openai"])},
     "images": {"a.jsonl": lines(GOOD, GOOD | {"image": "a.png"})},
     "encoding": {"a.csv": "q,a\nQ,good\nGröße,x\n".encode("cp1252")},
-    "a stray file": {"a/train.csv": "q,a\nQ,good\n", "a/test.csv": "q,a\nQ,bad\n", "a/plot.png": ""},
-    "a stray beside splits": {"a/it's.csv": "q,a\nQ,good\n", "a/test.csv": "q,a\nQ,bad\n", "a/plot.png": ""},
+    "a stray file": {"a/faq.csv": "q,a\nQ,good\n", "a/plot.png": ""},
+    "a split that datasets misses": {"a/it's.csv": "q,a\nQ,good\n", "a/Test.csv": "q,a\nQ,bad\n"},
     "a test split without answers": {"a/train.jsonl": lines(GOOD), "a/test.jsonl": lines({"q": "Q", "a": None})},
 }
 
@@ -67,7 +59,7 @@ def show(tmp_path, monkeypatch, capsys):
 def suggestions(message):
     """The alternatives that a message offers, each as a shell would split it."""
     advice = message.partition(". ")[2]
-    found = re.findall(r"""(?:data\.[\w.]+=(?:"[^"]*"|'[^']*'|[\w-])+ ?)+""", advice)
+    found = re.findall(r"""(?:data\.[\w.]+=(?:"[^"]*"|'[^']*'|[\w/-]|\.(?=\w))+ ?)+""", advice)
     return [shlex.split(line) for line in found]
 
 
@@ -84,7 +76,6 @@ def test_every_way_out_of_an_error_works(show, name):
 @pytest.mark.parametrize(
     ("records", "gone"),
     [
-        ([GOOD | {"score": 5}, {"q": "Q", "a": "bad", "score": 2}], "⟦bad"),
         ([{"text": "a<|im_end|>"}], "<|im_end|>" * 2),
     ],
 )
@@ -102,3 +93,38 @@ def test_a_file_among_others_is_given_an_entry(show, key, part):
         show(files, f"data.{key}=[a.jsonl,b.jsonl]")
     (entry,) = shlex.split(str(refusal.value).rpartition(": ")[2].replace("PATH", "b.jsonl"))
     assert pair("Q", "good") in show(files, f"data.{key}=[a.jsonl,{entry}]", "--part", part).out
+
+
+def test_advice_on_columns_keeps_the_context(show):
+    files = {"a.jsonl": lines({"system": "S", "question": "Q", "context": "C", "answer": "A", "solution": "A"})}
+    with pytest.raises(UserError) as refusal:
+        show(files)
+    (overrides,) = suggestions(str(refusal.value))
+    assert turn("system", "S") + pair("Q\n\nC", "A") in show(files, *overrides).out
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("reward", [0, 1]),
+        ("Über-Rating", ["it's so-so", "all"]),
+        ("flagged", [None, True]),
+        ("score", [0.5, "${seed}"]),
+    ],
+)
+def test_each_line_that_settles_a_verdict_keeps_what_it_says(show, column, values):
+    files = {"a.jsonl": lines(*({"q": "Q", "a": f"A{n}", "meta": {column: each}} for n, each in enumerate(values)))}
+    with pytest.raises(UserError) as refusal:
+        show(files)
+    ways = [shlex.split(line.partition("  keeps")[0]) for line in str(refusal.value).splitlines()[1:]]
+    assert sorted(re.findall("⟦(A.)", show(files, *way).out) for way in ways) == [["A0"], ["A0", "A1"], ["A1"]]
+
+
+def test_each_way_past_the_models_limit_works(show):
+    files = {"a.jsonl": lines(GOOD, {"q": "Q", "a": "long" * 2500})}
+    with pytest.raises(
+        UserError, match=r"1 of 2 training records are longer than 8192 tokens.* a.jsonl, line 2"
+    ) as refusal:
+        show(files)
+    dropped, cut = (show(files, *way).out for way in suggestions(str(refusal.value)))
+    assert "Sample 2" not in dropped and "Sample 2: 8,192 tokens" in cut

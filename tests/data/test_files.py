@@ -82,7 +82,7 @@ REFUSED = {
     "comma.csv": ('question,answer\n"a\nb",c\nwell, then,d\n', "comma.csv, line 4 has 3 cells, but the header has 2"),
     "quote.csv": ('question,answer\na,b\n"open,c\nd,e\n', "quote.csv, line 3 is not a valid row"),
     "twice.csv": ("question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
-    "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "windows.csv, line 3, is not utf-8 text"),
+    "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "windows.csv is not utf-8 text"),
     "unknown.csv": ("Betreff;Antwort\na;b\n", "data.columns.prompt=Betreff data.columns.response=Antwort"),
     "familiar_cell.csv": ("id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "Its columns are: 'id', 'type', 'body'"),
     "options.csv": ("question,A,B,correct\nq,x,y,B\n", "is in no layout"),
@@ -91,7 +91,8 @@ REFUSED = {
     "workbook.csv": (b"PK\x03\x04rest", "is a workbook or a zip archive"),
     "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-9], "cut.jsonl.gz cannot be read"),
     "fake.parquet": (GOOD, "is not a readable Parquet file"),
-    "sheet.xlsx": (GOOD, "is not in a format that Horseshoe reads"),
+    "sheet.xlsx": (GOOD, "is not a readable .xlsx workbook"),
+    "sheet.xls": (GOOD, "is not in a format that Horseshoe reads"),
 }
 
 
@@ -118,14 +119,6 @@ def test_a_named_encoding_is_read_in_every_format(load, encoding, word):
         ("a.txt", f">{word}", f">⟦{word}<|im_end|>⟧"),
     ):
         assert load(text.encode(encoding), name, encoding=encoding) == [expected]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["Привет, как дела?", "가 다\n"])
-def test_utf_16_without_a_mark_or_an_ascii_start(load, text, encoding):
-    assert load(text.encode(encoding), "a.txt") == load(text, "b.txt")
-    with pytest.raises(UserError, match="is not latin-1 text"):
-        load(text.encode(encoding), "a.txt", encoding="latin-1")
 
 
 def test_a_named_encoding_wins_over_what_the_bytes_look_like(load):
@@ -196,7 +189,23 @@ def test_a_list_a_pattern_and_a_folder(load, tmp_path):
         assert load(path=path) == [*CLEAN, pair("p", "c")]
     (folder / "readme_questions.jsonl").write_text(JSONL)
     assert len(load(path=str(folder))) == 7
-    for stray in "c.xlsx", "NOTES.txt":
+    for stray in "c.xls", "NOTES.txt":
         (folder / stray).write_text("Not data.")
         with pytest.raises(UserError, match=f"holds {stray}"):
             load(path=str(folder))
+
+
+def test_of_a_parquet_file_only_the_columns_that_matter_are_read(load, tmp_path):
+    """Reading any other would fail, as its pages are overwritten."""
+    rows = [{"q": "Q", "a": "A", "page": "p" * 99, "meta": {"html": "h" * 99, "reward": n % 2}} for n in range(40)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "a.parquet")
+    content, group = bytearray(file.read_bytes()), pyarrow.parquet.read_metadata(file).row_group(0)
+    for chunk in map(group.column, (2, 3)):
+        start = chunk.dictionary_page_offset
+        content[start : start + chunk.total_compressed_size] = b"\xff" * chunk.total_compressed_size
+    with pytest.raises(UserError, match=r"'meta\.reward' that may mark"):
+        load(bytes(content), "a.parquet")
+    assert len(load(name="a.parquet", filter={"meta": {"reward": 1}})) == 20
+    assert load.dataset.summary()["unused_columns"] == ["page", "meta"]
+    with pytest.raises(UserError, match=r"cannot be read|not a readable"):
+        load(name="a.parquet", filter={"meta.reward": 1, "page": "all"})

@@ -7,7 +7,7 @@ import pytest
 
 from framework import UserError
 from tests.data.chatml import learned, pair, turn
-from tests.data.families import FAMILIES
+from tests.data.published_templates import tokenizer_of
 
 
 def messages(*turns):
@@ -270,7 +270,7 @@ def test_calls_in_messages_of_their_own_join_the_turn(load):
 )
 def test_a_reasoning_part_is_the_turns_reasoning(load, part):
     record = {"messages": messages(("user", "Q"), ("assistant", [part, {"type": "text", "text": "A"}]))}
-    assert load([record], tokenizer=FAMILIES["qwen3"].tokenizer()) == [pair("Q", "<think>\nT\n</think>\n\nA")]
+    assert load([record], tokenizer=tokenizer_of("qwen3")) == [pair("Q", "<think>\nT\n</think>\n\nA")]
 
 
 def test_an_unknown_key_on_a_message_is_named_and_reaches_the_template(load, tmp_path):
@@ -333,8 +333,8 @@ def test_no_stop_is_learned_between_reasoning_text_and_calls(load):
         {"role": "assistant", "content": "One."},
         {"role": "assistant", "content": "Two.", "tool_calls": [call]},
     ]
-    assert load([{"messages": messages(("user", "Q")) + turns}], tokenizer=FAMILIES["qwen3"].tokenizer()) == [
-        pair("Q", f"<think>\nT\n</think>\n\nOne.\n\nTwo.<call>{json.dumps(call)}</call>")
+    assert load([{"messages": messages(("user", "Q")) + turns}], tokenizer=tokenizer_of("qwen3")) == [
+        pair("Q", f"<think>\nT\n</think>\n\nOne.\n\nTwo.\n<tool_call>\n{json.dumps(call)}\n</tool_call>")
     ]
 
 
@@ -387,3 +387,36 @@ def test_a_cell_is_parsed_only_if_it_holds_messages_or_parts(load, prompt, respo
 def test_an_array_that_numpy_shortened_is_named(load):
     with pytest.raises(UserError, match="has input_ids that NumPy shortened"):
         load(pandas.DataFrame([{"input_ids": numpy.ones(1200, int), "id": 1}]).to_csv(), "a.csv")
+
+
+CHAT = messages(("user", "Q"), ("assistant", "A"))
+SPELLINGS = {
+    "objects": lambda turns: turns,
+    "JSON": json.dumps,
+    "Python": str,
+    "JSON items": lambda turns: list(map(json.dumps, turns)),
+    "speakers": lambda turns: [{"Speaker": each["role"], "Text": each["content"]} for each in turns],
+    "lists": lambda turns: {key: [each[key] for each in turns] for key in ("role", "content")},
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": CHAT},
+        {"log": CHAT},
+        {"text": CHAT},
+        {"prompt": CHAT[:1], "response": CHAT[1:]},
+        {"chosen": CHAT, "rejected": CHAT[:1]},
+    ],
+    ids=lambda record: next(iter(record)),
+)
+def test_a_conversation_is_one_in_every_column_and_format(load, tmp_path, record, spelling):
+    table = pandas.DataFrame([{column: SPELLINGS[spelling](turns) for column, turns in record.items()}])
+    table.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.to_parquet(tmp_path / "a.parquet")
+    table.to_excel(tmp_path / "a.xlsx", index=False)
+    for name in "a.jsonl", "a.csv", "a.parquet", "a.xlsx":
+        assert load(name=name) == [pair("Q", "A")], name

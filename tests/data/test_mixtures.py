@@ -1,10 +1,12 @@
 """Entries with settings of their own, named validation sets, and folders that hold several splits."""
 
 import json
+import os
 import pickle
 import re
 from collections import Counter
 
+import datasets
 import pytest
 
 from framework import UserError
@@ -126,78 +128,83 @@ def test_a_mistake_in_an_entry_is_named(load, settings, message):
         load(**{"path": "a.jsonl"} | settings)
 
 
+CARD = "---\nconfigs:\n- config_name: default\n  %s\n---\nText"
+FOLDERS = {
+    "shards": ("data/train-00000-of-00001 data/validation-00000-of-00001 data/test-00000-of-00001", None),
+    "folders": ("train/test_cases dev/0 test/0", None),
+    "words": ("self_training self_eval", None),
+    "others beside the splits": ("my_train latest my_valid holdout", None),
+    "no splits": ("a more/b", None),
+    "a card": ("a b/0 b/deep/1 unlisted", CARD % "data_files: [{split: train, path: a*}, {split: test, path: b/**}]"),
+    "a card with one split": ("a b test", CARD % "data_files: [a.jsonl, test.jsonl]"),
+    "a card with a folder": ("en/train en/test de/train", CARD % "data_dir: en"),
+    "a card without configs": ("train test", "---\nlicense: mit\n---\nText"),
+}
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_a_folders_splits_are_those_of_datasets(load, write, tmp_path, name):
+    files, card = FOLDERS[name]
+    for file in files.split():
+        write(f"set/{file}.jsonl", 2)
+    if card:
+        (tmp_path / "set/README.md").write_text(card)
+    theirs = datasets.load_dataset_builder(str(tmp_path / "set"), cache_dir=tmp_path / "cache").config.data_files
+    expected = {
+        str(split).replace("validation", "val"): [os.path.relpath(file) for file in each]
+        for split, each in theirs.items()
+    }
+    load(path="set")
+    assert load.dataset.files == expected
+    left_out = {f"set/{file}.jsonl" for file in files.split()} - set(expected["train"])
+    assert all(file in load.dataset.warnings()[0] for file in left_out)
+    load(path="set", **{f"{split}_path": "set" for split in expected if split != "train"})
+    assert load.dataset.files == expected
+
+
 @pytest.mark.parametrize(
-    "names",
+    ("files", "card", "message"),
     [
-        ("data/train-00000-of-00001.jsonl", "data/validation-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"),
-        ("train/test_cases.jsonl", "dev/0.jsonl", "test/0.jsonl"),
-        ("trainset.jsonl", "myDevSet.jsonl", "holdout.jsonl"),
-        ("train_data/train.jsonl", "train_data/val.jsonl", "train_data/test.jsonl"),
-        ("dev_tools_train.jsonl", "self_training_validation.jsonl", "self_training_test.jsonl"),
-        ("train/train.jsonl", "train/val.jsonl", "test/train.jsonl"),
-        ("latest.jsonl", "my_valid.jsonl", "Test1.jsonl"),
+        ("test other", None, "has the splits test, as `datasets` reads it"),
+        ("Train Test", None, "seem to be held out"),
+        ("train_data/train train_data/test", None, "seem to be held out"),
+        ("a b", "---\nconfigs: [{data_files: [{split: test, path: b*}\n---\n", "cannot resolve"),
+        ("a b", CARD % "data_files: [{split: test}]", "cannot resolve"),
+        ("a b", CARD % "data_files: [a.jsonl, gone.jsonl]", "cannot resolve"),
+        ("a b", CARD % "data_files: ['memory://a.jsonl']", "is not in the folder"),
     ],
 )
-def test_a_folder_keeps_its_splits_apart(load, write, names):
-    files = {split: [f"set/{name}"] for split, name in zip(("train", "val", "test"), names, strict=True)}
-    for (file,) in files.values():
-        write(file, 2)
-    for settings in {}, {"val_path": "set", "test_path": "set"}:
-        load(path="set", **settings)
-        assert load.dataset.files == files
-        assert all(
-            [name] == files[split] for split, each in load.dataset.splits.items() for name, _ in origins(load, each)
-        )
-    load(path="set", val_fraction=0.5, test_path=None)
-    assert load.dataset.files == {"train": files["train"]}
-    assert all(files[split][0] in load.dataset.warnings()[0] for split in ("val", "test"))
-
-
-def test_files_of_another_split_are_trained_on_only_if_they_are_named(load, write):
-    write("set/test.jsonl")
-    with pytest.raises(UserError, match="holds only files that are named for another split: set/test"):
+def test_a_folder_whose_training_files_are_in_doubt_is_refused(load, write, tmp_path, files, card, message):
+    for file in files.split():
+        write(f"set/{file}.jsonl")
+    if card:
+        (tmp_path / "set/README.md").write_text(card)
+    with pytest.raises(UserError, match=message):
         load(path="set")
-    write("set/train.jsonl")
+
+
+def test_a_subset_and_a_split_can_be_named(load, write, tmp_path):
+    for file in "en/train", "en/test", "de/train":
+        write(f"set/{file}.jsonl")
+    configs = [{"config_name": name, "data_dir": name} for name in ("en", "de")]
+    (tmp_path / "set/README.md").write_text(f"---\nconfigs: {configs}\n---\n")
+    with pytest.raises(UserError, match="needs one of the folder's subsets"):
+        load(path="set")
+    load(path="set:en")
+    assert load.dataset.files == {"train": ["set/en/train.jsonl"], "test": ["set/en/test.jsonl"]}
+    load(path="set:en@test")
+    assert load.dataset.files == {"train": ["set/en/test.jsonl"]}
+
+
+def test_a_pattern_is_read_as_it_is_given(load, write):
+    write("set/test.jsonl"), write("set/train.jsonl")
     assert len(load(path="set/*.jsonl")) == 2
     assert load.dataset.warnings() == [
         "data.path=set/*.jsonl also matches set/test.jsonl, which is trained on despite its name."
     ]
 
 
-def test_a_dataset_card_names_the_splits(load, write, tmp_path):
-    write("set/a.jsonl"), write("set/b1.jsonl")
-    files = "[{split: train, path: a.jsonl}, {split: test, path: [b*]}]"
-    (tmp_path / "set/README.md").write_text(f"---\nconfigs:\n- data_files: {files}\n---\nText")
-    load(path="set")
-    assert load.dataset.files == {"train": ["set/a.jsonl"], "test": ["set/b1.jsonl"]}
-
-
-@pytest.mark.parametrize(
-    "configs", ["[{data_files: [{split: test, path: b*}", "[{data_files: [{split: test}]}]", "[default]"]
-)
-def test_a_card_whose_splits_cannot_be_read_is_refused(load, write, tmp_path, configs):
-    write("set/a.jsonl"), write("set/b.jsonl")
-    (tmp_path / "set/README.md").write_text(f"---\nconfigs: {configs}\n---\nText")
-    with pytest.raises(UserError, match=r"`configs` in set/README\.md cannot be read"):
-        load(path="set")
-
-
-def test_a_card_that_the_disk_cannot_give_is_refused(load, write, tmp_path):
-    write("set/a.jsonl")
-    (tmp_path / "set/README.md").symlink_to("/proc/self/mem")  # Reading its start fails, even for root.
-    with pytest.raises(UserError, match=r"cannot be read.*Input/output error"):
-        load(path="set")
-
-
-@pytest.mark.parametrize("card", ["---\nlicense: [mit\n---\n", "Notes\n---\nconfigs: [\n---\n", "---\nconfigs:\n---\n"])
-def test_a_card_that_names_no_splits_is_skipped(load, write, tmp_path, card):
-    write("set/a.jsonl"), write("set/b.jsonl")
-    (tmp_path / "set/README.md").write_text(card)
-    assert len(load(path="set")) == 2
-
-
 def test_a_folder_that_datasets_saved(load):
-    datasets = pytest.importorskip("datasets")
     splits = {split: datasets.Dataset.from_list([{"q": "Q", "a": split}]) for split in ("train", "test")}
     datasets.DatasetDict(splits).save_to_disk("set")
     datasets.load_from_disk("set").map(lambda record: record)  # This leaves a copy in the folder.

@@ -1,5 +1,7 @@
 """The shapes of preference data, read as pairs."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -26,6 +28,10 @@ SHAPES = {
     "HH": {"chosen": "\n\nHuman: Q\n\nAssistant: G", "rejected": "\n\nHuman: Q\n\nAssistant: B"},
     "OpenAI": {"input": {"messages": [Q]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
     "Stack Exchange": {"question": "Q", "response_j": "G", "response_k": "B"},
+    "ms-swift": {"messages": [Q, GOOD], "rejected_response": "B"},
+    "ms-swift, messages": {"messages": [Q, GOOD], "rejected_messages": [Q, BAD]},
+    "ms-swift, flat": {"query": "Q", "response": "G", "rejected_response": "B"},
+    "as text": {"chosen": json.dumps([Q, GOOD]), "rejected": str([Q, BAD])},
     "LLaMA-Factory": {
         "conversations": [{"from": "human", "value": "Q"}],
         "chosen": {"from": "gpt", "value": "G"},
@@ -45,6 +51,17 @@ def test_the_turns_that_both_share_are_the_prompt(load):
     before = turn("user", "Hi") + turn("assistant", "Yes?")
     record = {"chosen": [*EARLIER, Q, GOOD], "rejected": [*EARLIER, Q, BAD], "messages": [*EARLIER, Q, GOOD]}
     assert load([record], as_pairs=True) == [before + pair("Q", "G") + before + pair("Q", "B")]
+
+
+@pytest.mark.parametrize(
+    "columns", [{}, *({key: "messages", "rejected": "rejected_response"} for key in ("response", "messages"))]
+)
+@pytest.mark.parametrize("rejected", ["B", [BAD]])
+def test_a_bare_rejected_answer_follows_the_conversations_last_question(load, rejected, columns):
+    before, record = turn("user", "Hi") + turn("assistant", "Yes?"), {"messages": [*EARLIER, Q, GOOD]}
+    pairs = load([record | {"rejected_response": rejected}], as_pairs=True, columns=columns)
+    assert pairs == [before + pair("Q", "G") + before + pair("Q", "B")]
+    assert load([record | {"rejected_response": None}], columns=columns) == [pair("Hi", "Yes?") + pair("Q", "G")]
 
 
 def test_what_two_bare_texts_start_with_is_their_prompt(load):

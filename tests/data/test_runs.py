@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from framework import UserError
 from tests import oracle
 from tests.checkpoints.test_export import FORMAT_1
-from tests.data.families import FAMILIES
+from tests.data.published_templates import tokenizer_of
 
 
 def losses(run):
@@ -82,12 +82,16 @@ def test_a_checkpoint_from_before_a_corrected_mask_says_so_and_can_go_on(train, 
 
 
 def test_the_export_stops_at_every_token_that_ends_a_learned_turn(train, models, tmp_path):
-    tokenizer = FAMILIES["llama3"].tokenizer()
+    tokenizer = tokenizer_of("gptoss")
     model = oracle.load(models["shallow"])
-    model.resize_token_embeddings(272, mean_resizing=False)
+    model.resize_token_embeddings(280, mean_resizing=False)
     model.save_pretrained(tmp_path / "model"), tokenizer.save_pretrained(tmp_path / "model")
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": [{"name": "f"}]}]
     (tmp_path / "calls.jsonl").write_text(json.dumps({"messages": chat}))
     run = train(f"model.path={tmp_path}/model", f"data.path={tmp_path}/calls.jsonl", "callbacks=[export]")
-    stops = GenerationConfig.from_pretrained(run.path / "hf").eos_token_id
-    assert AutoTokenizer.from_pretrained(run.path / "hf").convert_ids_to_tokens(stops[1:]) == ["<|eot|>", "<|eom|>"]
+    stops, exported = (
+        GenerationConfig.from_pretrained(run.path / "hf").eos_token_id,
+        AutoTokenizer.from_pretrained(run.path / "hf"),
+    )
+    assert exported.convert_ids_to_tokens(stops[1:]) == ["<|return|>", "<|call|>"]
+    assert (oracle.load(run.path / "hf").config.eos_token_id, exported.eos_token) == (stops, "<|return|>")

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import random
+import re
 
 import pytest
 
@@ -12,37 +13,36 @@ from framework.data.examples import to_example
 from framework.data.masks import Renderer
 from framework.data.text_format import TextFormat
 from framework.model.hf.tokenizer import byte_tokenizer
-from tests.data.families import FAMILIES
+from tests.data import published_templates as published
 
-TOOLS = [{"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}]
-WORDS = ["yes", "yes", "assistant", "[/INST]", "é", "{{ 7 * 7 }}", "<", '"', "a\nb"]
+PARAMETERS = {"type": "object", "properties": {"what": {"type": "string", "description": "w"}}, "required": ["what"]}
+TOOLS = [{"type": "function", "function": {"name": "find", "description": "d", "parameters": PARAMETERS}}]
+NO_ORACLE_FOR_CALLS = "deepseek_r1", "deepseekv3", "diffusion_gemma", "mistral_v2"
+"""These want a call in another spelling, take no result, or have a twin that marks its header."""
+DEEPSEEK_STOP = "<\uff5cend▁of▁sentence\uff5c>"
+WORDS = ["yes", "yes", "assistant", "é", "{{ 7 * 7 }}", "<", '"', "a\nb"]
 
 
 def call(number, **arguments):
     return {"id": f"call{number:05}", "type": "function", "function": {"name": "find", "arguments": arguments}}
 
 
-def random_record(generator, most_calls, exchanges):
+def random_record(generator, has_tools, exchanges):
     def text():
         return " ".join(generator.choices(WORDS, k=generator.randint(1, 3)))
 
     def answer(content, **more):
-        thought = {"reasoning_content": text()} if generator.random() < reasons else {}
         flag = {"weight": 0} if generator.random() < 0.15 and len(messages) > 2 else {}
-        return {"role": "assistant", "content": content, **thought, **flag, **more}
+        return {"role": "assistant", "content": content, **flag, **more}
 
-    reasons, has_tools = generator.choice([0, 0.6]), most_calls and generator.random() < 0.6
-    messages = [{"role": "system", "content": text()}] * generator.randint(0, 1)
+    messages = []
     for _ in range(exchanges):
-        messages.append({"role": "user", "content": text()})
-        for _ in range(generator.randint(0, 2) if has_tools else 0):
-            calls = [call(number, what=text()) for number in range(generator.randint(1, most_calls))]
-            messages.append(answer(generator.choice(["", text()]), tool_calls=calls))
-            messages += [{"role": "tool", "content": text(), "tool_call_id": each["id"]} for each in calls]
+        messages.append({"role": "user", "content": f"{text()}¶"})
+        for number in range(generator.randint(0, 2) if has_tools else 0):
+            messages.append(answer("", tool_calls=[asked := call(number, what=text())]))
+            messages.append({"role": "tool", "content": "result¶", "name": "find", "tool_call_id": asked["id"]})
         messages.append(answer(text()))
-    first_answer = next(n for n, message in enumerate(messages) if message["role"] == "assistant")
-    end = generator.choice([len(messages), generator.randint(first_answer + 1, len(messages))])
-    return {"messages": messages[:end], "tools": TOOLS if has_tools else None}
+    return {"messages": messages, "tools": TOOLS if has_tools else None}
 
 
 def learned(renderer, tokenizer, record):
@@ -56,23 +56,47 @@ def learned(renderer, tokenizer, record):
 
 
 def text_format(tokenizer, arguments=None):
-    return TextFormat(tokenizer.chat_template, arguments or {}, datetime.date.today())
+    stops = published.stops_of(tokenizer) if tokenizer.name_or_path else ()
+    return TextFormat(tokenizer.chat_template, arguments or {}, datetime.date.today(), stop_tokens=stops)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_random_conversations_are_learned_as_they_are_generated(name):
-    family, generator = FAMILIES[name], random.Random(name)
-    tokenizer = family.tokenizer()
+def after_reasoning(text):
+    """TRL's twins leave out or repeat a reasoning block that the prompt has opened. OLMo 3 has two stops.
+
+    Phi-3 writes an EOS after its stop, at the end of a conversation only.
+    """
+    return (
+        re.sub(r"(?<=<\|end\|>)\s*<\|eos\|>", "", text)
+        .rpartition("</think>")[2]
+        .strip()
+        .replace("<|eos|>", "<|im_end|>")
+    )
+
+
+@pytest.mark.parametrize("name", published.NAMES)
+def test_a_published_template_learns_what_trl_marks_after_the_prompt_of_transformers(name):
+    tokenizer, generator = published.tokenizer_of(name), random.Random(name)
     renderer = Renderer(tokenizer, text_format(tokenizer))
-    for exchanges in [1, 2, 3] * 12 + [16, 16]:
-        record = random_record(generator, family.most_calls, exchanges)
-        messages, options = record["messages"], {"tools": record["tools"], "tokenize": False}
-        expected = [
-            (tokenizer.apply_chat_template(messages[:n], add_generation_prompt=True, **options), family.target(message))
-            for n, message in enumerate(messages)
-            if message["role"] == "assistant" and "weight" not in message
-        ]
-        assert learned(renderer, tokenizer, record) == expected
+    takes_tools = "tool_calls" in tokenizer.chat_template and not name.startswith(NO_ORACLE_FOR_CALLS)
+    for has_tools, exchanges in (False, 1), (False, 3), (takes_tools, 1), (takes_tools, 2), (takes_tools, 14):
+        record = random_record(generator, has_tools, exchanges)
+        messages, tools = record["messages"], record["tools"]
+        turns = [n for n, message in enumerate(messages) if message["role"] == "assistant" and "weight" not in message]
+        for n, (prompt, target) in zip(turns, learned(renderer, tokenizer, record), strict=True):
+            assert prompt == published.prompt(tokenizer, messages[:n], tools)
+            assert messages[n]["content"] in target and "¶" not in target
+            assert tokenizer.encode(target)[-1] in tokenizer.get_added_vocab().values()
+            if published.has_twin(name):
+                marked = after_reasoning(published.marked_by_trl(tokenizer, messages[: n + 1], tools))
+                assert marked.endswith(after_reasoning(target)) and after_reasoning(prompt + target).endswith(marked)
+
+
+def test_a_turn_is_learned_through_the_models_stop_and_no_further(load):
+    tokenizer = published.tokenizer_of("inkling")
+    load([chat("Q", "A")], tokenizer=tokenizer, stops=(stops := published.stops_of(tokenizer)))
+    assert tuple(load.dataset.stop_tokens) == stops
+    load(tokenizer=tokenizer)
+    assert tuple(load.dataset.stop_tokens) != stops
 
 
 def chat(*contents, **last):
@@ -81,7 +105,7 @@ def chat(*contents, **last):
 
 
 def targets(name, record, **template_args):
-    tokenizer = FAMILIES[name].tokenizer()
+    tokenizer = published.tokenizer_of(name)
     return [
         target for _, target in learned(Renderer(tokenizer, text_format(tokenizer, template_args)), tokenizer, record)
     ]
@@ -90,11 +114,11 @@ def targets(name, record, **template_args):
 @pytest.mark.parametrize(
     ("name", "answer", "target"),
     [
-        ("deepseek-r1", "<think>\nAdd.\n</think>\n7", "Add.\n</think>\n7<|eos|>"),
-        ("deepseek-r1", "<think>7</think>7", "7</think>7<|eos|>"),
-        ("deepseek-r1", "Add.</think> 7", "Add.</think> 7<|eos|>"),
+        ("deepseek_r1_distill", "<think>\nAdd.\n</think>\n7", "Add.\n</think>\n7" + DEEPSEEK_STOP),
+        ("deepseek_r1_distill", "<think>7</think>7", "7</think>7" + DEEPSEEK_STOP),
+        ("deepseek_r1_distill", "Add.</think> 7", "Add.</think> 7" + DEEPSEEK_STOP),
         ("qwen3", "<think>Add.</think>7", "<think>\nAdd.\n</think>\n\n7<|im_end|>"),
-        ("gemma", "<think>Add.</think>7", "<think>Add.</think>7<|stop|>"),
+        ("gemma3", "<think>Add.</think>7", "<think>Add.</think>7<end_of_turn>"),
     ],
 )
 def test_reasoning_that_is_typed_into_the_answer_is_learned_once(name, answer, target):
@@ -102,21 +126,21 @@ def test_reasoning_that_is_typed_into_the_answer_is_learned_once(name, answer, t
 
 
 def test_a_prompt_that_closes_the_reasoning_leaves_only_the_answer(load):
-    record, tokenizer = chat("3+4?", "7", reasoning_content="Add."), FAMILIES["qwen3"].tokenizer()
+    record, tokenizer = chat("3+4?", "7", reasoning_content="Add."), published.tokenizer_of("qwen3")
     (shown,) = load([record], tokenizer=tokenizer, template_args={"enable_thinking": False})
     assert shown.endswith("assistant\n<think>\n\n</think>\n\n⟦7<|im_end|>⟧")
     assert load.dataset.summary()["notes"] == {"reasoning left out by the template": 1}
 
 
 @pytest.mark.parametrize(
-    ("name", "samples"), [("llama3", 1), ("gemma", 1), ("mistral", 1), ("glm", 1), ("qwen3", 3), ("gpt-oss", 3)]
+    ("name", "samples"), [("llama3_1", 1), ("gemma3", 1), ("mistral", 1), ("glm4moe", 1), ("qwen3", 3), ("gptoss", 3)]
 )
 def test_turns_share_a_sample_unless_the_template_rewrites_them(load, name, samples):
-    assert len(load([chat(*"QAQAQA")], tokenizer=FAMILIES[name].tokenizer())) == samples
+    assert len(load([chat(*"QAQAQA")], tokenizer=published.tokenizer_of(name))) == samples
 
 
 def test_every_stop_that_is_learned_is_recorded(load):
-    tokenizer = FAMILIES["glm"].tokenizer()
+    tokenizer = published.tokenizer_of("glm4moe")
     load([chat("Q", "A"), chat("Q", "", tool_calls=[call(1)])], tokenizer=tokenizer)
     assert tokenizer.convert_ids_to_tokens(load.dataset.stop_tokens) == ["<|user|>", "<|observation|>"]
 
@@ -124,21 +148,21 @@ def test_every_stop_that_is_learned_is_recorded(load):
 @pytest.mark.parametrize(
     ("name", "note"),
     [
-        ("llama3", "text beside a tool call left out by the template"),
-        ("gpt-oss", "parallel tool calls left out by the template"),
-        ("deepseek-r1", "the list of tools left out by the template"),
+        ("llama3_1", "text beside a tool call left out by the template"),
+        ("gptoss", "parallel tool calls left out by the template"),
+        ("deepseekv3_v2", "the list of tools left out by the template"),
     ],
 )
 def test_a_part_that_the_template_leaves_out_is_named(load, name, note):
-    calls = [call(1)] if name == "llama3" else [call(1), call(2)]
-    record = chat("Q", "Checking." * (name == "llama3"), tool_calls=calls) | {"tools": TOOLS}
-    load([record], tokenizer=FAMILIES[name].tokenizer())
+    calls = [call(1)] if name == "llama3_1" else [call(1), call(2)]
+    record = chat("Q", "Checking." * (name == "llama3_1"), tool_calls=calls) | {"tools": TOOLS}
+    load([record], tokenizer=published.tokenizer_of(name))
     assert load.dataset.summary()["notes"] == {note: 1}
 
 
 def test_what_transformers_refuses_is_refused_with_the_templates_reason(load):
-    with pytest.raises(UserError, match=r"line 1 has these turns \(one call at a time\)"):
-        load([chat("Q", "", tool_calls=[call(1), call(2)])], tokenizer=FAMILIES["llama3"].tokenizer())
+    with pytest.raises(UserError, match=r"line 1 has these turns \(This model only supports single tool-calls"):
+        load([chat("Q", "", tool_calls=[call(1), call(2)])], tokenizer=published.tokenizer_of("llama3_1"))
 
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}:BODY<|im_end|>{% endfor %}"
@@ -207,9 +231,9 @@ def test_a_long_chat_hands_the_template_a_linear_number_of_messages(monkeypatch)
     assert work(800, max_length=200) <= 800 + work(masks.SHORT_CHAT_MESSAGES)
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen3"])
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3"])
 def test_stopping_at_max_length_loses_no_token_before_it(load, name):
-    record, tokenizer = chat(*(f"text {n}" for n in range(60))), FAMILIES[name].tokenizer()
+    record, tokenizer = chat(*(f"text {n}" for n in range(60))), published.tokenizer_of(name)
     load([record], tokenizer=tokenizer)
     whole = [(tokens[:150].tolist(), mask[:150].tolist()) for tokens, mask in load.dataset.splits["train"]]
     load(tokenizer=tokenizer, max_length=150)
@@ -218,7 +242,7 @@ def test_stopping_at_max_length_loses_no_token_before_it(load, name):
     assert load.dataset.summary()["truncated"] == 1
 
 
-@pytest.mark.parametrize(("name", "is_named"), [("gpt-oss", True), ("qwen3", False), ("gemma", False)])
+@pytest.mark.parametrize(("name", "is_named"), [("gptoss", True), ("qwen3", False), ("gemma3", False)])
 def test_a_typed_think_block_is_named_if_the_model_reasons_in_another_form(load, name, is_named):
-    load([{"q": "Q", "a": "<think>T</think>A"}], tokenizer=FAMILIES[name].tokenizer())
+    load([{"q": "Q", "a": "<think>T</think>A"}], tokenizer=published.tokenizer_of(name))
     assert any("Move it to reasoning_content" in line for line in load.dataset.warnings()) == is_named

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from framework.model.hf.adapter_tensors import to_peft
 from framework.model.hf.conversion import read_tensor
+from framework.model.hf.description import write_files
 from framework.model.hf.folders import atomic_folder, write_json
-from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG
+from framework.model.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG
 from framework.model.hf.source import BaseModel, ModelSource
 from framework.model.hf.stored_adapter import ADAPTER_WEIGHTS, BASE_CHANGES, PREFIX, TOKEN_ROWS_KEY
+from framework.model.hf.tokenizer import is_tokenizer_file
 from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.model.spec.parameter_index import NF4_BLOCK, ParameterIndex, expert_of
 from framework.model.spec.peft import TOKEN_ROWS, Adapter, adapters_of
@@ -64,8 +66,10 @@ def export_adapter(
     with atomic_folder(folder, ADAPTER_CONFIG, written) as staging:
         cast = {PREFIX + name: each.to(getattr(torch, dtype), copy=True).contiguous() for name, each in tensors.items()}
         save_file(cast, staging / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-        for name in description.keys() - {CONFIG}:
-            (staging / name).write_bytes(description[name])
+        own = GENERATION_CONFIG, "horseshoe.json"
+        write_files(
+            staging, {name: each for name, each in description.items() if is_tokenizer_file(name) or name in own}
+        )
         if changes := _base_changes(source, base):
             write_json(staging / BASE_CHANGES, changes)
         write_json(staging / ADAPTER_CONFIG, config | {key: value for key, value in optional.items() if value})
@@ -77,6 +81,11 @@ def _base_changes(source: ModelSource, base: BaseModel) -> dict[str, Any]:
     quantized = {name: spec for name, spec in source.param_index.items() if spec.quantized}
     if base.config_overrides:
         print_warning("The peft library needs this adapter's base loaded with the run's model.config_overrides.")
+    if (size := source.architecture.vocab_size) != source.base_index.architecture.vocab_size:
+        print_warning(
+            f"This adapter has more tokens than its base. Load it with AutoPeftModelForCausalLM, or call "
+            f"resize_token_embeddings({size}) on the base before PeftModel.from_pretrained."
+        )
     if any(expert_of(name) is not None or spec.shape[1] % NF4_BLOCK for name, spec in quantized.items()):
         print_warning(
             "BitsAndBytesConfig rounds this model otherwise than the run did. The adapter's exact base is the hf/ of "

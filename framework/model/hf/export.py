@@ -1,7 +1,6 @@
 """Exports a model, with any adapters merged, as a folder that `transformers` loads."""
 
 import json
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -14,11 +13,11 @@ from torch import Tensor
 
 from framework.model.hf.adapter_tensors import merge
 from framework.model.hf.conversion import to_stored
+from framework.model.hf.description import with_content, write_files
 from framework.model.hf.family import ModelFamily
 from framework.model.hf.folders import atomic_folder, write_json
 from framework.model.hf.multimodal import LanguageModelOf
 from framework.model.hf.source import ModelSource
-from framework.model.hf.tokenizer import Tokenizer, make_special, stop_tokens
 from framework.model.hf.weights import Initializer
 from framework.model.ops.nf4 import rounded_to_nf4
 from framework.model.spec.parameter_index import ParameterIndex
@@ -27,19 +26,7 @@ from framework.model.spec.tensor_names import renamed
 
 SHARD_BYTES = 2 * 10**9
 NO_FAMILY = "none of the Hugging Face families that Horseshoe writes has this architecture"
-_OF_THE_SOURCE_FOLDER = "auto_map", "transformers_weights", "quantization_config"
-"""Keys of a config that describe files which an export does not have."""
-
-
-def describe(source: ModelSource, tokenizer: Tokenizer, *learned_stops: int | None) -> dict[str, bytes]:
-    """Renders an export's files other than the weights: the tokenizer, the config and the generation config."""
-    config = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, **source.config}
-    make_special(tokenizer, set(source.adaptation.added_ids).intersection(learned_stops))
-    with tempfile.TemporaryDirectory() as name:
-        tokenizer.save_pretrained(folder := Path(name))
-        write_json(folder / "config.json", config)
-        write_json(folder / "generation_config.json", _generation_config(source, config, learned_stops))
-        return {file.name: file.read_bytes() for file in folder.iterdir()}
+_OF_THE_BASE_WEIGHTS = "transformers_weights", "quantization_config"
 
 
 def export(
@@ -52,20 +39,14 @@ def export(
 ) -> list[str]:
     """Writes a Hugging Face model folder, with one shard of `weights` in memory at a time. Returns the files' names."""
     assert source.family is not None
-    model, family = source.architecture, source.family
-    config = family.exported_config(json.loads(description["config.json"]))
-    config = {key: value for key, value in config.items() if key not in _OF_THE_SOURCE_FOLDER}
-    config |= {"vocab_size": model.vocab_size, "tie_word_embeddings": model.share_embeddings_and_output_weights}
-    config |= dict.fromkeys({"dtype"} | config.keys() & {"torch_dtype"}, dtype)  # as transformers 4 spelled it
-    family = family.text if isinstance(family, LanguageModelOf) else family
+    family = source.family.text if isinstance(source.family, LanguageModelOf) else source.family
     param_index = replace(source.param_index, module_names=family.module_names)
     written: list[str] = []
     with atomic_folder(folder, "config.json", written) as staging:
         tensors = _stored_tensors(family, param_index, weights, getattr(torch, dtype))
         _write_weights(staging, _group_into_shards(tensors, shard_bytes))
-        for name, content in description.items():
-            (staging / name).write_bytes(content)
-        write_json(staging / "config.json", config)
+        config = with_content(description["config.json"], _config(source, description, dtype))
+        write_files(staging, {**description, "config.json": config})
     return written
 
 
@@ -86,17 +67,20 @@ def merged(
             yield name, trained[name]
 
 
-def _generation_config(
-    source: ModelSource, config: dict[str, Any], learned_stops: Iterable[int | None]
-) -> dict[str, Any]:
-    """The model's generation config, with the tokens that end its turns in training as further stop tokens."""
-    generation = {key: value for key, value in config.items() if key.endswith("_token_id")}
-    if own := next((each for each in source.repositories if each.has("generation_config.json")), None):
-        generation = own.read_json("generation_config.json")
-    for token in learned_stops:
-        if token is not None and token not in (stops := stop_tokens(generation)):
-            generation["eos_token_id"] = [*stops, token]
-    return generation
+def _config(source: ModelSource, description: Mapping[str, bytes], dtype: str) -> dict[str, Any]:
+    """The base model's config, with what training and the export have changed."""
+    assert source.family is not None
+    config = source.family.exported_config(json.loads(description["config.json"]))
+    gone = {*_OF_THE_BASE_WEIGHTS, *(() if any(name.endswith(".py") for name in description) else ["auto_map"])}
+    config = {key: value for key, value in config.items() if key not in gone}
+    for key, field in {
+        "vocab_size": "vocab_size",
+        "tie_word_embeddings": "share_embeddings_and_output_weights",
+    }.items():
+        implied = None if isinstance(source.family, LanguageModelOf) else getattr(source.base_index.architecture, field)
+        if config.get(key, implied) != getattr(source.architecture, field):
+            config[key] = getattr(source.architecture, field)
+    return config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or {"dtype"}, dtype)
 
 
 def _stored_tensors(

@@ -12,6 +12,8 @@ from framework.errors import UserError
 _MARK = ".horseshoe-export"
 _STAGING = ".horseshoe-partial"
 _WEIGHTS = "model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"
+_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+"""One that an earlier export has left would win over a new one in tokenizer_config.json."""
 
 
 def is_empty(folder: Path) -> bool:
@@ -45,19 +47,23 @@ def atomic_folder(folder: Path, last: str, written: list[str]) -> Iterator[Path]
     staging.mkdir(parents=True)
     try:
         yield staging
-        files = sorted(staging.iterdir(), key=lambda file: file.name == last)
+        files = sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file.name == last)
+        names = [file.relative_to(staging) for file in files]
         for file in files:
             shutil.copymode(files[-1], file)  # safetensors ignores the umask.
         if staging.parent == folder:
             has_weights = any(file.match(pattern) for file in files for pattern in _WEIGHTS)
-            for pattern in (last, *_WEIGHTS) if has_weights else (last,):
+            for pattern in (last, *_TEMPLATES, *(_WEIGHTS if has_weights else ())):
                 for outdated in folder.glob(pattern):
                     outdated.unlink()
-            for file in files:
-                file.rename(folder / file.name)
+            for name in names:
+                # The others are the base's own, such as README.md, and the user may have rewritten them.
+                if name.suffix in (".json", ".jinja", ".safetensors") or not (folder / name).exists():
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    (staging / name).rename(folder / name)
         else:
             staging.rename(folder)
-        written += [file.name for file in files]
+        written += map(str, names)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from framework.errors import UserError
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", ".index.json"
 
 
@@ -66,12 +66,14 @@ class Repository:
             raise UserError(f"The {name} of model.path={self.path} is not a JSON object.")
         return content
 
-    def fetch(self, patterns: Sequence[str], *, with_bar: bool = False) -> None:
+    def fetch(self, patterns: Sequence[str], *, ignore: Sequence[str] = (), with_bar: bool = False) -> None:
         if self.revision:
             from huggingface_hub import snapshot_download
 
             with _hub_access(self.path, self.revision, with_bar):
-                snapshot_download(self.path, revision=self.revision, allow_patterns=list(patterns))
+                snapshot_download(
+                    self.path, revision=self.revision, allow_patterns=list(patterns), ignore_patterns=list(ignore)
+                )
 
     def tensors(self, name: str | None = None) -> list[TensorFile]:
         """Lists the tensors of a file or an index, and downloads them if necessary.

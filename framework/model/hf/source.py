@@ -11,9 +11,9 @@ from framework.errors import UserError
 from framework.model.hf.families import config_of, family_of
 from framework.model.hf.family import Config, ModelFamily, StoredTensor
 from framework.model.hf.multimodal import text_config, with_text_overrides
-from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, Repository, TensorFile
-from framework.model.hf.stored_adapter import StoredAdapter, base_changes, base_of
-from framework.model.hf.tokenizer import add_tokens, read_tokenizer
+from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository, TensorFile
+from framework.model.hf.stored_adapter import StoredAdapter, base_changes, base_of, explaining_base
+from framework.model.hf.tokenizer import add_tokens, byte_tokenizer, read_tokenizer, stop_tokens
 from framework.model.nn.extensions import hiding_extensions
 from framework.model.spec.adaptation import Adaptation
 from framework.model.spec.architecture import EMBEDDING, HEAD, Architecture
@@ -90,6 +90,15 @@ class ModelSource:
         """Where to look for the tokenizer: an adapter may have its own."""
         return [each for each in (self.adapter and self.adapter.repository, self.repository) if each]
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those at which `transformers` stops generating. The tokenizer's files must have been fetched."""
+        if self.repository is None:
+            return [byte_tokenizer().eos_token_id]
+        own = next((each for each in self.repositories if each.has(GENERATION_CONFIG)), None)
+        stops = stop_tokens(own.read_json(GENERATION_CONFIG)) if own else []
+        return stops or stop_tokens(text_config(self.config) or self.config)
+
     def stored_as(self, name: str, files: Mapping[str, TensorFile]) -> list[StoredTensor]:
         """The tensors of a base parameter in these files, which may have each expert apart or a layer's together."""
         assert self.family is not None
@@ -125,7 +134,10 @@ def find_model(settings: ModelSettings, peft: Peft = NoPeft()) -> ModelSource:  
         if named.has(ADAPTER_CONFIG):
             stored = base_changes(named).get("config_overrides") or {}
             settings = replace(settings, config_overrides=stored | (settings.config_overrides or {}))
-        source = _from_repository(base_of(named) if named.has(ADAPTER_CONFIG) else named, settings)
+            with explaining_base(named):
+                source = _from_repository(base_of(named), settings)
+        else:
+            source = _from_repository(named, settings)
     for remark in source.family.remarks if source.family else ():
         print_warning(f"The config of {source.name} {remark}.")
     source = replace(source, adaptation=Adaptation(peft), config_overrides=settings.config_overrides or None)

@@ -1,7 +1,8 @@
 """Reads an adapter that the `peft` library has saved, to merge it into its base model or to go on training it."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -34,19 +35,26 @@ _PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal", "nora"
 
 
 def base_of(adapter: Repository) -> Repository:
-    """As in `transformers`, a local folder that also holds a whole model is its own base."""
-    if not adapter.revision and adapter.has(CONFIG) and adapter.has("model*.safetensors"):
-        return adapter
+    """The model that it names, as in `peft`. Weights in its own folder may have the adapter merged in already."""
     config = adapter.read_json(ADAPTER_CONFIG)
-    advice = f"Set base_model_name_or_path in its {ADAPTER_CONFIG}"
     if not isinstance(path := config.get("base_model_name_or_path"), str) or not path:
-        raise UserError(f"model.path={adapter.path} is an adapter that names no base model. {advice}.")
+        raise UserError("It names none.")
+    return Repository.locate(path, None if Path(path).is_dir() else config.get("revision"))
+
+
+@contextlib.contextmanager
+def explaining_base(adapter: Repository) -> Iterator[None]:
+    """Rewords an error about a base model, which `model.path` did not name, and must not be set to."""
     try:
-        return Repository.locate(path, None if Path(path).is_dir() else config.get("revision"))
+        yield
     except UserError as error:
-        reason = str(error).replace("model.path=", "")
+        beside = (
+            f" The folder also holds a whole model. If the adapter is merged into that, move {ADAPTER_CONFIG} away."
+        )
         raise UserError(
-            f"model.path={adapter.path} is an adapter, and its base cannot be loaded. {advice}. {reason}"
+            f"model.path={adapter.path} is an adapter, and its base cannot be loaded. Set base_model_name_or_path in "
+            f"its {ADAPTER_CONFIG} to the base model, with weights that are not quantized."
+            f"{beside if adapter.has(CONFIG) else ''} The cause: {str(error).replace('model.path=', '')}"
         ) from None
 
 

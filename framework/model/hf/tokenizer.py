@@ -1,10 +1,11 @@
 """Loads the model's tokenizer, or builds a byte-level one for a random model."""
 
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from framework.errors import UserError
-from framework.model.hf.repository import Repository
+from framework.model.hf.repository import GENERATION_CONFIG, Repository
 
 if TYPE_CHECKING:
     from framework.model.hf.source import ModelSource
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
 Tokenizer = Any
 """A `transformers` tokenizer with a `tokenizers` backend."""
 
-_FILES = "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json"
+NAMED_TEMPLATES = "additional_chat_templates"
+TEMPLATE_FILES = "chat_template.*", f"{NAMED_TEMPLATES}/*"
+_FILES = "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "*.model", "tekken.json", *TEMPLATE_FILES
 _CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -38,17 +41,38 @@ def read_tokenizer(repositories: Sequence[Repository], *, fetch: bool = True) ->
     """Loads that of the first repository that has one. Without any repository, it is the byte-level tokenizer."""
     from transformers import AutoTokenizer
 
-    for repository in repositories:
-        if fetch:
-            repository.fetch(_FILES)
-        if repository.has("tokenizer*") or repository.has("vocab.json"):
-            try:
-                return AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
-            except (OSError, ValueError) as error:
-                raise UserError(f"The tokenizer of model.path={repository.path} does not load: {error}") from None
-    if repositories:
+    if not repositories:
+        return byte_tokenizer()
+    for repository in repositories if fetch else ():
+        repository.fetch([*_FILES, "processor_config.json", GENERATION_CONFIG])
+    if (own := next(filter(has_tokenizer, repositories), None)) is None:
         raise UserError(f"model.path={repositories[0].path} has no tokenizer files. Save the model's tokenizer there.")
-    return byte_tokenizer()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(own.folder, trust_remote_code=False)
+        others = (chat_template_in(each.folder) for each in repositories)
+        tokenizer.chat_template = tokenizer.chat_template or next(filter(None, others), None)
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"The tokenizer of model.path={own.path} does not load: {error}") from None
+    return tokenizer
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    return repository.has("tokenizer*") or repository.has("vocab.json")
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return any(map(PurePath(name).match, _FILES))
+
+
+def chat_template_in(folder: Path) -> str | dict[str, str] | None:
+    """The chat template, or the named ones, that a folder has for its processor or else for its tokenizer."""
+    from transformers import AutoTokenizer, ProcessorMixin
+
+    if template := ProcessorMixin.get_processor_dict(folder)[0].get("chat_template"):
+        return template
+    if "chat_template" not in (file.read_text("utf-8") if (file := folder / "tokenizer_config.json").exists() else ""):
+        return None
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).chat_template
 
 
 def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""Nothing that a dataset marks as bad is learned."""
+"""Of preference data only the chosen answer is learned, and of a chat only the turns that its flags allow."""
 
 import pytest
 
@@ -85,55 +85,12 @@ def test_other_comparisons_are_refused_as_such(load, record, columns):
 
 
 @pytest.mark.parametrize(
-    ("column", "good", "bad"),
-    [
-        ("label", True, False),
-        ("label", 1, 0),
-        ("kto_tag", "True", "False"),
-        ("is_correct", 1, 0),
-        ("Feedback", "thumbs up", "Thumbs Down"),
-        ("rating", "good", "bad"),
-        ("rejected", False, True),
-        ("chosen", True, False),
-        ("weight", 1.0, 0.0),
-    ],
-)
-def test_a_record_that_is_marked_as_bad_is_dropped(load, column, good, bad):
-    records = [{"prompt": "Q", "completion": text, column: mark} for text, mark in (("bad", bad), ("good", good))]
-    assert load(records) == [ONE_TURN]
-    assert load.dataset.summary()["dropped"] == {f"marked as bad in {column!r}": 1}
-
-
-def rated(column, *scores):
-    return [{"q": "Q", "a": str(score), column: score} for score in scores]
-
-
-def test_zeros_and_ones_need_a_decision_and_classes_do_not(load):
-    with pytest.raises(UserError, match="has a column 'label' that may mark answers as bad"):
-        load(rated("label", 0, 1))
-    assert len(load(columns={"score": "label"}, min_score=0)) == 2
-    assert load(columns={"prompt": "q", "response": "label"}) == [pair("Q", "0"), pair("Q", "1")]
-    assert (len(load(rated("label", 0, 1, 2))), load.dataset.warnings()) == (3, [])
-
-
-def test_a_scale_is_pointed_out_and_can_be_cut(load):
-    assert len(load(rated("Rating", 3, 1, 5, 4, 2, 2.5, None))) == 7
-    assert "whatever their 'Rating', which goes from 1 to 5" in load.dataset.warnings()[0]
-    assert load(columns={"score": "rating"}, min_score=4) == [pair("Q", "5"), pair("Q", "4")]
-    assert load.dataset.summary()["dropped"] == {"a score under 4": 4, "no score in 'rating'": 1}
-    with pytest.raises(UserError, match="work only together"):
-        load(min_score=4)
-
-
-@pytest.mark.parametrize(
     ("key", "off", "on"),
     [
         *((key, False, True) for key in ("loss", "train", "training", "Trainable", "train_on_turn", "lossMask")),
         *((key, 0.0, 1) for key in ("weight", "loss_weight", "loss_mask", "step_loss_mask")),
         ("loss", "false", "true"),
         ("masked", True, False),
-        ("isCorrect", False, True),
-        ("label", False, True),
     ],
 )
 def test_a_turns_loss_flag(load, key, off, on):
@@ -144,7 +101,7 @@ def test_a_turns_loss_flag(load, key, off, on):
 
 @pytest.mark.parametrize(
     ("more", "warning"),
-    [({"loss_mask": [0, 0]}, "The column 'loss_mask' is not applied."), ({"label": 0}, "No 'label' is above 0.")],
+    [({"loss_mask": [0, 0]}, "The column 'loss_mask' is not applied.")],
 )
 def test_a_column_that_might_bear_on_the_loss_is_pointed_out(load, more, warning):
     assert load([{"messages": chat("Q", "good")} | more]) == [ONE_TURN]
@@ -170,85 +127,6 @@ def test_calls_keep_their_own_loss_flag(load):
 def test_a_flag_that_cannot_be_followed_is_refused(load, more, message):
     with pytest.raises(UserError, match=message):
         load([{"messages": [*chat("Q"), GOOD[0] | more]}])
-
-
-def classified(*classes, answer="output", label="label"):
-    return [{"prompt": f"Q{n}", answer: text, label: mark} for n, (text, mark) in enumerate(classes)]
-
-
-@pytest.mark.parametrize("answer", ["output", "completion"])
-@pytest.mark.parametrize(
-    "classes",
-    [
-        [("negative", 0), ("Positive.", 1)],
-        [("no", False), ("yes", True)],
-        [("ham", 0), ("spam", 1)] * 2,
-        [("ham", 0), ("spam", 1.0)] * 20 + [("hamm", 0), ("spam", "n/a"), ("spam", 1)],
-        [("down", "down"), ("up", "up")],
-        [("It is a cat.", 0), ("A dog.", 1), ("That is a bird.", 2), ("A cat again.", 0)],
-    ],
-)
-def test_a_label_that_is_the_answers_class_drops_nothing(load, answer, classes):
-    assert load(classified(*classes, answer=answer)) == [pair(f"Q{n}", text) for n, (text, _) in enumerate(classes)]
-
-
-def test_a_label_that_does_not_follow_from_the_answer_is_a_verdict(load):
-    assert len(load(classified(("yes", 1), ("no", 1), ("yes", 0), ("no", 0), answer="completion"))) == 2
-    assert load(classified(("yes", False), ("no", True))) == [pair("Q1", "no")]
-    assert len(load(classified(*[("Sure.", True), ("Go away.", False)] * 3))) == 3
-    with pytest.raises(UserError, match="If these are classes, a minimum of 0 keeps all"):
-        load(classified(("Go away.", 0), ("Sure.", 1)), max_samples=1)
-
-
-def test_labeled_texts_can_be_learned_as_plain_text(load):
-    assert len(load([{"text": "Dull.", "label": 0}, {"text": "Fine.", "label": 1}], columns={"response": "text"})) == 2
-    assert load.dataset.warnings() == ["'label' is taken for a class, not a verdict: all records are learned."]
-
-
-def test_a_count_is_a_scale_and_its_zero_no_verdict(load):
-    assert len(load(rated("vote", 0, 12))) == 2
-    assert "whatever their 'vote', which goes from 0 to 12" in load.dataset.warnings()[0]
-
-
-@pytest.mark.parametrize(
-    "mark",
-    [
-        {"isCorrect": False},
-        {"answer_correct": 0},
-        {"user_rating": "thumbsDown"},
-        {"meta": {"id": 1, "liked": False}},
-        {"quality": "Low"},
-    ],
-)
-def test_a_verdict_in_another_spelling_or_inside_an_object(load, mark):
-    assert load([{"q": "Q", "a": "good"}, {"q": "Q", "a": "bad"} | mark]) == [ONE_TURN]
-
-
-def test_a_message_with_a_negative_rating_is_not_learned(load):
-    def chat(answer, rating):
-        return {
-            "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": answer, "rating": rating}]
-        }
-
-    assert load([chat("bad", -1), chat("good", 1)]) == [ONE_TURN]
-
-
-@pytest.mark.parametrize(
-    ("column", "good", "bad"),
-    [("status", "done", "Rejected"), ("is_safe", True, False), ("toxic", 0, 1), ("label", "yes", "no")],
-)
-def test_a_doubtful_mark_is_pointed_out_with_the_name_that_makes_it_count(load, column, good, bad):
-    def records(name):
-        return [{"q": "Q", "a": "good", name: good}, {"q": "Q", "a": "bad", name: bad}]
-
-    assert len(load(records(column))) == 2
-    (warning,) = load.dataset.warnings()
-    assert load(records(warning.split("'")[-2])) == [ONE_TURN]
-
-
-def test_a_second_column_of_verdicts_is_pointed_out(load):
-    load([{"q": "Q", "a": "A", "score": 5, "reward": 0}], columns={"score": "score"}, min_score=1)
-    assert load.dataset.warnings() == ["Records with 0 in 'reward' are learned too."]
 
 
 def test_an_answer_that_is_also_the_rejected_one_is_dropped(load):
