@@ -97,7 +97,13 @@ def checkpoints_in(root: Path) -> list[CheckpointFolder]:
     with files.reading(root):
         paths = sorted(root.iterdir()) if root.is_dir() else []
         named = (folder for path in paths if (folder := CheckpointFolder.parse(path)) and path.is_dir())
-        return [folder for folder in named if any(each.name in _SITES for each in folder.path.iterdir())]
+        return [folder for folder in named if not _is_pruned(folder.path)]
+
+
+def _is_pruned(folder: Path) -> bool:
+    """Whether all that is left of a checkpoint is what a user had put into its folder."""
+    names = {each.name for each in folder.iterdir()}
+    return bool(names) and names.isdisjoint(_SITES)
 
 
 def remove_checkpoint(folder: Path) -> None:
@@ -113,7 +119,12 @@ def _remove_site(folder: Path) -> None:
     with contextlib.suppress(HorseshoeError):
         listed = files.read_sealed(folder / files.TRAINER)["files"]
     ours = [file for file in folder.glob("model/**/*") if file.relative_to(folder).as_posix() in listed]
-    ours += [*folder.glob(".*.partial"), *(folder / name for name in shard_files(folder)), folder / files.TRAINER]
+    ours += [
+        *folder.glob(".*.partial"),
+        *folder.glob("rank-*.lock"),
+        *(folder / name for name in shard_files(folder)),
+        folder / files.TRAINER,
+    ]
     for file in ours:
         with contextlib.suppress(OSError):
             file.unlink()

@@ -13,6 +13,7 @@ from framework.launch.command import CONF, LISTS, Given, Key, differences, shipp
 from framework.launch.config import command_of
 from framework.runs.folder import DamagedFile, RunFolder
 from framework.runs.references import OF_ONE_START, as_config, resolved
+from framework.settings import flatten
 
 _REPLACES = {
     ("trainer", "steps"): ("trainer", "epochs"),
@@ -88,11 +89,15 @@ def _set_by_options(given: Given, stored: Mapping[str, Any]) -> Iterator[Key]:
             yield section + class_key
             continue
         alike = {key: option for key, option in options.items() if _at(option, class_key) == _at(chosen, class_key)}
-        distances = {key: len(list(differences(option, own))) for key, option in alike.items()}
+        distances = {key: _distance(option, own) for key, option in alike.items()}
         nearest = [key for key, distance in distances.items() if distance == min(distances.values())]
         if name not in nearest or group in given.typed_groups:
             for key in nearest:
                 yield from differences(chosen, options[key], section)
+
+
+def _distance(option: Mapping[str, Any], section: Mapping[str, Any]) -> int:
+    return len(list(differences(flatten(option), flatten(section))))
 
 
 def _class_key(section: Key) -> str:

@@ -79,7 +79,8 @@ def test_another_monitor_on_a_resume_loses_no_best_step_and_a_damaged_one_is_not
     train(*again, "callbacks.checkpoint.mode=min", folder=run)
     assert sorted(each.name for each in run.checkpoint_root.glob("step*")) == [f"step-00000{n}" for n in (2, 4, 5)]
     assert run.checkpoints()["best"] == "step-000004"
-    train(*again, "trainer.steps=6", "+callbacks.logs.values=[0,0,0,0,0,0.6]", f"trainer.resume={run.path}")
+    later = "trainer.steps=6", "+callbacks.logs.values=[0,0,0,0,0,0.6]", "callbacks.checkpoint.mode=max"
+    train(*again, *later, f"trainer.resume={run.path}")
     assert "step 6. Step 2 was better, with val/score 0.9 against 0.6" in said(capfd)
 
     (run.checkpoint_root / "step-000004/local/rank-0.safetensors").write_bytes(b"")

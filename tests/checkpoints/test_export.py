@@ -11,6 +11,7 @@ from framework import UserError
 from framework.checkpoints.changes import same_validation
 from framework.cli.export import main
 from framework.launch.config import compose, resolve
+from framework.launch.stored_settings import over_stored
 from framework.runs.folder import RunFolder
 from framework.settings import flatten
 from tests import oracle
@@ -103,15 +104,19 @@ def test_a_format_1_run_keeps_its_clipping_policy_until_another_is_chosen(train,
 def test_a_format_1_run_has_the_same_validation_set_until_its_settings_change():
     stored = {"config": RunFolder(FORMAT_1 / "run").config()}
     settings = [*(FORMAT_1 / "overrides.txt").read_text().split(), f"data.path={stored['config']['data']['path']}"]
-    assert same_validation(stored, {"config": resolve(compose(settings))})
-    assert not same_validation(stored, {"config": resolve(compose([*settings, "data.system=Hi"]))})
+    for more, is_same in ([], True), (["data.system=Hi"], False):
+        config = resolve(over_stored(compose([*settings, *more]), stored["config"]))
+        assert same_validation(stored, {"config": config}) == is_same
 
 
 @pytest.mark.parametrize("name", ["run", "adapters"])
 def test_the_command_of_a_format_1_run_still_knows_its_folder(horseshoe, tmp_path, monkeypatch, name):
     """Its config lacks the later keys, and has fp32 and 1,024 tokens where the same command now gives `auto`."""
     monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "old"))
-    stored, today = RunFolder(Path(name)).config(), resolve(compose(["model=tiny", "callbacks=[checkpoint,export]"]))
+    stored, today = (
+        RunFolder(Path(name)).config(),
+        resolve(compose(["model=tiny", "optimizer/clip=adaptive", "callbacks=[checkpoint]"])),
+    )
     assert flatten(today).keys() <= flatten(stored).keys()
     command = "train", *Path("overrides.txt").read_text().split(), f"hydra.run.dir={name}", "trainer.resume=auto"
     assert horseshoe(*command) == 0

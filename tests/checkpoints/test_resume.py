@@ -124,7 +124,7 @@ def test_what_cannot_be_applied_is_refused_before_launch(train, tmp_path):
         "seed=1": "seed was 0 and is now 1",
         "trainer.batch_size=4": "trainer.batch_size was 8 and is now 4",
         "model.architecture.num_layers=4": "the model's num_layers was 8 and is now 4",
-        "data.path=bundled:tickets": r"the training samples are not the same \(data.path, data.val_path changed\)",
+        "data.path=bundled:tickets": r"the training samples are not the same \(data.path changed\)",
         "trainer.steps=1": "The checkpoint is of step 2",
         f"trainer.resume={tmp_path}": "neither a run folder nor a checkpoint",
     }

@@ -191,10 +191,9 @@ def test_mistakes(horseshoe, models, tmp_path, capfd, name, content, arguments, 
     assert message in " ".join(capfd.readouterr().err.split()) and not (tmp_path / "out").exists()
 
 
-def test_an_export_brings_the_system_prompt_and_holds_it_only_if_asked(
-    train, horseshoe, models, tmp_path, monkeypatch, capfd
-):
-    run = train(f"model.path={models['untied']}", "data.system='Be brief.'", "callbacks=[checkpoint]")
+def test_an_export_brings_the_system_prompt_and_holds_it_only_if_asked(train, horseshoe, tmp_path, monkeypatch, capfd):
+    base = save_model(tmp_path / "model", "gemma3", tied=False)
+    run = train(f"model.path={base}", "data.system='Be brief.'", "optimizer.lr=0", "callbacks=[checkpoint]")
     for name, more in ("closed", []), ("open", ["--data-text"]):
         assert horseshoe("export", run.path, "--to", tmp_path / name, *more) == 0
         assert any(b"Be brief" in file.read_bytes() for file in (tmp_path / name).iterdir()) == bool(more)

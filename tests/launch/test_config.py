@@ -48,7 +48,7 @@ def test_every_overlay_composes_with_every_option(overlay, mix, divisible):
     config = resolve(compose([*overlay, *chosen, f"model.path={divisible}"]))
     check_settings(read_settings(config))
     assert all(any(f"{name}.".startswith(f"{key}.") for name in flatten(config)) for key in KEYS.split())
-    assert all(mix[group].startswith(name) for group, name in choices(config).items())
+    assert all(mix[group].replace("default", "tensorwise").startswith(name) for group, name in choices(config).items())
 
 
 def test_every_public_name_imports():

@@ -16,6 +16,7 @@ MAIN = "+exp=ldt_sft data.path=mine.jsonl data.template=plain parallelism.tp=2 c
 TUNED = (
     "model=tiny model.architecture.num_layers=3 peft=lora peft.rank=2 precision=bf16 link/codec=int8 trainer.steps=9"
 )
+SIZES = "num_layers", "hidden_size", "ffn_hidden_size", "kv_channels"
 GONE = "no such key"
 
 
@@ -40,6 +41,7 @@ def resumed(first, second, config_dir=None):
         ),
         (MAIN, "data=tickets", {"data.path": "bundled:tickets"}),
         (TUNED, "model=tiny peft=lora", {}),
+        ("model=tiny model.path=mine " + " ".join(f"model.architecture.{key}=6" for key in SIZES), "model=tiny", {}),
         (
             TUNED,
             "precision=auto link/codec=int4",
@@ -126,8 +128,8 @@ def test_a_run_is_evaluated_and_resumed_by_its_folder_alone(horseshoe, tmp_path,
 
 
 def test_a_start_that_got_nowhere_leaves_no_settings(train):
-    with pytest.raises(UserError, match="cross_attention"):
-        train("optimizer.lr=0.5", "model.architecture.layer_spec=tests.plugins.with_cross_attention")
+    with pytest.raises(UserError, match="needs the best step's checkpoint"):
+        train("optimizer.lr=0.5", "callbacks=[export]", "callbacks.export.best=true")
     assert train.folder.has_run
     assert train("trainer.resume=auto", folder=train.folder).config()["optimizer"]["lr"] == 1e-4
 
@@ -138,7 +140,12 @@ def test_a_value_from_the_environment_is_stored_nowhere_and_is_read_again(horses
     monkeypatch.chdir(tmp_path)
     own = ["+callbacks.own._target_=tests.plugins.NeedsKey", "+callbacks.own.key='Bearer ${oc.env:KEY}'"]
     own += ["+callbacks.own.again=['${callbacks.own.key}']", "data.system=${oc.env:PROMPT}"]
-    first = "model=tiny", "data.max_samples=8", "trainer.batch_size=${oc.decode:${oc.env:BATCH}}", "trainer.device=cpu"
+    first = (
+        "model=tiny",
+        "data.max_samples=8",
+        "trainer.batch_size='${oc.decode:${oc.env:BATCH}}'",
+        "trainer.device=cpu",
+    )
     assert horseshoe("train", *first, *own, "trainer.steps=1", "hydra.run.dir=run") == 0
     assert horseshoe("train", "-m", *first, *own, "trainer.steps=1", "seed=1,2", "hydra.sweep.dir=sweep") == 0
     resuming = "train", "trainer.resume=auto", "hydra.run.dir=run", own[0]

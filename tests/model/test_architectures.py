@@ -150,7 +150,7 @@ def test_a_custom_layer_spec_trains_alike_under_any_layout_and_is_never_imported
     torch.testing.assert_close(*gains)
     assert parallel.metrics()[-1]["train/loss"] == pytest.approx(single.metrics()[-1]["train/loss"], rel=1e-4)
     asking = [str(single.path), "Hello", "--max-tokens=1", "trainer.device=cpu"]
-    with pytest.raises(UserError, match=r"layer_spec was tests\.plugins\.dampen_odd_layers"):
+    with pytest.raises(UserError, match=r"add: model\.architecture\.layer_spec=tests\.plugins\.dampen_odd_layers"):
         generate.main(asking)
     assert generate.main([*asking, own[1]]) == 0
 

@@ -82,8 +82,7 @@ def test_the_default_drops_and_stops_exactly_where_fixed_does():
     assert stops[-1]
 
 
-def test_the_default_can_be_retargeted_at_a_policy_with_the_keys_of_adaptive():
-    assert policy("default", _target_="framework.optim.clipping.Adaptive") == policy("adaptive")
+def test_the_default_is_tensorwise():
     assert policy("default") == policy("tensorwise")
 
 
