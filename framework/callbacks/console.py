@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -11,7 +12,7 @@ from rich.table import Table
 from framework.data.splits import split_name
 from framework.protocol.job import ELSEWHERE
 from framework.reports.tables import number, placement_table, table
-from framework.runs.metrics import was_clipped, was_dropped
+from framework.runs.metrics import cap_of, was_capped, was_caught, was_dropped
 from framework.settings import Count
 from framework.system.terminal import console, printable, short_path
 from framework.trainer.callback import Callback
@@ -64,10 +65,16 @@ class Console(Callback):
             f"{metrics['perf/tokens_per_second']:,.0f} tokens/s  {str(left).removeprefix('0:')} left"
         )
         self._bar.update(self._task, completed=step, description=line)
-        decision = "  dropped" * was_dropped(metrics) + "  clipped" * was_clipped(metrics)
-        decision += "  skipped: the loss scale was too high" * bool(metrics.get("precision/overflow"))
-        if not self._console.is_terminal and (step % self._every == 0 or decision or step == trainer.total_steps):
-            self._console.print(f"step {step}/{trainer.total_steps}  {line}{decision}")
+        cap = cap_of(trainer.config)
+        events = {
+            "dropped": was_dropped(metrics),
+            "caught": was_caught(metrics, cap),
+            "skipped: the loss scale was too high": metrics.get("precision/overflow"),
+        }
+        notes = [event for event, happened in events.items() if happened]
+        if not self._console.is_terminal and (step % self._every == 0 or notes or step == trainer.total_steps):
+            notes += ["capped"] if was_capped(metrics, cap) else []
+            self._console.print("  ".join([f"step {step}/{trainer.total_steps}", line, *notes]))
 
     def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
         line = f"evaluating: {done:,} of {total:,} {split_name(part)} samples"
@@ -77,6 +84,7 @@ class Console(Callback):
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         own = {name.removeprefix("val/"): value for name, value in metrics.items() if name.startswith("val/")}
+        own = _without_twins(own)
         if own and trainer.step < trainer.total_steps:
             shown = {name.removesuffix("/loss"): own[name] for name in own if "/" not in name or name.endswith("/loss")}
             values = "  ".join(f"{name.replace('_', ' ')} {number(value, '.3f')}" for name, value in shown.items())
@@ -93,10 +101,10 @@ class Console(Callback):
                 say(each, "")
             say(
                 f"{summary['status'].capitalize()} after {summary['steps']:,} steps in "
-                f"{timedelta(seconds=round(time.monotonic() - self._started))}: {summary['clipped_steps']:,} "
-                f"clipped, {summary['dropped_steps']:,} dropped"
+                f"{timedelta(seconds=round(time.monotonic() - self._started))}: {summary['capped_steps']:,} capped, "
+                f"{summary['caught_steps']:,} caught by a moving threshold, {summary['dropped_steps']:,} dropped"
                 + f", {summary['overflowed_steps']:,} skipped for an overflow" * bool(summary["overflowed_steps"])
-                + "."
+                + (f". Single tensors were clipped {count:,} times." if (count := summary["clipped_tensors"]) else ".")
             )
         for name, where in {"Run folder": short_path(trainer.folder), **trainer.results}.items():
             say(printable(f"{name:<11} {where}"))
@@ -104,7 +112,7 @@ class Console(Callback):
 
 def _results(summary: Mapping[str, Any], splits: Sequence[str]) -> Iterator[Table]:
     """Yields a table of each split's loss before and after training, and one of the other validation metrics."""
-    logged = summary["initial"] | summary["final"]
+    logged = _without_twins(summary["initial"] | summary["final"])
     losses = {split_name(split): f"{split}/loss" for split in splits if split != "train" and f"{split}/loss" in logged}
     others = {name: name for name in logged if name.startswith("val/") and name not in losses.values()}
     for title, metrics in {"loss": losses, "metric": others}.items():
@@ -114,6 +122,16 @@ def _results(summary: Mapping[str, Any], splits: Sequence[str]) -> Iterator[Tabl
         ]
         if rows:
             yield table([title, "before", "after"], rows)
+
+
+def _without_twins(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out a cross-entropy that is also the loss."""
+    twins = {
+        name
+        for name, value in metrics.items()
+        if "cross_entropy" in name and math.isclose(value or 0, metrics.get(name.replace("cross_entropy", "loss")) or 0)
+    }
+    return {name: value for name, value in metrics.items() if name not in twins}
 
 
 def _devices(ranks: Sequence[Mapping[str, Any]]) -> str:

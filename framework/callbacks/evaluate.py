@@ -17,8 +17,8 @@ _VALIDATIONS, _TIME_SHARE = 10, 0.1
 class Evaluate(Callback):
     """Evaluates on the validation and test data before and after training, and validates every so many steps.
 
-    It logs `val/loss`, `val/token_accuracy` and the objective's metrics. A named set also has its own, such as
-    `val/math/loss`.
+    It logs `val/loss`, `val/cross_entropy`, `val/token_accuracy` and the objective's metrics. A named set also has
+    its own, such as `val/math/loss`.
     """
 
     every: Count | Literal["auto"] | None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from framework.callbacks.best_so_far import BestSoFar
 from framework.errors import UserError
 from framework.model.hf.folders import claim_export_folder
+from framework.reports.sweep_exports import is_best_so_far
 from framework.settings import DType
 from framework.system import disk
 from framework.system.terminal import print_warning, short_path
@@ -50,7 +51,7 @@ class Export(Callback):
     def after_training(self, trainer: Trainer) -> None:
         model = trainer.model
         self._best.observe(trainer)
-        if not self._exports(trainer):
+        if not self._exports(trainer) and not is_best_so_far(trainer.folder, trainer.metrics):
             return
         if not model.is_exportable:
             from framework.model.hf.export import NO_FAMILY
@@ -74,6 +75,7 @@ class Export(Callback):
         self._best.load_state_dict(state)
 
     def _exports(self, trainer: Trainer) -> bool:
+        """Whether it does so in any case. A job of a sweep also exports if it is the best so far."""
         return self.in_sweeps or not trainer.run.sweep
 
     def _chosen_step(self, trainer: Trainer) -> int:

@@ -62,7 +62,7 @@ class Wandb(WandbSettings, Callback):
             return
         # A failure's reason stays at home: an error message can quote a sample.
         keys = "status", "steps", "clipped_steps", "dropped_steps", "clipped_share", "dropped_share", "spike_score"
-        shared = {key: summary[key] for key in keys}
+        shared = {key: summary[key] for key in (*keys, "capped_steps", "caught_steps", "clipped_tensors")}
         if self.samples and (rows := RunFolder(trainer.folder).samples()):
             shared["samples"] = rows
         self._tracker.submit(lambda run: run.summary.update(shared))

@@ -13,6 +13,7 @@ from typing import Any
 import platformdirs
 
 from framework.runs.data_text import config_without_text, withheld
+from framework.runs.paths import anchored
 from framework.runs.schemas import TEMPLATE_DATE
 from framework.system import disk
 
@@ -23,7 +24,8 @@ KEYS = "template_args", "template_date", "system", "parse_special_tokens", "pseu
 
 def text_record(terms: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the settings and the pseudonyms' fingerprints from a checkpoint's metadata, or from `Job.terms`."""
-    data = {key: terms["config"]["data"][key] for key in KEYS}
+    config = anchored(terms["config"], terms.get("working_folder"))
+    data = {key: config["data"][key] for key in KEYS}
     data["template_date"] = terms.get("revisions", {}).get(TEMPLATE_DATE, data["template_date"])
     return {"data": data, "pseudonyms": terms.get("pseudonyms")}
 

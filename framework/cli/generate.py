@@ -78,8 +78,8 @@ class Answer(Callback):
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    given = compose(options.overrides, options.config_dir)
-    source = GenerationSource.find(options.model, options.best, read_settings(resolve(given)).model.revision)
+    given = compose([*options.overrides, "trainer.resume=auto"], options.config_dir)  # as it takes a run's keys
+    source = GenerationSource.find(options.model, options.best, resolve(given)["model"]["revision"])
     config = source.config(given)
     if options.system is not None:  # It goes with the prompts, which reach no file.
         config["data"]["system"] = None

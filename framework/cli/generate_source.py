@@ -13,9 +13,10 @@ from framework.checkpoints.metadata import CheckpointMetadata, best_of, checkpoi
 from framework.data.pseudonyms.files import key_file, load_pseudonymizer
 from framework.errors import UserError
 from framework.launch.config import compose, resolve
-from framework.launch.stored_settings import over_stored
+from framework.launch.stored_settings import StoredRun, over_stored
 from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, Repository
 from framework.runs.folder import RunFolder
+from framework.runs.paths import anchored
 from framework.settings import PseudonymSettings, flatten
 from framework.system.terminal import print_warning, short_path
 
@@ -68,10 +69,13 @@ class GenerationSource:
         """The command's config, over the model and the text format of this source. The layout is the command's own."""
         recorded = {key: value for key, value in self.record.get("data", {}).items() if key in text_record.KEYS}
         stored = {"data": resolve(compose())["data"] | recorded}
+        options = None
         if self.checkpoint:
-            stored |= {key: self.checkpoint.content["config"][key] for key in ("seed", "model", "peft")}
+            content = self.checkpoint.content
+            trained_with, options = anchored(content["config"], content.get("working_folder")), content.get("options")
+            stored |= {key: trained_with[key] for key in ("seed", "model", "peft")}
             stored["data"]["template"] = str(self.checkpoint.model_folder)
-        config = resolve(over_stored(given, stored))
+        config = resolve(over_stored(given, StoredRun(stored, options))[0])
         if self.checkpoint is None:
             config["model"] |= {"path": self.path, "architecture": None}
         config["trainer"] |= {"skip_train": True, "resume": self.path if self.checkpoint else None}

@@ -20,7 +20,7 @@ from framework.reports.outputs import write_output
 from framework.reports.replay import Replay, replay
 from framework.reports.tables import table
 from framework.runs.folder import RunFolder
-from framework.runs.metrics import was_clipped, was_dropped
+from framework.runs.metrics import was_capped, was_caught, was_dropped
 from framework.runs.references import from_environment
 from framework.runs.tensor_log import TensorLog
 from framework.settings import Component
@@ -55,10 +55,10 @@ def main(arguments: Sequence[str]) -> int:
             )
         replays[label] = replay(policy, metrics, tensor_steps)
 
-    header = ["policy", "clipped", "dropped", "tensors clipped", "stops at", "steps clipped or dropped"]
+    header = ["policy", "capped", "caught", "dropped", "tensors clipped", "stops at", "steps caught or dropped"]
     console().print(table(header, [[label, *_counts(each)] for label, each in replays.items()]), "", _CAVEAT, sep="\n")
 
-    from framework.reports.charts import replay_chart
+    from framework.reports.clipping_charts import replay_chart
 
     file = options.to or folder.path / "replay.png"
     write_output(file, replay_chart(replays, _CAVEAT, file.suffix[1:]))
@@ -100,8 +100,9 @@ def _values(text: str) -> list[tuple[str, Any]]:
 
 def _counts(played: Replay) -> list[str]:
     rows = played.metrics
-    hit = [str(row["step"]) for row in rows if was_clipped(row) or was_dropped(row)]
-    counts = (sum(map(was, rows)) for was in (was_clipped, was_dropped))
+    hit = [str(row["step"]) for row in rows if was_caught(row, played.cap) or was_dropped(row)]
+    counts = [sum(was(row, played.cap) for row in rows) for was in (was_capped, was_caught)]
+    counts.append(sum(map(was_dropped, rows)))
     listed = ", ".join(hit[:_MOST_LISTED]) + ", ..." * (len(hit) > _MOST_LISTED)
     tensors = [name in step.clip_coefs for step in played.tensor_steps.values() for name in step.norms]
     return [

@@ -21,12 +21,13 @@ from framework.errors import UserError
 from framework.launch.command import as_typed
 from framework.reports.comparison import Comparison
 from framework.reports.outputs import check_output
+from framework.reports.sweep_exports import exporting_jobs
 from framework.reports.tracking import WandbSettings
 from framework.runs import exit_codes
 from framework.runs.folder import Identity
 from framework.runs.references import from_environment
 from framework.settings import LinkSettings
-from framework.system.terminal import console
+from framework.system.terminal import console, printable, short_path
 
 _SWEEPS: ContextVar[list[Path]] = ContextVar("sweeps")
 _MAX_NUM_TIMEOUT, _REQUEUES = "max_num_timeout", 20
@@ -118,6 +119,12 @@ def finish_sweep(folder: Path) -> int:
     _dismiss_clouds(comparison)
     console().print()
     publish(comparison, folder / "report.html", _tracking(comparison, folder.name))
+    if len(kept := exporting_jobs(folder)) == 1:
+        exports = ", ".join(
+            short_path(kept[0].folder / name)
+            for name in sorted({Path(each).parts[0] for each in kept[0].summary["exports"]})
+        )
+        console().print(printable(f"Model       {exports}, of the best job: {kept[0].name}"))
     return exit_codes.worst(exit_codes.of_status(run.summary["status"]) for run in comparison.runs)
 
 

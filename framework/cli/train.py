@@ -29,6 +29,7 @@ from framework.launch.config import choices, explain, preferring_options_in, rem
 from framework.launch.provenance import version_line
 from framework.launch.run import find_launcher_group, launch
 from framework.launch.scheduler import job_id, under_torchrun
+from framework.reports.sweep_exports import remove_beaten_exports
 from framework.runs import exit_codes
 from framework.runs.folder import Identity, RunFolder
 from framework.runs.references import with_references
@@ -127,6 +128,8 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
         if not isinstance(error, HorseshoeError):
             raise
         return report_error(error, aloud=launchers.prints_errors), None
+    if in_sweep and launchers.is_leader:
+        remove_beaten_exports(Path(details.sweep.dir).resolve())
     if summary["reason"] and launchers.prints_errors:
         print_warning(summary["reason"], "Stopped")
     return exit_codes.of_status(summary["status"]), summary["final"].get("val/loss")

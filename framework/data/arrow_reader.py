@@ -3,17 +3,17 @@
 A few kilobytes of either can stand for gigabytes, so it takes only the columns that matter, a few rows at a time.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from framework.data.columns import column_key, role_of
-from framework.data.filters import may_decide
 from framework.data.records import Record
 from framework.errors import UserError
-from framework.settings import DataSettings, flatten
+from framework.settings import DataSettings
 
 _ROWS_AT_ONCE = 16
-_LIST_LEVELS = "list", "element", "item"
+_SHORT = 300
 
 
 def read_arrow(raw: IO[bytes], name: str, kind: str, settings: DataSettings, all_columns: bool) -> Iterator[Record]:
@@ -40,25 +40,28 @@ def read_arrow(raw: IO[bytes], name: str, kind: str, settings: DataSettings, all
 def _needed(file: Any, settings: DataSettings) -> list[str] | None:
     """The columns that a layout may use, and the fields that may decide which records are learned."""
     paths: Sequence[list[str]] = file.reader.column_paths
-    named = {column_key(each) for each in (*vars(settings.columns).values(), *flatten(settings.filter)) if each}
+    named = {
+        column_key(each).partition(".")[0] for each in (*vars(settings.columns).values(), *settings.filter) if each
+    }
     has_layout = settings.columns.response or settings.columns.messages
     if not has_layout and {role_of(path[0]) for path in paths}.isdisjoint(("messages", "response", "chosen", "text")):
         return None  # Only the values can tell the layout.
-    needed = []
-    for number, path in enumerate(paths):
-        key = column_key(".".join(part for part in path if part not in _LIST_LEVELS))
-        is_named = any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in named)
-        chunks = (file.metadata.row_group(group).column(number) for group in range(file.num_row_groups))
-        extremes = [
-            each
-            for c in chunks
-            if c.is_stats_set and c.statistics.has_min_max
-            for each in (c.statistics.min, c.statistics.max)
-        ]
-        holds_json = any(str(each).startswith(("{", "[{")) for each in extremes)
-        if role_of(path[0]) or is_named or holds_json or any(may_decide(key, each) for each in [None, *extremes]):
-            needed.append(".".join(path))
-    return needed
+    return [
+        ".".join(path)
+        for number, path in enumerate(paths)
+        if role_of(path[0]) or column_key(path[0]).partition(".")[0] in named or _may_be_a_mark(file, number)
+    ]
+
+
+def _may_be_a_mark(file: Any, number: int) -> bool:
+    """Whether a field's first value is short, as a verdict or a split is, or is JSON that may hold one."""
+    if not file.metadata.num_rows:
+        return False
+    chunk = file.metadata.row_group(0).column(number)
+    if chunk.total_uncompressed_size > max(2**24, 1000 * chunk.total_compressed_size):
+        return False
+    first = str(next(file.iter_batches(1, columns=[".".join(file.reader.column_paths[number])])).to_pylist())
+    return len(first) < _SHORT or re.search(r"""['"]\[?\{""", first[:_SHORT]) is not None
 
 
 def arrow_record(where: str, fields: Mapping[str, Any]) -> Record:

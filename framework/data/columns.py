@@ -80,16 +80,26 @@ def role_of(column: str) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def column_key(column: str) -> str:
     """Spells a column's name so that it can be a key of `data.filter` on the command line. Dots separate its levels."""
-    return re.sub("[^a-z0-9_.]", lambda character: f"u{ord(character[0]):x}", snake_case(column))
+    in_ascii = re.sub(r"[^\x00-\x7f]", lambda character: f" u{ord(character[0]):x} ", snake_case(column))
+    return ".".join("_".join(re.findall("[a-z0-9]+", level)) or "_" for level in in_ascii.split("."))
 
 
 def words_of(name: str) -> list[str]:
     return re.findall("[a-z]+", snake_case(name))
 
 
+def is_split_name(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"\s*[A-Za-z_-]{3,24}\s*", value) and split_of(value))
+
+
 def split_of(name: str) -> str | None:
     """Returns `train`, `val` or `test` if the last such word in a name, as in `test_sft`, is for that split."""
     return next(filter(None, (_SPLITS.get(word.removesuffix("set")) for word in reversed(words_of(name)))), None)
+
+
+def is_rejected_answer(column: str) -> bool:
+    """ms-swift has `rejected_response` or `rejected_messages` beside the columns of an ordinary record."""
+    return re.fullmatch(rf"rejected_{ANSWER}s?", normalized(column)) is not None
 
 
 def is_comparative(column: str) -> bool:
@@ -108,7 +118,9 @@ def listed(names: Iterable[str]) -> str:
 
 def as_value(text: str) -> str:
     """Quotes a path for the shell, and within that for Hydra."""
-    return shlex.quote(text if re.fullmatch(r"[\w/.:-]+", text, re.ASCII) else repr(text))
+    if re.fullmatch(r"[\w/.:-]+", text, re.ASCII):
+        return text
+    return f"\"'{text}'\"" if re.fullmatch(r"[\w/.:, ()-]+", text) else shlex.quote(repr(text))
 
 
 def _quoted(name: str) -> str:

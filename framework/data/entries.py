@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from framework.components import checked, unknown_key
-from framework.data.columns import words_of
+from framework.data.columns import is_split_name, split_of
 from framework.errors import UserError
 from framework.settings import Columns, DataEntry, DataSettings, flatten
 
@@ -54,11 +54,13 @@ def read_entries(settings: DataSettings, split: str, value: Any) -> list[Entry]:
 
 def without_splits(kept: Mapping[str, Any]) -> dict[str, Any]:
     """What held-out data takes of the training data's filter: all but the choice of the training split."""
-    return {
-        column: values
-        for column, values in flatten(kept).items()
-        if {"train", "training"}.isdisjoint(words_of(str(values)))
-    }
+    listed = {column: values if isinstance(values, list) else [values] for column, values in flatten(kept).items()}
+    of_splits = [
+        column
+        for column, values in listed.items()
+        if any(is_split_name(each) and split_of(each) == "train" for each in values)
+    ]
+    return {column: values for column, values in flatten(kept).items() if column not in of_splits}
 
 
 def _entries(value: Any, key: str, name: str | None) -> list[DataEntry]:

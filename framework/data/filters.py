@@ -8,10 +8,18 @@ import functools
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from framework.data.columns import column_key, normalized, role_of, split_of, words_of
+from framework.data.columns import (
+    column_key,
+    is_rejected_answer,
+    is_split_name,
+    normalized,
+    role_of,
+    split_of,
+    words_of,
+)
 from framework.data.layouts import Layout, detect_layout
 from framework.data.messages import are_messages, is_known_key, is_message, speaker_of
 from framework.data.records import BadRecord, Dropped
@@ -41,13 +49,14 @@ class RecordFilter:
         self._score = self._entry.columns.score and column_key(self._entry.columns.score)
         self._given = {column_key(column): kept for column, kept in flatten(self._entry.filter).items()}
         self._named = {*self._given, *filter(None, [self._score])}
+        self._own_splits = {"val", "test"} if self._entry.is_held_out else {"train"}
         self._kept: dict[str, set[str]] | None = None
         """The values that each filtered column may have. Finding that out takes a reading of all the records."""
 
     def check(self, fields: Mapping[str, Any], layout: Layout) -> None:
         """Raises `Dropped` for a record that is left out."""
         if self._kept is None:
-            if not self._named and not any(may_decide(*each) for each in _unused_values(fields, layout)):
+            if not self._named and not any(_may_decide(*each) for each in _unused_values(fields, layout)):
                 return
             self._kept = self._survey()
         for column, kept in self._kept.items():
@@ -64,8 +73,7 @@ class RecordFilter:
 
     def _survey(self) -> dict[str, set[str]]:
         """Counts the values of each file, and of all together. Raises `UserError` for a column that is in doubt."""
-        parts = {str(source): self._count(source) for source in self._sources}
-        whole = _Counts.joined(list(parts.values()))
+        whole = _Counts.joined(parts := [self._count(source, self._named) for source in self._sources])
         kept = {column: {"true", "1"} for column in whole.published_marks() - self._named}
         for column in sorted(self._named - whole.values.keys()):
             if not self._entry.is_held_out:
@@ -75,45 +83,46 @@ class RecordFilter:
                 )
             self._given.pop(column, None)
             self._score = None if column == self._score else self._score
-        for name, counts in (parts | {self._entry.setting: whole}).items():
+        for sources, counts in [*zip(([each] for each in self._sources), parts, strict=True), (self._sources, whole)]:
             for column in (each for each in counts.values if each not in self._named and each not in kept):
-                if question := self._question(column, counts.of(column)):
-                    raise UserError(f"{name} has a column {column!r} {question}")
+                if self._names_splits(column, counts.of(column)) or _may_be_verdict(column, counts.of(column)):
+                    raise self._question(sources, column)
         listed = {column: each if isinstance(each, list) else [each] for column, each in self._given.items()}
         return kept | {
             column: set(map(_spelling, each)) for column, each in listed.items() if self._given[column] != "all"
         }
 
-    def _count(self, source: "Source") -> "_Counts":
+    def _count(self, source: "Source", named: Collection[str]) -> "_Counts":
         counts, layout = _Counts(), None
         for record in (each for each in source.records(self._settings) if not each.dropped):
             try:
                 layout = layout or detect_layout(record.fields, self._entry.columns)
             except BadRecord:  # It is reported when the file's turn comes.
                 break
-            found = [each for each in _unused_values(record.fields, layout) if may_decide(*each)]
-            found += [(column, value) for column in self._named for value in _values_of(record.fields, column)]
+            found = [each for each in _unused_values(record.fields, layout) if _may_decide(*each)]
+            found += [(column, value) for column in named for value in _values_of(record.fields, column)]
             counts.add(found, has_completion=normalized(layout.columns.get("response", "")) == "completion")
         return counts
 
-    def _question(self, column: str, counts: Counter[str]) -> str | None:
-        """Continues a sentence about a column that may decide which records to learn, with the ways to settle that."""
-        words, splits = words_of(column), {value: split_of(value) for value in counts}
-        kinds, own = set(splits.values()) - {None}, {"val", "test"} if self._entry.is_held_out else {"train"}
-        if any(map(_SPLIT_WORD.fullmatch, words)):
-            names_splits = len(kinds) > 1 or bool(kinds - own) or ("split" in words and len(counts) > 1)
-        else:
-            names_splits = "train" in kinds and len(kinds) > 1
-        if names_splits:
-            meaning, offered = "names splits", [value for value in counts if splits[value] in {*own, None}]
-        elif _is_verdict_name(column) and 2 in (len(counts), len(counts.keys() - {_EMPTY})):
-            meaning, offered = "may mark some answers as bad", list(counts)
-        else:
-            return None
+    def _names_splits(self, column: str, counts: Counter[str]) -> bool:
+        words, kinds = words_of(column), set(map(split_of, counts)) - {None}
+        if not any(map(_SPLIT_WORD.fullmatch, words)):
+            return "train" in kinds and len(kinds) > 1 and all(is_split_name(each) for each in counts if split_of(each))
+        return len(kinds) > 1 or bool(kinds - self._own_splits) or ("split" in words and len(counts) > 1)
+
+    def _question(self, sources: Sequence["Source"], column: str) -> UserError:
+        """Shows all of a column's values, with the ways to go on."""
+        counts = _Counts.joined([self._count(source, [column]) for source in sources]).of(column)
+        meaning, offered = "may mark some answers as bad", list(counts)
+        if not _may_be_verdict(column, counts) or self._names_splits(column, counts):
+            meaning, offered = "names splits", [each for each in counts if split_of(each) in {*self._own_splits, None}]
         shown = ", ".join(f"{value:.40} ({count:,})" for value, count in counts.most_common(10))
         ways = [(self._setting(column, _typed(value)), f"keeps those with {value:.40}") for value in offered[:10]]
         lines = "".join(f"\n  {way}  {effect}" for way, effect in [*ways, (self._setting(column, "all"), "keeps all")])
-        return f"that {meaning}. Its records have: {shown}. Say which of them to use:{lines}"
+        return UserError(
+            f"{sources[0] if len(sources) == 1 else self._entry.setting} has a column {column!r} that {meaning}. Its "
+            f"records have: {shown}. Say which of them to use:{lines}"
+        )
 
     def _setting(self, column: str, value: str) -> str:
         if not self._entry.has_company:
@@ -157,11 +166,15 @@ class _Counts:
         return {column for column in formats.keys() & self.values.keys() if self.of(column).keys() <= formats[column]}
 
 
-def may_decide(column: str, value: Any) -> bool:
+def _may_be_verdict(column: str, counts: Counter[str]) -> bool:
+    return _is_verdict_name(column) and 2 in (len(counts), len(counts.keys() - {_EMPTY}))
+
+
+def _may_decide(column: str, value: Any) -> bool:
     """Whether a column, by its name or by this value of it, may be about which records to learn."""
     if _is_verdict_name(column) or any(map(_SPLIT_WORD.fullmatch, words_of(column))):
         return True
-    return isinstance(value, str) and len(value) < 12 and value.strip().isalpha() and split_of(value) is not None
+    return is_split_name(value)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -172,7 +185,7 @@ def _is_verdict_name(column: str) -> bool:
 def _unused_values(fields: Mapping[str, Any], layout: Layout) -> Iterator[tuple[str, Any]]:
     """Yields all values that the layout does not read: those of other columns, and of unknown keys on messages."""
     for column, value in fields.items():
-        if (role := layout.role(column)) is None:
+        if (role := layout.role(column)) is None and not is_rejected_answer(column):
             yield from _leaves(column, value)
         elif isinstance(value, list) and (role in ("messages", "history", "instances") or are_messages(value)):
             for key, item in (pair for each in value if isinstance(each, dict) for pair in each.items()):
@@ -204,8 +217,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _spelling(value: Any) -> str:
     """Spells a value in one way, whatever its file's format: 1.0 is 1, True is true, and an empty cell is null."""
-    text = re.sub(r"\A(-?\d+)\.0*\Z", r"\1", str(value).strip().casefold())
-    return _EMPTY if value is None or text in ("", "nan") else text
+    text = re.sub(r"\A(-?\d+)\.0*\Z", r"\1", str(value)[:1000].strip().casefold())
+    return _EMPTY if value is None or isinstance(value, BadRecord) or text in ("", "nan", "n/a", "#n/a") else text
 
 
 def _typed(value: str) -> str:

@@ -28,19 +28,16 @@ def files_by_split(folder: Path, subset: str | None, setting: str) -> dict[str, 
     usable = ({format_of(file) for file in files} - {"text", None}) or {"text"}  # Among records, text is a note.
     if not (data := [file for file in files if format_of(file) in usable]):
         raise UserError(f"{setting} is a folder without data files.")
+    held_out = {file for file in data if split_of(str(file.relative_to(folder))) in ("val", "test")}
     if strays := [file for file in files if format_of(file) not in usable]:
         problem = f"holds {strays[0].name}, which does not look like data. Move it"
-    elif (
-        len(splits) == 1
-        and not is_declared
-        and len({split_of(str(file.relative_to(folder))) in ("val", "test") for file in data}) > 1
-    ):
-        problem = (
-            "has files that seem to be held out, and that `datasets` takes for one split. Call them train and test"
-        )
+    elif len(usable) > 1:
+        problem = "has files of several formats, of which `datasets` would read only one. Convert them"
+    elif len(splits) == 1 and not is_declared and len(held_out) not in (0, len(data)):
+        problem = "has files that seem to be held out, and that `datasets` would train on. Call them train and test"
     else:
         return splits
-    example = next((file for file in data if split_of(str(file.relative_to(folder))) in ("train", None)), data[0])
+    example = next((file for file in data if file not in held_out), data[0])
     raise UserError(
         f"{setting} {problem}, or name the files with a pattern or a list, such as "
         f"{setting.partition('=')[0]}={as_value(str(example))}"

@@ -1,12 +1,19 @@
 """Detects a file's layout, such as messages or prompt and response, from its first record."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from framework.data.columns import ANSWER, NeedsColumns, is_comparative, listed, may_be_bad, normalized, role_of
+from framework.data.columns import (
+    NeedsColumns,
+    is_comparative,
+    is_rejected_answer,
+    listed,
+    may_be_bad,
+    normalized,
+    role_of,
+)
 from framework.data.comparisons import refuse_comparisons
 from framework.data.examples import transcript
 from framework.data.messages import are_messages, speaker_of
@@ -82,7 +89,7 @@ def detect_layout(fields: Mapping[str, Any], chosen: Columns) -> Layout:
         return _with_context(_configured_layout(fields, found, chosen), fields, chosen)
     if _is_preference(fields, found):
         return _with_context(_preference_layout(fields, found), fields, chosen)
-    if _names_rejected_answer(fields) and len(own := found.get("response") or found.get("messages", [])) == 1:
+    if any(map(is_rejected_answer, fields)) and len(own := found.get("response") or found.get("messages", [])) == 1:
         others = {role: names for role, names in found.items() if names != own}
         return _with_context(_preference_layout(fields, others | {"chosen": own}), fields, chosen)
     if "response" not in found:
@@ -109,12 +116,7 @@ def detect_layout(fields: Mapping[str, Any], chosen: Columns) -> Layout:
 
 
 def is_pair(fields: Mapping[str, Any]) -> bool:
-    return _names_rejected_answer(fields) or any(role_of(name) == "chosen" and fields[name] for name in fields)
-
-
-def _names_rejected_answer(fields: Mapping[str, Any]) -> bool:
-    """ms-swift has `rejected_response` or `rejected_messages` beside the columns of an ordinary record."""
-    return any(re.fullmatch(rf"rejected_{ANSWER}s?", normalized(name)) for name in fields)
+    return any(map(is_rejected_answer, fields)) or any(role_of(name) == "chosen" and fields[name] for name in fields)
 
 
 def _is_preference(fields: Mapping[str, Any], found: Mapping[str, list[str]]) -> bool:
@@ -171,8 +173,12 @@ def _configured_layout(fields: Mapping[str, Any], found: Mapping[str, list[str]]
     if chosen.rejected:
         answers = {"chosen": learned, "rejected": find_column(fields, "rejected", chosen.rejected)}
         return Layout("preference", prompt | answers, ("tools", "media") if prompt else (*_PROMPTS, *_CONTEXT))
-    if role_of(learned) == "chosen" and "rejected" in found:
-        return Layout("preference", prompt | {"chosen": learned}, ("rejected", "tools", "media"))
+    if (role_of(learned) == "chosen" and "rejected" in found) or any(map(is_rejected_answer, fields)):
+        return Layout(
+            "preference",
+            prompt | {"chosen": learned},
+            ("rejected", "media", *(("tools",) if prompt else ("system", "tools"))),
+        )
     if chosen.messages or (not prompt and _holds_turns(fields[learned])):
         return Layout("messages", {"messages": learned}, _LAYOUTS[0][2])
     if not prompt:

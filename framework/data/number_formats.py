@@ -6,9 +6,9 @@ from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 _TOKEN = re.compile(
-    r"""(?P<code>general|@|am/pm|y+|m+|d+|h+|s+|%|[#0](?:,?[#0])*(?:\.[#0]+)?(?![,.]?[#0]))
+    r"""(?P<code>general|@|am/pm|y+|m+|d+|h+|s+|%|(?:[#0](?:,?[#0])*(?:\.[#0]+)?|\.[#0]+)(?![,.]?[#0]))
     |(?:"(?P<quoted>[^"]*)"|\\(?P<escaped>.)|\[\$(?P<currency>[^-\]]*)[^\]]*\]|(?P<plain>[-+$:/.,()\ ]|[^\x00-\x7f]))
-    |[_*].|\[[a-z]{3,}\d*\]|(?P<unknown>.)""",
+    |[_*].|(?<="-")\?+|\[[a-z]{3,}\d*\]|(?P<unknown>.)""",
     re.VERBOSE | re.IGNORECASE,
 )
 _OTHER_LANGUAGE = re.compile(r"\[\$-(?![0-9a-f]*09\]|f[48]00|en|x-sys).*(?:mmm|ddd|am/pm)", re.IGNORECASE)
@@ -43,7 +43,7 @@ def formatted(value: Any, number_format: str) -> str | None:
 
 
 def _number(value: float, codes: list[str]) -> list[str]:
-    if len(digits := [code for code in codes if code != "%"]) != 1 or digits[0][0] not in "#0g@":
+    if len(digits := [code for code in codes if code != "%"]) != 1 or digits[0][0] not in "#0.g@":
         return []
     number = Decimal(f"{value:.15g}") * 100 ** codes.count("%")
     if digits[0] in ("general", "@"):

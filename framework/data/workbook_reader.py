@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
 
-from framework.data.columns import as_value
+from framework.data.columns import as_value, role_of
 from framework.data.number_formats import formatted
 from framework.data.records import BadRecord, Record
 from framework.data.table_reader import read_sheet
@@ -21,7 +21,10 @@ Rows = Iterator[tuple[int, list[Any]]]
 def read_workbook(raw: IO[bytes], name: str, kind: str, sheet: str | None, columns: Columns) -> Iterator[Record]:
     try:
         sheets = _xlsx_sheets(raw) if kind == "xlsx" else _ods_sheets(raw)
-        with_data = [title for title, rows in sheets.items() if len(list(itertools.islice(_filled(rows()), 2))) == 2]
+        heads = {title: list(itertools.islice(_filled(rows()), 30)) for title, rows in sheets.items()}
+        with_data = [title for title, head in heads.items() if len(head) > 1]
+        if sheet is None:
+            with_data = [title for title in with_data if not _is_note(heads[title], columns)] or with_data
         if sheet not in with_data and (sheet or len(with_data) > 1):
             ways = "".join(f"\n  {as_value(f'{name}:{title}')}" for title in with_data)
             problem = f"has no sheet {sheet!r} with data" if sheet else "has several sheets of data"
@@ -34,6 +37,12 @@ def read_workbook(raw: IO[bytes], name: str, kind: str, sheet: str | None, colum
         raise
     except Exception as error:  # The libraries raise errors of many unrelated types.
         raise UserError(f"{name} is not a readable .{kind} workbook: {error}") from None
+
+
+def _is_note(head: list[tuple[int, list[Any]]], columns: Columns) -> bool:
+    """Whether a sheet has just one column, under no heading that Horseshoe knows."""
+    rows = [[text for cell in cells if (text := str(cell).strip())] for _, cells in head]
+    return not any(len(row) > 1 or role_of(row[0]) or row[0] in vars(columns).values() for row in rows)
 
 
 def _filled(rows: Rows) -> Rows:

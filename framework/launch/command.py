@@ -28,12 +28,12 @@ class Given:
 
     keys: list[Key] = field(default_factory=list)
     """By an override, an experiment or a config file of the user's. The command may also have deleted one."""
-    options: list[str] = field(default_factory=list)
-    """The shipped options that it chooses, such as `optimizer/clip/fixed`."""
     groups: set[str] = field(default_factory=set)
     """The groups in which it chooses."""
-    typed_groups: set[str] = field(default_factory=set)
-    """Those of them that an override names itself, and not through an experiment."""
+    options: dict[str, str] = field(default_factory=dict)
+    """The shipped option of each section, such as `fixed` for `optimizer.clip`. It may be the base of a user's."""
+    chosen: set[str] = field(default_factory=set)
+    """The sections whose option is not just the default."""
 
 
 @dataclass(frozen=True)
@@ -50,34 +50,44 @@ class Command:
         sources = [(each.provider, f"{each.schema}://{each.path}") for each in details.runtime.config_sources]
         return cls(str(details.job.config_name), as_typed(details.overrides.task), sources)
 
-    def given(self, config: Mapping[str, Any]) -> Given:
-        """`config` is what it was composed to, unresolved. What a script has changed there since is set too."""
+    def given(self) -> Given:
+        loader = self._loader()
+        listed = loader.compute_defaults_list(self.config_name, self.overrides, RunMode.RUN)
+        given = Given(groups=set(listed.overrides.override_choices))
+        for override in OverridesParser.create().parse_overrides(self.overrides):
+            key = tuple(override.key_or_group.replace("/", ".").split("."))
+            if override.is_delete():
+                given.keys.append(key)
+            elif override in listed.config_overrides:  # Hydra merges a mapping into what is there.
+                given.keys += list(differences(override.value(), {}, key)) or [key]
+        for each in listed.defaults:  # An option comes after those that it starts from.
+            package = tuple(filter(None, str(each.package).split(".")))
+            group, _, name = str(each.config_path).rpartition("/")
+            if package[:1] == ("hydra",) or (file := loader.repository.load_config(str(each.config_path))) is None:
+                continue
+            content: Any = OmegaConf.to_container(file.config)
+            content = {key: value for key, value in content.items() if key not in ("hydra", "defaults")}
+            if group == "exp" or Path(file.path.partition("://")[2]).resolve() != CONF.resolve():
+                given.keys += differences(content, {}, package)
+            elif group:
+                section = ".".join([*package, *(content if group in LISTS else ())])
+                given.options[section] = name
+                if group in given.groups or each.parent != self.config_name:
+                    given.chosen.add(section)
+                else:
+                    given.chosen.discard(section)
+        return given
+
+    def changed_since(self, config: Mapping[str, Any]) -> list[Key]:
+        """The keys that a script has changed in the config that this command was composed to."""
+        composed = self._loader().load_configuration(self.config_name, self.overrides, RunMode.RUN, from_shell=False)
+        return [key for key in differences(config, OmegaConf.to_container(composed)) if key[0] != "hydra"]
+
+    def _loader(self) -> ConfigLoaderImpl:
         search_path = ConfigSearchPathImpl()
         for provider, path in self.sources:
             search_path.append(provider, path)
-        loader = ConfigLoaderImpl(search_path)
-        listed = loader.compute_defaults_list(self.config_name, self.overrides, RunMode.RUN)
-        usual = {each.config_path for each in loader.compute_defaults_list(self.config_name, [], RunMode.RUN).defaults}
-        typed = OverridesParser.create().parse_overrides(self.overrides)
-        given = Given(groups=set(listed.overrides.override_choices))
-        given.typed_groups = {each.key_or_group for each in typed if each not in listed.config_overrides}
-        for override in typed:
-            if override.is_delete() or override in listed.config_overrides:
-                given.keys.append(tuple(override.key_or_group.replace("/", ".").split(".")))
-        for each in listed.defaults:
-            name, package = str(each.config_path), tuple(filter(None, str(each.package).split(".")))
-            file, group = loader.repository.load_config(name), name.rpartition("/")[0]
-            if file is None or package[:1] == ("hydra",):
-                continue
-            if group == "exp" or Path(file.path.partition("://")[2]).resolve() != CONF.resolve():
-                content = OmegaConf.to_container(file.config)
-                given.keys += [key for key in differences(content, {}, package) if key[:1] != ("hydra",)]
-            elif group in given.groups or name not in usual:
-                given.options.append(name)
-        composed = loader.load_configuration(self.config_name, self.overrides, RunMode.RUN, from_shell=False)
-        original: Any = OmegaConf.to_container(composed)
-        given.keys += [key for key in differences(config, original) if key[0] != "hydra"]
-        return given
+        return ConfigLoaderImpl(search_path)
 
 
 def as_typed(overrides: Any) -> list[str]:
@@ -113,13 +123,18 @@ def shipped_options(group: str) -> dict[str, dict[str, Any]]:
 
 
 def allowing_new_keys(arguments: Sequence[str]) -> list[str]:
-    """Lets a command set keys that Hydra does not know yet: a filter's columns, and those of a run that it resumes.
+    """Lets a command name keys that Hydra does not know yet: a filter's columns, and those of a run that it resumes.
 
     The schema still refuses a wrong one.
     """
     resumes = any(each.startswith("trainer.resume=") and each != "trainer.resume=null" for each in arguments)
     is_new = _sets_nested_key if resumes else lambda argument: argument.startswith("data.filter.")
-    return [f"++{each}" if is_new(each) else each for each in arguments]
+    allowed = []
+    for each in arguments:
+        if resumes and each.startswith("~") and "=" not in each and _sets_nested_key(f"{each[1:]}="):
+            allowed.append(f"++{each[1:]}=0")  # Hydra deletes only what it has.
+        allowed.append(f"++{each}" if is_new(each) else each)
+    return allowed
 
 
 def _sets_nested_key(argument: str) -> bool:

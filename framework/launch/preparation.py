@@ -112,7 +112,13 @@ class Preparation:
         return self.folder.write_summary(status, reason, self.dataset.summary() if self.dataset else None)
 
 
-def prepare(composed: DictConfig, folder: RunFolder, identity: Identity, launchers: LauncherGroup) -> Preparation:
+def prepare(
+    composed: DictConfig,
+    folder: RunFolder,
+    identity: Identity,
+    launchers: LauncherGroup,
+    options: Mapping[str, str] | None = None,
+) -> Preparation:
     """Validates a run and loads its data, with the quickest checks first. The fork server starts up meanwhile."""
     with launchers.together():
         config = resolve(composed)
@@ -154,7 +160,7 @@ def prepare(composed: DictConfig, folder: RunFolder, identity: Identity, launche
     revisions, stored = dict(checked.revisions), with_references(composed, config)
     if dataset and dataset.text_format.template_date:
         revisions[TEMPLATE_DATE] = dataset.text_format.template_date.isoformat()
-    start = describe_start(revisions, {"model": weights_id, **samples}, digests(stored, config))
+    start = describe_start(revisions, {"model": weights_id, **samples}, digests(stored, config), options or {})
     run = config, stored, settings, folder, identity, start, in_place
     return Preparation(*run, model, files, topology, dataset, model_files, resume)
 

@@ -13,7 +13,9 @@ from framework.system.versions import versions
 _CHECKOUT = Path(__file__).parents[2]
 
 
-def describe_start(revisions: Mapping[str, str], inputs: Mapping[str, str], environment: Mapping[str, str]) -> Start:
+def describe_start(
+    revisions: Mapping[str, str], inputs: Mapping[str, str], environment: Mapping[str, str], options: Mapping[str, str]
+) -> Start:
     commits = {"horseshoe": own_commit(), "working_folder": git_commit(Path.cwd())}
     return Start(
         versions=versions(),
@@ -22,6 +24,8 @@ def describe_start(revisions: Mapping[str, str], inputs: Mapping[str, str], envi
         inputs=dict(inputs),
         scheduler_job=scheduler.job_id(),
         environment=dict(environment),
+        options=dict(options),
+        working_folder=str(Path.cwd()),
     )
 
 

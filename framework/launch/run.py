@@ -1,7 +1,6 @@
 """Launches one run, from its config to its summary. `framework.train` is defined here."""
 
 import contextlib
-import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from framework.launch.preparation import prepare
 from framework.launch.restart_loop import RestartLoop
 from framework.launch.resume_checks import check_resume, finished_summary, is_requeued
 from framework.launch.scheduler import under_torchrun
-from framework.launch.stored_settings import find_stored_config, over_stored
+from framework.launch.stored_settings import StoredRun, find_stored_run, over_stored
 from framework.runs.data_text import config_without_text
 from framework.runs.folder import Identity, RunFolder
 from framework.settings import flatten
@@ -36,7 +35,8 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
 def launch(config: DictConfig, folder: RunFolder, identity: Identity) -> dict[str, Any]:
     """Prepares a config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts."""
     launchers = find_launcher_group()
-    preparation = prepare(_with_stored_settings(config, folder, launchers), folder, identity, launchers)
+    config, options = _with_stored_settings(config, folder, launchers)
+    preparation = prepare(config, folder, identity, launchers, options)
     ranks, job = preparation.jobs(preparation.settings.parallelism, launchers)
     with launchers.together():
         done = finished_summary(job) if job and preparation.in_place else None
@@ -64,21 +64,23 @@ def launch(config: DictConfig, folder: RunFolder, identity: Identity) -> dict[st
             raise
 
 
-def _with_stored_settings(config: DictConfig, folder: RunFolder, launchers: LauncherGroup) -> DictConfig:
+def _with_stored_settings(
+    config: DictConfig, folder: RunFolder, launchers: LauncherGroup
+) -> tuple[DictConfig, dict[str, str]]:
     """The leader reads the run that is resumed, if any, and every launcher applies its command to that."""
     with launchers.together():
         resume, stored = OmegaConf.select(config, "trainer.resume", throw_on_resolution_failure=False), None
         if launchers.is_leader:
             resume = resume or ("auto" if is_requeued(folder) else None)
-            stored = find_stored_config(resume, folder)
+            stored = find_stored_run(resume, folder)
     resume, stored = launchers.all_gather([resume, stored])[0]
     with launchers.together():
-        config = over_stored(config, stored) if stored else copy.deepcopy(config)
+        config, options = over_stored(config, stored and StoredRun(*stored))
         if resume == "auto":
             config.trainer.resume = resume
         values = resolve(config)
     launchers.check_equal(flatten(values))
-    return config
+    return config, options
 
 
 def find_launcher_group() -> LauncherGroup:

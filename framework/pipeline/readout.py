@@ -31,8 +31,10 @@ class Readout:
         zero = functools.partial(torch.zeros, (), dtype=torch.float64, device=device)
         self.sums: defaultdict[str, Tensor] = defaultdict(zero)
         """The objective's loss and metrics, summed over the samples so far."""
-        self.mtp_loss, self.top_tokens = zero(), zero()
-        """The latter counts, in an evaluation, the targets that are the most likely token. Rejected ones are not."""
+        self.mtp_loss = zero()
+        self.top_tokens, self.log_likelihood = zero(), zero()
+        """In an evaluation: how many targets are the most likely token, and their summed log-probability. Rejected
+        answers do not count."""
         self.log_probs: dict[int, Tensor] = {}
         """In a round without an objective, those of each microbatch's samples."""
         self.samples: list[int] = []
@@ -75,6 +77,7 @@ class Readout:
         if objective and output.is_top is not None:
             is_chosen = samples.own(samples.ids) % (1 + objective.takes_pairs) == 0
             self.top_tokens += (output.is_top & is_chosen).sum()
+            self.log_likelihood += torch.where(is_chosen, samples.own(scores[0]), 0).sum()
         if samples.count and microbatch.cp.rank == 0:
             tokens = samples.tokens(scores)
             if objective is None:

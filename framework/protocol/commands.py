@@ -69,6 +69,7 @@ class EvaluationSums(NamedTuple):
     objective: dict[str, float]
     top_tokens: float
     """The number of targets that are the most likely token."""
+    log_likelihood: float
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import UserError
+from framework.reports.finding import finding
 from framework.reports.intervals import CONFIDENCE, Estimate
 from framework.reports.metrics import ShownMetrics
 from framework.reports.run import SEED, Run, SeedGroup, group_by_seed
-from framework.reports.tables import number
+from framework.reports.tables import counted, number
 from framework.runs.folder import RunFolder
 from framework.runs.monitor import Mode
 from framework.settings import flatten
 
 _USUAL_BASELINES = ("optimizer/clip", "fixed"), ("optimizer.clip.ema_decay", "0")
 _MOST_PAIRS = 6
-_SHARES = {"clipped_share": "clipped", "dropped_share": "dropped", "spike_score": "spikes"}
+_PER_STEP = {
+    "capped": "capped_steps",
+    "caught": "caught_steps",
+    "tensors": "clipped_tensors",
+    "dropped": "dropped_steps",
+}
 
 
 @dataclass(frozen=True)
@@ -98,7 +104,10 @@ class Comparison:
     def group_labels(self) -> list[str]:
         if not self.has_seeds:
             return self.labels
-        return [f"{_described(g.first, self.keys) or 'mean'} ({_counted(len(g.runs), 'seed')})" for g in self.groups]
+        return [f"{self.name_of(group)} ({counted(len(group.runs), 'seed')})" for group in self.groups]
+
+    def name_of(self, group: SeedGroup) -> str:
+        return _described(group.first, self.keys) or ("all seeds" if len(group.runs) > 1 else group.first.name)
 
     @property
     def examples(self) -> list[tuple[str, Run]]:
@@ -119,7 +128,7 @@ class Comparison:
 
     def gain(self, group: SeedGroup) -> Estimate:
         """A group's judged metric less that of the baseline that has its other settings, paired by seed."""
-        if self.baseline is None or group.first.setting(self.baseline[0]) == self.baseline[1]:
+        if self.baseline is None or self.metrics.obstacle or group.first.setting(self.baseline[0]) == self.baseline[1]:
             return Estimate([])
         key, value = self.baseline
         bases = [base for base in self.groups if base.first.setting(key) == value]
@@ -138,11 +147,10 @@ class Comparison:
             finals = {metric: Estimate(list(group.finals(metric).values())) for metric in self.metrics.columns}
             gain = self.gain(group)
             low, high = gain.interval or (None, None)
-            name = "mean" if len(group.runs) > 1 else group.first.name
             rows.append(
                 {
                     "run": group.numbers if self.has_seeds else next(iter(group.runs)),
-                    **({key: group.first.setting(key) for key in self.keys} or {"name": name}),
+                    **({key: group.first.setting(key) for key in self.keys} or {"name": self.name_of(group)}),
                     "status": group.status,
                     "steps": group.mean("steps"),
                     **{metric: final.mean for metric, final in finals.items()},
@@ -152,7 +160,8 @@ class Comparison:
                     **{f"{metric}_std": final.spread for metric, final in finals.items()},
                     **{"vs_baseline": gain.mean, "vs_baseline_low": low, "vs_baseline_high": high},
                     "verdict": _verdict(gain, self.metrics),
-                    **{key: group.mean(key) for key in _SHARES},
+                    **{key: group.mean(key) for key in ("clipped_share", "dropped_share", "spike_score")},
+                    **{f"{name}_per_step": group.per_step(key) for name, key in _PER_STEP.items()},
                 }
             )
         return rows
@@ -170,7 +179,8 @@ class Comparison:
         has_gains, table = any(row["vs_baseline"] is not None for row in self.values), []
         for group, row in zip(self.groups, self.values, strict=True):
             cells = {key: str(row[key]) for key in ("run", *(self.keys or ["name"]), "status")}
-            cells["steps"] = f"{row['steps']:.0f}"
+            steps = sorted({run.summary["steps"] for run in group.ended})
+            cells["steps"] = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
             for metric in self.metrics.columns:
                 spread = row[f"{metric}_std"]
                 cells[metric] = _figure(row[metric]) + f" ± {_figure(spread)}" * (spread is not None)
@@ -179,12 +189,19 @@ class Comparison:
             if has_gains:
                 gain, low, high = (_figure(row[f"vs_baseline{part}"], "+") for part in ("", "_low", "_high"))
                 cells["vs baseline"] = gain + f" ({low} to {high}) {row['verdict']}" * bool(row["verdict"])
-            cells |= {name: number(row[key], ".1%") for key, name in _SHARES.items()}
+            for name in (name for name in _PER_STEP if any(each[f"{name}_per_step"] for each in self.values)):
+                cells[name] = number(row[f"{name}_per_step"], ".1f" if name == "tensors" else ".1%")
+            cells["spikes"] = number(row["spike_score"], ".1%")
             table.append(cells | {"tokens/s": number(row["tokens/s"], ",.0f")})
         return table
 
+    @cached_property
+    def finding(self) -> str | None:
+        return finding(self)
+
     @property
-    def findings(self) -> list[str]:
+    def notes(self) -> list[str]:
+        """What helps to read the table."""
         lines = [line for key in self.differences if (line := self._without_effect(key))]
         counts = [len(gain.values) for gain in map(self.gain, self.groups) if gain.values]
         if self.baseline and counts:
@@ -194,9 +211,6 @@ class Comparison:
             lines[-1] += (
                 f" Differences are paired by seed, and are noise if their {CONFIDENCE:.0%} interval holds zero."
             )
-        is_unpaired = not counts and self.baseline and sum(bool(g.finals(self.metrics.judged)) for g in self.groups) > 1
-        if 1 in counts or is_unpaired:
-            lines.append("With one seed, no conclusion can be drawn from a difference: sweep seed=0,1,2,3,4 too.")
         stopped = (run for run in self.runs if run.summary["status"] == "stopped")
         if counts and any(run.final(self.metrics.judged) is not None for run in stopped):
             lines.append("A run that was stopped early counts with the values that it had then.")
@@ -225,7 +239,7 @@ class Comparison:
         involved = sorted({index for pair in same for index in pair})
         is_all = same == pairs and len(involved) == len(self.runs)
         listed = ", ".join(f"{i} and {j}" for i, j in same[:_MOST_PAIRS])
-        more = f", and in {_counted(len(same) - _MOST_PAIRS, 'more pair')}" * (len(same) > _MOST_PAIRS)
+        more = f", and in {counted(len(same) - _MOST_PAIRS, 'more pair')}" * (len(same) > _MOST_PAIRS)
         where = "" if is_all else f" between runs {listed}{more}"
         untouched = not any(self.runs[index].summary["clipped_steps"] for index in involved)
         why = ", since no step was clipped" * (untouched and key.replace("/", ".").startswith("optimizer.clip"))
@@ -248,10 +262,6 @@ def _described(run: Run, keys: Sequence[str]) -> str:
     short = [key.replace("/", ".").rpartition(".")[2] for key in keys]
     names = short if len(set(short)) == len(short) else keys
     return " ".join(f"{name}={run.setting(key)}" for name, key in zip(names, keys, strict=True))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _losses(run: Run) -> list[tuple[Any, ...]]:

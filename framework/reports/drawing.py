@@ -1,8 +1,9 @@
 """The matplotlib style that all charts share."""
 
 import io
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from framework.reports.outputs import SIGNATURE
+from framework.system.terminal import printable
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A $ in a run's name is a dollar sign.
@@ -32,6 +34,20 @@ def figure(width: float, height: float) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield Figure(figsize=(width, height), layout="constrained", facecolor="white")
+
+
+def color_of(index: int) -> Any:
+    return matplotlib.colormaps["tab10"](index % 10)
+
+
+def legend_shape(labels: Sequence[str]) -> tuple[int, float]:
+    """The columns and the height of a legend under a figure of full width."""
+    columns = max(1, min(4, 130 // (max(map(len, labels)) + 8)))
+    return columns, 0.19 * math.ceil(len(labels) / columns)
+
+
+def shortened(label: str) -> str:
+    return printable(label if len(label) <= 110 else f"{label[:54]}…{label[-54:]}")
 
 
 def render(drawn: Figure, file_format: str) -> bytes:

@@ -1,5 +1,6 @@
-"""Chooses the metrics that a comparison shows, and the one by which it judges."""
+"""Chooses the metrics that a comparison shows, and the one by which it judges, which must mean the same in all runs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +10,7 @@ from framework.reports.run import Run
 from framework.runs.monitor import Mode, Monitor, usual_mode
 from framework.settings import flatten
 
-LOSS = "val/loss"
+LOSS, CROSS_ENTROPY = "val/loss", "val/cross_entropy"
 _USUAL = "val/score", "val/reward_accuracy"
 
 
@@ -23,6 +24,8 @@ class ShownMetrics:
     """The one whose difference from the baseline is given."""
     mode: Literal["min", "max"] | None = "min"
     """Whether that is better low or high, if it is known."""
+    obstacle: str | None = None
+    """Why it does not mean the same in all the runs, if it does not."""
 
     @classmethod
     def of(cls, runs: Sequence[Run], chosen: Sequence[str] = (), mode: Mode = "auto") -> "ShownMetrics":
@@ -32,15 +35,39 @@ class ShownMetrics:
             raise UserError(f"None of these runs has logged {unknown[0]}. They have: {', '.join(sorted(logged))}.")
         monitors = {Monitor.of_config(run.config) for run in runs}
         monitor = next((each for each in monitors if len(monitors) == 1 and each.metric in logged), Monitor())
+        if _is_the_objectives(monitor.metric) and _objectives_differ(runs) and CROSS_ENTROPY in logged:
+            monitor = Monitor(CROSS_ENTROPY)
         judged = chosen[0] if chosen else monitor.metric
         asked = [name for run in runs for name in flatten(run.config).get("callbacks.report.metrics", ())]
         columns = [name for name in dict.fromkeys([LOSS, judged, *chosen, *asked, *_USUAL]) if name in {LOSS, *logged}]
         charts = [name for name in dict.fromkeys([*columns, "val/token_accuracy"]) if name in logged - {"train/loss"}]
         usual = monitor.mode if judged == monitor.metric else usual_mode(judged)
-        return cls(columns, ["train/loss", *charts], judged, usual if mode == "auto" else mode)
+        return cls(columns, ["train/loss", *charts], judged, usual if mode == "auto" else mode, _obstacle(runs, judged))
 
     def verdict(self, is_lower: bool) -> str:
         """Words a difference from the baseline that is no noise."""
         if self.mode is None:
             return "lower" if is_lower else "higher"
         return "better" if is_lower == (self.mode == "min") else "worse"
+
+
+def _is_the_objectives(metric: str) -> bool:
+    """Whether a metric's scale depends on the objective. The loss does, and so do DPO's rewards."""
+    return metric.endswith(("/loss", "_margin", "_reward"))
+
+
+def _objectives_differ(runs: Sequence[Run]) -> bool:
+    """SFT validates by the plain cross-entropy, whatever its options."""
+    objectives = (run.config["objective"] for run in runs if run.summary["final"])
+    return len({"" if each["_target_"] == "framework.objectives.Sft" else str(each) for each in objectives}) > 1
+
+
+def _obstacle(runs: Sequence[Run], judged: str) -> str | None:
+    if _is_the_objectives(judged) and _objectives_differ(runs):
+        return f"{judged} is of another objective in each. --metric can name one that they share"
+    samples = defaultdict(set)
+    for run in (run for run in runs if run.validation):  # Pairs have a fingerprint of their own.
+        samples[run.choices["objective"]].add(run.validation)
+    if judged in (LOSS, CROSS_ENTROPY, "val/token_accuracy") and any(len(each) > 1 for each in samples.values()):
+        return f"{judged} is of other tokens in each, since their validation data, templates or tokenizers differ"
+    return None

@@ -4,8 +4,9 @@ import base64
 
 import jinja2
 
-from framework.reports.charts import clipping_chart, loss_chart
+from framework.reports.clipping_charts import clipping_chart, thresholds_chart
 from framework.reports.comparison import Comparison
+from framework.reports.loss_chart import loss_chart
 from framework.reports.tables import number
 from framework.runs.data_text import MARK
 from framework.runs.folder import RunFolder
@@ -31,6 +32,7 @@ def render_page(comparison: Comparison) -> bytes:
         samples=samples if has_text else [],
         withholds_samples=samples and not has_text,
         losses=embedded(loss_chart(comparison, "svg")),
+        thresholds=embedded(thresholds_chart(comparison, "svg")) if len(runs) > 1 and comparison.examples else None,
         clipping=[(label, embedded(clipping_chart(run, label, "svg"))) for label, run in comparison.examples],
     )
     return page.encode(errors="backslashreplace")

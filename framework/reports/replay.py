@@ -19,11 +19,13 @@ class Replay:
     tensor_steps: dict[int, TensorStep]
     stopped_at: int | None
     """The step at which the policy would have ended the run. The replay ends there too."""
+    cap: float | None
+    """The policy's `max_norm`, if it has one."""
 
 
 def replay(policy: ClipPolicy, metrics: Sequence[Mapping[str, Any]], tensor_steps: Mapping[int, TensorStep]) -> Replay:
     """An fp16 overflow never reaches a policy, so it is passed over."""
-    rows, tensors = [], {}
+    rows, tensors, cap = [], {}, getattr(policy, "max_norm", None)
     for row in (row for row in metrics if "clip/max_grad_norm" in row and not row.get("precision/overflow")):
         norm, loss = (math.nan if row[name] is None else row[name] for name in ("clip/max_grad_norm", "train/loss"))
         step = StepSummary(norm, loss, tensor_steps[row["step"]].norms if policy.wants_tensor_norms else {})
@@ -33,5 +35,5 @@ def replay(policy: ClipPolicy, metrics: Sequence[Mapping[str, Any]], tensor_step
         if step.tensor_norms:
             tensors[row["step"]] = TensorStep(dict(step.tensor_norms), dict(decision.tensor_clip_coefs))
         if policy.stop_reason():
-            return Replay(rows, tensors, row["step"])
-    return Replay(rows, tensors, None)
+            return Replay(rows, tensors, row["step"], cap)
+    return Replay(rows, tensors, None, cap)

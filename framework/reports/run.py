@@ -1,16 +1,18 @@
 """A run as the reports see it, and the groups of runs that differ only in their seed."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from framework.reports.intervals import Estimate
 from framework.runs.data_text import config_without_text, name_without_text
 from framework.runs.folder import Identity, RunFolder
-from framework.runs.metrics import figures
+from framework.runs.metrics import cap_of, figures
 from framework.settings import flatten
 
 SEED = "seed"
@@ -27,13 +29,20 @@ class Run:
     config: dict[str, Any]
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]
+    validation: str | None
+    """The fingerprint of its validation samples."""
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
-        identity, metrics = folder.identity(), folder.metrics()
-        summary = (folder.summary() or {"status": "unfinished", "reason": None}) | figures(metrics)
-        return cls(path, identity, folder.config(), metrics, summary)
+        identity, metrics, config = folder.identity(), folder.metrics(), folder.config()
+        summary = (folder.summary() or {"status": "unfinished", "reason": None}) | figures(metrics, cap_of(config))
+        validation = starts[-1]["inputs"].get("val") if (starts := folder.starts()) else None
+        return cls(path, identity, config, metrics, summary, validation)
+
+    @property
+    def cap(self) -> float | None:
+        return cap_of(self.config)
 
     @property
     def name(self) -> str:
@@ -99,17 +108,29 @@ class SeedGroup:
         """A metric's last values, by seed."""
         return {run.setting(SEED): value for run in self.runs.values() if (value := run.final(metric)) is not None}
 
+    @property
+    def ended(self) -> list[Run]:
+        """The runs that a row's numbers are of: those that came to their end, if any did."""
+        runs = list(self.runs.values())
+        return [run for run in runs if run.summary["status"] in ("finished", "stopped")] or runs
+
     def mean(self, key: str) -> float | None:
         """The mean of an entry of the summaries."""
-        return Estimate([run.summary[key] for run in self.runs.values() if run.summary[key] is not None]).mean
+        return Estimate([run.summary[key] for run in self.ended if run.summary[key] is not None]).mean
 
-    def series(self, metric: str) -> dict[int, Estimate]:
-        """The metric at each step, over the runs that got so far."""
-        by_step = defaultdict(list)
-        for run in self.runs.values():
-            for step, value in zip(*run.series(metric), strict=True):
-                by_step[step].append(value)
-        return {step: Estimate(values) for step, values in sorted(by_step.items())}
+    def per_step(self, key: str) -> float | None:
+        """A count of the summaries, divided by the steps."""
+        steps = sum(run.summary["steps"] for run in self.ended)
+        return sum(run.summary[key] for run in self.ended) / steps if steps else None
+
+    def series(self, metric: str) -> tuple[np.ndarray, np.ma.MaskedArray]:
+        """The steps at which any run has the metric, and a row of values for each run, masked where it has none."""
+        each = [run.series(metric) for run in self.runs.values()]
+        steps = np.unique(np.concatenate([own for own, _ in each])).astype(int)
+        values = np.full((len(each), len(steps)), np.nan)
+        for row, (own, logged) in zip(values, each, strict=True):
+            row[np.searchsorted(steps, own)] = logged
+        return steps, np.ma.masked_invalid(values)
 
     def less(self, other: "SeedGroup", metric: str) -> Estimate:
         """The differences from another group's last values, seed by seed."""

@@ -60,6 +60,10 @@ def number(value: float | None, style: str) -> str:
     return "-" if value is None else format(value, style)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def amount(value: float, unit: str = "") -> str:
     """Formats a quantity with a prefix, such as 135 M or 1.25 GB."""
     for factor, prefix in (1e12, "T"), (1e9, "G" if unit else "B"), (1e6, "M"), (1e3, "k"):

@@ -15,7 +15,7 @@ import yaml
 
 from framework.errors import StorageError, UserError
 from framework.runs import schemas
-from framework.runs.metrics import figures
+from framework.runs.metrics import cap_of, figures
 from framework.runs.migration import upgraded, upgraded_choices
 from framework.runs.references import comparable
 from framework.system import backlog, disk
@@ -170,6 +170,14 @@ class RunFolder:
         """The settings of the last start, with today's keys, and with references for what the environment gave."""
         return upgraded(self._load(_CONFIG, dict[str, Any], yaml.safe_load))
 
+    def configs(self) -> Iterator[dict[str, Any]]:
+        """The settings of the last start, and then those that it has superseded, newest first."""
+        yield self.config()
+        earlier = self._load(
+            "config.superseded.yaml", list[dict[str, Any]], lambda text: list(yaml.safe_load_all(text))
+        )
+        yield from map(upgraded, reversed(earlier))
+
     def has_config(self, config: Mapping[str, Any], start: schemas.Start | None) -> bool:
         """Whether a `start` with this config has the settings of the last one."""
         digests = [each.get("environment", {}) if each else {} for each in ([None, *self.starts()][-1], start)]
@@ -222,11 +230,30 @@ class RunFolder:
         exports: schemas.Exports | None = None,
         exported_step: int | None = None,
     ) -> dict[str, Any]:
-        summary = {"status": status, "reason": reason, **figures(self.metrics()), "data": data, "exports": exports}
+        cap = None
+        with suppress(DamagedFile):
+            cap = cap_of(self.config())
+        summary = {"status": status, "reason": reason, **figures(self.metrics(), cap), "data": data, "exports": exports}
         summary["exported_step"] = exported_step
         is_private = status == "failed"  # The reason may quote a sample.
         backlog.write(self.path / "summary.json", _json(summary, indent=2), is_private)
         return summary
+
+    def remove_exports(self) -> None:
+        """Deletes the files that the summary lists as exported, unless someone has changed or linked any since."""
+        summary, summary_file = self.summary() or {}, self.path / "summary.json"
+        files = [self.path / name for name in summary.get("exports") or ()]
+        with suppress(OSError):
+            for file in files:
+                is_own = file.resolve().is_relative_to(self.path.resolve())
+                if not is_own or file.stat().st_mtime > summary_file.stat().st_mtime:
+                    return
+            disk.write(summary_file, _json(summary | {"exports": {}, "exported_step": None}, indent=2))
+            for file in files:
+                file.unlink()
+            for folder in sorted({file.parent for file in files}, reverse=True):
+                if not any(folder.iterdir()):
+                    folder.rmdir()
 
     def summary(self) -> dict[str, Any] | None:
         return self._load_optional("summary.json", schemas.Summary, missing=None, damaged=None)

@@ -2,14 +2,17 @@
 
 import math
 import statistics
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_SPIKE_SIGMAS, _SPIKE_WINDOW, _SPIKE_WARMUP = 10, 50, 10
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+_SPIKE_SIGMAS, _SPIKE_FEWEST = 6, 10
+_MEDIAN_CHANGE_IN_SIGMAS = 0.954  # between two draws of a normal distribution
 
 
-def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def figures(metrics: Sequence[Mapping[str, Any]], cap: float | None = None) -> dict[str, Any]:
     """Returns a run's summary statistics: counts of steps, the median speed, and the first and last metrics.
 
     An evaluation is `final` only if it is of the last step, which it is not after a signal.
@@ -21,6 +24,10 @@ def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "steps": steps[-1]["step"] if steps else 0,
         "clipped_steps": clipped,
+        "capped_steps": sum(was_capped(row, cap) for row in steps),
+        "caught_steps": sum(was_caught(row, cap) for row in steps),
+        "steps_at_cap": sum(cap is not None and row.get("clip/max_norm") == cap for row in steps),
+        "clipped_tensors": sum(row.get("clip/clipped_tensors", 0) for row in steps),
         "dropped_steps": dropped,
         "clipped_share": clipped / len(steps) if steps else None,
         "dropped_share": dropped / len(steps) if steps else None,
@@ -40,20 +47,41 @@ def figures(metrics: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def spike_score(losses: Sequence[float | None]) -> float | None:
-    """The share of the losses that lie 10 sigma or more from the mean of the 50 before, or that are not finite.
+    """The share of the losses that are not finite, or that jump far over the median of the five before.
 
-    A loss counts once ten are known. OLMo 2's window of 1,000 would hold all of a fine-tuning run's fall.
+    Far is six sigma, and a tenth of that median. Sigma comes from the median change between steps over the 50 around,
+    which neither a falling curve nor the spikes themselves move much.
     """
-    window: deque[float] = deque(maxlen=_SPIKE_WINDOW)
-    spikes = []
-    for loss in losses:
-        if len(window) >= _SPIKE_WARMUP:
-            mean = sum(window) / len(window)
-            sigma = math.hypot(*(each - mean for each in window)) / math.sqrt(len(window) - 1)
-            spikes.append(loss is None or abs(loss - mean) >= _SPIKE_SIGMAS * sigma > 0)
-        if loss is not None:
-            window.append(loss)
-    return statistics.fmean(spikes) if spikes else None
+    values = np.array([loss for loss in losses if loss is not None])
+    if len(values) < _SPIKE_FEWEST:
+        return None
+    changes = np.pad(np.abs(np.diff(values)), (25, 24), mode="symmetric")
+    sigmas = np.median(sliding_window_view(changes, 50), axis=1) / _MEDIAN_CHANGE_IN_SIGMAS
+    before = np.median(sliding_window_view(np.pad(values[:-1], (4, 0), mode="edge"), 5), axis=1)
+    spikes = np.count_nonzero(values[1:] - before > np.maximum(_SPIKE_SIGMAS * sigmas, 0.1 * np.abs(before)))
+    return (int(spikes) + len(losses) - len(values)) / len(losses)
+
+
+def cap_of(config: Mapping[str, Any]) -> float | None:
+    """The fixed threshold in a run's settings."""
+    return config.get("optimizer", {}).get("clip", {}).get("max_norm")
+
+
+def global_divisor(row: Mapping[str, Any]) -> float:
+    """What all gradients of a step were divided by, before any single tensor was."""
+    norm, threshold = row.get("clip/max_grad_norm"), row.get("clip/max_norm")
+    if not row.get("clip/clipped_tensors"):
+        return row.get("clip/clip_coef", 1) or math.inf  # Infinity is logged as null.
+    return max(1.0, norm / threshold) if norm and threshold else 1.0
+
+
+def was_capped(row: Mapping[str, Any], cap: float | None) -> bool:
+    return global_divisor(row) != 1 and cap is not None and row.get("clip/max_norm") == cap
+
+
+def was_caught(row: Mapping[str, Any], cap: float | None) -> bool:
+    """Whether a moving threshold has clipped the step."""
+    return global_divisor(row) != 1 and not was_capped(row, cap)
 
 
 def was_clipped(row: Mapping[str, Any]) -> bool:

@@ -23,6 +23,9 @@ class Start(TypedDict):
     scheduler_job: str | None
     environment: NotRequired[dict[str, str]]
     """A short hash of each setting that the environment gave, by its key."""
+    options: NotRequired[dict[str, str]]
+    """The shipped option that each section of the settings started from."""
+    working_folder: NotRequired[str]
 
 
 TEMPLATE_DATE = "template_date"

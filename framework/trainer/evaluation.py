@@ -67,4 +67,5 @@ class _Sums:
     def metrics(self, objective: Objective) -> dict[str, float]:
         denominator, of_chosen = objective.denominator(self.counts), self.counts[:: 1 + objective.takes_pairs]
         means = {name: total / denominator for name, total in summed(row.objective for row in self.rows).items()}
+        means["cross_entropy"] = -sum(row.log_likelihood for row in self.rows) / sum(of_chosen)
         return means | {"token_accuracy": sum(row.top_tokens for row in self.rows) / sum(of_chosen)}

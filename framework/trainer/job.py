@@ -45,7 +45,8 @@ class Job:
         """What a checkpoint says of its run, so that a resumed one can tell what has changed."""
         architecture, samples = asdict(self.ranks.source.architecture), self.dataset.splits["train"]
         order = epoch_order(len(samples), self.settings.seed, epoch=0)[:8].tolist() * self.settings.data.shuffle
-        terms: dict[str, Any] = {"config": self.stored_config, "environment": self.start["environment"]}
+        terms: dict[str, Any] = {"config": self.stored_config}
+        terms |= {key: self.start.get(key) for key in ("environment", "options", "working_folder")}
         terms |= {"architecture": architecture, "data": samples.fingerprint(), "order": order}
         terms |= {"validation": self.start["inputs"].get("val"), "revisions": self.start["revisions"]}
         terms["data_files"] = self.dataset.files_fingerprint

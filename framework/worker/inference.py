@@ -34,7 +34,11 @@ class Inference:
     def evaluate(self, command: commands.Evaluate) -> Reply:
         objective = self.objective and self.objective.for_evaluation()
         return command.reply(
-            commands.EvaluationSums({name: float(total) for name, total in each.sums.items()}, float(each.top_tokens))
+            commands.EvaluationSums(
+                {name: float(total) for name, total in each.sums.items()},
+                float(each.top_tokens),
+                float(each.log_likelihood),
+            )
             for each in self._run(Round(command.step, command.lengths, command.tensors, objective))
         )
 

@@ -11,7 +11,7 @@ from framework import UserError
 from framework.checkpoints.changes import same_validation
 from framework.cli.export import main
 from framework.launch.config import compose, resolve
-from framework.launch.stored_settings import over_stored
+from framework.launch.stored_settings import StoredRun, over_stored
 from framework.runs.folder import RunFolder
 from framework.settings import flatten
 from tests import oracle
@@ -105,7 +105,7 @@ def test_a_format_1_run_has_the_same_validation_set_until_its_settings_change():
     stored = {"config": RunFolder(FORMAT_1 / "run").config()}
     settings = [*(FORMAT_1 / "overrides.txt").read_text().split(), f"data.path={stored['config']['data']['path']}"]
     for more, is_same in ([], True), (["data.system=Hi"], False):
-        config = resolve(over_stored(compose([*settings, *more]), stored["config"]))
+        config = resolve(over_stored(compose([*settings, *more]), StoredRun(stored["config"]))[0])
         assert same_validation(stored, {"config": config}) == is_same
 
 

@@ -45,8 +45,32 @@ def test_each_job_is_a_wandb_run_of_one_group_named_by_what_differs(sweep):
     assert [run["config"]["optimizer.clip.ema_decay"] for run in runs] == [0, 0.9, 0.99]
 
 
-def test_jobs_export_no_weights(sweep):
-    assert list(sweep.folder.glob("*/hf")) == []
+def test_the_best_job_alone_keeps_its_export(sweep):
+    best = min((sweep.jobs[job] for job in (0, 2, 3)), key=lambda job: job.summary()["final"]["val/loss"])
+    assert list(sweep.folder.glob("*/hf")) == [best.path / "hf"]
+    assert f"{best.path.name}/hf, of the best job" in " ".join(sweep.out.split())
+
+
+def test_a_sweep_removes_only_the_exports_that_it_has_beaten_and_that_are_as_it_wrote_them(horseshoe, tmp_path, capfd):
+    command = "train", "-m", "model=tiny", "callbacks=[evaluate,export]", "trainer.steps=2", "data.max_samples=4"
+    command += (
+        "model.architecture.num_layers=1",
+        "trainer.device=cpu",
+        "trainer.resume=auto",
+        f"hydra.sweep.dir={tmp_path}",
+    )
+
+    def exported(*rates):
+        assert horseshoe(*command, f"optimizer.lr={','.join(map(str, rates))}") == 0
+        return sorted(file.parent.parent.name for file in tmp_path.glob("*/hf/model.safetensors"))
+
+    assert exported(1e-5, 1e-4, 0) == ["1"]
+    (tmp_path / "1/hf/notes.txt").write_text("Mine")
+    capfd.readouterr()
+    assert exported(1e-5, 1e-4, 0, 3e-4) == ["3"] and capfd.readouterr().out.count("has finished already") == 3
+    assert [file.name for file in tmp_path.glob("1/hf/*")] == ["notes.txt"]
+    (tmp_path / "3/hf/config.json").write_text("{}")
+    assert exported(1e-5, 1e-4, 0, 3e-4, 1e-3) == ["3", "4"]
 
 
 def test_a_job_gives_the_same_numbers_alone(sweep, train):
@@ -66,7 +90,8 @@ def test_it_ends_with_a_table_a_page_and_a_summary_run(sweep):
     assert (summary["run"].run_group, summary["run"].job_type) == ("decays", "comparison")
     (table,) = sweep.folder.glob("wandb/offline-run-*/files/media/table/comparison/*.json")
     assert [row[1] for row in json.loads(table.read_text())["data"]] == ["0", "7", "0.9", "0.99"]
-    assert len(list(sweep.folder.glob("wandb/offline-run-*/files/media/images/comparison/*.png"))) == 4
+    assert len(list(sweep.folder.glob("wandb/offline-run-*/files/media/images/comparison/*.png"))) == 5
+    assert summary["summary"]["findings"][0] in " ".join(sweep.out.split())
 
 
 def test_compare_takes_any_runs(sweep, tmp_path):

@@ -11,7 +11,9 @@ import pytest
 
 from framework import UserError
 from framework.data import json_reader, table_reader
+from framework.data.readers import read_file
 from tests.data.chatml import pair
+from tests.data.conftest import defaults
 
 PAIRS = [("Größe, bitte?", "1.50"), ('Two\nlines; "quoted"', "007"), ("안녕", "yes")]
 CLEAN = [pair(*one) for one in PAIRS]
@@ -185,27 +187,23 @@ def test_a_list_a_pattern_and_a_folder(load, tmp_path):
     (folder / "more/b.csv").write_text("prompt,completion\np,c\n")
     (folder / "README.md").write_text("Not data.")
     (folder / ".DS_Store").write_text("")
-    for path in [f"{folder}/a.jsonl", f"{folder}/more/b.csv"], f"{folder}/**/[ab].*", str(folder):
+    for path in [f"{folder}/a.jsonl", f"{folder}/more/b.csv"], f"{folder}/**/[ab].*":
         assert load(path=path) == [*CLEAN, pair("p", "c")]
+    with pytest.raises(UserError, match="several formats"):
+        load(path=str(folder))
+    (folder / "more/b.csv").unlink()
     (folder / "readme_questions.jsonl").write_text(JSONL)
-    assert len(load(path=str(folder))) == 7
+    assert len(load(path=str(folder))) == 6
     for stray in "c.xls", "NOTES.txt":
         (folder / stray).write_text("Not data.")
         with pytest.raises(UserError, match=f"holds {stray}"):
             load(path=str(folder))
 
 
-def test_of_a_parquet_file_only_the_columns_that_matter_are_read(load, tmp_path):
-    """Reading any other would fail, as its pages are overwritten."""
-    rows = [{"q": "Q", "a": "A", "page": "p" * 99, "meta": {"html": "h" * 99, "reward": n % 2}} for n in range(40)]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := tmp_path / "a.parquet")
-    content, group = bytearray(file.read_bytes()), pyarrow.parquet.read_metadata(file).row_group(0)
-    for chunk in map(group.column, (2, 3)):
-        start = chunk.dictionary_page_offset
-        content[start : start + chunk.total_compressed_size] = b"\xff" * chunk.total_compressed_size
-    with pytest.raises(UserError, match=r"'meta\.reward' that may mark"):
-        load(bytes(content), "a.parquet")
-    assert len(load(name="a.parquet", filter={"meta": {"reward": 1}})) == 20
-    assert load.dataset.summary()["unused_columns"] == ["page", "meta"]
-    with pytest.raises(UserError, match=r"cannot be read|not a readable"):
-        load(name="a.parquet", filter={"meta.reward": 1, "page": "all"})
+def test_of_a_parquet_file_only_the_columns_that_can_matter_are_read(load, tmp_path):
+    long = "x" * 5000
+    fields = {"test_log": long, "page": {"html": long, "usage": "train"}, "extra": json.dumps({"trace": long, "ok": 1})}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"q": "Q", "a": long} | fields]), tmp_path / "a.parquet")
+    (record,) = read_file(tmp_path / "a.parquet", defaults())
+    assert record.fields == {"q": "Q", "a": long} | fields | {"test_log": "", "page": {"usage": "train"}}
+    assert len(load(name="a.parquet", filter={"page": {"html": long}})) == 1

@@ -43,6 +43,8 @@ def test_a_published_mark_is_followed_unless_the_filter_names_it(load, tmp_path,
         (marked("flagged", True, None), "flagged", None),
         (marked("rejected", "yes", "no"), "rejected", "no"),
         (marked("metadata", {"judge": {"reward": 0.0}}, {"judge": {"reward": 1.0}}), "metadata.judge.reward", 1),
+        (marked("Correct (Y/N)", "n", "y"), "correct_y_n", "y"),
+        (marked("stage", "test_ood", "train"), "stage", "train"),
         (marked("split", "test", "train"), "split", "train"),
         (marked("group", "Dev", "Train"), "group", "train"),
     ],
@@ -83,6 +85,13 @@ def test_the_whole_file_counts_and_so_do_all_the_files_of_an_entry(load, tmp_pat
         load(name="shard-*.jsonl")
 
 
+def test_the_question_shows_every_value_and_an_unknown_one_is_no_third(load):
+    with pytest.raises(UserError, match=r"have: calibration \(1\), train \(1\), test \(1\)"):
+        load(marked("usage", "calibration", "train", "test"))
+    with pytest.raises(UserError, match="'passed' that may mark"):
+        load(marked("passed", True, False, "#N/A"))
+
+
 def test_a_verdict_on_a_message_is_asked_about(load):
     def chat(answer, rating):
         return {"messages": [{"role": "user", "content": "Q"}, {"role": "gpt", "content": answer, "rating": rating}]}
@@ -105,6 +114,9 @@ def test_held_out_data_takes_the_filter_but_for_the_training_split(load, tmp_pat
     assert load(filter=kept, val_path={"path": path, "filter": {"split": "test", "ok": 1}}) == [pair("Q", "train1")]
     assert len(load.dataset.splits["val"]) == 1
     load(rows[2:], "val.jsonl", path=path, filter=kept, val_path=str(tmp_path / "val.jsonl"))
+    assert len(load.dataset.splits["val"]) == 1
+    topics = {"path": str(tmp_path / "topics.jsonl"), "filter": {"topic": "strength training"}}
+    load(marked("topic", "strength training", "diet"), "topics.jsonl", val_path=topics["path"], **topics)
     assert len(load.dataset.splits["val"]) == 1
     load([{"q": "Q", "a": "A"}], "val.jsonl", path=path, filter=kept, val_path=str(tmp_path / "val.jsonl"))
     assert len(load.dataset.splits["val"]) == 1

@@ -54,7 +54,12 @@ def test_the_turns_that_both_share_are_the_prompt(load):
 
 
 @pytest.mark.parametrize(
-    "columns", [{}, *({key: "messages", "rejected": "rejected_response"} for key in ("response", "messages"))]
+    "columns",
+    [
+        {},
+        {"messages": "messages"},
+        *({key: "messages", "rejected": "rejected_response"} for key in ("response", "messages")),
+    ],
 )
 @pytest.mark.parametrize("rejected", ["B", [BAD]])
 def test_a_bare_rejected_answer_follows_the_conversations_last_question(load, rejected, columns):
@@ -103,3 +108,7 @@ def test_a_pair_is_one_sample_to_the_splits_and_stays_in_one_microbatch(load):
     assert {name: len(split) for name, split in load.dataset.splits.items()} == {"train": 7, "val": 3}
     counts = np.array(pack(list(load.dataset.splits["train"]), 8).supervised_counts)
     assert (counts[0::2] + counts[1::2]).tolist() == [22] * 7
+
+
+def test_a_rejected_response_may_come_after_ordinary_records(load):
+    assert load([{"messages": [Q, GOOD]}, {"messages": [Q, GOOD], "rejected_response": "B"}]) == [pair("Q", "G")] * 2

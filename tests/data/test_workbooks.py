@@ -13,6 +13,8 @@ SHOWN = [
     (1.5, "0.00", "1.50"),
     (2.675, "0.00", "2.68"),
     (0.5, "#.##", ".5"),
+    (12.5, "$.00", "$12.50"),
+    (0, '_(* #,##0_);_(* \\(#,##0\\);_(* "-"??_);_(@_)', "-"),
     (7, "000", "007"),
     (0.125, "0.0%", "12.5%"),
     (-1234.5, '"$"#,##0.00', "-$1,234.50"),
@@ -64,7 +66,7 @@ def test_a_cell_whose_text_is_not_known_is_refused_if_it_is_used(load, tmp_path,
     save(tmp_path / "a.xlsx", faq=[["q", "a"], ["Q", cell]])
     with pytest.raises(UserError, match=re.escape(f"a.xlsx, row 2 {message}")):
         load(name="a.xlsx")
-    save(tmp_path / "a.xlsx", faq=[["q", "a", "note"], ["Q", "A", cell]])
+    save(tmp_path / "a.xlsx", about=[["Read me"], ["A note"]], faq=[["q", "a", "note"], ["Q", "A", cell]])
     assert load(name="a.xlsx") == [pair("Q", "A")]
 
 

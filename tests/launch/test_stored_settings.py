@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from framework import UserError
 from framework.launch.config import compose, resolve
-from framework.launch.stored_settings import over_stored
+from framework.launch.stored_settings import StoredRun, over_stored
 from framework.runs.folder import RunFolder
 from framework.settings import flatten
 from tests.helpers import read_wandb
@@ -20,10 +20,15 @@ SIZES = "num_layers", "hidden_size", "ffn_hidden_size", "kv_channels"
 GONE = "no such key"
 
 
+def over(config, stored, first=()):
+    return over_stored(config, StoredRun(stored, None, first))[0]
+
+
 def resumed(first, second, config_dir=None):
     """What the second command changes in the settings of the first."""
-    stored = resolve(compose(first.split(), config_dir))
-    config = over_stored(compose([*second.split(), "trainer.resume=auto"], config_dir), stored)
+    earlier, options = over_stored(compose(first.split(), config_dir), None)
+    stored = resolve(earlier)
+    config, _ = over_stored(compose([*second.split(), "trainer.resume=auto"], config_dir), StoredRun(stored, options))
     old, new = flatten(stored) | {"trainer.resume": "auto"}, flatten(resolve(config))
     return {key: new.get(key, GONE) for key in old | new if old.get(key, GONE) != new.get(key, GONE)}
 
@@ -39,7 +44,14 @@ def resumed(first, second, config_dir=None):
             "callbacks.score.count=5 callbacks.checkpoint.keep=2",
             {"callbacks.score.count": 5, "callbacks.checkpoint.keep": 2},
         ),
-        (MAIN, "data=tickets", {"data.path": "bundled:tickets"}),
+        (MAIN, "data=ticket_pairs", {"data.path": "bundled:ticket_pairs"}),
+        ("data=ticket_pairs data.path=mine.jsonl", "data=ticket_pairs", {}),
+        (f"{MAIN} parallelism.pp=3 parallelism.sequence_parallel=true", "+exp=ldt_sft parallelism=ldt", {}),
+        (f"{MAIN} callbacks.score.count=100 callbacks.score.max_tokens=256", "+exp=ldt_sft", {}),
+        (MAIN, "callbacks.checkpoint={every:2}", {"callbacks.checkpoint.every": 2}),
+        ("optimizer.betas=[0.8,0.9]", "optimizer.betas.1=0.95", {"optimizer.betas": [0.8, 0.95]}),
+        ("data.val_path={a:x}", "data.val_path={b:y}", {"data.val_path.a": GONE, "data.val_path.b": "y"}),
+        ("+data.template_args={a:1,b:2}", "~data.template_args.a", {"data.template_args.a": GONE}),
         (TUNED, "model=tiny peft=lora", {}),
         ("model=tiny model.path=mine " + " ".join(f"model.architecture.{key}=6" for key in SIZES), "model=tiny", {}),
         (
@@ -69,12 +81,12 @@ def test_an_option_of_another_class_brings_its_whole_section(choice):
     section = choice.partition("=")[0].replace("/", ".")
     expected = OmegaConf.create(stored)
     OmegaConf.update(expected, section, OmegaConf.select(compose([choice]), section), merge=False)
-    assert over_stored(compose([choice]), stored) == expected
+    assert over(compose([choice]), stored) == expected
 
 
 def test_a_list_of_callbacks_says_which_there_are_and_each_keeps_its_settings():
     stored = resolve(compose([*MAIN.split(), "callbacks.score.count=5"]))
-    now = resolve(over_stored(compose(["callbacks=[score_tickets,checkpoint,parity]"]), stored))["callbacks"]
+    now = resolve(over(compose(["callbacks=[score_tickets,checkpoint,parity]"]), stored, MAIN.split()))["callbacks"]
     assert list(now) == ["score", "checkpoint", "parity"]
     assert (now["score"]["count"], now["checkpoint"]["keep"], now["parity"]["every"]) == (5, None, 100)
 
@@ -87,7 +99,7 @@ def test_a_file_of_the_users_and_a_change_by_a_script_count_as_set(tmp_path):
 
     stored, config = resolve(compose(["seed=4", "trainer.steps=9"])), compose()
     config.trainer.steps = 12
-    now = over_stored(OmegaConf.merge(config, {"optimizer": {"lr": 0.5}}), stored)
+    now = over(OmegaConf.merge(config, {"optimizer": {"lr": 0.5}}), stored)
     assert (now.seed, now.trainer.steps, now.optimizer.lr) == (4, 12, 0.5)
 
 
@@ -106,9 +118,9 @@ def test_a_file_of_the_users_and_a_change_by_a_script_count_as_set(tmp_path):
 def test_code_in_a_stored_run_must_be_named_by_the_command_too(code):
     stored = OmegaConf.to_container(compose(["model=tiny", "callbacks=[score]", code]))
     with pytest.raises(UserError, match="names code that is not Horseshoe's") as refusal:
-        over_stored(compose(["trainer.resume=auto"]), stored)
+        over(compose(["trainer.resume=auto"]), stored)
     advice = str(refusal.value).rpartition("add: ")[2]
-    assert resolve(over_stored(compose(["trainer.resume=auto", advice]), stored))["model"]["path"] is None
+    assert resolve(over(compose(["trainer.resume=auto", advice]), stored))["model"]["path"] is None
 
 
 def test_a_run_is_evaluated_and_resumed_by_its_folder_alone(horseshoe, tmp_path, monkeypatch):
@@ -127,11 +139,26 @@ def test_a_run_is_evaluated_and_resumed_by_its_folder_alone(horseshoe, tmp_path,
     assert horseshoe(*in_place, "trainer.stepz=9") == 2
 
 
-def test_a_start_that_got_nowhere_leaves_no_settings(train):
+def test_a_run_that_ended_before_its_first_step_has_its_settings_too(train):
     with pytest.raises(UserError, match="needs the best step's checkpoint"):
         train("optimizer.lr=0.5", "callbacks=[export]", "callbacks.export.best=true")
-    assert train.folder.has_run
-    assert train("trainer.resume=auto", folder=train.folder).config()["optimizer"]["lr"] == 1e-4
+    assert train("trainer.resume=auto", folder=train.folder).config()["optimizer"]["lr"] == 0.5
+
+
+def test_a_run_finds_its_files_from_another_folder_and_an_evaluation_changes_no_setting(
+    horseshoe, uneven, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(uneven, tmp_path / "project"))
+    Path("names.txt").write_text("Zwölf\n")
+    first = "model=tiny", "data.path=tr*.jsonl", "data.pseudonyms.names=names.txt", "trainer.checkpoint_dir=ck"
+    first += "callbacks=[checkpoint,export]", "callbacks.checkpoint.every=1", "callbacks.checkpoint.keep=1"
+    assert horseshoe("train", *first, "trainer.steps=1", "trainer.device=cpu", "hydra.run.dir=run") == 0
+    monkeypatch.chdir(tmp_path)
+    assert horseshoe("generate", "project/run/hf", "Hello", "--max-tokens=1", "trainer.device=cpu") == 0
+    again = "train", "trainer.resume=auto", "hydra.run.dir=project/run"
+    for more in ["callbacks.checkpoint.keep=null"], ["trainer.skip_train=true", "callbacks=[]"], ["trainer.steps=3"]:
+        assert horseshoe(*again, *more) == 0
+    assert len(list(tmp_path.glob("project/ck/*/step-*"))) == 3 and not Path("ck").exists()
 
 
 def test_a_value_from_the_environment_is_stored_nowhere_and_is_read_again(horseshoe, tmp_path, monkeypatch, capfd):

@@ -64,15 +64,12 @@ class TestAdaptive:
         late = list(map(decision, decide("adaptive", HEALTHY[:59] + [2 * norm for norm in HEALTHY[59:]])))[90:]
         assert late.count("kept") >= 0.9 * len(late)
 
-    @pytest.mark.parametrize("start", range(WARMUP, 110))
-    def test_stops_at_a_lasting_tenfold_rise(self, start):
+    @pytest.mark.parametrize("start", range(WARMUP, 110, 10))
+    def test_takes_a_lasting_tenfold_rise_for_the_new_level(self, start):
         adaptive = policy("adaptive")
-        for norm in HEALTHY[:start] + [10 * norm for norm in HEALTHY[start : start + 20]]:
-            adaptive.decide(norm)
-            if reason := adaptive.stop_reason():
-                break
-        assert "5 steps in a row were dropped" in reason
-        assert "optimizer.clip.extreme_factor" in reason
+        decisions = [adaptive.decide(norm) for norm in HEALTHY[:start] + [10 * each for each in HEALTHY[start:][:20]]]
+        assert adaptive.stop_reason() is None and 4 <= sum(each.zero_grad_flag for each in decisions) <= 8
+        assert decisions[-1].moving_avg_max_grad_norm > 5 * decisions[start - 1].moving_avg_max_grad_norm
 
     def test_does_not_stop_for_drops_that_are_not_in_a_row(self):
         adaptive = policy("adaptive")

@@ -47,7 +47,7 @@ def test_adagc_without_a_decay_is_fixed_and_asks_for_nothing():
 
 
 def test_tensorwise_by_hand():
-    tensorwise = policy("tensorwise", warmup_steps=2, ema_decay=0.5)
+    tensorwise = policy("tensorwise", warmup_steps=2, ema_decay=0.5, relative_threshold=2)
     assert tensorwise.decide_step(step(a=3, b=4)).clip_coef == 5  # The means are 0.6 and 0.8,
     assert tensorwise.decide_step(step(a=1.4, b=4.8)).clip_coef == pytest.approx(5)  # and then 0.28 and 0.8.
     third = tensorwise.decide_step(step(a=4, b=3))  # Of 0.8 and 0.6, only a is over twice its mean.
@@ -134,3 +134,13 @@ def test_a_divisor_that_cannot_be_applied_is_named(clip_coefs):
 
     with pytest.raises(UserError, match=f"Wrong divides {next(iter(clip_coefs))} by"):
         checked_decision(Wrong(), step(a=1))
+
+
+@pytest.mark.parametrize("patience", [1, 5])
+@pytest.mark.parametrize("name", ["tensorwise", "adaptive", "adagc", "autoclip", "skip_step", "zclip", "fixed", "none"])
+def test_no_rule_stops_a_run_whose_norms_are_finite(name, patience):
+    rule = policy(name, patience=patience)
+    for norm in [1.0, 1.1] * 50 + [100.0 * 3**n for n in range(12)] + [1e4, 1.1e4] * 20:
+        decision = rule.decide_step(StepSummary(norm, 1.0))
+        assert rule.stop_reason() is None
+    assert not decision.zero_grad_flag

@@ -1,25 +1,32 @@
 import base64
+import json
+import math
+import random
 import re
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from framework import UserError
 from framework.launch.config import choices, compose, resolve
 from framework.reports.comparison import Comparison
 from framework.reports.intervals import t_quantile
+from framework.reports.page import render_page
 from framework.reports.publish import publish
+from framework.reports.thinning import thinned
 from framework.runs.folder import Identity, RunFolder
-from framework.runs.metrics import spike_score, was_clipped
+from framework.runs.metrics import figures, spike_score, was_clipped
 
 
 @pytest.fixture
 def add_run(tmp_path):
-    def add(*overrides, loss=1.0, clip_coef=1.0, name="run", status="finished", reason=None, val=None):
+    def add(*overrides, loss=1.0, clip_coef=1.0, name="run", status="finished", reason=None, val=None, **logged):
         folder, config = RunFolder(tmp_path / str(len(list(tmp_path.iterdir())))), resolve(compose(overrides))
         with folder.claimed(Identity(name, choices=choices(config)), config):
             pass
         clip = {"clip/max_grad_norm": 2.0, "clip/max_norm": 3.0, "clip/clip_coef": clip_coef, "clip/zero_grad_flag": 0}
+        clip |= {key.replace("__", "/"): value for key, value in logged.items()}
         folder.append_metrics({"step": 1, "train/loss": loss, "train/tokens": 9, "perf/tokens_per_second": 9, **clip})
         if val is not None:
             folder.append_metrics({"step": 1, "val/loss": val})
@@ -40,7 +47,7 @@ def test_a_setting_without_effect_is_told_from_one_with(add_run, tmp_path):
     for seed in 0, 1:
         for decay in 0.9, 0.99:
             add_run(f"seed={seed}", f"optimizer.clip.ema_decay={decay}", loss=1.0 + seed)
-    assert Comparison.of([tmp_path]).findings == [
+    assert Comparison.of([tmp_path]).notes == [
         "optimizer.clip.ema_decay changed nothing: the losses are the same at every step, since no step was clipped."
     ]
 
@@ -48,16 +55,14 @@ def test_a_setting_without_effect_is_told_from_one_with(add_run, tmp_path):
 def test_a_policy_without_effect_is_found_though_its_keys_differ(add_run, tmp_path):
     for name in "fixed", "zclip":
         add_run(f"optimizer/clip={name}", clip_coef=2.0)
-    assert Comparison.of([tmp_path]).findings == [
-        "optimizer/clip changed nothing: the losses are the same at every step."
-    ]
+    assert Comparison.of([tmp_path]).notes == ["optimizer/clip changed nothing: the losses are the same at every step."]
 
 
 def test_equal_runs_are_named_unless_all_are_equal(add_run, tmp_path):
     for name in "fixed", "zclip":
         add_run(f"optimizer/clip={name}", clip_coef=2.0)
     add_run("optimizer/clip=reference", loss=3.0, status="stopped")
-    assert Comparison.of([tmp_path]).findings == [
+    assert Comparison.of([tmp_path]).notes == [
         "optimizer/clip changed nothing between runs 0 and 1: the losses are the same at every step."
     ]
 
@@ -93,7 +98,7 @@ def test_one_seed_allows_no_conclusion_and_a_lost_run_is_counted(add_run, tmp_pa
     comparison = Comparison.of([tmp_path])
     row = dict(zip(comparison.header, comparison.rows[1], strict=True))
     assert (row["seeds"], row["vs baseline"]) == ("1 of 2", "-1.0000")
-    assert "no conclusion can be drawn" in comparison.findings[-1]
+    assert "One seed cannot tell that from noise" in comparison.finding
 
 
 def test_a_row_is_paired_with_the_baseline_that_has_its_settings(add_run, tmp_path):
@@ -114,7 +119,7 @@ def test_one_baseline_serves_all_settings_of_another_option(add_run, tmp_path):
 def test_runs_without_a_common_seed_allow_no_conclusion(add_run, tmp_path):
     add_run("optimizer/clip=fixed", val=3.0)
     add_run("seed=1", val=2.0)
-    assert "no conclusion can be drawn" in Comparison.of([tmp_path]).findings[-1]
+    assert "Sweep the same seeds for all" in Comparison.of([tmp_path]).finding
 
 
 def test_a_seed_that_ends_early_is_pointed_out_and_does_not_cut_the_band(add_run, tmp_path):
@@ -122,24 +127,116 @@ def test_a_seed_that_ends_early_is_pointed_out_and_does_not_cut_the_band(add_run
     add_run("seed=0", loss=1.0, val=9.0, status="stopped")
     add_run("seed=1", loss=3.0).append_metrics({"step": 2, "train/loss": 0.5})
     comparison = Comparison.of([tmp_path])
-    assert {step: at.mean for step, at in comparison.groups[1].series("train/loss").items()} == {1: 2, 2: 0.5}
-    assert "stopped early counts" in comparison.findings[-1]
+    steps, losses = comparison.groups[1].series("train/loss")
+    assert (steps.tolist(), losses.mean(axis=0).tolist()) == ([1, 2], [2, 0.5])
+    assert "stopped early counts" in comparison.notes[-1]
 
 
 def test_a_step_counts_as_clipped_though_the_largest_tensor_was_not():
     assert [was_clipped({"clip/clip_coef": 1.0, "clip/clipped_tensors": count}) for count in (0, 2)] == [False, True]
 
 
-def test_the_spike_score_counts_losses_ten_sigma_from_those_before():
-    calm, sigma = [1.0, 3.0] * 25, (50 / 49) ** 0.5
-    assert [spike_score([*calm, 2 + far * sigma]) for far in (9.9, 10.1, -10.1)] == [0, 1 / 41, 1 / 41]
-    assert (spike_score([*calm, None]), spike_score(calm[:10])) == (1 / 41, None)
+def test_capped_steps_caught_steps_and_tensors_are_counted_apart():
+    def row(norm, threshold, tensors):
+        clip = {"max_grad_norm": norm, "max_norm": threshold, "clip_coef": 1.5, "clipped_tensors": tensors}
+        clip |= {"zero_grad_flag": 0} if tensors else {"zero_grad_flag": 0, "clip_coef": max(1, norm / threshold)}
+        return {"step": 1, "perf/tokens_per_second": 1} | {f"clip/{name}": value for name, value in clip.items()}
+
+    counts = figures([row(7, 1, 0), row(7, 1, 4), row(0.9, 0.5, 0), row(0.9, 1, 3), row(0.2, 0.5, 0)], cap=1)
+    assert [counts[key] for key in ("capped_steps", "caught_steps", "steps_at_cap", "clipped_tensors")] == [2, 1, 3, 7]
+
+
+@pytest.mark.parametrize(
+    ("steps", "spikes"), [(30, []), (30, [12, 16, 19]), (22, [3, 20, 21]), (3000, []), (3000, [900])]
+)
+def test_the_spike_score_finds_the_jumps_of_a_falling_curve_and_no_others(steps, spikes):
+    generator = random.Random(0)
+    losses = [1 + 5 * math.exp(-step / 5) + generator.gauss(0, 0.15) for step in range(steps)]
+    for step in spikes:
+        losses[step] = 10.0
+    assert spike_score(losses) == len(spikes) / steps
+    assert (spike_score([*losses, None]), spike_score(losses[:9])) == ((len(spikes) + 1) / (steps + 1), None)
+
+
+def decays(add_run, by_decay, **logged):
+    for decay, by_seed in by_decay.items():
+        for seed, val in enumerate(by_seed):
+            add_run(f"optimizer.clip.ema_decay={decay}", f"seed={seed}", loss=val, val=val, **logged)
+
+
+def test_the_finding_names_the_best_value_its_lead_and_its_ties(add_run, tmp_path, capsys):
+    """The lead of 0.2, 0.21 and 0.19 has a margin of 4.303 times 0.01, over the root of 3."""
+    decays(add_run, {0: [1.2, 2.21, 3.19], 0.9: [1.11, 1.91, 3.01], 0.99: [1, 2, 3]})
+    publish(comparison := Comparison.of([tmp_path]), tmp_path / "report.html", None)
+    assert comparison.finding == (
+        "ema_decay=0.99 is best: its val/loss is 0.2 lower than with ema_decay=0 (95% interval 0.18 to 0.22, 3 seeds). "
+        "It ties with ema_decay=0.9. About 787 seeds would tell it from ema_decay=0.9."
+    )
+    assert capsys.readouterr().out.startswith("ema_decay=0.99 is best")
+    page = (tmp_path / "report.html").read_text()
+    assert page.index(comparison.finding) < page.index("<table")
+
+
+@pytest.mark.parametrize(
+    ("logged", "ending"),
+    [
+        (
+            {"clip__max_norm": 1.0, "clip_coef": 2},
+            "The decay could not act: the cap was the threshold in 1 of 1 steps.",
+        ),
+        (
+            {"clip__max_norm": 1.0, "clip__clipped_tensors": 3},
+            "only on single tensors, since the cap was the threshold in 1 of 1 steps.",
+        ),
+        ({}, "The decay could not act: the moving threshold caught 0 of 1 steps."),
+        ({"clip__max_norm": 0.5, "clip_coef": 4}, "About 40 seeds would tell."),
+    ],
+)
+def test_a_tie_comes_with_its_cause_or_with_the_seeds_that_would_tell(add_run, tmp_path, logged, ending):
+    decays(add_run, {0.9: [1.25, 1.85, 3.2], 0.99: [1, 2, 3]}, **logged)
+    finding = Comparison.of([tmp_path]).finding
+    assert finding.startswith("They tie: the largest lead, 0.1 in val/loss") and finding.endswith(ending)
+
+
+def test_runs_with_other_objectives_are_judged_by_the_plain_cross_entropy(add_run, tmp_path):
+    for beta, own, plain in (0.1, 0.9, 1.0), (0.5, 0.2, 3.0):
+        last = add_run("objective=dpo", f"objective.beta={beta}", val=own, val__cross_entropy=plain)
+    assert "lead is 2 in val/cross_entropy, of beta=0.1 over beta=0.5" in Comparison.of([tmp_path]).finding
+    by_loss = Comparison.of([tmp_path, last.path], metrics=["val/loss"])
+    assert by_loss.finding.startswith("These runs are not ranked") and "vs baseline" not in by_loss.header
+
+
+def test_losses_on_other_tokens_are_not_ranked(train):
+    runs = [train("trainer.steps=1", "callbacks=[evaluate]", f"data.template={name}") for name in ("plain", "chatml")]
+    assert "val/loss is of other tokens in each" in Comparison.of([run.path for run in runs]).finding
+    final = runs[0].summary()["final"]
+    assert final["val/cross_entropy"] == pytest.approx(final["val/loss"], rel=1e-9)
+
+
+def test_a_failed_seed_is_left_out_of_its_rows_numbers(add_run, tmp_path):
+    add_run("seed=0", val=2.0).append_metrics({"step": 9, "clip/zero_grad_flag": 0, "perf/tokens_per_second": 9})
+    add_run("seed=1", status="failed")
+    assert Comparison.of([tmp_path]).rows[0][1:4] == ["all seeds", "1 finished, 1 failed", "9"]
+
+
+def test_long_curves_are_thinned_and_keep_their_extremes(add_run, tmp_path):
+    losses = np.random.default_rng(0).normal(2, 0.1, 30_000)
+    losses[[777, 20_001]] = 9, -9
+    steps, kept = thinned(np.arange(len(losses)), losses)
+    assert len(steps) <= 1002 and {0, 777, 20_001, len(losses) - 1} <= set(steps) and (kept == losses[steps]).all()
+
+    (first,) = (run := add_run()).metrics()
+    rows = (
+        first | {"step": n, "train/loss": each, "clip/max_grad_norm": abs(each)} for n, each in enumerate(losses, 1)
+    )
+    (run.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert len(render_page(Comparison.of([tmp_path]))) < 300_000
 
 
 def test_a_run_that_is_still_writing_is_unfinished(add_run, tmp_path):
     with (add_run(status=None).path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 2, "tra')
-    assert Comparison.of([tmp_path]).rows == [["0", "run", "unfinished", "1", "-", "0.0%", "0.0%", "-", "9"]]
+    assert Comparison.of([tmp_path]).rows == [["0", "run", "unfinished", "1", "-", "-", "9"]]
 
 
 def test_a_newer_format_is_refused(add_run, tmp_path):
@@ -160,7 +257,7 @@ def test_names_and_overrides_stay_text(add_run, tmp_path, capsys):
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 3
+    assert len(sources) == 4
     assert all(source.startswith("data:image/svg+xml;base64,") for source in sources)
     chart = ElementTree.fromstring(base64.b64decode(sources[0].split(",")[1]))
     assert f"0: path={nasty}" in chart.itertext()

@@ -49,8 +49,10 @@ def read_tokenizer(repositories: Sequence[Repository], *, fetch: bool = True) ->
         raise UserError(f"model.path={repositories[0].path} has no tokenizer files. Save the model's tokenizer there.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(own.folder, trust_remote_code=False)
-        others = (chat_template_in(each.folder) for each in repositories)
-        tokenizer.chat_template = tokenizer.chat_template or next(filter(None, others), None)
+        templates = (
+            (each is own and tokenizer.chat_template) or chat_template_in(each.folder) for each in repositories
+        )
+        tokenizer.chat_template = next(filter(None, templates), None)
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"The tokenizer of model.path={own.path} does not load: {error}") from None
     return tokenizer
@@ -69,7 +71,7 @@ def chat_template_in(folder: Path) -> str | dict[str, str] | None:
     from transformers import AutoTokenizer, ProcessorMixin
 
     if template := ProcessorMixin.get_processor_dict(folder)[0].get("chat_template"):
-        return template
+        return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
     if "chat_template" not in (file.read_text("utf-8") if (file := folder / "tokenizer_config.json").exists() else ""):
         return None
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).chat_template

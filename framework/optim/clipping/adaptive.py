@@ -15,7 +15,8 @@ _SIGMAS_PER_MAD = 1.4826  # of a normal distribution
 class Adaptive(BuiltInPolicy):
     """Clips at a moving mean plus some sigmas, whatever the scale of the norms, and drops extreme steps.
 
-    The warm-up uses the median and its absolute deviation, which one spike cannot move far.
+    The warm-up uses the median and its absolute deviation, which one spike cannot move far. If extreme steps go on,
+    it warms up anew on them.
     """
 
     warmup_steps: Count
@@ -38,6 +39,10 @@ class Adaptive(BuiltInPolicy):
         sigma = max(self._moments.sigma, self.sigma_floor * mean)
         threshold = mean + self.clip_sigmas * sigma
         extreme = norm > max(mean + self.extreme_sigmas * sigma, self.extreme_factor * mean)
+        if informative and extreme and not self._may_drop():
+            self._warmup, self._accepted = [each for each in self._dropped if math.isfinite(each)], 0
+            self._warm_up(norm)
+            return AdaptiveGradClipInfo(norm, threshold, extreme_error_flag=True, **fields_of(self._moments))
         if informative and not extreme:
             self._accepted += 1
             # As Adam corrects its moments, so that the mean soon forgets the warm-up, whatever the decay.
@@ -50,11 +55,3 @@ class Adaptive(BuiltInPolicy):
         median = statistics.median_low(self._warmup)  # Of two norms, the higher may be a spike.
         sigma = _SIGMAS_PER_MAD * statistics.median(abs(seen - median) for seen in self._warmup)
         self._moments = Moments(median, sigma**2, (norm - median) ** 2)
-
-    def _advice(self) -> str:
-        assert self._moments is not None
-        return (
-            f"The moving mean is {self._moments.mean:.3g}. If training has diverged, lower optimizer.lr. If the "
-            f"data has changed permanently, raise optimizer.clip.extreme_factor (now {self.extreme_factor:g}), "
-            "and such steps are clipped instead. optimizer.clip.patience sets how long to wait."
-        )

@@ -145,21 +145,22 @@ class BuiltInPolicy(ClipPolicy, abc.ABC):
         self._dropped = [*self._dropped, step.norm] if info.zero_grad_flag else []
         return info
 
+    def _may_drop(self) -> bool:
+        """Whether a finite step may be dropped. A rise that lasts for `patience` steps is the run's new level."""
+        return len(self._dropped) < self.patience - 1
+
     def stop_reason(self) -> str | None:
-        if len(self._dropped) < self.patience:
+        last = self._dropped[-self.patience :]
+        if len(last) < self.patience or any(map(math.isfinite, last)):
             return None
-        norms = ", ".join(f"{norm:.3g}" for norm in self._dropped[-5:])
-        what = f"{len(self._dropped)} steps in a row were" if self.patience > 1 else "A step was"
-        if any(map(math.isfinite, self._dropped)):
-            return f"{what} dropped, at a gradient norm of {norms}. {self._advice()}"
         return (
-            f"{what} dropped because the gradient norm was not finite ({norms}). Lower optimizer.lr, or raise "
-            "optimizer.clip.patience to wait longer."
+            f"{self._what_was_dropped()}, which is not finite. Lower optimizer.lr, or raise optimizer.clip.patience to "
+            "wait longer."
         )
+
+    def _what_was_dropped(self) -> str:
+        what = f"{len(self._dropped)} steps in a row were" if self.patience > 1 else "A step was"
+        return f"{what} dropped, at a gradient norm of {', '.join(f'{norm:.3g}' for norm in self._dropped[-5:])}"
 
     @abc.abstractmethod
     def _decide(self, step: StepSummary) -> AdaptiveGradClipInfo: ...
-
-    def _advice(self) -> str:
-        """Explains why steps with finite norms were dropped, and what to set."""
-        return ""

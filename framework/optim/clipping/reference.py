@@ -40,8 +40,11 @@ class Reference(BuiltInPolicy):
         assert self._moments is not None
         return max(self._moments.mean + self.extreme_sigmas * self._moments.sigma, self.extreme_floor)
 
-    def _advice(self) -> str:
+    def stop_reason(self) -> str | None:
+        if len(self._dropped) < self.patience or not any(map(math.isfinite, self._dropped)):
+            return super().stop_reason()
         return (
-            f"The reference rule calls any norm over {self._extreme_threshold():.3g} extreme. It assumes norms "
-            "under 1, while healthy fine-tuning has norms of 2 to 10. optimizer/clip=adaptive works at any scale."
+            f"{self._what_was_dropped()}. The reference rule calls any norm over {self._extreme_threshold():.3g} "
+            "extreme. It assumes norms under 1, while healthy fine-tuning has norms of 2 to 10. "
+            "optimizer/clip=adaptive works at any scale."
         )

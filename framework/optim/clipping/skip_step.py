@@ -37,15 +37,14 @@ class SkipStep(BuiltInPolicy):
         for history, value in (self._losses, step.loss), (self._norms, step.norm):
             if math.isfinite(value):
                 history[:] = [*history, value][-self.window :]
-        return AdaptiveGradClipInfo(step.norm, self.max_norm, zero_grad_flag=is_outlier, extreme_error_flag=is_outlier)
+        return AdaptiveGradClipInfo(
+            step.norm, self.max_norm, is_outlier and self._may_drop(), extreme_error_flag=is_outlier
+        )
 
     def _limit(self, history: Sequence[float]) -> float:
         if len(history) < self.warmup_steps:
             return math.inf
         return statistics.fmean(history) + self.sigmas * statistics.stdev(history)
-
-    def _advice(self) -> str:
-        return "If training has diverged, lower optimizer.lr. optimizer.clip.patience sets how long to wait."
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"losses": self._losses, "norms": self._norms}

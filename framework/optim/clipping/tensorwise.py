@@ -21,7 +21,7 @@ class Tensorwise(Adaptive):
     time, so its first norms say nothing of what is healthy.
     """
 
-    relative_threshold: Positive = 2.0
+    relative_threshold: Positive = 1.04
 
     def __post_init__(self) -> None:
         super().__post_init__()
