@@ -1,15 +1,25 @@
 # @package _global_
-# Three decays and their fixed-clipping baseline, on a run in which three steps get random answers.
+# Three decays against fixed clipping, over five seeds: a small random model, split between an edge and a cloud, at a
+# learning rate that is too high for it.
 defaults:
-  - override /model: smollm2
+  - override /model: tiny
   - override /data: tickets
+  - override /parallelism: ldt
+  - override /callbacks: [wandb, evaluate, export]
+
+model:
+  architecture:
+    num_layers: 4
 
 trainer:
-  steps: 22
+  steps: 200
   batch_size: 4
 
+optimizer:
+  lr: 0.03
+  betas: [0.9, 0.999]
+
 data:
-  corrupt_steps: [12, 16, 19]
   test_path: null
 
 hydra:
@@ -17,3 +27,4 @@ hydra:
   sweeper:
     params:
       optimizer.clip.ema_decay: 0,0.9,0.99,0.999
+      seed: 0,1,2,3,4

@@ -50,9 +50,9 @@ def thresholds_chart(comparison: Comparison, file_format: str) -> bytes:
                     linestyle=in_turns if dashes == "--" else dashes,
                 )
                 if name == names[0] and len(values) > 1:
-                    extremes = envelope(steps, values.min(axis=0).filled(np.nan), values.max(axis=0).filled(np.nan))
-                    axes.fill_between(*extremes, color=color_of(index), alpha=0.12, linewidth=0)
-        seeds = ": medians over the seeds, and the norm's range" if comparison.has_seeds else ""
+                    low, high = np.nanquantile(values.filled(np.nan), [0.25, 0.75], axis=0)
+                    axes.fill_between(*envelope(steps, low, high), color=color_of(index), alpha=0.1, linewidth=0)
+        seeds = ": medians over the seeds, and the norm's quartiles" if comparison.has_seeds else ""
         axes.set(title=f"Gradient norm and thresholds{seeds}", xlabel="step")
         _scale(axes)
         handles = [

@@ -53,7 +53,7 @@ def _ties(comparison: Comparison, tied: list[tuple[SeedGroup, Estimate]]) -> str
     if not tied:
         return ""
     names = [comparison.name_of(other) for other, _ in tied]
-    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    listed = " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
     return f" It ties with {listed}.{_seeds_needed(tied[0][1], f' it from {names[0]}')}"
 
 

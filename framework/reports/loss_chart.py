@@ -25,21 +25,24 @@ def loss_chart(comparison: Comparison, file_format: str) -> bytes:
     with figure(10, 0.6 + 2.8 * down + legend_height) as drawn:
         for place, metric in enumerate(metrics, start=1):
             axes = drawn.add_subplot(down, across, place)
-            for index, (group, label) in enumerate(zip(comparison.groups, labels, strict=True)):
-                _draw(axes, group, metric, index, label)
-            axes.set(title=shortened(metric) + (", mean ± deviation" if comparison.has_seeds else ""), xlabel="step")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            for index, (group, label) in enumerate(zip(comparison.groups, labels, strict=True)):
+                _draw(axes, group, metric, index, len(labels), label)
+            axes.set(title=shortened(metric) + (", mean ± deviation" if comparison.has_seeds else ""), xlabel="step")
             axes.grid(alpha=0.25)
         drawn.legend(*drawn.axes[0].get_legend_handles_labels(), loc="outside lower left", ncols=columns)
         return render(drawn, file_format)
 
 
-def _draw(axes: Axes, group: SeedGroup, metric: str, index: int, label: str) -> None:
+def _draw(axes: Axes, group: SeedGroup, metric: str, index: int, count: int, label: str) -> None:
     steps, values = group.series(metric)
     means, spreads = values.mean(axis=0).filled(np.nan), values.std(axis=0, ddof=1).filled(0)
     style: dict[str, Any] = {"label": label, "color": color_of(index), "linewidth": 1.4, "markersize": 3}
     if len(steps) < _FEWEST_FOR_A_LINE:  # A line would claim to know what lies between them.
-        axes.errorbar(steps, means, spreads if spreads.any() else None, fmt="o", capsize=3, **style)
+        beside = steps + (index - (count - 1) / 2) / count * 0.15 * steps.max(initial=0)
+        axes.errorbar(beside, means, spreads if spreads.any() else None, fmt="o", capsize=3, **style)
+        if len(steps):
+            axes.set_xticks(steps)
         return
     is_sparse = metric.startswith(("val/", "test/")) and len(steps) < 100
     dashes = ("-", "--", "-.", ":")[index % 4]  # Runs often coincide. Dashes let one show through the other.

@@ -64,6 +64,12 @@ def test_tensorwise_lets_a_gradient_grow_that_began_at_zero():
     assert resumed.decide_step(step(a=0.05, b=0.05)).tensor_clip_coefs == {}
 
 
+def test_tensorwise_spares_adapters():
+    tensorwise, names = policy("tensorwise", warmup_steps=1), ("up_proj.lora_B.weight", "norm.weight")
+    tensorwise.decide_step(step(**dict.fromkeys(names, 0.1)))
+    assert list(tensorwise.decide_step(step(**dict.fromkeys(names, 0.12))).tensor_clip_coefs) == ["norm.weight"]
+
+
 def test_tensorwise_clips_small_norms_at_the_adaptive_threshold():
     tensorwise = policy("tensorwise")
     for _ in range(8):

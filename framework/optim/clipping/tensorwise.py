@@ -17,8 +17,8 @@ class Tensorwise(Adaptive):
     """Clips at the lower of `max_norm` and the adaptive threshold, and then applies AdaGC's rule to what is left.
 
     An extreme step is clipped and not dropped, so only norms that are not finite can stop a run, as under `Fixed`.
-    A tensor whose first gradient is zero, as LoRA's A is, gets the global clipping alone: its gradient grows for a long
-    time, so its first norms say nothing of what is healthy.
+    An adapter, and any tensor whose first gradient is zero, gets the global clipping alone: its gradient grows for a
+    long time, so its first norms say nothing of what is healthy.
     """
 
     relative_threshold: Positive = 1.04
@@ -28,16 +28,16 @@ class Tensorwise(Adaptive):
         self._by_tensor = AdaGC(
             self.ema_decay, None, self.norm_type, self.patience, self.warmup_steps, self.relative_threshold
         )
-        self._from_zero: set[str] = set()
+        self._spared: set[str] = set()
         self.wants_tensor_norms = self._by_tensor.wants_tensor_norms
 
     def _decide(self, step: StepSummary) -> AdaptiveGradClipInfo:
         if not self._accepted and 0 < step.norm < math.inf:
-            self._from_zero = {name for name, norm in step.tensor_norms.items() if norm == 0}
+            self._spared = {name for name, norm in step.tensor_norms.items() if norm == 0 or ".lora_" in name}
         adaptive = super()._decide(step)
         threshold = min((limit for limit in (adaptive.max_norm, self.max_norm) if limit is not None), default=None)
         clip_coef = AdaptiveGradClipInfo(step.norm, threshold).clip_coef
-        left = {name: norm / clip_coef for name, norm in step.tensor_norms.items() if name not in self._from_zero}
+        left = {name: norm / clip_coef for name, norm in step.tensor_norms.items() if name not in self._spared}
         by_tensor = self._by_tensor.decide_step(StepSummary(step.norm / clip_coef, step.loss, left))
         return AdaptiveGradClipInfo(
             step.norm,
@@ -48,9 +48,9 @@ class Tensorwise(Adaptive):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"by_tensor": self._by_tensor.state_dict(), "from_zero": sorted(self._from_zero)}
+        return super().state_dict() | {"by_tensor": self._by_tensor.state_dict(), "from_zero": sorted(self._spared)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._by_tensor.load_state_dict(state["by_tensor"])
-        self._from_zero = set(state["from_zero"])
+        self._spared = set(state["from_zero"])
