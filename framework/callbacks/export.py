@@ -35,12 +35,12 @@ class Export(Callback):
     priority = -2  # The checkpoint comes first.
 
     def before_training(self, trainer: Trainer) -> None:
-        if self.best and self._exports(trainer) and not trainer.checkpoints.saves_best:
+        if self.best and not trainer.checkpoints.saves_best:
             raise UserError(
                 "callbacks.export.best=true needs the best step's checkpoint. Have checkpoint in callbacks, with "
                 "keep_best=true and, in a sweep, in_sweeps=true."
             )
-        for name in ("hf", "adapter") if self._exports(trainer) else ():  # Either may be a link to another folder.
+        for name in "hf", "adapter":  # Either may be a link to another folder.
             with disk.writing(trainer.folder / name, "Mend the link.", UserError):
                 claim_export_folder(trainer.folder / name, trainer.folder)
         self._best.begin(trainer.checkpoints.monitor, trainer)
@@ -51,14 +51,14 @@ class Export(Callback):
     def after_training(self, trainer: Trainer) -> None:
         model = trainer.model
         self._best.observe(trainer)
-        if not self._exports(trainer) and not is_best_so_far(trainer.folder, trainer.metrics):
+        step = self._chosen_step(trainer)
+        if trainer.run.sweep and not self.in_sweeps and not is_best_so_far(trainer.folder, trainer.metrics, step):
             return
         if not model.is_exportable:
             from framework.model.hf.export import NO_FAMILY
 
             trainer.results["Model"] = f"not exported: {NO_FAMILY}"
             return
-        step = self._chosen_step(trainer)
         earlier = None if step == trainer.step else step
         if model.has_adapters:
             model.save_adapter(trainer.folder / "adapter", self.dtype, earlier, self.data_text)
@@ -73,10 +73,6 @@ class Export(Callback):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best.load_state_dict(state)
-
-    def _exports(self, trainer: Trainer) -> bool:
-        """Whether it does so in any case. A job of a sweep also exports if it is the best so far."""
-        return self.in_sweeps or not trainer.run.sweep
 
     def _chosen_step(self, trainer: Trainer) -> int:
         best = trainer.checkpoints.best_step() if self.best else None

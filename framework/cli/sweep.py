@@ -21,7 +21,8 @@ from framework.errors import UserError
 from framework.launch.command import as_typed
 from framework.reports.comparison import Comparison
 from framework.reports.outputs import check_output
-from framework.reports.sweep_exports import exporting_jobs
+from framework.reports.run import Run
+from framework.reports.sweep_exports import exporting_jobs, remove_beaten_exports
 from framework.reports.tracking import WandbSettings
 from framework.runs import exit_codes
 from framework.runs.folder import Identity
@@ -119,13 +120,18 @@ def finish_sweep(folder: Path) -> int:
     _dismiss_clouds(comparison)
     console().print()
     publish(comparison, folder / "report.html", _tracking(comparison, folder.name))
-    if len(kept := exporting_jobs(folder)) == 1:
-        exports = ", ".join(
-            short_path(kept[0].folder / name)
-            for name in sorted({Path(each).parts[0] for each in kept[0].summary["exports"]})
-        )
-        console().print(printable(f"Model       {exports}, of the best job: {kept[0].name}"))
+    remove_beaten_exports(folder, comparison.metrics.judged)
+    kept = exporting_jobs(folder)
+    if len(kept) == 1:
+        _name_the_winner(kept[0], comparison.has_seeds)
     return exit_codes.worst(exit_codes.of_status(run.summary["status"]) for run in comparison.runs)
+
+
+def _name_the_winner(job: Run, has_seeds: bool) -> None:
+    """The best single job may be a lucky seed of a setting that is not the best."""
+    folders = sorted({Path(file).parts[0] for file in job.summary["exports"]})
+    paths = ", ".join(short_path(job.folder / name) for name in folders)
+    console().print(printable(f"Model       {paths}, of the best {'single job' if has_seeds else 'job'}: {job.name}"))
 
 
 def _dismiss_clouds(comparison: Comparison) -> None:

@@ -18,7 +18,7 @@ from framework.reports.drawing import color_of, figure, legend_shape, render, sh
 from framework.reports.replay import Replay
 from framework.reports.run import Run
 from framework.reports.thinning import envelope, stretch_starts, thinned
-from framework.runs.metrics import global_divisor, was_capped, was_caught, was_dropped
+from framework.runs.metrics import global_divisor, is_at_cap, was_capped, was_caught, was_dropped
 from framework.runs.tensor_log import TensorLog, TensorStep
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -42,12 +42,13 @@ def thresholds_chart(comparison: Comparison, file_format: str) -> bytes:
                     continue
                 used.add(kind)
                 median = np.ma.median(values, axis=0).filled(np.nan)
-                in_turns = 3 * index, (3, 3 * len(labels) - 2)  # so that equal thresholds all show
+                is_mostly_cap = dashes == "--" and np.mean(median == group.first.cap) > 0.5
+                in_turns = 3 * index, (3, 3 * len(labels) - 2)  # so that equal caps all show
                 axes.plot(
                     *thinned(steps, median),
                     color=color_of(index),
                     linewidth=width,
-                    linestyle=in_turns if dashes == "--" else dashes,
+                    linestyle=in_turns if is_mostly_cap else dashes,
                 )
                 if name == names[0] and len(values) > 1:
                     low, high = np.nanquantile(values.filled(np.nan), [0.25, 0.75], axis=0)
@@ -149,11 +150,12 @@ def _draw_norms(axes: Axes, steps: Sequence[Mapping[str, Any]], cap: float | Non
 
     x, norm, threshold = np.array([row["step"] for row in steps]), column("max_grad_norm"), column("max_norm")
     axes.plot(*thinned(x, norm), color="#333333", linewidth=1, label="norm")
-    moving = np.where(threshold == cap, np.nan, threshold)
+    at_cap = np.array([is_at_cap(row, cap) for row in steps], bool)
+    moving = np.where(at_cap, np.nan, threshold)
     mean = np.where(np.isfinite(moving), column("moving_avg_max_grad_norm"), np.nan)
     after = column("max_grad_norm_after_clip") if np.nansum(column("clipped_tensors")) else np.full(len(x), np.nan)
     lines = {
-        "cap": (np.where(threshold == cap, threshold, np.nan), _GREY, ":"),
+        "cap": (np.where(at_cap, threshold, np.nan), _GREY, ":"),
         "moving threshold": (moving, _BLUE, "--"),
         "its mean": (mean, _BLUE, "-"),
         "after tensors are clipped": (after, "#2e8b57", "-"),

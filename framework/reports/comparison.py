@@ -11,7 +11,7 @@ from framework.errors import UserError
 from framework.reports.finding import finding
 from framework.reports.intervals import CONFIDENCE, Estimate
 from framework.reports.metrics import ShownMetrics
-from framework.reports.run import SEED, Run, SeedGroup, group_by_seed
+from framework.reports.run import SEED, UNSET, Run, SeedGroup, group_by_seed
 from framework.reports.tables import counted, number
 from framework.runs.folder import RunFolder
 from framework.runs.monitor import Mode
@@ -261,7 +261,8 @@ def _verdict(gain: Estimate, metrics: ShownMetrics) -> str | None:
 def _described(run: Run, keys: Sequence[str]) -> str:
     short = [key.replace("/", ".").rpartition(".")[2] for key in keys]
     names = short if len(set(short)) == len(short) else keys
-    return " ".join(f"{name}={run.setting(key)}" for name, key in zip(names, keys, strict=True))
+    values = {name: run.setting(key) for name, key in zip(names, keys, strict=True)}
+    return " ".join(f"{name}={value}" for name, value in values.items() if value != UNSET)
 
 
 def _losses(run: Run) -> list[tuple[Any, ...]]:

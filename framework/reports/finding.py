@@ -17,23 +17,50 @@ _MOST_SEEDS = 1000
 
 
 def finding(comparison: Comparison) -> str | None:
-    """Returns `None` if there are not two settings with a result."""
+    """Returns `None` if there is nothing to compare."""
     metrics = comparison.metrics
     groups = [group for group in comparison.groups if group.finals(metrics.judged)]
     if metrics.obstacle:
         return f"These runs are not ranked: {metrics.obstacle}."
-    if len(groups) < 2 or metrics.mode is None:
+    if len(comparison.groups) < 2 or not groups or metrics.mode is None:
         return None
-    sign = 1 if metrics.mode == "min" else -1
-    best, *others = sorted(
-        groups, key=lambda group: sign * (Estimate(list(group.finals(metrics.judged).values())).mean or 0)
-    )
-    leads = [(other, Estimate([sign * each for each in other.less(best, metrics.judged).values])) for other in others]
-    beaten = [(other, lead) for other, lead in leads if lead.interval and lead.interval[0] > 0]
+    sentences = [_runs_left_out(comparison), _ranking(comparison, groups) if len(groups) > 1 else ""]
+    return " ".join(filter(None, sentences)) or None
+
+
+def _runs_left_out(comparison: Comparison) -> str:
+    """Those that have failed or diverged. The seeds that are left flatter their setting."""
+    judged, lost = comparison.metrics.judged, []
+    for group in comparison.groups:
+        count = sum(run.final(judged) is None and run.summary["status"] != "unfinished" for run in group.runs.values())
+        if count:
+            share = f"{count} of {len(group.runs)} with " if len(group.runs) > 1 else ""
+            lost.append(share + comparison.name_of(group))
+    return f"Runs that ended without a finite {judged} are left out: {_listed(lost)}." if lost else ""
+
+
+def _ranking(comparison: Comparison, groups: list[SeedGroup]) -> str:
+    judged, sign = comparison.metrics.judged, 1 if comparison.metrics.mode == "min" else -1
+
+    def lead(group: SeedGroup, other: SeedGroup) -> Estimate:
+        return Estimate([sign * each for each in other.less(group, judged).values])
+
+    def merit(group: SeedGroup) -> tuple[float, float]:
+        """Settings are compared on the seeds that they share, so a lost seed does not move one up."""
+        own = Estimate(list(group.finals(judged).values()))
+        return sum(lead(group, other).mean or 0 for other in groups), -sign * (own.mean or 0)
+
+    best, *others = sorted(groups, key=merit, reverse=True)
+    leads = [(other, lead(best, other)) for other in others]
+    beaten = [(other, each) for other, each in leads if _is_clear(each)]
     if beaten:
-        tied = [(other, lead) for other, lead in leads if not (lead.interval and lead.interval[0] > 0)]
+        tied = [(other, each) for other, each in leads if not _is_clear(each)]
         return _winner(comparison, best, beaten) + _ties(comparison, tied)
     return _tie(comparison, best, leads)
+
+
+def _is_clear(lead: Estimate) -> bool:
+    return lead.interval is not None and lead.interval[0] > 0
 
 
 def _winner(comparison: Comparison, best: SeedGroup, beaten: list[tuple[SeedGroup, Estimate]]) -> str:
@@ -42,10 +69,10 @@ def _winner(comparison: Comparison, best: SeedGroup, beaten: list[tuple[SeedGrou
     other, lead = next((pair for pair in beaten if pair[0].first.setting(key) == value), beaten[0])
     low, high = lead.interval or (0, 0)
     direction = "lower" if comparison.metrics.mode == "min" else "higher"
+    interval = f"{CONFIDENCE:.0%} interval {_rounded(low)} to {_rounded(high)}, {counted(len(lead.values), 'seed')}"
     return (
-        f"{comparison.name_of(best)} is best: its {comparison.metrics.judged} is {lead.mean:.3g} {direction} than with "
-        f"{comparison.name_of(other)} ({CONFIDENCE:.0%} interval {low:.2g} to {high:.2g}, "
-        f"{counted(len(lead.values), 'seed')})."
+        f"{comparison.name_of(best)} is best: its {comparison.metrics.judged} is {_rounded(lead.mean or 0, 3)} "
+        f"{direction} than with {comparison.name_of(other)} ({interval})."
     )
 
 
@@ -53,22 +80,29 @@ def _ties(comparison: Comparison, tied: list[tuple[SeedGroup, Estimate]]) -> str
     if not tied:
         return ""
     names = [comparison.name_of(other) for other, _ in tied]
-    listed = " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
-    return f" It ties with {listed}.{_seeds_needed(tied[0][1], f' it from {names[0]}')}"
+    return f" It ties with {_listed(names)}.{_seeds_needed(tied[0][1], f' it from {names[0]}')}"
 
 
 def _tie(comparison: Comparison, best: SeedGroup, leads: list[tuple[SeedGroup, Estimate]]) -> str:
-    judged, (worst, lead) = comparison.metrics.judged, leads[-1]
+    """The best has no lead beyond noise. Another setting may still differ from the baseline."""
+    judged, leader = comparison.metrics.judged, comparison.name_of(best)
+    worst, lead = max(leads, key=lambda pair: (min(len(pair[1].values), 2), pair[1].mean or 0))
     if not lead.values:
-        return f"{comparison.name_of(best)} has the best {judged}, on other seeds. Sweep the same seeds for all."
+        return f"{leader} has the best {judged}, on other seeds. Sweep the same seeds for all."
+    why, can_act = _what_limits_the_decay(comparison)
     if not any(any(each.values) for _, each in leads):
-        return f"All end with the same {judged}.{_why_the_decay_is_idle(comparison)}"
-    gap = f"{abs(lead.mean or 0):.2g} in {judged}, of {comparison.name_of(best)} over {comparison.name_of(worst)}"
-    why = _why_the_decay_is_idle(comparison)
+        return f"All end with the same {judged}.{why}"
+    gap = f"{_rounded(lead.mean or 0)} in {judged}, of {leader} over {comparison.name_of(worst)}"
     if lead.interval is None:
-        advice = why or " One seed cannot tell that from noise: sweep seed=0,1,2,3,4 too."
-        return f"The largest lead is {gap}.{advice}"
-    return f"They tie: the largest lead, {gap}, is within noise.{why or _seeds_needed(lead, '')}"
+        advice = " One seed cannot tell that from noise: sweep seed=0,1,2,3,4 too." if can_act else ""
+        return f"The largest lead is {gap}.{why}{advice}"
+    noise = f"the largest lead, {gap}, is within noise.{why}{_seeds_needed(lead, '') if can_act else ''}"
+    rows = zip(comparison.groups, comparison.values, strict=True)
+    clear = [(group, row["verdict"]) for group, row in rows if row["verdict"] in ("better", "worse")]
+    if not clear:
+        return f"They tie: {noise}"
+    group, verdict = min(clear, key=lambda pair: pair[1] != "better")
+    return f"{comparison.name_of(group)} is {verdict} than the baseline. None is clearly the best: {noise}"
 
 
 def _seeds_needed(lead: Estimate, what: str) -> str:
@@ -81,20 +115,29 @@ def _seeds_needed(lead: Estimate, what: str) -> str:
     return f" About {seeds} seeds would tell{what}."
 
 
-def _why_the_decay_is_idle(comparison: Comparison) -> str:
-    """The decay moves thresholds, so it acts only in the steps in which one of those clips."""
+def _what_limits_the_decay(comparison: Comparison) -> tuple[str, bool]:
+    """Returns a sentence, if any, and whether it can act all the same. It acts only where a moving threshold clips."""
     runs = [run for run in comparison.runs if run.settings.get(_DECAY) and run.summary["steps"]]
-    if _DECAY not in comparison.keys or not runs:
-        return ""
+    if _DECAY not in comparison.keys or "optimizer/clip" in comparison.keys or not runs:
+        return "", True
     steps, at_cap, caught, tensors = (
         sum(run.summary[key] for run in runs) / len(runs)
         for key in ("steps", "steps_at_cap", "caught_steps", "clipped_tensors")
     )
-    if caught > 0.02 * steps:
-        return ""
-    cause = f"the moving threshold caught {caught:.2g} of {steps:,.0f} steps"
+    if caught > 0.02 * steps or (tensors and at_cap <= steps / 2):
+        return "", True
+    cause = f"the moving threshold caught {_rounded(caught)} of {steps:,.0f} steps"
     if at_cap > steps / 2:
         cause = f"the cap was the threshold in {at_cap:,.0f} of {steps:,.0f} steps"
     if tensors:
-        return f" The decay could act only on single tensors, since {cause}."
-    return f" The decay could not act: {cause}." if not caught else f" The decay could hardly act: {cause}."
+        return f" The decay acted on single tensors, while {cause}.", True
+    return f" The decay could {'hardly' if caught else 'not'} act: {cause}.", False
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _rounded(value: float, digits: int = 2) -> str:
+    """To so many significant digits, and 570 in place of 5.7e+02."""
+    return f"{float(f'{value:.{digits}g}'):g}"

@@ -43,6 +43,7 @@ def _draw(axes: Axes, group: SeedGroup, metric: str, index: int, count: int, lab
         axes.errorbar(beside, means, spreads if spreads.any() else None, fmt="o", capsize=3, **style)
         if len(steps):
             axes.set_xticks(steps)
+            axes.update_datalim([(0, 0)], updatey=False)  # Points side by side must not look like other steps.
         return
     is_sparse = metric.startswith(("val/", "test/")) and len(steps) < 100
     dashes = ("-", "--", "-.", ":")[index % 4]  # Runs often coincide. Dashes let one show through the other.

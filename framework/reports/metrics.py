@@ -12,6 +12,7 @@ from framework.settings import flatten
 
 LOSS, CROSS_ENTROPY = "val/loss", "val/cross_entropy"
 _USUAL = "val/score", "val/reward_accuracy"
+_OF_TOKENS = "/cross_entropy", "/token_accuracy"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class ShownMetrics:
             raise UserError(f"None of these runs has logged {unknown[0]}. They have: {', '.join(sorted(logged))}.")
         monitors = {Monitor.of_config(run.config) for run in runs}
         monitor = next((each for each in monitors if len(monitors) == 1 and each.metric in logged), Monitor())
-        if _is_the_objectives(monitor.metric) and _objectives_differ(runs) and CROSS_ENTROPY in logged:
+        if _objectives_differ(runs, monitor.metric) and CROSS_ENTROPY in logged:
             monitor = Monitor(CROSS_ENTROPY)
         judged = chosen[0] if chosen else monitor.metric
         asked = [name for run in runs for name in flatten(run.config).get("callbacks.report.metrics", ())]
@@ -51,23 +52,28 @@ class ShownMetrics:
         return "better" if is_lower == (self.mode == "min") else "worse"
 
 
-def _is_the_objectives(metric: str) -> bool:
+def is_the_objectives(metric: str) -> bool:
     """Whether a metric's scale depends on the objective. The loss does, and so do DPO's rewards."""
     return metric.endswith(("/loss", "_margin", "_reward"))
 
 
-def _objectives_differ(runs: Sequence[Run]) -> bool:
-    """SFT validates by the plain cross-entropy, whatever its options."""
-    objectives = (run.config["objective"] for run in runs if run.summary["final"])
-    return len({"" if each["_target_"] == "framework.objectives.Sft" else str(each) for each in objectives}) > 1
+def _objectives_differ(runs: Sequence[Run], metric: str) -> bool:
+    """Whether they do so as a metric sees them. SFT evaluates by the plain cross-entropy, whatever its options."""
+    objectives = [run.config["objective"] for run in runs if run.summary["final"]]
+    if all(each["_target_"] == "framework.objectives.Sft" for each in objectives) and not metric.startswith("train/"):
+        return False
+    return is_the_objectives(metric) and any(each != objectives[0] for each in objectives)
 
 
 def _obstacle(runs: Sequence[Run], judged: str) -> str | None:
-    if _is_the_objectives(judged) and _objectives_differ(runs):
+    if _objectives_differ(runs, judged):
         return f"{judged} is of another objective in each. --metric can name one that they share"
-    samples = defaultdict(set)
-    for run in (run for run in runs if run.validation):  # Pairs have a fingerprint of their own.
-        samples[run.choices["objective"]].add(run.validation)
-    if judged in (LOSS, CROSS_ENTROPY, "val/token_accuracy") and any(len(each) > 1 for each in samples.values()):
-        return f"{judged} is of other tokens in each, since their validation data, templates or tokenizers differ"
-    return None
+    split, samples = judged.partition("/")[0], defaultdict(set)
+    for run in (run for run in runs if split in run.inputs):  # Pairs have a fingerprint of their own.
+        samples[run.choices["objective"]].add(run.inputs[split])
+    if all(len(each) == 1 for each in samples.values()):
+        return None
+    if is_the_objectives(judged) or judged.endswith(_OF_TOKENS):
+        return f"{judged} is of other tokens in each, since their data, templates or tokenizers differ"
+    sources = {str(run.settings.get(f"data.{split}_path") or run.settings.get("data.path")) for run in runs}
+    return f"{judged} is of other data in each" if len(sources) > 1 else None

@@ -16,7 +16,7 @@ from framework.runs.metrics import cap_of, figures
 from framework.settings import flatten
 
 SEED = "seed"
-_UNSET = "-"
+UNSET = "-"
 _SEE_SUMMARY = "its summary.json says why. An error message can quote a record, so it is left out here."
 
 
@@ -29,16 +29,16 @@ class Run:
     config: dict[str, Any]
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]
-    validation: str | None
-    """The fingerprint of its validation samples."""
+    inputs: dict[str, str]
+    """The fingerprints of its model and of each split's samples."""
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
         identity, metrics, config = folder.identity(), folder.metrics(), folder.config()
         summary = (folder.summary() or {"status": "unfinished", "reason": None}) | figures(metrics, cap_of(config))
-        validation = starts[-1]["inputs"].get("val") if (starts := folder.starts()) else None
-        return cls(path, identity, config, metrics, summary, validation)
+        starts = folder.starts()
+        return cls(path, identity, config, metrics, summary, starts[-1]["inputs"] if starts else {})
 
     @property
     def cap(self) -> float | None:
@@ -71,7 +71,7 @@ class Run:
 
     def setting(self, key: str) -> str:
         """Returns a config group's option, or a key's value as it would be typed."""
-        value = self.choices.get(key, self.settings.get(key, _UNSET))
+        value = self.choices.get(key, self.settings.get(key, UNSET))
         return "null" if value is None else str(value).replace(", ", ",") if isinstance(value, list) else str(value)
 
     def owner(self, key: str) -> str | None:

@@ -1,14 +1,14 @@
-"""A sweep keeps the export of its best job so far, and of any that it cannot rank."""
+"""A sweep keeps the export of its best job so far, and of any that it cannot rank against that."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from framework.errors import UserError
-from framework.reports.metrics import ShownMetrics
+from framework.reports.metrics import CROSS_ENTROPY, ShownMetrics, is_the_objectives
 from framework.reports.run import Run
 from framework.runs.folder import RunFolder
 from framework.runs.metrics import figures
@@ -16,22 +16,23 @@ from framework.runs.monitor import Monitor
 from framework.settings import flatten
 
 
-def is_best_so_far(folder: Path, last_metrics: Mapping[str, float]) -> bool:
-    """Whether a job that is about to end with these metrics can be judged, and no other's export beats it."""
+def is_best_so_far(folder: Path, last_metrics: Mapping[str, float], step: int) -> bool:
+    """Whether a job that is about to export this step can be judged, and no other's export beats it."""
     own = Run.read(folder)
     rows = [*own.metrics, dict(last_metrics)]
-    own = replace(own, metrics=rows, summary=own.summary | figures(rows) | {"status": "finished"})
+    own = replace(own, metrics=rows, summary=own.summary | figures(rows) | {"exported_step": step})
     sweep = next((each for each in folder.parents if each.name == own.identity.sweep), folder.parent)
     rivals = [run for run in exporting_jobs(sweep) if run.folder != folder]
-    return own.final(ShownMetrics.of([own]).judged) is not None and not _is_beaten(own, rivals)
+    is_judged = _exported_value(own, ShownMetrics.of([own]).judged) is not None
+    return is_judged and not any(_beats(rival, own, None) for rival in rivals)
 
 
-def remove_beaten_exports(sweep: Path) -> None:
-    """It leaves alone those that `in_sweeps` has asked for."""
+def remove_beaten_exports(sweep: Path, judged: str | None = None) -> None:
+    """`judged` is the metric of the whole sweep, once it has ended. Exports that `in_sweeps` has asked for stay."""
     with FileLock(sweep / ".exports.lock"):
         runs = exporting_jobs(sweep)
-        for run in runs:
-            if flatten(run.config).get("callbacks.export.in_sweeps") is False and _is_beaten(run, runs):
+        for run in (run for run in runs if flatten(run.config).get("callbacks.export.in_sweeps") is False):
+            if any(_beats(other, run, judged) for other in runs if other is not run):
                 RunFolder(run.folder).remove_exports()
 
 
@@ -44,13 +45,27 @@ def exporting_jobs(sweep: Path) -> list[Run]:
     return [run for run in runs if run.identity.sweep == sweep.name]
 
 
-def _is_beaten(run: Run, others: Sequence[Run]) -> bool:
+def _beats(rival: Run, run: Run, judged: str | None) -> bool:
+    """A later job with another objective would make the cross-entropy the judge, so until the end it must agree."""
+    if judged:
+        return _beats_in(judged, rival, run)
+    metric = ShownMetrics.of([rival, run]).judged
+    if is_the_objectives(metric) and _exported_value(run, CROSS_ENTROPY) is not None:
+        return _beats_in(metric, rival, run) and _beats_in(CROSS_ENTROPY, rival, run)
+    return _beats_in(metric, rival, run)
+
+
+def _beats_in(metric: str, rival: Run, run: Run) -> bool:
     """Of two that are equal, the first to have ended stays."""
-    for other in (other for other in others if other is not run):
-        metrics = ShownMetrics.of([run, other])
-        own, theirs = run.final(metrics.judged), other.final(metrics.judged)
-        if own is not None and theirs is not None and metrics.mode and not metrics.obstacle:
-            is_tie_lost = own == theirs and not run.summary.get("exports")
-            if is_tie_lost or Monitor(metrics.judged, metrics.mode).beats(theirs, own):
-                return True
-    return False
+    own, theirs = _exported_value(run, metric), _exported_value(rival, metric)
+    if own is None or theirs is None:
+        return False
+    metrics = ShownMetrics.of([rival, run], [metric])
+    if metrics.obstacle or not metrics.mode:
+        return False
+    return Monitor(metric, metrics.mode).beats(theirs, own) or (own == theirs and not run.summary.get("exports"))
+
+
+def _exported_value(run: Run, metric: str) -> float | None:
+    rows = (row for row in run.metrics if row["step"] == run.summary.get("exported_step"))
+    return Monitor(metric).value({name: value for row in rows for name, value in row.items()})

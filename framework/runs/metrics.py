@@ -26,7 +26,7 @@ def figures(metrics: Sequence[Mapping[str, Any]], cap: float | None = None) -> d
         "clipped_steps": clipped,
         "capped_steps": sum(was_capped(row, cap) for row in steps),
         "caught_steps": sum(was_caught(row, cap) for row in steps),
-        "steps_at_cap": sum(cap is not None and row.get("clip/max_norm") == cap for row in steps),
+        "steps_at_cap": sum(is_at_cap(row, cap) for row in steps),
         "clipped_tensors": sum(row.get("clip/clipped_tensors", 0) for row in steps),
         "dropped_steps": dropped,
         "clipped_share": clipped / len(steps) if steps else None,
@@ -75,8 +75,13 @@ def global_divisor(row: Mapping[str, Any]) -> float:
     return max(1.0, norm / threshold) if norm and threshold else 1.0
 
 
+def is_at_cap(row: Mapping[str, Any], cap: float | None) -> bool:
+    """Whether the cap was a step's threshold. The moving mean of `reference`, which has no cap, may stick at 1 too."""
+    return cap is not None and row.get("clip/max_norm") == cap and row.get("clip/moving_avg_max_grad_norm") != cap
+
+
 def was_capped(row: Mapping[str, Any], cap: float | None) -> bool:
-    return global_divisor(row) != 1 and cap is not None and row.get("clip/max_norm") == cap
+    return global_divisor(row) != 1 and is_at_cap(row, cap)
 
 
 def was_caught(row: Mapping[str, Any], cap: float | None) -> bool:

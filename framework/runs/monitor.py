@@ -7,7 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 Mode = Literal["min", "max", "auto"]
 
-_USUAL_MODES: dict[Literal["min", "max"], str] = {"min": r"loss$", "max": r"(accuracy|score|margin|per_second|mfu)$"}
+_USUAL_MODES: dict[Literal["min", "max"], str] = {
+    "min": r"(loss|cross_entropy)$",
+    "max": r"(accuracy|score|margin|per_second|mfu)$",
+}
 
 
 class Monitor(NamedTuple):

@@ -3,6 +3,7 @@ import json
 import math
 import random
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,6 +13,7 @@ from framework import UserError
 from framework.launch.config import choices, compose, resolve
 from framework.reports.comparison import Comparison
 from framework.reports.intervals import t_quantile
+from framework.reports.metrics import ShownMetrics
 from framework.reports.page import render_page
 from framework.reports.publish import publish
 from framework.reports.thinning import thinned
@@ -186,8 +188,9 @@ def test_the_finding_names_the_best_value_its_lead_and_its_ties(add_run, tmp_pat
         ),
         (
             {"clip__max_norm": 1.0, "clip__clipped_tensors": 3},
-            "only on single tensors, since the cap was the threshold in 1 of 1 steps.",
+            "on single tensors, while the cap was the threshold in 1 of 1 steps. About 40 seeds would tell.",
         ),
+        ({"clip__clipped_tensors": 3}, "is within noise. About 40 seeds would tell."),
         ({}, "The decay could not act: the moving threshold caught 0 of 1 steps."),
         ({"clip__max_norm": 0.5, "clip_coef": 4}, "About 40 seeds would tell."),
     ],
@@ -198,10 +201,55 @@ def test_a_tie_comes_with_its_cause_or_with_the_seeds_that_would_tell(add_run, t
     assert finding.startswith("They tie: the largest lead, 0.1 in val/loss") and finding.endswith(ending)
 
 
+def test_a_noisy_leader_does_not_hide_a_clear_difference(add_run, tmp_path):
+    decays(add_run, {0: [1.2, 2.21, 3.19], 0.9: [1, 2, 3], 0.99: [0.1, 3, 2]})
+    finding = Comparison.of([tmp_path]).finding
+    assert finding.startswith("ema_decay=0.9 is better than the baseline. None is clearly the best")
+
+
+@pytest.mark.parametrize(
+    ("by_seed", "opening"),
+    [
+        ([1.2, 2.21, 3.19, math.nan], "1 of 4 with ema_decay=0.9. ema_decay=0 is best: its val/loss is 0.2 lower"),
+        ([math.nan] * 4, "4 of 4 with ema_decay=0.9."),
+    ],
+)
+def test_lost_seeds_open_the_finding_and_do_not_move_their_setting_up(add_run, tmp_path, by_seed, opening):
+    decays(add_run, {0: [1, 2, 3, 9], 0.9: by_seed})
+    assert Comparison.of([tmp_path]).finding.startswith(
+        f"Runs that ended without a finite val/loss are left out: {opening}"
+    )
+
+
+def test_a_moving_mean_that_sticks_at_the_caps_value_is_not_the_cap():
+    row = {"step": 1, "clip/zero_grad_flag": 0, "perf/tokens_per_second": 1, "clip/clip_coef": 3, "clip/max_norm": 1}
+    counts = figures([row | {"clip/moving_avg_max_grad_norm": 1}], cap=1)
+    assert [counts[key] for key in ("capped_steps", "caught_steps", "steps_at_cap")] == [0, 1, 0]
+
+
+def test_training_losses_of_other_options_are_not_ranked(add_run, tmp_path):
+    for smoothing in 0, 0.3:
+        add_run(f"objective.label_smoothing={smoothing}", loss=2 + smoothing, val=2 - smoothing)
+    assert Comparison.of([tmp_path], metrics=["train/loss"]).finding.startswith("These runs are not ranked")
+    assert "of label_smoothing=0.3 over label_smoothing=0" in Comparison.of([tmp_path]).finding
+
+
+@pytest.mark.parametrize(
+    ("metric", "key", "is_ranked"),
+    [("val/math/loss", "template", False), ("val/score", "template", True), ("val/score", "val_path", False)],
+)
+def test_a_score_is_ranked_across_templates_and_nothing_across_data(add_run, tmp_path, metric, key, is_ranked):
+    for value in "plain", "chatml":
+        add_run(f"data.{key}={value}", **{metric.replace("/", "__"): len(value)})
+    runs = [replace(run, inputs={"val": run.setting(f"data.{key}")}) for run in Comparison.of([tmp_path]).runs]
+    assert (ShownMetrics.of(runs, [metric]).obstacle is None) == is_ranked
+
+
 def test_runs_with_other_objectives_are_judged_by_the_plain_cross_entropy(add_run, tmp_path):
     for beta, own, plain in (0.1, 0.9, 1.0), (0.5, 0.2, 3.0):
         last = add_run("objective=dpo", f"objective.beta={beta}", val=own, val__cross_entropy=plain)
     assert "lead is 2 in val/cross_entropy, of beta=0.1 over beta=0.5" in Comparison.of([tmp_path]).finding
+    assert Comparison.of([tmp_path], metrics=["val/cross_entropy"]).finding == Comparison.of([tmp_path]).finding
     by_loss = Comparison.of([tmp_path, last.path], metrics=["val/loss"])
     assert by_loss.finding.startswith("These runs are not ranked") and "vs baseline" not in by_loss.header
 
