@@ -102,14 +102,18 @@ def checkpoints_in(root: Path) -> list[CheckpointFolder]:
 
 def _is_pruned(folder: Path) -> bool:
     """Whether all that is left of a checkpoint is what a user had put into its folder."""
-    names = {each.name for each in folder.iterdir()}
+    try:
+        names = {each.name for each in folder.iterdir()}
+    except FileNotFoundError:  # Another rank has just removed it.
+        return True
     return bool(names) and names.isdisjoint(_SITES)
 
 
 def remove_checkpoint(folder: Path) -> None:
     """Deletes a checkpoint's files. Those that others have put there stay, and so does the folder that holds them."""
     for site in _SITES:
-        _remove_site(folder / site)
+        with contextlib.suppress(FileNotFoundError):  # Another rank that shares the folder is further on.
+            _remove_site(folder / site)
     with contextlib.suppress(OSError):
         folder.rmdir()
 

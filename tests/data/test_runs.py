@@ -27,7 +27,8 @@ def test_each_named_set_has_its_loss_and_val_loss_is_that_of_all(train, models, 
     for name, file in files.items():
         samples[f"val/{name}/loss"] = oracle.read_samples(file, models["shallow"])
     samples["val/loss"] = [sample for each in samples.values() for sample in each]
-    assert before.keys() - samples.keys() == {key.replace("loss", "token_accuracy") for key in samples}
+    others = {key.replace("loss", name) for key in samples for name in ("token_accuracy", "cross_entropy")}
+    assert before.keys() - samples.keys() == others
     before = {key: before[key] for key in samples}
     assert before == pytest.approx({key: oracle.mean_loss(model, each).item() for key, each in samples.items()}, 1e-5)
     out = capfd.readouterr().out

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
-from framework.model.hf.export import describe, export
+from framework.model.hf.description import describe
+from framework.model.hf.export import export
 from framework.model.hf.tokenizer import load_tokenizer
 from framework.model.nn.head import Head
 from framework.model.nn.microbatch import LossWeights, Microbatch
@@ -174,7 +175,7 @@ def test_import_then_export_in_shards_gives_the_same_tensors(build, models, tmp_
     export(
         tmp_path / "hf",
         model.source,
-        describe(model.source, load_tokenizer(model.source)),
+        describe(model.source, load_tokenizer(model.source), True, []),
         weights,
         "float32",
         shard_bytes=100_000,

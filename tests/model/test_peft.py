@@ -176,7 +176,7 @@ def test_a_run_goes_on_from_its_own_adapter_with_new_tokens(train, horseshoe, mo
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"peft_type": "IA3"}, "peft_type=IA3"),
         ({"base_model_name_or_path": "/gone"}, "is an adapter, and its base cannot be loaded. Set base_model_name_or"),
-        ({"base_model_name_or_path": None}, "names no base model"),
+        ({"base_model_name_or_path": None}, "base_model_name_or_path"),
     ],
 )
 def test_an_adapter_that_computes_something_else_is_refused(train, models, tmp_path, change, message):

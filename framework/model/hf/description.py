@@ -36,7 +36,8 @@ def describe(source: ModelSource, tokenizer: Tokenizer, has_own_template: bool, 
     """`learned_stops` are the tokens with which turns end in training, that of a plain answer first."""
     make_special(tokenizer, set(source.adaptation.added_ids).intersection(learned_stops))
     files = _base_files(source) if source.repository else _new_files(source, tokenizer)
-    files[CONFIG] = with_content(files.get(CONFIG), _read(files, CONFIG) | source.config)
+    if source.repository:
+        files[CONFIG] = with_content(files.get(CONFIG), source.config)  # An override may have removed a key.
     _add_tokens(files, tokenizer, source.adaptation.added_ids)
     if not has_own_template or not (_TEMPLATE in files or _read(files, _TOKENIZER_CONFIG).get("chat_template")):
         _set_template(files, tokenizer.chat_template)
@@ -95,7 +96,7 @@ def _new_files(source: ModelSource, tokenizer: Tokenizer) -> Files:
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     _update(files, _TOKENIZER_CONFIG, {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens_map})
     _update(files, GENERATION_CONFIG, ids)
-    _update(files, CONFIG, ids)
+    _update(files, CONFIG, ids | dict(source.config))
     return files
 
 
