@@ -21,6 +21,11 @@ LISTS = "callbacks", "worker_callbacks"
 Key = tuple[str, ...]
 """A setting's name, split at the dots that separate its sections."""
 
+# For a default in `CONF` that suits only the optimizers that make up for a gradient's scale, as Adam does.
+OmegaConf.register_new_resolver(
+    "if_adam", lambda target, then, otherwise: then if "Adam" in str(target) else otherwise, replace=True
+)
+
 
 @dataclass
 class Given:

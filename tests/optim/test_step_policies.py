@@ -20,6 +20,12 @@ def step(loss=1.0, **norms):
     return StepSummary(math.hypot(*norms.values()), loss, norms)
 
 
+@pytest.mark.parametrize(("optimizer", "threshold"), [("AdamW", 1.04), ("SGD", 2)])
+def test_only_adam_has_its_tensors_clipped_hard_by_default(optimizer, threshold):
+    config = resolve(compose([f"optimizer._target_=torch.optim.{optimizer}"]))
+    assert config["optimizer"]["clip"]["relative_threshold"] == threshold
+
+
 def test_adagc_by_hand():
     adagc = policy("adagc", warmup_steps=2, ema_decay=0.5)
     assert adagc.decide_step(step(a=3, b=4)).clip_coef == 5  # The means are 0.6 and 0.8,
