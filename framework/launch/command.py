@@ -21,10 +21,13 @@ LISTS = "callbacks", "worker_callbacks"
 Key = tuple[str, ...]
 """A setting's name, split at the dots that separate its sections."""
 
-# For a default in `CONF` that suits only the optimizers that make up for a gradient's scale, as Adam does.
-OmegaConf.register_new_resolver(
-    "if_adam", lambda target, then, otherwise: then if "Adam" in str(target) else otherwise, replace=True
-)
+
+def _if_scale_invariant(optimizer: object, then: float, otherwise: float) -> float:
+    """For a default in `CONF` that suits only the optimizers that make up for a gradient's scale."""
+    return then if "Adam" in str(optimizer) or "Muon" in str(optimizer) else otherwise
+
+
+OmegaConf.register_new_resolver("if_scale_invariant", _if_scale_invariant, replace=True)
 
 
 @dataclass

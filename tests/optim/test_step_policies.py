@@ -20,8 +20,8 @@ def step(loss=1.0, **norms):
     return StepSummary(math.hypot(*norms.values()), loss, norms)
 
 
-@pytest.mark.parametrize(("optimizer", "threshold"), [("AdamW", 1.04), ("SGD", 2)])
-def test_only_adam_has_its_tensors_clipped_hard_by_default(optimizer, threshold):
+@pytest.mark.parametrize(("optimizer", "threshold"), [("AdamW", 1.04), ("Muon", 1.04), ("SGD", 2)])
+def test_tensors_are_clipped_hard_only_under_an_optimizer_that_makes_up_for_it(optimizer, threshold):
     config = resolve(compose([f"optimizer._target_=torch.optim.{optimizer}"]))
     assert config["optimizer"]["clip"]["relative_threshold"] == threshold
 

@@ -4,8 +4,8 @@ defaults:
   - _self_
 
 _target_: framework.optim.clipping.Tensorwise
-# A tensor is clipped at this times its own moving mean. Adam makes up for a tensor that is clipped at most steps.
-relative_threshold: ${if_adam:${optimizer._target_},1.04,2.0}
+# A tensor is clipped at this times its own moving mean. Adam and Muon make up for a tensor that is clipped at most steps.
+relative_threshold: ${if_scale_invariant:${optimizer._target_},1.04,2.0}
 warmup_steps: 8  # These clip no single tensor ...
 warmup_factor: 3.0  # ... and globally at no more than this times the median so far.
 clip_sigmas: 3.0
