@@ -11,7 +11,7 @@ from rich.table import Table
 
 from framework.data.splits import split_name
 from framework.protocol.job import ELSEWHERE
-from framework.reports.tables import number, placement_table, table
+from framework.reports.tables import counted, number, placement_table, table
 from framework.runs.metrics import cap_of, was_capped, was_caught, was_dropped
 from framework.settings import Count
 from framework.system.terminal import console, printable, short_path
@@ -99,13 +99,16 @@ class Console(Callback):
             say("")
             for each in _results(summary, list(trainer.dataset.splits)):
                 say(each, "")
-            say(
+            line = (
                 f"{summary['status'].capitalize()} after {summary['steps']:,} steps in "
                 f"{timedelta(seconds=round(time.monotonic() - self._started))}: {summary['capped_steps']:,} capped, "
                 f"{summary['caught_steps']:,} caught by a moving threshold, {summary['dropped_steps']:,} dropped"
-                + f", {summary['overflowed_steps']:,} skipped for an overflow" * bool(summary["overflowed_steps"])
-                + (f". Single tensors were clipped {count:,} times." if (count := summary["clipped_tensors"]) else ".")
             )
+            if summary["overflowed_steps"]:
+                line += f", {summary['overflowed_steps']:,} skipped for an overflow"
+            if summary["clipped_tensors"]:
+                line += f". Single tensors were clipped {summary['clipped_tensors']:,} times"
+            say(f"{line}.")
         for name, where in {"Run folder": short_path(trainer.folder), **trainer.results}.items():
             say(printable(f"{name:<11} {where}"))
 
@@ -136,4 +139,4 @@ def _without_twins(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 def _devices(ranks: Sequence[Mapping[str, Any]]) -> str:
     devices, threads = dict.fromkeys(rank["device"] for rank in ranks), max(rank["threads"] for rank in ranks)
-    return ELSEWHERE if ELSEWHERE in devices else f"{' '.join(devices)}, {threads} thread{'s' * (threads > 1)}"
+    return ELSEWHERE if ELSEWHERE in devices else f"{' '.join(devices)}, {counted(threads, 'thread')}"

@@ -117,7 +117,9 @@ class Score(Callback):
 
         result = _in_words([each["score"] for each in scores])
         self._initial = result if trainer.step == 0 else self._initial
-        trainer.results["Score"] = result + f"; before training, {self._initial}" * bool(trainer.step and self._initial)
+        if trainer.step and self._initial:
+            result += f"; before training, {self._initial}"
+        trainer.results["Score"] = result
 
     def _judge(self, answered: Answered) -> dict[str, float]:
         """The `score` of an answer and, for each named group of the pattern, a `NAME_score`."""

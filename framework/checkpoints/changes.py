@@ -73,9 +73,13 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
     sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
     notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
-    notes += ["the training samples are others, so some may be repeated or skipped in this epoch"] * other_samples
-    notes += ["the validation samples are others, so keep_best starts afresh"] * (not same_validation(saved, now))
-    return notes + ["the clipping statistics are reset"] * (not same_policy(saved["config"], now["config"]))
+    if other_samples:
+        notes.append("the training samples are others, so some may be repeated or skipped in this epoch")
+    if not same_validation(saved, now):
+        notes.append("the validation samples are others, so keep_best starts afresh")
+    if not same_policy(saved["config"], now["config"]):
+        notes.append("the clipping statistics are reset")
+    return notes
 
 
 def _configs(saved: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -14,6 +14,7 @@ import platformdirs
 
 from framework.runs.data_text import config_without_text, withheld
 from framework.runs.paths import anchored
+from framework.runs.references import map_texts
 from framework.runs.schemas import TEMPLATE_DATE
 from framework.system import disk
 
@@ -48,15 +49,7 @@ def with_texts(record: Mapping[str, Any], run_config: Mapping[str, Any]) -> dict
         with contextlib.suppress(OSError, ValueError):
             known.append(json.loads(file.read_bytes()))
     by_hash = {withheld(text): text for text in known}
-
-    def restored(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: restored(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(restored, value))
-        return by_hash.get(value, value)
-
-    return restored(record)
+    return map_texts(dict(record), lambda text: by_hash.get(text, text))
 
 
 def _texts(value: Any) -> list[str]:

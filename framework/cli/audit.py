@@ -94,7 +94,7 @@ def main(arguments: Sequence[str]) -> int:
     scorers = dict(zip(COLUMNS, [truth.text_accuracy] * 2 + [truth.answer_accuracy] * 2, strict=True))
     shares = {cut: {name: score(found[name]) for name, score in scorers.items()} for cut, found in guesses.items()}
     control = {name: score(None) for name, score in scorers.items()}
-    rows = {f"{cut[0]} + {cut[1]}{' (this run)' * (cut == own)}": shares[cut] for cut in cuts}
+    rows = {f"{cut[0]} + {cut[1]}{' (this run)' if cut == own else ''}": shares[cut] for cut in cuts}
     rows["control: most frequent"] = control
     say("\nShare of tokens recovered")
     cells = [[label, *(f"{share:.1%}" for share in row.values())] for label, row in rows.items()]

@@ -103,7 +103,9 @@ def _counts(played: Replay) -> list[str]:
     hit = [str(row["step"]) for row in rows if was_caught(row, played.cap) or was_dropped(row)]
     counts = [sum(was(row, played.cap) for row in rows) for was in (was_capped, was_caught)]
     counts.append(sum(map(was_dropped, rows)))
-    listed = ", ".join(hit[:_MOST_LISTED]) + ", ..." * (len(hit) > _MOST_LISTED)
+    listed = ", ".join(hit[:_MOST_LISTED])
+    if len(hit) > _MOST_LISTED:
+        listed += ", ..."
     tensors = [name in step.clip_coefs for step in played.tensor_steps.values() for name in step.norms]
     return [
         *(f"{count} ({count / max(1, len(rows)):.0%})" for count in counts),

@@ -92,9 +92,11 @@ class Dataset:
         train = self.record_counts["train"]
         unused = f"; columns not used: {', '.join(train.unused_columns)}" if train.unused_columns else ""
         replaced = f"; pseudonyms replace {sum(train.replaced.values()):,} identifiers in the training files"
-        noun = ("pair" if self.has_pairs else "sample") + "s" * (sum(map(len, self.splits.values())) != 1)
+        noun = "pair" if self.has_pairs else "sample"
+        if sum(map(len, self.splits.values())) != 1:
+            noun += "s"
         return [
-            f"{counts} {noun}{replaced * bool(self.pseudonymizer)}",
+            f"{counts} {noun}{replaced if self.pseudonymizer else ''}",
             f"{'; '.join(train.layouts)}{unused}; chat template: {self.template}",
         ]
 
@@ -103,7 +105,8 @@ class Dataset:
         lines = []
         for split, files in self.files.items():
             hidden = len(files) - len(files[:most])
-            lines.append(f"{split_name(split)}: {', '.join(files[:most])}" + f" and {hidden:,} more" * bool(hidden))
+            more = f" and {hidden:,} more" if hidden else ""
+            lines.append(f"{split_name(split)}: {', '.join(files[:most])}{more}")
         return lines
 
     def warnings(self, with_locations: bool = False) -> list[str]:
@@ -148,7 +151,8 @@ def load_dataset(
     key_inputs.append(text_format.stop_tokens)
     key_inputs.append(pseudonymizer.fingerprints if pseudonymizer else None)
     advice = f"data.template={'chatml' if knows_chatml(tokenizer) else 'plain'}, a template that can"
-    advice += " (and remove data.template_args)" * bool(settings.template_args)
+    if settings.template_args:
+        advice += " (and remove data.template_args)"
     cache = Path(settings.cache_dir or platformdirs.user_cache_path("horseshoe") / "samples").expanduser()
 
     def fill(split: str, folder: Path) -> None:

@@ -33,7 +33,8 @@ def _records(path: Path, settings: DataSettings) -> Iterator[Record]:
         if format_of(path) == "text" and record.fields.keys() == {"text"}:
             for line in record.fields["text"].split("\n"):
                 line_number += 1
-                yield from [Record(f"{path}, line {line_number}", {"prompt": line.strip()})] * bool(line.strip())
+                if line.strip():
+                    yield Record(f"{path}, line {line_number}", {"prompt": line.strip()})
         elif not record.dropped:
             yield record
 

@@ -28,13 +28,13 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 def with_references(config: DictConfig, values: dict[str, Any]) -> dict[str, Any]:
     """Returns the `values` of a config as they are stored: with a reference wherever the environment gave one."""
     unresolved = OmegaConf.to_container(config)
-    masked = _map_texts(unresolved, lambda text: _literal(text) if _is_reference(text) else text)
+    masked = map_texts(unresolved, lambda text: _literal(text) if _is_reference(text) else text)
     return _put_references(values, resolved(DictConfig(masked)))
 
 
 def as_config(stored: Mapping[str, Any]) -> DictConfig:
     """Makes a config of stored settings. Only the references in it resolve, and any other text stays text."""
-    return DictConfig(_map_texts(dict(stored), lambda text: text if _is_reference(text) else _literal(text)))
+    return DictConfig(map_texts(dict(stored), lambda text: text if _is_reference(text) else _literal(text)))
 
 
 def from_environment(stored: Mapping[str, Any], *sections: str) -> dict[str, Any]:
@@ -77,11 +77,11 @@ def _literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _map_texts(item, change) for key, item in value.items()}
+        return {key: map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_texts(item, change) for item in value]
+        return [map_texts(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 

@@ -45,7 +45,9 @@ class Pseudonymizer:
         self._key = hashlib.sha256(secret).digest()
         self._rules: list[Format | Pattern] = [*(form for form in FORMATS if form.kind in kinds), *patterns]
         self.names = Names(self._key, names) if names else None
-        self.kinds = [rule.kind for rule in self._rules] + [NAME] * bool(names)
+        self.kinds = [rule.kind for rule in self._rules]
+        if names:
+            self.kinds.append(NAME)
         rules = [self.kinds, [pattern.regex.pattern for pattern in patterns], sorted(set(names))]
         self.fingerprints = {
             name: hmac.new(self._key, json.dumps(value).encode(), "sha256").hexdigest()[:32]
