@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from framework.config.composition import compose
     from framework.errors import BadState, RunFailed, UserError
-    from framework.launch.config import compose
     from framework.launch.run import train
     from framework.link.codecs import Codec
     from framework.model.hf.family import ModelFamily
@@ -48,7 +48,7 @@ _HOMES = (
     "optim.lr_schedules",
     "schedules",
     "model.hf.family",
-    "launch.config",
+    "config.composition",
     "trainer.callback",
     "worker.callback",
     "launch.run",

@@ -157,8 +157,8 @@ def horseshoe(monkeypatch):
 
 
 def published(path):
+    from framework.config.settings import ModelSettings
     from framework.model.hf.source import find_model
-    from framework.settings import ModelSettings
 
     try:
         source = find_model(ModelSettings(path, None))

@@ -11,8 +11,8 @@ import transformers
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from framework.cli.certs import main as make_certs
-from framework.launch.checks import check_settings, check_with_torch
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
+from framework.launch.checks.settings import check_settings, check_with_torch
 from framework.model.hf.tokenizer import byte_tokenizer
 from framework.runs.folder import RunFolder
 from tests import oracle

@@ -23,7 +23,7 @@ from experiments.gpu.results import Results
 from experiments.gpu.workloads import SUITES
 from experiments.harness import HORSESHOE
 from framework import UserError
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
 from framework.model.hf.source import find_model
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

@@ -22,8 +22,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.compiler import GPUTarget
 
 from experiments.harness import markdown
-from framework.launch.checks import check_settings
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
+from framework.launch.checks.settings import check_settings
 from framework.layout.memory import logit_rows
 from framework.model.ops import cross_entropy, fp8, fusion, norm, qkv, rotation, swiglu
 from framework.model.ops.kernels import FAST

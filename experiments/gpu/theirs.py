@@ -12,9 +12,9 @@ from experiments.gpu.results import Results, used_gb
 from experiments.gpu.workloads import ALIKE, STEPS, Model, Samples, Suite
 from experiments.harness import Speed
 from experiments.speed.trl_side import train
+from framework.config.composition import compose, read_settings, resolve
 from framework.data.dataset import load_dataset
-from framework.data.sources import find_sources
-from framework.launch.config import compose, read_settings, resolve
+from framework.data.sources.files import find_sources
 from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import load_tokenizer
 
@@ -33,7 +33,7 @@ def _fastest(results: Results, model: Model, samples: Samples) -> dict[str, Any]
     tokenizer = load_tokenizer(source)
     dataset = load_dataset(settings.data, find_sources(settings.data), tokenizer, source)
     rows = [
-        {"input_ids": tokens.tolist(), "mask": mask.astype(int).tolist()} for tokens, mask in dataset.splits["train"]
+        {"input_ids": each.tokens.tolist(), "mask": each.mask.astype(int).tolist()} for each in dataset.splits["train"]
     ]
     steps = [rows[step * samples.batch_size :][: samples.batch_size] for step in range(STEPS)]
 

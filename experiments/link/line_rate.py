@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from experiments.harness import markdown
 from experiments.link import delay
-from framework.launch.config import compose, read_settings, resolve
-from framework.launch.fork_server import start_fork_server
+from framework.config.composition import compose, read_settings, resolve
+from framework.launch.rank.fork_server import start_fork_server
 from framework.link import certificates
 from framework.link.addresses import read_access
 from framework.link.client import LinkClient

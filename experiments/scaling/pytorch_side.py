@@ -16,15 +16,16 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 from experiments.turns import TakeTurns
-from framework.components import build
-from framework.data.batches import IGNORED, Batches, Packed, pack
+from framework.config.components import build
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.settings import Settings
 from framework.data.dataset import load_dataset
-from framework.launch.checks import check_settings
-from framework.launch.config import compose, read_settings, resolve
-from framework.launch.fork_server import start_fork_server
+from framework.data.samples import IGNORED
+from framework.data.store.batches import Batches, Packed, pack
+from framework.launch.checks.settings import check_settings
+from framework.launch.rank.fork_server import start_fork_server
 from framework.model.hf.tokenizer import load_tokenizer
 from framework.optim.lr_schedules import LrSchedule
-from framework.settings import Settings
 
 RANKS = 2
 

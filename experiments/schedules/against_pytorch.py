@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from experiments.schedules.workload import MICROBATCHES, PP, common_overrides
-from framework.data.batches import IGNORED, pack
-from framework.launch.config import compose
-from framework.launch.launcher_group import LauncherGroup
+from framework.config.composition import compose
+from framework.data.samples import IGNORED
+from framework.data.store.batches import pack
+from framework.launch.cluster.launcher_group import LauncherGroup
+from framework.launch.cluster.rendezvous import LocalRendezvous
 from framework.launch.preparation import prepare
-from framework.launch.process import bind_device
-from framework.launch.rendezvous import LocalRendezvous
+from framework.launch.rank.process import bind_device
 from framework.model.nn.head import Head
 from framework.model.nn.microbatch import Microbatch
 from framework.model.ops import statistics as gradient_statistics

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from framework.config.settings import ModelSettings
 from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import load_tokenizer
-from framework.settings import ModelSettings
 
 MODEL, MICROBATCHES, SAMPLE_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 72
 LDT = ["parallelism=ldt", "parallelism.layers=[7,16,7]"]

@@ -17,11 +17,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from experiments.harness import markdown
+from framework.config.composition import compose, read_settings, resolve
 from framework.distributed.data_parallel import DataParallel
 from framework.distributed.groups import DataParallelGroups, ProcessGroups
 from framework.distributed.precision import Precision
-from framework.launch.checks import check_settings
-from framework.launch.config import compose, read_settings, resolve
+from framework.launch.checks.settings import check_settings
 from framework.model.hf.tokenizer import byte_tokenizer
 from framework.model.nn.chunk import ChunkOptions
 from framework.model.nn.microbatch import Microbatch

@@ -10,7 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.data.batches import IGNORED, Packed
+from framework.data.samples import IGNORED
+from framework.data.store.batches import Packed
 from framework.link.codecs import Codec
 from framework.link.noise import Noise
 from framework.model.hf.weights import Initializer

@@ -96,7 +96,8 @@ class Planter:
 
     def plant(self, samples: Iterable[Sample], secrets: Sequence[Secret]) -> list[Planted]:
         planted = []
-        for (tokens, mask), secret in zip(samples, itertools.cycle(secrets)):
+        for original, secret in zip(samples, itertools.cycle(secrets)):
+            tokens, mask = original.tokens, original.mask
             sentence = self.treat(f" {_LEAD_INS[secret.kind]} {secret.text}.")
             added = np.array(self.tokenizer(sentence, add_special_tokens=False)["input_ids"], tokens.dtype)
             start = max(1, int(mask.argmax()) - self.closing)
@@ -107,5 +108,5 @@ class Planter:
 
 def closing_tokens(samples: Iterable[Sample]) -> int:
     """Counts the tokens with which all these samples' first prompts end."""
-    backwards = [tokens[: mask.argmax()][::-1].tolist() for tokens, mask in samples]
+    backwards = [each.tokens[: each.mask.argmax()][::-1].tolist() for each in samples]
     return len(os.path.commonprefix(backwards))  # noqa: RUF071

@@ -10,11 +10,11 @@ import torch
 from framework.audit.attacks import TextProbe
 from framework.audit.link_simulator import LinkSimulator
 from framework.audit.planting import Planted, Planter, Secret, closing_tokens
-from framework.data.batches import Batches, pack
+from framework.config.settings import Settings
 from framework.data.dataset import Dataset
 from framework.data.samples import Sample
+from framework.data.store.batches import Batches, pack
 from framework.model.hf.tokenizer import Tokenizer
-from framework.settings import Settings
 
 _SAMPLES_AT_ONCE, _SURVEYED = 24, 64
 
@@ -58,7 +58,10 @@ def read_secrets(
     for start in range(0, len(planted), _SAMPLES_AT_ONCE):
         some = planted[start : start + _SAMPLES_AT_ONCE]
         # What follows a token has no bearing on its hidden state.
-        packs = [pack([Sample(*(array[: each.place.stop] for array in each.sample))], 1) for each in some]
+        packs = [
+            pack([Sample(each.sample.tokens[: each.place.stop], each.sample.mask[: each.place.stop])], 1)
+            for each in some
+        ]
         hidden = [states[each.place] for states, each in zip(simulator.first_cut(packs, layers), some, strict=True)]
         guesses = probe.guess(torch.cat(hidden)).split(list(map(len, hidden)))
         texts += [tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False) for tokens in guesses]

@@ -7,8 +7,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from framework.data.batches import IGNORED, Packed, pack
-from framework.data.samples import Sample
+from framework.data.samples import IGNORED, Sample
+from framework.data.store.batches import Packed, pack
 from framework.model.hf.tokenizer import Tokenizer
 
 _WINDOW, _MICROBATCH_TOKENS = 128, 768

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from framework.callbacks.best_so_far import BestSoFar
+from framework.config.settings import Count, Positive
 from framework.runs.monitor import Mode, Monitor
-from framework.settings import Count, Positive
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from framework.data.splits import split_name
+from framework.config.settings import Count
+from framework.data.store.splits import split_name
 from framework.protocol.job import ELSEWHERE
 from framework.reports.tables import counted, number, placement_table, table
 from framework.runs.metrics import cap_of, was_capped, was_caught, was_dropped
-from framework.settings import Count
 from framework.system.terminal import console, printable, short_path
 from framework.trainer.callback import Callback
 

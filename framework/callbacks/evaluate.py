@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from framework.settings import Count
+from framework.config.settings import Count
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from framework.callbacks.best_so_far import BestSoFar
+from framework.config.settings import DType
 from framework.errors import UserError
 from framework.model.hf.folders import claim_export_folder
 from framework.reports.sweep_exports import is_best_so_far
-from framework.settings import DType
 from framework.system import disk
 from framework.system.terminal import print_warning, short_path
 from framework.trainer.callback import Callback

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from framework.settings import Count
+from framework.config.settings import Count
 from framework.worker.callback import RankView, WorkerCallback
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from framework.config.settings import Count
 from framework.errors import BadState
-from framework.settings import Count
 from framework.system.terminal import print_warning
 from framework.trainer.callback import Callback
 

@@ -33,7 +33,8 @@ def as_text(trainer: Trainer, tokens: list[int]) -> str:
 
 def cut(sample: Sample) -> tuple[list[int], list[int]]:
     """Splits a sample, or the chosen one of a pair, into its prompt and its first answer. Plain text is halved."""
-    tokens, mask = sample.sequences[0]
+    tokens = sample.sequences[0].tokens
+    mask = sample.sequences[0].mask
     start = len(tokens) // 2 if mask[1:].all() else int(mask[1:].argmax()) + 1
     end = start + [*mask[start:], False].index(False)
     return tokens[:start].tolist(), tokens[start:end].tolist()

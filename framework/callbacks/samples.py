@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from framework.callbacks.prompts import Answered, ask
+from framework.config.settings import Count
 from framework.runs.folder import SAMPLES
-from framework.settings import Count
 from framework.system.terminal import console, printable
 from framework.trainer.callback import Callback
 

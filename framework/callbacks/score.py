@@ -12,9 +12,9 @@ import numpy as np
 
 from framework.callbacks.evaluate import validation_interval
 from framework.callbacks.prompts import Answered, as_text, ask, cut
-from framework.components import imported
+from framework.config.components import imported
+from framework.config.settings import Count, Text
 from framework.errors import UserError
-from framework.settings import Count, Text
 from framework.system.terminal import print_warning
 from framework.trainer.callback import Callback
 

@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from framework.config.settings import Count
 from framework.schedules.spans import Span
-from framework.settings import Count
 from framework.system.terminal import short_path
 from framework.trainer.callback import Callback
 

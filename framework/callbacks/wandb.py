@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from framework.config.settings import flatten
 from framework.reports.tracking import Tracker, WandbSettings
 from framework.runs import exit_codes
 from framework.runs.data_text import config_without_text, name_without_text
 from framework.runs.folder import RunFolder
-from framework.settings import flatten
 from framework.trainer.callback import Callback
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from framework.components import checked
+from framework.config.components import checked
+from framework.config.references import comparable
 from framework.errors import UserError
 from framework.model.spec.architecture import TRAINING_ONLY, Architecture
-from framework.runs.references import comparable
 from framework.runs.schemas import TEMPLATE_DATE
 
 _IMMUTABLE = {

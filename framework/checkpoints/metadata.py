@@ -8,11 +8,11 @@ from typing import Any
 from framework.checkpoints import files
 from framework.checkpoints.directory import checkpoints_in
 from framework.checkpoints.files import CorruptCheckpoint, UnreadableCheckpoint
+from framework.config.references import from_environment
 from framework.errors import UserError
 from framework.runs.folder import RunFolder
 from framework.runs.migration import upgraded
 from framework.runs.monitor import Monitor
-from framework.runs.references import from_environment
 from framework.runs.schemas import revision_key
 from framework.system.terminal import print_warning, short_path
 

@@ -10,9 +10,9 @@ from framework.checkpoints import files
 from framework.checkpoints.directory import CheckpointDirectory, checkpoints_in
 from framework.checkpoints.files import CheckpointFolder, CorruptCheckpoint, UnreadableCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, try_read
+from framework.config.settings import TrainerSettings
 from framework.errors import UserError
 from framework.runs.folder import Identity, RunFolder
-from framework.settings import TrainerSettings
 
 
 @dataclass(frozen=True)

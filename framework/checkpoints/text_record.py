@@ -12,9 +12,9 @@ from typing import Any
 
 import platformdirs
 
+from framework.config.references import map_texts
 from framework.runs.data_text import config_without_text, withheld
 from framework.runs.paths import anchored
-from framework.runs.references import map_texts
 from framework.runs.schemas import TEMPLATE_DATE
 from framework.system import disk
 

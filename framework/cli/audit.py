@@ -10,17 +10,18 @@ import numpy as np
 
 from framework.audit.texts import GroundTruth, microbatches, practice_samples
 from framework.cli.overrides import parser_with_overrides, picture
-from framework.components import build
-from framework.data.batches import IGNORED, epoch_order
+from framework.config.components import build
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.settings import NoPeft
 from framework.data.dataset import load_dataset
+from framework.data.samples import IGNORED
+from framework.data.store.batches import epoch_order
 from framework.errors import UserError
-from framework.launch.checks import check_settings, checked_weight_files
-from framework.launch.config import compose, read_settings, resolve
+from framework.launch.checks.settings import check_settings, checked_weight_files
 from framework.layout.balance import place
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
 from framework.reports.outputs import SIGNATURE, check_output, write_output
 from framework.reports.tables import table
-from framework.settings import NoPeft
 from framework.system.terminal import console, print_warning, printable
 
 COLUMNS = {

@@ -14,21 +14,21 @@ from framework.audit.link_simulator import LinkSimulator, single_rank_group
 from framework.audit.planting import NAMES, PATTERN, make_secrets
 from framework.audit.secrets import PlantedData, count_whole, read_secrets
 from framework.audit.texts import microbatches
-from framework.data.batches import Packed
+from framework.config.composition import compose, resolve
+from framework.config.references import as_config
+from framework.config.settings import PseudonymSettings, Settings
 from framework.data.dataset import Dataset, load_dataset
-from framework.data.pseudonyms.files import ALL_KINDS
-from framework.data.pseudonyms.patterns import Pattern
-from framework.data.pseudonyms.pseudonymizer import Pseudonymizer
+from framework.data.rendering.pseudonyms.files import ALL_KINDS
+from framework.data.rendering.pseudonyms.patterns import Pattern
+from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
 from framework.data.samples import Sample
+from framework.data.store.batches import Packed
 from framework.errors import UserError
-from framework.launch.checks import Checked
-from framework.launch.config import compose, resolve
+from framework.launch.checks.settings import Checked
 from framework.launch.run import launch
 from framework.model.hf.tokenizer import Tokenizer
 from framework.reports.tables import number, table
 from framework.runs.folder import Identity, RunFolder
-from framework.runs.references import as_config
-from framework.settings import PseudonymSettings, Settings
 from framework.system.terminal import console, print_warning
 
 _SIDES = "without", "with"
@@ -155,6 +155,8 @@ def _pattern_matches(dataset: Dataset, pseudonymizer: Pseudonymizer) -> list[str
 
 
 def _written(samples: Sequence[Sample], folder: str, name: str) -> str:
-    lines = (json.dumps({"input_ids": tokens.tolist(), "mask": mask.astype(int).tolist()}) for tokens, mask in samples)
+    lines = (
+        json.dumps({"input_ids": each.tokens.tolist(), "mask": each.mask.astype(int).tolist()}) for each in samples
+    )
     (file := Path(folder, f"{name}.jsonl")).write_text("\n".join(lines))
     return str(file)

@@ -10,12 +10,13 @@ from rich.text import Text
 
 from framework.cli.overrides import parser_with_overrides, settings_from
 from framework.data.dataset import Dataset, load_dataset
-from framework.data.pseudonyms.pseudonymizer import Replacement
-from framework.data.samples import Sample, TokenizedSamples
-from framework.data.sources import find_sources
-from framework.data.splits import SPLIT_NAMES, split_name
+from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
+from framework.data.samples import Sample
+from framework.data.sources.files import find_sources
+from framework.data.store.splits import SPLIT_NAMES, split_name
+from framework.data.store.tokenized_samples import TokenizedSamples
 from framework.errors import UserError
-from framework.launch.checks import checked_objective
+from framework.launch.checks.settings import checked_objective
 from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
 from framework.reports.tables import table
@@ -49,7 +50,9 @@ def main(arguments: Sequence[str]) -> int:
         print_warning(warning, "Note")
     if options.json:
         for sample in itertools.islice(samples, options.samples):
-            sides = [{"input_ids": ids.tolist(), "mask": mask.astype(int).tolist()} for ids, mask in sample.sequences]
+            sides = [
+                {"input_ids": each.tokens.tolist(), "mask": each.mask.astype(int).tolist()} for each in sample.sequences
+            ]
             print(json.dumps(dict(zip(_SIDES, sides, strict=True)) if as_pairs else sides[0]))
         return 0
 
@@ -133,7 +136,7 @@ def _length_histogram(samples: TokenizedSamples) -> Iterator[str]:
 def _highlighted(sample: Sample, tokenizer: Tokenizer) -> Text:
     """Decodes a sample with its supervised tokens in color, and in brackets for terminals without color."""
     text = Text()
-    for supervised, run in itertools.groupby(zip(*sample, strict=True), key=lambda pair: pair[1]):
+    for supervised, run in itertools.groupby(zip(sample.tokens, sample.mask, strict=True), key=lambda pair: pair[1]):
         words = printable(_decoded([token for token, _ in run], tokenizer))
         text.append(f"⟦{words}⟧" if supervised else words, style="bold green" if supervised else "dim")
     return text

@@ -17,11 +17,12 @@ import psutil
 import torch
 
 from framework.cli.overrides import parser_with_overrides, settings_from
+from framework.config.settings import Settings
 from framework.distributed.precision import Precision
 from framework.errors import Refused
-from framework.launch.checks import check_device
+from framework.launch.checks.settings import check_device
 from framework.launch.collectives import try_collectives
-from framework.launch.fork_server import start_fork_server
+from framework.launch.rank.fork_server import start_fork_server
 from framework.link.addresses import check_link, read_access
 from framework.link.diagnosis import diagnose
 from framework.model.hf.source import find_model
@@ -33,7 +34,6 @@ from framework.model.spec.parameter_index import ParameterIndex
 from framework.pipeline.peak_flops import fastest, peak_flops
 from framework.reports.tables import amount, table
 from framework.runs import exit_codes
-from framework.settings import Settings
 from framework.system.devices import gpu_bytes, is_gpu_with_bf16
 from framework.system.terminal import console, print_error, print_warning, printable
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from framework.checkpoints.files import TRAINER, CorruptCheckpoint
 from framework.checkpoints.metadata import CheckpointMetadata, best_of, checkpoints_at, newest_first, warn_skipped
 from framework.checkpoints.text_record import for_export
-from framework.components import checked
+from framework.config.components import checked
+from framework.config.references import from_environment
+from framework.config.settings import DType, ModelSettings, Peft, Positive
 from framework.errors import UserError
 from framework.model.hf.folders import is_empty
 from framework.model.hf.source import BaseModel, ModelSource, find_model, fingerprint
 from framework.model.spec.adaptation import Adaptation
 from framework.model.spec.tensor_shard import TensorShard
-from framework.runs.references import from_environment
-from framework.settings import DType, ModelSettings, Peft, Positive
 from framework.system import disk
 from framework.system.terminal import console, printable
 

@@ -20,16 +20,16 @@ from framework.checkpoints import text_record
 from framework.cli.answer_file import AnswerFile
 from framework.cli.generate_source import GenerationSource
 from framework.cli.overrides import parser_with_overrides
-from framework.components import checked
-from framework.data.conversations import Conversation
-from framework.data.prompts import read_prompts
-from framework.data.records import BadRecord, Record, Unrenderable
+from framework.config.components import checked
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.references import as_config
+from framework.config.settings import Count, CountOrZero, DataSettings, Sampling
+from framework.data.formats.conversations import Conversation
+from framework.data.formats.prompts import read_prompts
+from framework.data.sources.records import BadRecord, Record, Unrenderable
 from framework.errors import UserError
-from framework.launch.config import compose, read_settings, resolve
 from framework.launch.run import launch
 from framework.runs.folder import Identity, RunFolder
-from framework.runs.references import as_config
-from framework.settings import Count, CountOrZero, DataSettings, Sampling
 from framework.system.terminal import console, printable
 from framework.trainer.callback import Callback
 

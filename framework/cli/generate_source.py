@@ -10,14 +10,14 @@ from omegaconf import DictConfig
 
 from framework.checkpoints import text_record
 from framework.checkpoints.metadata import CheckpointMetadata, best_of, checkpoints_at, newest_first
-from framework.data.pseudonyms.files import key_file, load_pseudonymizer
+from framework.config.composition import compose, resolve
+from framework.config.settings import PseudonymSettings, flatten
+from framework.data.rendering.pseudonyms.files import key_file, load_pseudonymizer
 from framework.errors import UserError
-from framework.launch.config import compose, resolve
 from framework.launch.stored_settings import StoredRun, over_stored
 from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, Repository
 from framework.runs.folder import RunFolder
 from framework.runs.paths import anchored
-from framework.settings import PseudonymSettings, flatten
 from framework.system.terminal import print_warning, short_path
 
 _WITHHELD = re.compile("withheld-[0-9a-f]{6}")

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from framework.launch.config import compose, read_settings, resolve
-from framework.settings import Settings
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.settings import Settings
 
 
 def parser_with_overrides(

@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from framework.cli.overrides import parser_with_overrides, picture
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.settings import Settings
 from framework.data.dataset import load_dataset
 from framework.errors import UserError
-from framework.launch.checks import Checked, check_settings, checked_objective
-from framework.launch.config import compose, read_settings, resolve
+from framework.launch.checks.settings import Checked, check_settings, checked_objective
 from framework.layout.placement import Workload
 from framework.model.hf.tokenizer import load_tokenizer
 from framework.planning.corpus import Corpus
 from framework.planning.devices import GPUS
 from framework.planning.hardware import CPU, DeviceChoice, Hardware
 from framework.planning.scenario import Scenario, link_token_bytes
-from framework.settings import Settings
 from framework.system.terminal import print_warning
 
 _USUAL_LONGEST = 2048

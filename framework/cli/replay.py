@@ -12,18 +12,18 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from framework.cli.overrides import parser_with_overrides, picture
-from framework.components import build
+from framework.config.components import build
+from framework.config.composition import compose, explain, resolve
+from framework.config.references import from_environment
+from framework.config.settings import Component
 from framework.errors import UserError
-from framework.launch.config import compose, explain, resolve
 from framework.optim import clipping
 from framework.reports.outputs import write_output
 from framework.reports.replay import Replay, replay
 from framework.reports.tables import table
 from framework.runs.folder import RunFolder
 from framework.runs.metrics import was_capped, was_caught, was_dropped
-from framework.runs.references import from_environment
 from framework.runs.tensor_log import TensorLog
-from framework.settings import Component
 from framework.system.terminal import console, printable, short_path
 
 _GROUP, _PREFIX = "optimizer/clip", "optimizer.clip."

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
+from framework.config.command import as_typed
 from framework.errors import UserError
-from framework.launch import scheduler
-from framework.launch.command import as_typed
+from framework.launch.cluster import scheduler
 from framework.runs.folder import RunFolder
 
 _OUTPUTS = Path("outputs")

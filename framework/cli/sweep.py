@@ -16,9 +16,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from framework.cli.errors import report_error
-from framework.components import build, checked
+from framework.config.command import as_typed
+from framework.config.components import build, checked
+from framework.config.references import from_environment
+from framework.config.settings import LinkSettings
 from framework.errors import UserError
-from framework.launch.command import as_typed
 from framework.reports.comparison import Comparison
 from framework.reports.outputs import check_output
 from framework.reports.run import Run
@@ -26,8 +28,6 @@ from framework.reports.sweep_exports import exporting_jobs, remove_beaten_export
 from framework.reports.tracking import WandbSettings
 from framework.runs import exit_codes
 from framework.runs.folder import Identity
-from framework.runs.references import from_environment
-from framework.settings import LinkSettings
 from framework.system.terminal import console, printable, short_path
 
 _SWEEPS: ContextVar[list[Path]] = ContextVar("sweeps")
@@ -140,7 +140,7 @@ def _dismiss_clouds(comparison: Comparison) -> None:
         with suppress(UserError):
             links += from_environment(run.config, "link").values()
     for link in {link["address"]: link for link in links if link["site"] == "edge"}.values():
-        from framework.launch.shutdown_notices import dismiss_cloud
+        from framework.launch.supervision.shutdown_notices import dismiss_cloud
 
         with suppress(UserError):
             dismiss_cloud(checked(LinkSettings, link, "link"))

@@ -23,16 +23,16 @@ from omegaconf.errors import OmegaConfBaseException
 from framework.cli.errors import report_error
 from framework.cli.requeue import earlier_folder
 from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
+from framework.config.command import CONF, Command, allowing_new_keys
+from framework.config.composition import choices, explain, preferring_options_in, remember_command, resolve
+from framework.config.references import with_references
 from framework.errors import HorseshoeError, Stopped, UserError
-from framework.launch.command import CONF, Command, allowing_new_keys
-from framework.launch.config import choices, explain, preferring_options_in, remember_command, resolve
+from framework.launch.cluster.scheduler import job_id, under_torchrun
 from framework.launch.provenance import version_line
 from framework.launch.run import find_launcher_group, launch
-from framework.launch.scheduler import job_id, under_torchrun
 from framework.reports.sweep_exports import remove_beaten_exports
 from framework.runs import exit_codes
 from framework.runs.folder import Identity, RunFolder
-from framework.runs.references import with_references
 from framework.system.terminal import console, print_error, print_warning, printable, short_path
 
 _PROGRAM = Path(sys.argv[0]).resolve()

@@ -14,23 +14,24 @@ import platformdirs
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-from framework.data.cache import cached
-from framework.data.counts import RecordCounts
-from framework.data.entries import PATH_KEYS
-from framework.data.masks import Renderer
-from framework.data.pseudonyms.files import load_pseudonymizer
-from framework.data.pseudonyms.pseudonymizer import Pseudonymizer
-from framework.data.samples import Pair, TokenizedSamples, write_samples
-from framework.data.sources import File, Source
-from framework.data.splits import SPLIT_NAMES, derive_splits, split_name
-from framework.data.templates import choose_template, knows_chatml
-from framework.data.text_format import TextFormat
-from framework.data.tokenization import SampleBuilder, too_long
+from framework.config.settings import DataSettings
+from framework.data.rendering.counts import RecordCounts
+from framework.data.rendering.masks import Renderer
+from framework.data.rendering.pseudonyms.files import load_pseudonymizer
+from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
+from framework.data.rendering.templates import choose_template, knows_chatml
+from framework.data.rendering.text_format import TextFormat
+from framework.data.rendering.tokenization import SampleBuilder, too_long
+from framework.data.samples import SampleGroup
+from framework.data.sources.entries import PATH_KEYS
+from framework.data.sources.files import File, Source
+from framework.data.store.cache import cached
+from framework.data.store.splits import SPLIT_NAMES, derive_splits, split_name
+from framework.data.store.tokenized_samples import TokenizedSamples, write_samples
 from framework.errors import UserError
 from framework.layout.placement import Workload
 from framework.model.hf.source import ModelSource
 from framework.model.hf.tokenizer import Tokenizer
-from framework.settings import DataSettings
 
 _FILES_LISTED = 4
 
@@ -69,7 +70,7 @@ class Dataset:
 
     @property
     def has_pairs(self) -> bool:
-        return isinstance(self.splits["train"][0], Pair)
+        return isinstance(self.splits["train"][0], SampleGroup)
 
     @property
     def stop_tokens(self) -> list[int]:

@@ -1,152 +1,45 @@
-"""Tokenized samples, stored in flat arrays on disk and read through a memory map."""
+"""A sample, and a group of samples that an objective must see together."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from framework.errors import UserError
-
-_INDEX = np.dtype(
-    [
-        *(("start", "<i8"), ("length", "<i4"), ("supervised", "<i4")),
-        *(("digest", "<u8"), ("prompt_digest", "<u8"), ("group", "<i4"), ("entry", "<i4"), ("boundary", "<i4")),
-    ]
-)
+IGNORED = -100
+"""The label of a token that is not supervised, as in `transformers`."""
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     """The token ids of one training example, with its loss mask."""
 
     tokens: np.ndarray
     mask: np.ndarray
     """True for the tokens that the model learns to predict."""
+    fields: Mapping[str, float | np.ndarray] = field(default_factory=dict)
+    """Named numbers for the objective: one for the whole sample, or an array with one for each token."""
 
     @property
     def sequences(self) -> tuple["Sample", ...]:
-        """The parts within which attention stays."""
+        """The parts within which attention stays. A sample on its own is a group of one."""
         return (self,)
 
 
-class Pair(Sample):
-    """A chosen and a rejected sample, end to end. To the data order and to packing they are one."""
+@dataclass(frozen=True)
+class SampleGroup(Sample):
+    """Samples that stay together in one microbatch, such as a chosen and a rejected answer.
 
-    boundary: int
+    To the data order and to packing, a group is one sample, whose `tokens` are those of its members end to end.
+    """
+
+    members: tuple[Sample, ...] = ()
 
     @classmethod
-    def cut(cls, tokens: np.ndarray, mask: np.ndarray, boundary: int) -> "Pair":
-        pair = cls(tokens, mask)
-        pair.boundary = boundary
-        return pair
+    def of(cls, members: Sequence[Sample]) -> "SampleGroup":
+        tokens = np.concatenate([member.tokens for member in members])
+        mask = np.concatenate([member.mask for member in members])
+        return cls(tokens, mask, members=tuple(members))
 
     @property
     def sequences(self) -> tuple[Sample, ...]:
-        return tuple(Sample(self.tokens[side], self.mask[side]) for side in np.s_[: self.boundary, self.boundary :])
-
-
-class SampleGroup(NamedTuple):
-    """Samples that stay in one split, as those of one conversation must."""
-
-    entry: int
-    """The position in `data.path` of the entry that they come from."""
-    samples: list[Sample]
-
-
-@dataclass(frozen=True)
-class TokenizedSamples:
-    """The samples of one split, read from a cache folder. `index` locates each one in the arrays."""
-
-    folder: Path
-    index: np.ndarray
-    weights: tuple[float, ...] = ()
-    """In a weighted mixture, the weight of each entry of `data.path`."""
-
-    @classmethod
-    def open(cls, folder: Path) -> "TokenizedSamples":
-        return cls(folder, np.fromfile(folder / "index.bin", dtype=_INDEX))
-
-    def fingerprint(self) -> str:
-        """A hash of every sample's tokens and count of supervised tokens, in order, and of a mixture's weights."""
-        mixture = np.array(self.weights).tobytes() + self.entries.tobytes() if self.weights else b""
-        return hashlib.sha256(self.index["digest"].tobytes() + self.index["supervised"].tobytes() + mixture).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, number: int) -> Sample:
-        start, length, supervised, digest, *_, boundary = self.index[number].item()
-        tokens, mask = (np.array(array[start : start + length]) for array in self._arrays)
-        if _digest(tokens.tobytes()) != digest or np.count_nonzero(mask) != supervised:
-            raise UserError(
-                f"The sample cache {self.folder} was damaged during this run. Resume it, which rebuilds it."
-            )
-        return Pair.cut(tokens, mask, boundary) if boundary else Sample(tokens, mask)
-
-    def __iter__(self) -> Iterator[Sample]:
-        return (self[number] for number in range(len(self)))
-
-    def __reduce__(self) -> tuple[type, tuple[Path, np.ndarray, tuple[float, ...]]]:
-        """Pickles without the memory maps: the leader's process maps the files for itself."""
-        return TokenizedSamples, (self.folder, self.index, self.weights)
-
-    def select(self, chosen: np.ndarray) -> "TokenizedSamples":
-        return replace(self, index=self.index[chosen])
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.index["length"]
-
-    @property
-    def entries(self) -> np.ndarray:
-        return self.index["entry"]
-
-    @property
-    def supervised_tokens(self) -> int:
-        return int(self.index["supervised"].sum())
-
-    def largest_token(self) -> int:
-        """The highest token id in the cache that these samples are from."""
-        return int(self._arrays[0].max())
-
-    def count_duplicates(self) -> int:
-        """Counts the samples whose tokens equal an earlier one's."""
-        return len(self) - len(np.unique(self.index["digest"]))
-
-    def count_shared_with(self, other: "TokenizedSamples") -> int:
-        return int(np.isin(self.index["digest"], other.index["digest"]).sum())
-
-    def count_prompts_shared_with(self, other: "TokenizedSamples") -> int:
-        """Counts the samples whose tokens before the first answer also start one of `other`, whatever the answer."""
-        return int(np.isin(self.index["prompt_digest"], other.index["prompt_digest"]).sum())
-
-    @cached_property
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.memmap(self.folder / "tokens.bin", "<i4", "r"), np.memmap(self.folder / "mask.bin", bool, "r")
-
-
-def write_samples(folder: Path, groups: Iterable[SampleGroup]) -> None:
-    with (
-        (folder / "tokens.bin").open("wb") as tokens_file,
-        (folder / "mask.bin").open("wb") as mask_file,
-        (folder / "index.bin").open("wb") as index_file,
-    ):
-        start = 0
-        for number, (entry, samples) in enumerate(groups):
-            for sample in samples:
-                (tokens, mask), boundary = sample, sample.boundary if isinstance(sample, Pair) else 0
-                data, answer = tokens.astype("<i4", copy=False).tobytes(), int(mask.argmax())
-                digest = _digest(data)
-                prompt_digest = _digest(data[: 4 * answer]) if answer > 1 else digest
-                row = start, len(tokens), np.count_nonzero(mask), digest, prompt_digest, number, entry, boundary
-                tokens_file.write(data)
-                mask_file.write(mask.tobytes())
-                index_file.write(np.array(row, _INDEX).tobytes())
-                start += len(tokens)
-
-
-def _digest(tokens: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(tokens, digest_size=8).digest())
+        return self.members

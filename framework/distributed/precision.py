@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
-from framework.components import imported
+from framework.config.components import imported
+from framework.config.settings import PrecisionSettings
 from framework.errors import UserError
-from framework.settings import PrecisionSettings
 
 
 class Precision:

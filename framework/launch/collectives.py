@@ -14,9 +14,9 @@ from torch import Tensor
 
 from framework.distributed.site import Site, share_gpu
 from framework.errors import HorseshoeError
-from framework.launch.fork_server import start_fork_server
-from framework.launch.process import bind_device
-from framework.launch.rendezvous import LocalRendezvous
+from framework.launch.cluster.rendezvous import LocalRendezvous
+from framework.launch.rank.fork_server import start_fork_server
+from framework.launch.rank.process import bind_device
 from framework.protocol.job import DeviceAssignment
 from framework.system.compat import all_gather_single, reduce_scatter_single
 from framework.system.devices import synchronize

@@ -12,10 +12,15 @@ from omegaconf import DictConfig
 
 from framework.checkpoints.directory import CheckpointDirectory
 from framework.checkpoints.resume import Resume
+from framework.config.composition import choices, read_settings, resolve
+from framework.config.references import digests, with_references
+from framework.config.settings import DataSettings, ParallelismSettings, Settings
 from framework.data.dataset import Dataset, load_dataset
-from framework.data.masks import Renderer
-from framework.data.templates import OWN_TEMPLATE
-from framework.launch.checks import (
+from framework.data.rendering.masks import Renderer
+from framework.data.rendering.templates import OWN_TEMPLATE
+from framework.launch.checks.optimizer import try_optimizer
+from framework.launch.checks.resume import find_resume_point
+from framework.launch.checks.settings import (
     Checked,
     check_consent,
     check_settings,
@@ -23,25 +28,20 @@ from framework.launch.checks import (
     checked_objective,
     checked_weight_files,
 )
-from framework.launch.config import choices, read_settings, resolve
-from framework.launch.device_assignment import assign_devices, find_machines
-from framework.launch.elastic import fit_world
-from framework.launch.fork_server import start_fork_server
-from framework.launch.launcher_group import LauncherGroup
-from framework.launch.optimizer_trial import try_optimizer
+from framework.launch.cluster.device_assignment import assign_devices, find_machines
+from framework.launch.cluster.launcher_group import LauncherGroup
 from framework.launch.provenance import describe_start, earlier_revisions
-from framework.launch.resume_checks import find_resume_point
+from framework.launch.rank.fork_server import start_fork_server
 from framework.layout.balance import place
+from framework.layout.grid import fit_world
 from framework.layout.placement import Workload
 from framework.layout.validation import check_world
 from framework.model.hf.source import ModelSource, WeightFiles, fingerprint
 from framework.model.hf.tokenizer import load_tokenizer
 from framework.protocol.job import RankJob
 from framework.runs.folder import Identity, RunFolder
-from framework.runs.references import digests, with_references
 from framework.runs.schemas import TEMPLATE_DATE, Start
 from framework.schedules import Topology
-from framework.settings import DataSettings, ParallelismSettings, Settings
 from framework.trainer.job import Job
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
@@ -177,7 +177,7 @@ def _read_data(
     settings: DataSettings, checked: Checked, files: WeightFiles | None, pinned: Mapping[str, str], as_pairs: bool
 ) -> tuple[Dataset, dict[str, bytes]]:
     """Loads the dataset and makes the model's files, so that the leader saves and exports without `transformers`."""
-    from framework.launch.vocabulary_checks import check_vocabulary
+    from framework.launch.checks.vocabulary import check_vocabulary
     from framework.model.hf.description import describe
 
     if settings.template_date is None and TEMPLATE_DATE in pinned:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from framework.checkpoints.resume import Resume
-from framework.launch import scheduler
+from framework.launch.cluster import scheduler
 from framework.runs.folder import RunFolder
 from framework.runs.schemas import Start
 from framework.system.versions import versions

@@ -7,17 +7,17 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from framework.config.composition import resolve
+from framework.config.settings import flatten
 from framework.errors import RunFailed, Stopped, UserError
-from framework.launch.config import resolve
-from framework.launch.launcher_group import LauncherGroup
+from framework.launch.checks.resume import check_resume, finished_summary, is_requeued
+from framework.launch.cluster.launcher_group import LauncherGroup
+from framework.launch.cluster.scheduler import under_torchrun
 from framework.launch.preparation import prepare
-from framework.launch.restart_loop import RestartLoop
-from framework.launch.resume_checks import check_resume, finished_summary, is_requeued
-from framework.launch.scheduler import under_torchrun
 from framework.launch.stored_settings import StoredRun, find_stored_run, over_stored
+from framework.launch.supervision.restart_loop import RestartLoop
 from framework.runs.data_text import config_without_text
 from framework.runs.folder import Identity, RunFolder
-from framework.settings import flatten
 from framework.system.terminal import console, printable, short_path
 
 
@@ -90,6 +90,6 @@ def find_launcher_group() -> LauncherGroup:
 
 @functools.cache
 def _torchrun_group() -> LauncherGroup:
-    from framework.launch.torchrun import TorchrunLauncherGroup
+    from framework.launch.cluster.torchrun import TorchrunLauncherGroup
 
     return TorchrunLauncherGroup()

@@ -11,12 +11,12 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from framework.checkpoints.metadata import checkpoints_at, newest_first
+from framework.config.command import CONF, LISTS, Command, Given, Key, differences, shipped_options
+from framework.config.composition import command_of
+from framework.config.references import OF_ONE_START, as_config, resolved
 from framework.errors import UserError
-from framework.launch.command import CONF, LISTS, Command, Given, Key, differences, shipped_options
-from framework.launch.config import command_of
 from framework.runs.folder import DamagedFile, RunFolder
 from framework.runs.paths import anchored
-from framework.runs.references import OF_ONE_START, as_config, resolved
 
 _REPLACES = {
     ("trainer", "steps"): ("trainer", "epochs"),

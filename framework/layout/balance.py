@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from framework.config.settings import ParallelismSettings
 from framework.errors import UserError
 from framework.layout.grid import Grid
 from framework.layout.placement import Placement, Workload, stage_layers
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.schedules import Topology
-from framework.settings import ParallelismSettings
 
 
 def check_layers(layers: Sequence[int] | str, topology: Topology, total: int) -> None:

@@ -1,14 +1,14 @@
 """The grid of ranks: their pipeline, data-parallel, context-parallel and tensor-parallel coordinates."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from framework.config.settings import ParallelismSettings
 from framework.schedules import Topology
-from framework.settings import ParallelismSettings
 
 COPIES, SHARDS, EP, TP = range(4)
 """The axes of `Block.weight_mesh`."""
@@ -146,3 +146,13 @@ class Grid:
         for kind, size, index in zip(("dp", "cp", "tp"), (block.dp, block.cp, block.tp), position[1:], strict=True):
             details += [f"{kind} {index}"] * (size > 1)
         return f"rank {rank} ({', '.join(details)})" if details else f"rank {rank}"
+
+
+def with_replicas(settings: ParallelismSettings, dp: int) -> ParallelismSettings:
+    return replace(settings, dp=dp, edge_dp=math.gcd(settings.edge_dp, dp))
+
+
+def fit_world(settings: ParallelismSettings, topology: Topology, site: str, world_size: int) -> ParallelismSettings:
+    """Lowers `dp` until the layout fits torchrun's `world_size`. Ranks that are left over stand by."""
+    smaller = (with_replicas(settings, dp) for dp in range(settings.dp, 0, -settings.ep))
+    return next((fit for fit in smaller if len(Grid.of(topology, fit).started(site)) <= world_size), settings)

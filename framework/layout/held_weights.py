@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from framework.config.settings import ParallelismSettings, PrecisionSettings
 from framework.layout.grid import COPIES, EP, SHARDS
 from framework.layout.placement import Placement
 from framework.model.spec.architecture import EMBEDDING, HEAD, layer_of
 from framework.model.spec.parameter_index import NF4_BLOCK, NF4_BLOCK_BYTES, ROUTER, ParameterIndex, expert_of
 from framework.model.spec.peft import TOKEN_ROWS, adapters_of
-from framework.settings import ParallelismSettings, PrecisionSettings
 
 
 class HeldWeight(NamedTuple):

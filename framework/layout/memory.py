@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from framework.config.settings import NonNegative, ParallelismSettings, Positive, PrecisionSettings
 from framework.layout.held_weights import HeldWeight, held_weights
 from framework.layout.placement import Placement
 from framework.layout.traffic import exchanged_widths
@@ -14,7 +15,6 @@ from framework.schedules import Action, Order, Schedule
 from framework.schedules.choice import count_microbatches
 from framework.schedules.planner import in_flight
 from framework.schedules.simulator import peak_held
-from framework.settings import NonNegative, ParallelismSettings, Positive, PrecisionSettings
 
 _FP32_BYTES = 4
 _STREAMS = 2

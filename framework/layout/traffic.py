@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from framework.config.settings import PrecisionSettings
 from framework.layout.grid import COPIES, SHARDS, Block, groups_along
 from framework.layout.held_weights import HeldWeight
 from framework.layout.placement import Placement
 from framework.model.spec.architecture import EMBEDDING, Architecture
 from framework.model.spec.tensor_shard import shard_range
-from framework.settings import PrecisionSettings
 
 _GATE_BYTES = _GRADIENT_BYTES = 4
 

@@ -2,11 +2,11 @@
 
 import math
 
+from framework.config.settings import ParallelismSettings
 from framework.errors import UserError
 from framework.layout.grid import Grid
 from framework.model.spec.architecture import Architecture
 from framework.schedules import Topology
-from framework.settings import ParallelismSettings
 
 
 def check_replicas(settings: ParallelismSettings, topology: Topology) -> None:

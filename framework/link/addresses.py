@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
+from framework.config.settings import LinkSettings
 from framework.errors import UserError
 from framework.link.certificates import (
     CLOUD_NAME,
@@ -16,7 +17,6 @@ from framework.link.certificates import (
     loopback_certs,
     read_credentials,
 )
-from framework.settings import LinkSettings
 from framework.system.terminal import print_warning
 
 PORT = 7443

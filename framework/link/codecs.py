@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.components import build
-from framework.settings import RankSettings
+from framework.config.components import build
+from framework.config.settings import RankSettings
 
 _BLOCK = 64
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from framework.config.settings import LinkSettings
 from framework.errors import LinkError, Outage
-from framework.settings import LinkSettings
 
 FRAGMENT_BYTES, LONG_FRAGMENT_BYTES = 1 << 20, 1 << 22
 """The latter is for a short line, where each message's overhead limits the rate. On a slow one, a keep-alive would

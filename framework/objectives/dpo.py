@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.config.settings import Positive
 from framework.objectives.base import Objective, SupervisedTokens
-from framework.settings import Positive
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from framework.config.settings import Decay, NonNegative
 from framework.objectives.base import Objective, SupervisedTokens
-from framework.settings import Decay, NonNegative
 
 
 @dataclass

@@ -3,9 +3,9 @@
 import fnmatch
 from collections.abc import Sequence
 
+from framework.config.settings import ParameterGroup
 from framework.errors import UserError
 from framework.model.spec.parameter_index import ParameterIndex
-from framework.settings import ParameterGroup
 
 
 def assign_groups(param_index: ParameterIndex, groups: Sequence[ParameterGroup]) -> dict[str, ParameterGroup]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from framework.settings import PrecisionSettings
+from framework.config.settings import PrecisionSettings
 
 
 class LossScaler:

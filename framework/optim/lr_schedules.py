@@ -4,8 +4,8 @@ import abc
 import math
 from dataclasses import dataclass
 
+from framework.config.settings import CountOrZero, Fraction
 from framework.errors import UserError
-from framework.settings import CountOrZero, Fraction
 
 
 class LrSchedule(abc.ABC):

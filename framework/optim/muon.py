@@ -9,8 +9,8 @@ from pydantic import Field
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from framework.config.settings import Count, Decay
 from framework.distributed.logical_matrices import map_shared
-from framework.settings import Count, Decay
 
 
 class Muon(torch.optim.AdamW):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from framework.components import build
+from framework.config.components import build
+from framework.config.settings import Component, ParameterGroup
 from framework.errors import UserError
 from framework.model.ops import optimizer_step
 from framework.model.spec.parameter_index import ParameterSpec
-from framework.settings import Component, ParameterGroup
 
 
 class _GroupKey(NamedTuple):

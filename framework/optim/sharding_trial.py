@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from framework.config.settings import Component
 from framework.distributed.logical_matrices import LogicalMatrices
 from framework.model.spec.parameter_index import ParameterSpec
 from framework.model.spec.tensor_shard import TensorShard
 from framework.optim.optimizer import OptimizerWrapper, toy_weights
-from framework.settings import Component
 
 _SHAPES = (256, 256), (256, 256), (256,), (256,)
 """Large enough for the optimizers that treat small tensors as AdamW does."""

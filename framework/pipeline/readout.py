@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.data.batches import IGNORED, supervised_counts
+from framework.data.samples import IGNORED
+from framework.data.store.batches import supervised_counts
 from framework.model.nn.head import Head
 from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.vocab_embedding import VocabEmbedding

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from framework.config.settings import Sampling
 from framework.model.nn.kv_cache import KVCache
 from framework.model.nn.microbatch import LossWeights
 from framework.objectives import Objective
-from framework.settings import Sampling
 
 REFERENCE, UNIFORMS = "reference_log_probs", "uniforms"
 """The data with a number for each sample. The rest has one for each token."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from framework.config.settings import PrecisionSettings
 from framework.layout.traffic import Interconnect
-from framework.settings import PrecisionSettings
 
 FLOPS_SHARE, BANDWIDTH_SHARE, PEER_SHARE = 0.45, 0.85, 2 / 3
 """The shares of a data sheet's figures that a run is taken to reach. docs/planning.md says why."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from framework.callbacks.evaluate import auto_interval
-from framework.components import build
+from framework.config.components import build
 from framework.planning.forecast import Forecast
 from framework.planning.scenario import Scenario
 from framework.schedules.actions import forward_only

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from framework.config.settings import Settings
 from framework.layout.placement import Placement, Workload
 from framework.layout.traffic import Interconnect
 from framework.planning.devices import GPU_INTERCONNECT, GPUS, Device
-from framework.settings import Settings
 
 CPU = "cpu"
 """The name of this machine's CPU."""

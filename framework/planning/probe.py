@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from framework.launch.device_assignment import assign_devices, this_machine
+from framework.config.settings import PrecisionSettings, Settings
+from framework.launch.cluster.device_assignment import assign_devices, this_machine
 from framework.layout.placement import Placement, Workload
 from framework.layout.traffic import Interconnect
 from framework.model.ops import linear
 from framework.pipeline.peak_flops import fastest, peak_flops
 from framework.planning.devices import CPU_LAYER_SECONDS, GPU_INTERCONNECT, GPU_LAYER_SECONDS, Device
-from framework.settings import PrecisionSettings, Settings
 from framework.system.devices import free_bytes, is_gpu_with_bf16
 from framework.system.terminal import print_warning_once
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from framework.config.settings import Settings
 from framework.errors import UserError
 from framework.layout.balance import check_layers, place
 from framework.layout.memory import MemoryEstimate
@@ -21,7 +22,6 @@ from framework.planning.devices import Device
 from framework.planning.hardware import Hardware
 from framework.schedules import Schedule
 from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
-from framework.settings import Settings
 
 Changes = Mapping[str, Any]
 """Overrides as values. A key is `SECTION.KEY`, or the name of a config group."""

@@ -6,12 +6,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
+from framework.config.settings import Count, CountOrZero, DType, Positive, Sampling
 from framework.layout.memory import MemoryDemand
 from framework.link.codecs import AutoOption
 from framework.protocol.messages import Command, Query
 from framework.protocol.step_statistics import RankStatistics
 from framework.schedules.spans import Span
-from framework.settings import Count, CountOrZero, DType, Positive, Sampling
 
 SampleLengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(min_length=1)]
 """The sequence lengths in each microbatch. The leader's own site also gets the `tokens` and `targets`, as tensors."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from framework.config.settings import flatten
 from framework.errors import Dismissed, Interrupted, Refused, Reshaped
 from framework.link.addresses import read_access
 from framework.link.client import LinkClient
@@ -13,7 +14,6 @@ from framework.link.gateway import Gateway
 from framework.link.handshake import compare, greet
 from framework.link.server import LinkServer
 from framework.protocol.job import InterruptionCheck, RankJob
-from framework.settings import flatten
 from framework.system.terminal import console, printable
 from framework.system.versions import versions
 

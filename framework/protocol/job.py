@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from framework.checkpoints.directory import CheckpointDirectory
+from framework.config.settings import RankSettings
 from framework.layout.placement import Placement
 from framework.model.hf.source import ModelSource, WeightFiles
-from framework.settings import RankSettings
 
 ELSEWHERE = "elsewhere"
 """The device of a rank that another command starts."""

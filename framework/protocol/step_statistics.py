@@ -8,13 +8,13 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from framework.config.settings import CountOrZero, NonNegative, Reduction
 from framework.errors import LinkError
 from framework.model.nn.microbatch import AUXILIARY_LOSSES, LOAD_BALANCING, MTP, ROUTER_Z
 from framework.model.spec.architecture import Architecture
 from framework.optim.clipping.decisions import total_norm
 from framework.schedules import Costs, Kind
 from framework.schedules.spans import NORM, UPDATE, Span
-from framework.settings import CountOrZero, NonNegative, Reduction
 
 _TIME_SHARES = {
     # Of an action's time, what goes to the forward pass, the input gradient and the weight gradient.

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from framework.config.settings import flatten
 from framework.errors import UserError
 from framework.reports.finding import finding
 from framework.reports.intervals import CONFIDENCE, Estimate
@@ -15,7 +16,6 @@ from framework.reports.run import SEED, UNSET, Run, SeedGroup, group_by_seed
 from framework.reports.tables import counted, number
 from framework.runs.folder import RunFolder
 from framework.runs.monitor import Mode
-from framework.settings import flatten
 
 _USUAL_BASELINES = ("optimizer/clip", "fixed"), ("optimizer.clip.ema_decay", "0")
 _MOST_PAIRS = 6

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from framework.config.settings import flatten
 from framework.errors import UserError
 from framework.reports.run import Run
 from framework.runs.monitor import Mode, Monitor, usual_mode
-from framework.settings import flatten
 
 LOSS, CROSS_ENTROPY = "val/loss", "val/cross_entropy"
 _USUAL = "val/score", "val/reward_accuracy"

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from framework.config.settings import flatten
 from framework.reports.intervals import Estimate
 from framework.runs.data_text import config_without_text, name_without_text
 from framework.runs.folder import Identity, RunFolder
 from framework.runs.metrics import cap_of, figures
-from framework.settings import flatten
 
 SEED = "seed"
 UNSET = "-"

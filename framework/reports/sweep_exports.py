@@ -7,13 +7,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from framework.config.settings import flatten
 from framework.errors import UserError
 from framework.reports.metrics import CROSS_ENTROPY, ShownMetrics, is_the_objectives
 from framework.reports.run import Run
 from framework.runs.folder import RunFolder
 from framework.runs.metrics import figures
 from framework.runs.monitor import Monitor
-from framework.settings import flatten
 
 
 def is_best_so_far(folder: Path, last_metrics: Mapping[str, float], step: int) -> bool:

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import psutil
 
+from framework.config.settings import Text
 from framework.runs.data_text import MARK
-from framework.settings import Text
 from framework.system.terminal import print_warning, short_path
 
 _TIMEOUT_S = 30.0

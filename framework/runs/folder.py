@@ -13,11 +13,11 @@ from typing import IO, Any
 
 import yaml
 
+from framework.config.references import comparable
 from framework.errors import StorageError, UserError
 from framework.runs import schemas
 from framework.runs.metrics import cap_of, figures
 from framework.runs.migration import upgraded, upgraded_choices
-from framework.runs.references import comparable
 from framework.system import backlog, disk
 from framework.system.terminal import print_warning_once, short_path
 

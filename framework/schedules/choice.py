@@ -3,10 +3,10 @@
 import itertools
 import math
 
-from framework.components import build
+from framework.config.components import build
+from framework.config.settings import ParallelismSettings
 from framework.errors import UserError
 from framework.schedules.base import Schedule
-from framework.settings import ParallelismSettings
 
 
 def build_schedule(settings: ParallelismSettings) -> Schedule:

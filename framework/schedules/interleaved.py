@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from framework.config.settings import Count
 from framework.schedules.actions import Action, Kind, Order, alternate
 from framework.schedules.base import Schedule
 from framework.schedules.costs import Costs
-from framework.settings import Count
 
 
 @dataclass

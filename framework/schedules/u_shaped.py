@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from framework.config.settings import Count
 from framework.schedules.actions import Kind, Order, alternate, passes
 from framework.schedules.base import Schedule
 from framework.schedules.costs import Costs
 from framework.schedules.planner import plan_order
-from framework.settings import Count
 
 
 @dataclass(init=False)

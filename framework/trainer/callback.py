@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from framework.components import build
-from framework.settings import Component
+from framework.config.components import build
+from framework.config.settings import Component
 
 if TYPE_CHECKING:
     from framework.trainer.trainer import Trainer

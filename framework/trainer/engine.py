@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.data.batches import Packed, pack_prompts
+from framework.config.settings import Sampling
+from framework.data.store.batches import Packed, pack_prompts
 from framework.errors import LinkError
 from framework.layout.memory import MemoryDemand
 from framework.link.codecs import is_auto
@@ -21,7 +22,6 @@ from framework.protocol.step_statistics import StepStatistics
 from framework.schedules import Order
 from framework.schedules.actions import format_order
 from framework.schedules.spans import Span
-from framework.settings import Sampling
 from framework.system.devices import synchronize
 from framework.trainer.command_client import CommandClient
 from framework.trainer.link_quality import LinkQuality, measure_link

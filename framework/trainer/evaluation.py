@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from framework.data.dataset import Dataset
-from framework.data.splits import SPLIT_NAMES
+from framework.data.store.splits import SPLIT_NAMES
 from framework.objectives import Objective
 from framework.protocol.commands import EvaluationSums
 from framework.protocol.step_statistics import summed

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from framework.config.settings import Sampling
 from framework.errors import UserError
 from framework.protocol.commands import CacheSize
-from framework.settings import Sampling
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
 

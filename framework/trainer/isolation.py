@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from framework.data.batches import IGNORED, Packed
+from framework.data.samples import IGNORED
+from framework.data.store.batches import Packed
 from framework.errors import UserError
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.validation import KEY

@@ -7,16 +7,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from framework.checkpoints.resume import Resume
-from framework.components import build
-from framework.data.batches import epoch_order
+from framework.config.components import build
+from framework.config.settings import Settings
 from framework.data.dataset import Dataset
-from framework.data.masks import Renderer
+from framework.data.rendering.masks import Renderer
+from framework.data.store.batches import epoch_order
 from framework.model.hf.repository import GENERATION_CONFIG
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer, make_special, stop_tokens
 from framework.protocol.job import RankJob
 from framework.runs.folder import Identity, RunFolder
 from framework.runs.schemas import Start
-from framework.settings import Settings
 
 if TYPE_CHECKING:
     from framework.objectives import Objective

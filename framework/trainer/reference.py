@@ -13,12 +13,12 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from framework.data.batches import Batches, Packed
+from framework.config.settings import QLora
 from framework.data.samples import Sample
+from framework.data.store.batches import Batches, Packed
 from framework.errors import UserError
 from framework.model.spec.architecture import TRAINING_ONLY
 from framework.protocol.job import Interruption, InterruptionCheck
-from framework.settings import QLora
 from framework.system import backlog
 from framework.system.terminal import console, print_warning, short_path
 from framework.trainer.engine import Engine

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.batches import Packed, pack
-from framework.data.samples import Sample, TokenizedSamples
+from framework.data.samples import Sample
+from framework.data.store.batches import Packed, pack
+from framework.data.store.tokenized_samples import TokenizedSamples
 from framework.layout.memory import HEAVY_STEP, size_microbatches
 from framework.link.codecs import AutoOption, choose_codec, is_auto, token_bytes
 from framework.protocol.commands import ChooseCodec, KeepSnapshotsOnGpu

@@ -2,7 +2,7 @@
 
 import itertools
 
-from framework.data.batches import Packed
+from framework.data.store.batches import Packed
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from framework.components import build, checked
-from framework.data.batches import Batches
+from framework.config.components import build, checked
+from framework.config.settings import Count, Sampling
+from framework.data.store.batches import Batches
 from framework.errors import Outage
 from framework.model.hf.tokenizer import Tokenizer
 from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy, StepSummary
@@ -18,7 +19,6 @@ from framework.optim.lr_schedules import LrSchedule, checked_factor
 from framework.protocol.job import Interruption, InterruptionCheck
 from framework.runs.tensor_log import TensorLog
 from framework.schedules.spans import Span
-from framework.settings import Count, Sampling
 from framework.system import backlog
 from framework.system.terminal import short_path
 from framework.trainer.callback import Callback

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from framework.components import build, checked
-from framework.settings import Component, Reduction
+from framework.config.components import build, checked
+from framework.config.settings import Component, Reduction
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from framework.config.settings import DType
 from framework.distributed.precision import Precision
 from framework.distributed.sharded_parameters import ShardedParameters
 from framework.distributed.site import Site
@@ -18,7 +19,6 @@ from framework.model.spec.tensor_shard import TensorShard
 from framework.pipeline.peak_flops import peak_flops
 from framework.protocol import commands
 from framework.protocol.messages import Reply
-from framework.settings import DType
 from framework.system.devices import memory_id
 from framework.worker.handlers import handler
 

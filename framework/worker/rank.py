@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from framework.checkpoints.directory import CHUNK_BYTES
-from framework.components import build
+from framework.config.components import build
 from framework.distributed.groups import ProcessGroups
 from framework.distributed.site import Site, share_gpu
 from framework.link.codecs import Codec

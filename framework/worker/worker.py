@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.components import build, checked
-from framework.data.batches import supervised_counts
+from framework.config.components import build, checked
+from framework.config.settings import LuLora
+from framework.data.store.batches import supervised_counts
 from framework.distributed.groups import ProcessGroups
 from framework.distributed.logical_gradients import LogicalGradients
 from framework.distributed.sharded_parameters import ShardedParameters
@@ -38,7 +39,6 @@ from framework.protocol.messages import Command, Reply
 from framework.protocol.step_statistics import RankStatistics, Timings, WorkerMetric
 from framework.schedules.actions import Action
 from framework.schedules.spans import NORM, UPDATE
-from framework.settings import LuLora
 from framework.system.devices import autocast, free_bytes, memory_id, synchronize, to_host
 from framework.worker.callback import RankView, build_worker_callbacks
 from framework.worker.compute import Compute

@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 from framework import UserError
 from framework.checkpoints.changes import same_validation
 from framework.cli.export import main
-from framework.launch.config import compose, resolve
+from framework.config.composition import compose, resolve
+from framework.config.settings import flatten
 from framework.launch.stored_settings import StoredRun, over_stored
 from framework.runs.folder import RunFolder
-from framework.settings import flatten
 from tests import oracle
 from tests.plugins import callback
 

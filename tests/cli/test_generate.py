@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from framework.config.settings import Sampling
 from framework.model.ops.sampling import sample
-from framework.settings import Sampling
 from framework.system.terminal import printable
 from tests import oracle
 from tests.helpers import Command, wait_until

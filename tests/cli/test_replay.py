@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from framework.components import build
+from framework.config.components import build
 from framework.optim.clipping import ClipPolicy
 from framework.reports.replay import replay
 from framework.runs.tensor_log import TensorLog

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import venv
 
-from framework.launch.config import CONF
+from framework.config.composition import CONF
 from tests.helpers import ROOT, Command
 
 POLICY = """

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from framework.config.composition import compose, read_settings, resolve
 from framework.data.dataset import load_dataset
-from framework.data.sources import find_sources
-from framework.launch.config import compose, read_settings, resolve
+from framework.data.sources.files import find_sources
 from framework.model.hf.tokenizer import byte_tokenizer
 
 
@@ -40,6 +40,6 @@ def load(tmp_path):
 
 def show(sample, tokenizer):
     """The sample's text, with ⟦ and ⟧ around what is supervised."""
-    runs = itertools.groupby(zip(*sample, strict=True), key=lambda pair: pair[1])
+    runs = itertools.groupby(zip(sample.tokens, sample.mask, strict=True), key=lambda pair: pair[1])
     texts = ((supervised, tokenizer.decode([int(token) for token, _ in run])) for supervised, run in runs)
     return "".join(f"⟦{text}⟧" if supervised else text for supervised, text in texts)

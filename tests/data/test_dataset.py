@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from framework import UserError
-from framework.data.batches import IGNORED, Batches, pack
+from framework.data.samples import IGNORED
+from framework.data.store.batches import Batches, pack
 from tests.data.chatml import pair
 from tests.helpers import Command
 
@@ -108,7 +109,8 @@ def test_corruption_is_reproducible_and_touches_only_the_answers_of_its_steps(lo
     healthy, corrupted, again = (
         Batches(load.dataset.splits["train"], 1, 0, True, steps, 258) for steps in ([], [2], [2])
     )
-    (tokens, mask), (changed, same_mask) = healthy[2][0], corrupted[2][0]
+    tokens, mask = healthy[2][0].tokens, healthy[2][0].mask
+    changed, same_mask = corrupted[2][0].tokens, corrupted[2][0].mask
     assert np.array_equal(changed, again[2][0].tokens)
     assert np.array_equal(changed[~mask], tokens[~same_mask])
     assert np.mean(changed[mask] != tokens[mask]) > 0.9

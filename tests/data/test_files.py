@@ -10,8 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from framework import UserError
-from framework.data import json_reader, table_reader
-from framework.data.readers import read_file
+from framework.data.formats.reading import count_known_columns
+from framework.data.sources import json_reader, table_reader
+from framework.data.sources.readers import read_file
 from tests.data.chatml import pair
 from tests.data.conftest import defaults
 
@@ -204,6 +205,6 @@ def test_of_a_parquet_file_only_the_columns_that_can_matter_are_read(load, tmp_p
     long = "x" * 5000
     fields = {"test_log": long, "page": {"html": long, "usage": "train"}, "extra": json.dumps({"trace": long, "ok": 1})}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"q": "Q", "a": long} | fields]), tmp_path / "a.parquet")
-    (record,) = read_file(tmp_path / "a.parquet", defaults())
+    (record,) = read_file(tmp_path / "a.parquet", defaults(), count_known_columns)
     assert record.fields == {"q": "Q", "a": long} | fields | {"test_log": "", "page": {"usage": "train"}}
     assert len(load(name="a.parquet", filter={"page": {"html": long}})) == 1

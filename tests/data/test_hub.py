@@ -93,15 +93,15 @@ RESOLVE = """
 import json, sys
 import datasets.config, huggingface_hub.constants
 from framework import UserError
-from framework.data.sources import find_sources, hub_revisions
-from framework.launch.config import compose, read_settings, resolve
+from framework.data.sources.files import find_sources, hub_revisions
+from framework.config.composition import compose, read_settings, resolve
 
 for revision, recorded, offline in json.loads(sys.argv[1]):
     datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = offline
     settings = read_settings(resolve(compose(["data.path=tiny/tickets", f"data.revision={revision}"]))).data
     try:
         sources = find_sources(settings, recorded)
-        print(json.dumps([hub_revisions(sources), next(sources["train"][0].records(settings)).fields["a"]]))
+        print(json.dumps([hub_revisions(sources), next(sources["train"][0].records(settings, None)).fields["a"]]))
     except UserError as error:
         print(json.dumps(str(error)))
 """

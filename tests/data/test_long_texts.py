@@ -5,8 +5,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from framework import UserError
-from framework.data import long_texts, records
-from framework.data.markers import Markers
+from framework.data.rendering import long_texts
+from framework.data.rendering.markers import Markers
+from framework.data.sources import records
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data.test_masks import subword_tokenizer
 

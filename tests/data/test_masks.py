@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from framework import UserError
-from framework.data.conversations import Conversation
-from framework.data.masks import Renderer
-from framework.data.text_format import TextFormat
+from framework.data.formats.conversations import Conversation
+from framework.data.rendering.masks import Renderer
+from framework.data.rendering.text_format import TextFormat
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data.chatml import pair, turn
 
@@ -69,7 +69,8 @@ def conversations(draw, words):
 
 
 def encode(renderer, conversation):
-    return renderer.encode([renderer.render(conversation)])[0]
+    sample = renderer.encode([renderer.render(conversation)])[0]
+    return sample.tokens, sample.mask
 
 
 def with_template(tokenizer, template):
@@ -193,7 +194,8 @@ def test_special_tokens_that_the_tokenizer_normalizes_keep_their_ids(load):
     backend.add_special_tokens([tokenizers.AddedToken("</s>", special=True, normalized=True)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     load([{"q": "Q", "a": "7"}], tokenizer=tokenizer)
-    tokens, mask = load.dataset.splits["train"][0]
+    sample = load.dataset.splits["train"][0]
+    tokens, mask = sample.tokens, sample.mask
     assert (tokens[mask].tolist(), tokens.tolist().count(1), 0 in tokens) == ([vocabulary["7"], 1], 2, False)
 
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }} </s>{% endfor %}"  # where it does find them

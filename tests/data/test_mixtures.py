@@ -10,7 +10,7 @@ import datasets
 import pytest
 
 from framework import UserError
-from framework.data.batches import Batches
+from framework.data.store.batches import Batches
 from tests.data.chatml import pair, turn
 
 

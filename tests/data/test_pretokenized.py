@@ -8,7 +8,7 @@ IDS = [256, 5, 6, 7, 257]
 
 
 def samples(load):
-    return [(tokens.tolist(), mask.astype(int).tolist()) for tokens, mask in load.dataset.splits["train"]]
+    return [(each.tokens.tolist(), each.mask.astype(int).tolist()) for each in load.dataset.splits["train"]]
 
 
 @pytest.mark.parametrize(

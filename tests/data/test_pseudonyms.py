@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import UserError
-from framework.data.pseudonyms.files import ALL_KINDS, load_pseudonymizer
-from framework.data.pseudonyms.patterns import Pattern
-from framework.data.pseudonyms.pseudonymizer import Pseudonymizer
-from framework.launch.config import compose, read_settings, resolve
-from framework.settings import PseudonymSettings
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.settings import PseudonymSettings
+from framework.data.rendering.pseudonyms.files import ALL_KINDS, load_pseudonymizer
+from framework.data.rendering.pseudonyms.patterns import Pattern
+from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
 
 NAMES = ["Maria Keller", "Will McDonald", "Jan van der Berg", "Müller, Zoë", "O'Brien", "山田 太郎", "Иван Петров"]
 IDENTIFIERS = {

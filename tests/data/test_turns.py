@@ -8,10 +8,10 @@ import re
 import pytest
 
 from framework import UserError
-from framework.data import masks
-from framework.data.examples import to_example
-from framework.data.masks import Renderer
-from framework.data.text_format import TextFormat
+from framework.data.formats.examples import to_example
+from framework.data.rendering import masks
+from framework.data.rendering.masks import Renderer
+from framework.data.rendering.text_format import TextFormat
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data import published_templates as published
 
@@ -48,7 +48,8 @@ def random_record(generator, has_tools, exchanges):
 def learned(renderer, tokenizer, record):
     """Each stretch of supervised tokens, with all the text before it."""
     found = []
-    for tokens, mask in renderer.encode([renderer.render(to_example(record))]):
+    for sample in renderer.encode([renderer.render(to_example(record))]):
+        tokens, mask = sample.tokens, sample.mask
         for supervised, run in itertools.groupby(range(len(tokens)), key=mask.__getitem__):
             if supervised and (positions := list(run)):
                 found.append((tokenizer.decode(tokens[: positions[0]]), tokenizer.decode(tokens[positions])))
@@ -235,9 +236,9 @@ def test_a_long_chat_hands_the_template_a_linear_number_of_messages(monkeypatch)
 def test_stopping_at_max_length_loses_no_token_before_it(load, name):
     record, tokenizer = chat(*(f"text {n}" for n in range(60))), published.tokenizer_of(name)
     load([record], tokenizer=tokenizer)
-    whole = [(tokens[:150].tolist(), mask[:150].tolist()) for tokens, mask in load.dataset.splits["train"]]
+    whole = [(each.tokens[:150].tolist(), each.mask[:150].tolist()) for each in load.dataset.splits["train"]]
     load(tokenizer=tokenizer, max_length=150)
-    cut = [(tokens.tolist(), mask.tolist()) for tokens, mask in load.dataset.splits["train"]]
+    cut = [(each.tokens.tolist(), each.mask.tolist()) for each in load.dataset.splits["train"]]
     assert cut == [(tokens, mask) for tokens, mask in whole if any(mask)]
     assert load.dataset.summary()["truncated"] == 1
 

@@ -5,10 +5,10 @@ import transformers
 from omegaconf import OmegaConf
 
 import framework
-from framework.launch.checks import check_settings
-from framework.launch.config import CONF, choices, compose, read_settings, resolve
+from framework.config.composition import CONF, choices, compose, read_settings, resolve
+from framework.config.settings import flatten
+from framework.launch.checks.settings import check_settings
 from framework.runs.folder import RunFolder
-from framework.settings import flatten
 
 OVERLAYS = [[], *([f"+exp={file.stem}"] for file in sorted(CONF.glob("exp/*.yaml")))]
 GROUPS = {

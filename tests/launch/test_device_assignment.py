@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from framework import UserError
-from framework.launch.checks import check_settings
-from framework.launch.config import compose, read_settings, resolve
-from framework.launch.device_assignment import Machine, assign_devices
+from framework.config.composition import compose, read_settings, resolve
+from framework.launch.checks.settings import check_settings
+from framework.launch.cluster.device_assignment import Machine, assign_devices
 from framework.layout.balance import place
 from framework.layout.placement import Workload
 

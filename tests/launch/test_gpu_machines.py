@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from framework.launch.fork_server import _tuned_allocator
-from framework.launch.watchdog import Failure, Heartbeat, Watchdog
+from framework.launch.rank.fork_server import _tuned_allocator
+from framework.launch.rank.watchdog import Failure, Heartbeat, Watchdog
 from tests.helpers import Command
 from tests.plugins import callback
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from framework import UserError
-from framework.launch.config import compose, resolve
+from framework.config.composition import compose, resolve
 from framework.runs.folder import WRITTEN, RunFolder
 from tests.helpers import Command, read_wandb
 

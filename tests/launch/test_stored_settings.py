@@ -6,10 +6,10 @@ import pytest
 from omegaconf import OmegaConf
 
 from framework import UserError
-from framework.launch.config import compose, resolve
+from framework.config.composition import compose, resolve
+from framework.config.settings import flatten
 from framework.launch.stored_settings import StoredRun, over_stored
 from framework.runs.folder import RunFolder
-from framework.settings import flatten
 from tests.helpers import read_wandb
 
 MAIN = "+exp=ldt_sft data.path=mine.jsonl data.template=plain parallelism.tp=2 callbacks.checkpoint.keep=null"

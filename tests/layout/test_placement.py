@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
 from framework.layout.balance import place
 from framework.layout.placement import Placement, Workload
 from framework.model.hf.source import find_model

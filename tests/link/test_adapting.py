@@ -5,8 +5,8 @@ import re
 import pytest
 
 from framework import Callback, Codec
-from framework.components import build
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.components import build
+from framework.config.composition import compose, read_settings, resolve
 from framework.link.codecs import Auto, choose_codec
 from tests.plugins import callback
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from framework import Codec
-from framework.components import build
-from framework.launch.config import compose, resolve
+from framework.config.components import build
+from framework.config.composition import compose, resolve
 from framework.link.noise import Noise
 from tests import oracle
 

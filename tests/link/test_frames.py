@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from framework.config.composition import compose, read_settings, resolve
 from framework.errors import LinkError
-from framework.launch.config import compose, read_settings, resolve
 from framework.link.frames import Frame, as_tensor, decode
 from framework.link.wire import HEADER, WINDOW, Wire
 

@@ -11,8 +11,8 @@ from datetime import timedelta
 import pytest
 import torch
 
+from framework.config.composition import compose, read_settings, resolve
 from framework.errors import LinkError, Outage, PeerGone, Refused
-from framework.launch.config import compose, read_settings, resolve
 from framework.link import certificates
 from framework.link.addresses import Access
 from framework.link.client import LinkClient

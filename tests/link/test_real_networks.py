@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 
 from framework import UserError
+from framework.config.composition import compose, read_settings, resolve
 from framework.errors import LinkError, Refused
-from framework.launch.config import compose, read_settings, resolve
 from framework.link.addresses import check_link, read_access
 from framework.link.client import LinkClient
 from framework.link.diagnosis import diagnose

@@ -2,17 +2,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.settings import ModelSettings
 from framework.distributed.data_parallel import DataParallel
 from framework.distributed.groups import DataParallelGroups, ProcessGroups
 from framework.distributed.precision import Precision
-from framework.launch.config import compose, read_settings, resolve
 from framework.layout.placement import Placement
 from framework.model.hf.source import ModelSource, find_model
 from framework.model.hf.weights import InitialWeights
 from framework.model.nn.chunk import ChunkOptions
 from framework.model.nn.rank_model import RankModel
 from framework.schedules import Topology
-from framework.settings import ModelSettings
 from tests.helpers import plain_grid
 
 FP32 = Precision(read_settings(resolve(compose(["precision=fp32"]))).precision)

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from framework import UserError
 from framework.cli import export, generate
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
 from framework.model.hf.source import find_model
 from framework.model.hf.weights import InitialWeights
 from framework.model.nn.kv_cache import KVCache

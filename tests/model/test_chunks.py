@@ -103,7 +103,7 @@ def test_packed_samples_do_not_see_each_other_under_any_rope(build, tmp_path, ro
 
 def test_building_a_model_imports_transformers_only_for_rope_scaling():
     script = (
-        "import sys; from framework.launch.config import compose, read_settings, resolve\n"
+        "import sys; from framework.config.composition import compose, read_settings, resolve\n"
         "from framework.model.hf.source import find_model\n"
         "for more in [], ['model.architecture.seq_len_interpolation_factor=2']:\n"
         "    find_model(read_settings(resolve(compose(['model=tiny_mla', *more]))).model)\n"

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
 from framework.model.hf.families import FAMILIES, family_of
 from framework.model.hf.source import find_model
 from framework.model.nn.meta_inspection import inspect_on_meta

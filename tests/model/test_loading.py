@@ -13,11 +13,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from framework import UserError
 from framework.checkpoints.changes import changes
 from framework.checkpoints.metadata import CheckpointMetadata
-from framework.components import checked
+from framework.config.components import checked
+from framework.config.settings import ModelSettings
 from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import byte_tokenizer
 from framework.model.spec.architecture import Architecture
-from framework.settings import ModelSettings
 from tests import oracle
 from tests.model.families import YARN, save_model
 from tests.model.test_chunks import assert_logits_match

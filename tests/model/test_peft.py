@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from framework import UserError
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
+from framework.config.settings import Lora, ModelSettings
 from framework.model.hf.adapter_export import export_adapter
 from framework.model.hf.source import find_model
 from framework.model.nn.microbatch import Microbatch
-from framework.settings import Lora, ModelSettings
 from tests import oracle
 from tests.model.families import save_model
 from tests.trainer.test_invariant import layout

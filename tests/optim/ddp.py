@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from framework.launch.fork_server import start_fork_server
+from framework.launch.rank.fork_server import start_fork_server
 from tests import oracle
 
 SCALE = 1024.0

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from framework import ClipPolicy
-from framework.components import build
-from framework.launch.config import compose, resolve
+from framework.config.components import build
+from framework.config.composition import compose, resolve
 
 TRACE = json.loads((Path(__file__).parent / "sft_norms.json").read_text())
 VECTORS = json.loads((Path(__file__).parent / "reference_vectors.json").read_text())

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
 from framework.optim.loss_scale import LossScaler
 from tests import oracle
 from tests.distributed.recording import recorded, recording

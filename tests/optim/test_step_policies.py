@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from framework import AdaptiveGradClipInfo, ClipPolicy, StepSummary, UserError
-from framework.components import build
-from framework.launch.config import compose, resolve
+from framework.config.components import build
+from framework.config.composition import compose, resolve
 from framework.optim.clipping.decisions import checked_decision, decision_metrics
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from framework import UserError
-from framework.launch.config import choices, compose, resolve
+from framework.config.composition import choices, compose, resolve
 from framework.reports.comparison import Comparison
 from framework.reports.intervals import t_quantile
 from framework.reports.metrics import ShownMetrics

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from framework.launch.config import choices, compose, resolve
+from framework.config.composition import choices, compose, resolve
 from framework.reports.comparison import Comparison
 from framework.reports.sweep_exports import is_best_so_far, remove_beaten_exports
 from framework.runs.folder import Identity, RunFolder

@@ -3,7 +3,7 @@
 import pytest
 
 from framework import RunFailed
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
 from framework.layout.memory import MemoryDemand, size_microbatches
 from framework.schedules import Costs
 from framework.schedules.choice import build_schedule

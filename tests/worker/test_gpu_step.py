@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from framework.data.batches import pack, pack_prompts
+from framework.config.composition import compose
+from framework.config.settings import Sampling
 from framework.data.samples import Sample
+from framework.data.store.batches import pack, pack_prompts
 from framework.distributed.groups import ProcessGroups
 from framework.distributed.precision import Precision
 from framework.distributed.site import Site
-from framework.launch.config import compose
 from framework.launch.preparation import prepare
 from framework.launch.run import find_launcher_group
 from framework.layout.memory import MemoryEstimate
@@ -26,7 +27,6 @@ from framework.runs.folder import Identity, RunFolder
 from framework.schedules import Costs
 from framework.schedules.actions import format_order
 from framework.schedules.choice import build_schedule
-from framework.settings import Sampling
 from framework.worker.compute import Compute
 from framework.worker.worker import Worker
 from tests.simulated_cuda.record import recording

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from framework.config.settings import Lora
 from framework.model.hf.adapter_tensors import to_peft
 from framework.model.hf.conversion import read_tensor
 from framework.model.hf.description import write_files
@@ -20,7 +21,6 @@ from framework.model.hf.tokenizer import is_tokenizer_file
 from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.model.spec.parameter_index import NF4_BLOCK, ParameterIndex, expert_of
 from framework.model.spec.peft import TOKEN_ROWS, Adapter, adapters_of
-from framework.settings import Lora
 from framework.system.terminal import print_warning
 
 

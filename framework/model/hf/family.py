@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from framework.components import checked
+from framework.config.components import checked
+from framework.config.settings import Count
 from framework.errors import UserError
 from framework.model.hf.rope import read_rope
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.parameter_index import ParameterIndex, expert_of
 from framework.model.spec.tensor_names import renamed
 from framework.model.spec.validation import parse_architecture
-from framework.settings import Count
 
 Config = dict[str, Any]
 

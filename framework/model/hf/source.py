@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from framework.config.settings import ModelSettings, NoPeft, Peft
 from framework.errors import UserError
 from framework.model.hf.families import config_of, family_of
 from framework.model.hf.family import Config, ModelFamily, StoredTensor
@@ -20,7 +21,6 @@ from framework.model.spec.architecture import EMBEDDING, HEAD, Architecture
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.parameter_list import can_list, list_parameters
 from framework.model.spec.validation import KEY, adjust_architecture, contradictions, read_architecture
-from framework.settings import ModelSettings, NoPeft, Peft
 from framework.system.terminal import print_warning
 
 WeightFiles = dict[str, TensorFile]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from framework.components import checked
+from framework.config.components import checked
+from framework.config.settings import CountOrZero, Lora, Peft, Positive
 from framework.errors import UserError
 from framework.model.hf.family import ModelFamily
 from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, Repository, TensorFile
@@ -16,7 +17,6 @@ from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.model.spec.parameter_index import ParameterIndex, expert_of
 from framework.model.spec.peft import possible_adapters
 from framework.model.spec.tensor_names import ends_with
-from framework.settings import CountOrZero, Lora, Peft, Positive
 from framework.system.terminal import print_warning
 
 ADAPTER_WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.config.settings import Lora, QLora
 from framework.errors import UserError
 from framework.model.hf.adapter_tensors import from_peft, merge
 from framework.model.hf.conversion import from_stored, read_tensor, stored_shapes
@@ -20,7 +21,6 @@ from framework.model.ops.randomness import generator
 from framework.model.spec.architecture import EMBEDDING, HEAD, Architecture
 from framework.model.spec.parameter_index import ParameterIndex, ParameterSpec
 from framework.model.spec.peft import TOKEN_ROWS, adapters_of, with_adapters
-from framework.settings import Lora, QLora
 
 Initializer = Callable[[str], Tensor]
 """Returns the full, unsharded initial value of the parameter with this global name."""

@@ -10,12 +10,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from framework.config.settings import Sampling
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.ops.linear import gradient_of
 from framework.model.ops.padding import ALIGNMENT
 from framework.model.ops.sampling import sample
 from framework.model.spec.tensor_shard import shard_range
-from framework.settings import Sampling
 from framework.system.devices import autocast
 
 FromLogits = Callable[[Tensor, Tensor], Tensor]

@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from framework.components import imported
+from framework.config.components import imported
 from framework.errors import UserError
 from framework.model.nn.attention import PackedAttention, PackedSeqParams
 from framework.model.nn.experts import MixtureOfExperts

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from framework.components import checked
+from framework.config.components import checked
 from framework.errors import UserError
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.validation import KEY

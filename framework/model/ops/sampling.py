@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from framework.settings import Sampling
+from framework.config.settings import Sampling
 
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> Tensor:

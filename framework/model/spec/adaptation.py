@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from framework.config.settings import CountOrZero, Lora, NoPeft, Peft
 from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import adapts_head, with_adapters
-from framework.settings import CountOrZero, Lora, NoPeft, Peft
 
 
 @dataclass(frozen=True)

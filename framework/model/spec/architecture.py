@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
-from framework.settings import Count, CountOrZero, NonNegative, Pieces, Positive, Size
+from framework.config.settings import Count, CountOrZero, NonNegative, Pieces, Positive, Size
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 InitMethod = Literal["normal", "scaled_normal", "xavier_uniform"]

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from framework.config.settings import Lora, LuLora, QLora
 from framework.errors import UserError
 from framework.model.spec.architecture import EMBEDDING, HEAD, layer_of
 from framework.model.spec.parameter_index import COLUMNS, EXPERTS, ROWS, ParameterIndex, ParameterSpec, expert_of
 from framework.model.spec.tensor_names import ends_with
-from framework.settings import Lora, LuLora, QLora
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from framework.components import checked, unknown_key
+from framework.config.components import checked, unknown_key
+from framework.config.settings import NonNegative
 from framework.errors import UserError
 from framework.model.spec.architecture import TRAINING_ONLY, Architecture
-from framework.settings import NonNegative
 
 KEY = "model.architecture"
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from framework.config.settings import Count, Positive
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy, StepSummary
-from framework.settings import Count, Positive
 
 
 @dataclass

@@ -4,9 +4,9 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from framework.config.settings import Count, NonNegative, Positive
 from framework.optim.clipping.moments import Moments, fields_of
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy, StepSummary
-from framework.settings import Count, NonNegative, Positive
 
 _SIGMAS_PER_MAD = 1.4826  # of a normal distribution
 

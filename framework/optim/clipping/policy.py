@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from framework.config.settings import Count, Decay, Positive
 from framework.errors import UserError
 from framework.optim.clipping.moments import Moments
-from framework.settings import Count, Decay, Positive
 
 NormType = Annotated[float, Field(ge=1)]
 

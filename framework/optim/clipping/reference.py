@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from framework.config.settings import Positive
 from framework.optim.clipping.moments import Moments, fields_of
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy, StepSummary
-from framework.settings import Positive
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from framework.config.settings import Positive
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy, StepSummary
-from framework.settings import Positive
 
 _AtLeastTwo = Annotated[int, Field(ge=2, strict=True)]
 

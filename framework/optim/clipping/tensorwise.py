@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from framework.config.settings import Positive
 from framework.optim.clipping.adagc import AdaGC
 from framework.optim.clipping.adaptive import Adaptive
 from framework.optim.clipping.moments import fields_of
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, StepSummary
-from framework.settings import Positive
 
 
 @dataclass

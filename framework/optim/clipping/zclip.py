@@ -4,9 +4,9 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from framework.config.settings import Count, Positive
 from framework.optim.clipping.moments import Moments, fields_of
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy, StepSummary
-from framework.settings import Count, Positive
 
 
 @dataclass

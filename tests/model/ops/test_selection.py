@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from framework.launch.config import compose, read_settings, resolve
+from framework.config.composition import compose, read_settings, resolve
 from framework.model.hf.source import find_model
 from framework.model.ops import selection
 from framework.model.ops.cached_attention import LayerCache

@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from framework.components import imported
+from framework.config.components import imported
 from framework.errors import UserError
 from framework.model.hf.family import Config, ModelFamily
 from framework.model.hf.multimodal import LanguageModelOf, text_config

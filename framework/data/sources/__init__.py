@@ -1,0 +1,1 @@
+"""From paths and Hub names to records."""

@@ -1,0 +1,1 @@
+"""Tokenized samples on disk, their order, and their packing into microbatches."""

@@ -1,0 +1,146 @@
+"""Validates a run's settings, model and layout before any rank starts. The data is read elsewhere."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from framework.config.components import build, checked
+from framework.config.settings import Component, Decay, Lora, NonNegative, QLora, Settings, TrainerSettings
+from framework.data.sources.files import Source, find_sources, hub_revisions
+from framework.errors import UserError
+from framework.layout.balance import check_layers
+from framework.layout.validation import check_model_split, check_replicas
+from framework.link.addresses import check_link
+from framework.model.hf.source import ModelSource, WeightFiles, find_model
+from framework.model.spec.architecture import TRAINING_ONLY
+from framework.optim.clipping import ClipPolicy
+from framework.optim.groups import assign_groups
+from framework.optim.lr_schedules import LrSchedule
+from framework.runs.schemas import revision_key
+from framework.schedules import Costs, Schedule
+from framework.schedules.checker import check
+from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
+from framework.system.terminal import print_warning
+from framework.trainer.callback import build_callbacks
+from framework.worker.callback import build_worker_callbacks
+
+if TYPE_CHECKING:
+    from framework.objectives import Objective
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What `check_settings` has built and found on the way."""
+
+    schedule: Schedule
+    model: ModelSource
+    data: dict[str, list[Source]]
+    revisions: dict[str, str]
+    """The commit of each repository on the Hub."""
+
+
+def check_settings(settings: Settings, with_data: bool = True, revisions: Mapping[str, str] | None = None) -> Checked:
+    """The quick checks, which need no torch, no tokenizer and no weights. `revisions` are those of an earlier start."""
+    _check_usual_numbers(settings.optimizer.algorithm)
+    build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
+    build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
+    build_callbacks(settings.callbacks)
+    build_worker_callbacks(settings.worker_callbacks)
+
+    schedule = build_schedule(settings.parallelism)
+    topology, batch_size = schedule.topology, settings.trainer.batch_size
+    check_link(settings.link, topology.has_link)
+    check_replicas(settings.parallelism, topology)
+    check_microbatches(settings.parallelism, schedule, batch_size)
+    microbatches = count_microbatches(settings.parallelism, schedule, batch_size, tokens=0, microbatch_tokens=1)
+    check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
+
+    data = find_sources(settings.data, revisions) if with_data else {}
+    revisions, key = revisions or {}, revision_key("models", settings.model.path, settings.model.revision)
+    model = find_model(replace(settings.model, revision=revisions.get(key, settings.model.revision)), settings.peft)
+    if model.adapter and isinstance(peft := model.adaptation.peft, Lora):
+        adapters = f"{len(peft.target_modules)} modules, at rank {peft.rank} and alpha {peft.alpha:g}"
+        print_warning(f"Training goes on from the stored adapter, which overrides peft's settings: {adapters}.")
+    if model.adapter and model.adapter.nf4 and settings.peft.method in ("lora", "lu_lora"):
+        print_warning(
+            "The adapter was trained on a base in NF4, and now gets the unrounded one. peft=qlora keeps that."
+        )
+    assign_groups(model.param_index, settings.optimizer.groups)
+    check_layers(settings.parallelism.layers, topology, model.architecture.num_layers)
+    check_model_split(settings.parallelism, model.architecture)
+    return Checked(schedule, model, data, ({key: model.revision} if model.revision else {}) | hub_revisions(data))
+
+
+def _check_usual_numbers(optimizer: Component) -> None:
+    """Checks the optimizer's common arguments early. It checks them too, but only once torch is imported."""
+    for key, kind in {"lr": NonNegative, "betas": Decay, "eps": NonNegative, "weight_decay": NonNegative}.items():
+        given = optimizer.get(key)
+        for number in filter(None, given if isinstance(given, list) else [given]):
+            checked(kind, number, f"optimizer.{key}")
+
+
+def check_consent(settings: Settings) -> None:
+    """An edge must be told what the cloud may learn, before it sends anything."""
+    link, pseudonyms = settings.link, settings.data.pseudonyms
+    if link.site == "edge" and link.cloud_may_read is None:
+        raise UserError(
+            "Whoever runs the cloud can recover nearly all of your text from what the edge sends. `horseshoe audit` "
+            "shows how much, for your model and data. Say what the cloud may read:\n"
+            "  link.cloud_may_read=text        all of it\n"
+            "  link.cloud_may_read=pseudonyms  the same, but with email addresses, phone, card and IBAN numbers "
+            "replaced, or else what data.pseudonyms lists. Names are replaced only if they are listed there."
+        )
+    if link.cloud_may_read == "pseudonyms" and not (pseudonyms.kinds or pseudonyms.names or pseudonyms.patterns):
+        raise UserError("link.cloud_may_read=pseudonyms needs data.pseudonyms. Set data.pseudonyms.kinds=all.")
+
+
+def check_device(settings: TrainerSettings) -> None:
+    import torch
+
+    if settings.device == "cuda" and not torch.cuda.device_count():
+        raise UserError("trainer.device=cuda, but torch finds no GPU on this machine. Set trainer.device=auto.")
+
+
+def check_with_torch(settings: Settings) -> None:
+    """The checks of the device, the precision, the codec and the optimizer, which take seconds of imports."""
+    check_device(settings.trainer)
+
+    from framework.distributed.precision import Precision
+    from framework.link.codecs import Codec
+    from framework.optim.optimizer import check_optimizer
+
+    Precision(settings.precision.resolved(has_bf16=False))
+    build(Codec, settings.link.codec, "link.codec")
+    check_optimizer(settings.optimizer.algorithm)
+
+
+def checked_objective(settings: Settings, model: ModelSource) -> "Objective":
+    """Builds the objective and tries it out, which needs torch."""
+    from framework.objectives import Objective
+    from framework.objectives.trial import try_objective
+
+    try_objective(objective := build(Objective, settings.objective, "objective"))
+    shape, peft = model.architecture, settings.peft
+    if objective.takes_pairs and shape.mtp_num_layers and shape.mtp_loss_scaling_factor:
+        raise UserError(
+            "Multi-token prediction would learn the rejected answers too. Set model.architecture.mtp_num_layers=0."
+        )
+    rates = {f"+model.architecture.{key}": getattr(shape, key) for key in TRAINING_ONLY if key.endswith("dropout")}
+    rates["peft.dropout"] = peft.dropout if isinstance(peft, Lora) else 0
+    if objective.needs_reference and (noisy := " ".join(f"{key}=0" for key, rate in rates.items() if rate)):
+        print_warning(
+            f"The reference has no dropout, so the model's is noise in every reward. To train without: {noisy}"
+        )
+    return objective
+
+
+def checked_weight_files(model: ModelSource) -> WeightFiles | None:
+    from framework.model.hf.weights import check_weights
+
+    merges_nf4 = model.adapter and model.adapter.nf4 and not model.param_index.is_frozen
+    if (merges_nf4 or isinstance(model.adaptation.peft, QLora)) and not find_spec("bitsandbytes"):
+        raise UserError("Weights in NF4 need the bitsandbytes library: pip install bitsandbytes")
+    if files := model.weight_files():
+        check_weights(model, files)
+    return files

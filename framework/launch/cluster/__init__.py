@@ -1,0 +1,1 @@
+"""Where the ranks run, and how they find each other."""

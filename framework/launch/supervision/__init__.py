@@ -1,0 +1,1 @@
+"""Watches the ranks, and starts them again."""

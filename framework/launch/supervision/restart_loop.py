@@ -1,0 +1,156 @@
+"""Restarts a run's ranks: after an elastic run loses or regains a replica, and for a cloud's next job."""
+
+from collections import Counter
+from typing import Any
+
+from framework.errors import RunFailed, Stopped, UserError
+from framework.launch.cluster.launcher_group import LauncherGroup, StoreLost
+from framework.launch.cluster.signals import StopRequest
+from framework.launch.preparation import Preparation
+from framework.launch.rank.watchdog import Cause, Failure
+from framework.launch.supervision.elastic import ElasticReplicas
+from framework.launch.supervision.supervisor import Supervisor
+from framework.protocol.job import Interruption, RankJob
+from framework.runs.folder import rank_entry
+from framework.system import backlog
+from framework.system.terminal import console, print_warning
+from framework.trainer.job import Job
+
+
+class RestartLoop:
+    """Runs one set of ranks after another under a `Supervisor`, the first with `jobs`, and returns the summary."""
+
+    def __init__(self, preparation: Preparation, launchers: LauncherGroup, jobs: tuple[RankJob, Job | None]) -> None:
+        self.preparation, self.launchers, self.request = preparation, launchers, StopRequest()
+        self.replicas = ElasticReplicas(preparation.settings.parallelism)
+        self._first_jobs: tuple[RankJob, Job | None] | None = jobs
+        self._has_ended_cleanly = False
+
+    def run(self) -> dict[str, Any]:
+        try:
+            return self._run_cloud() if self.preparation.settings.link.site == "cloud" else self._run_leader_site()
+        except StoreLost:
+            if not self._has_ended_cleanly:
+                raise
+            summary = self.preparation.folder.summary() or {"status": "stopped"}
+            raise Stopped(Interruption.TORCHRUN.reason, summary) from None
+
+    def _run_leader_site(self) -> dict[str, Any]:
+        """Runs the site that has the leader. Only an elastic run takes more than one attempt."""
+        folder, launchers = self.preparation.folder, self.launchers
+        failures_at_step: Counter[int] = Counter()
+        while True:
+            ranks, failure = self._attempt()
+            has_finished = (folder.summary() or {}).get("status") == "finished"
+            if failure is None:
+                with launchers.together():
+                    folder.check_written()
+                summary = launchers.all_gather(folder.summary() if launchers.is_leader else None)[0]
+                stops = self._interruptions("stop") + (obeyed := self._interruptions("stopped"))
+                if final := [stop for stop in stops if stop is not Interruption.REGROW]:
+                    raise Stopped(final[0].reason, summary)
+                if not obeyed:
+                    return summary
+                self.replicas.regrow()
+            elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
+                if summary := launchers.all_gather(folder.summary() if has_finished else None)[0]:
+                    return summary  # Only the closing messages were lost.
+                raise Stopped(failure.description, self._write_summary("stopped", failure.description))
+            elif failure.cause == Cause.RESHAPED:
+                self.replicas.follow_cloud(failure.replicas)
+            elif self.request.signal or has_finished:
+                raise _error(failure, ranks)
+            elif failure.cause == Cause.PEER_GONE and self.replicas.full.elastic:
+                failures_at_step[step := launchers.all_gather(folder.furthest_step())[0]] += 1
+                if (
+                    failures_at_step[step] >= self.replicas.full.dp // self.replicas.full.ep
+                ):  # It has none left to drop.
+                    raise _error(failure, ranks)
+                print_warning(f"{failure.description} Being elastic, it may come back with fewer replicas.")
+            elif not self._shrink(failure, ranks):
+                raise _error(failure, ranks)
+
+    def _run_cloud(self) -> dict[str, Any]:
+        """Runs a separately started cloud, while the edge has more jobs or, with `link.stay`, until a signal."""
+        stays, launchers = self.preparation.settings.link.stay, self.launchers
+        while True:
+            ranks, failure = self._attempt()
+            hellos, stops = launchers.all_gather(launchers.notices("hello"))[0], self._interruptions("stop")
+            cause, has_more = failure and failure.cause, stays or any(hellos)
+            reasons = [stop.reason for stop in stops if stop is not Interruption.REGROW]
+            if failure and cause == Cause.OUTAGE and not stays:
+                reasons.append(failure.description)
+            if reasons:
+                raise Stopped(reasons[0], self._write_summary("stopped", reasons[0]))
+            if stops and cause in (None, Cause.INTERRUPTED):
+                self.replicas.regrow()
+
+            if failure and cause == Cause.EDGE_RESTARTED:
+                print_warning(failure.description)
+                continue
+            if (failure and self._shrink(failure, ranks)) or cause == Cause.INTERRUPTED:
+                continue  # with the same job
+            if failure is None or cause == Cause.DISMISSED:
+                if failure and launchers.is_leader:
+                    console().print(failure.description)
+                if not has_more:
+                    return self._write_summary("finished", None)
+            elif not (hellos and has_more):  # What failed before any edge came would only fail again.
+                raise _error(failure, ranks)
+            elif cause != Cause.RESHAPED:
+                print_warning(_error(failure, ranks))
+
+    def _attempt(self) -> tuple[RankJob, Failure | None]:
+        preparation, launchers, replicas = self.preparation, self.launchers, self.replicas
+        ranks, job = self._first_jobs or preparation.jobs(replicas.settings, launchers, replicas.lost_devices)
+        self._first_jobs, self._has_ended_cleanly = None, False
+        if launchers.is_leader:
+            preparation.folder.forget_summary()
+
+        def started(pids: dict[int, int]) -> None:
+            if ranks.settings.link.site == "cloud":  # Elsewhere, the leader writes it.
+                own = [rank_entry("cloud", rank, pid) for rank, pid in pids.items()]
+                everyone = [rank for theirs in launchers.all_gather(own) for rank in theirs]
+                if launchers.is_leader:
+                    preparation.folder.write_ranks(everyone)
+
+        failure = Supervisor(ranks, job, preparation.folder, launchers, self._interruption).run(started)
+        self._has_ended_cleanly = failure is None
+        backlog.flush()
+        is_ours = failure and failure.cause in (Cause.FAULT, Cause.STORAGE, Cause.BAD_STATE, Cause.MISTAKE)
+        if is_ours and launchers.is_leader and ranks.settings.link.site != "both":
+            from framework.launch.supervision.shutdown_notices import notify_failure
+
+            notify_failure(ranks.settings.link, ranks.session)
+        return ranks, failure
+
+    def _interruption(self) -> Interruption | None:
+        if self.request.signal:
+            return Interruption(self.request.signal)
+        if self.launchers.is_orphaned:
+            return Interruption.TORCHRUN
+        return Interruption.REGROW if self.replicas.should_regrow() else None
+
+    def _interruptions(self, topic: str) -> list[Interruption]:
+        """Those that were asked for (`stop`) or that the leader obeyed (`stopped`), as the first launcher saw them."""
+        return list(map(Interruption, self.launchers.all_gather(self.launchers.notices(topic))[0]))
+
+    def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
+        """Drops the failed replica if the run is elastic. Under torchrun, its agent does that."""
+        if shrunk := not self.launchers.world_size and self.replicas.shrink(failure, ranks):
+            print_warning(f"{_error(failure, ranks)}\nContinuing with dp={self.replicas.settings.dp}.")
+        return shrunk
+
+    def _write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
+        summary = self.preparation.write_summary(status, reason) if self.launchers.is_leader else None
+        return self.launchers.all_gather(summary)[0]
+
+
+def _error(failure: Failure, ranks: RankJob) -> Exception:
+    if failure.cause == Cause.MISTAKE:
+        return UserError(failure.description)
+    if failure.cause not in (Cause.FAULT, Cause.BAD_STATE):
+        return RunFailed(failure.description)
+    grid = ranks.placement.grid
+    label = grid.label(failure.rank) if failure.rank in grid.ranks else f"rank {failure.rank}"
+    return RunFailed(f"{label.capitalize()} {failure.description}", failure.traceback)
