@@ -4,7 +4,6 @@ import fcntl
 import json
 import math
 import secrets
-import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -313,8 +312,3 @@ def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def rank_entry(site: str, rank: int, pid: int) -> dict[str, str | int]:
-    """Returns the entry in ranks.json of a rank on this machine."""
-    return {"site": site, "rank": rank, "host": socket.gethostname(), "pid": pid}

@@ -1,7 +1,7 @@
 """What the JSON files of a run folder must hold. A file that holds anything else is damaged."""
 
 import functools
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
 from pydantic import Field, TypeAdapter
 from typing_extensions import TypedDict
@@ -50,6 +50,16 @@ class Run(Versioned):
     id: Annotated[str, Field(pattern="^[0-9a-f]+$")]
     resumes: str | None
     starts: NotRequired[list[Start]]
+
+
+class RankInfo(NamedTuple):
+    """Where and how one rank runs: a row of ranks.json."""
+
+    site: str
+    rank: int
+    host: str
+    pid: int
+    precision: str
 
 
 class CheckpointIndex(TypedDict):

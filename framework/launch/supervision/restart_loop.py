@@ -1,5 +1,6 @@
 """Restarts a run's ranks: after an elastic run loses or regains a replica, and for a cloud's next job."""
 
+import socket
 from collections import Counter
 from typing import Any
 
@@ -11,7 +12,7 @@ from framework.launch.rank.watchdog import Cause, Failure
 from framework.launch.supervision.elastic import ElasticReplicas
 from framework.launch.supervision.supervisor import Supervisor
 from framework.protocol.job import Interruption, RankJob
-from framework.runs.folder import rank_entry
+from framework.runs.schemas import RankInfo
 from framework.system import backlog
 from framework.system.terminal import console, print_warning
 from framework.trainer.job import Job
@@ -109,7 +110,11 @@ class RestartLoop:
 
         def started(pids: dict[int, int]) -> None:
             if ranks.settings.link.site == "cloud":  # Elsewhere, the leader writes it.
-                own = [rank_entry("cloud", rank, pid) for rank, pid in pids.items()]
+                precision = ranks.settings.precision.name
+                own = [
+                    RankInfo("cloud", rank, socket.gethostname(), pid, precision)._asdict()
+                    for rank, pid in pids.items()
+                ]
                 everyone = [rank for theirs in launchers.all_gather(own) for rank in theirs]
                 if launchers.is_leader:
                     preparation.folder.write_ranks(everyone)
