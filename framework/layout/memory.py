@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from framework.config.settings import NonNegative, ParallelismSettings, Positive, PrecisionSettings
+from framework.layout.grid import Block
 from framework.layout.held_weights import HeldWeight, held_weights
 from framework.layout.placement import Placement
-from framework.layout.traffic import exchanged_widths
 from framework.model.spec.architecture import StageLayers
+from framework.model.spec.layer_costs import LayerCosts
 from framework.schedules import Action, Order, Schedule
 from framework.schedules.choice import count_microbatches
 from framework.schedules.planner import in_flight
@@ -65,15 +66,14 @@ class MemoryEstimate:
         for weight in self.weights:
             units[weight.unit] += weight.unit_elements * _workspace_bytes(weight)
         has_head = self.pp_rank == self.placement.topology.stage_ranks[-1]
-        # The reference's cross-entropy has a copy of the logits in fp32.
-        logits = logit_rows * self.placement.architecture.vocab_size * has_head
-        return max(units.values()) + logits * (self.precision.product_bytes + _FP32_BYTES) / self._tp
+        logits = logit_rows * self.placement.architecture.vocab_size if has_head else 0
+        # The reference kernel of the cross-entropy has a copy of the logits in fp32.
+        return max(units.values()) + logits * (self.precision.product_bytes + _FP32_BYTES) / self._ranks.tp
 
     def token_bytes(self, actions: Iterable[Action]) -> float:
         """Returns the peak bytes of activations during these actions, for each token of a microbatch."""
-        grid = self.placement.grid
-        held, block = peak_held(actions, *self._kept_and_deferred_bytes), grid.blocks[self.pp_rank]
-        return (held * grid.replicas / block.dp + self._temporary_bytes) / block.cp
+        held = peak_held(actions, *self._kept_and_deferred_bytes)
+        return (held * self.placement.grid.replicas / self._ranks.dp + self._temporary_bytes) / self._ranks.cp
 
     @cached_property
     def _kept_and_deferred_bytes(self) -> list[tuple[float, ...]]:
@@ -83,44 +83,48 @@ class MemoryEstimate:
     @cached_property
     def _temporary_bytes(self) -> float:
         """The bytes for a token that last only while one layer runs."""
-        param_index, grid = self.placement.param_index, self.placement.grid
-        layers = param_index.alike(range(param_index.architecture.num_layers))
-        recomputed = self.parallelism.recompute or param_index.forward_only_layers > 0
-        largest_matmul = max(param_index.largest_matmul(layer, self._tp) for layer in layers)
-        temporary = max(map(self._layer_bytes, layers)) * recomputed
-        temporary += 2 * largest_matmul * self.precision.product_bytes
-        temporary += _TEMPORARY_STREAMS * self._stream_bytes()
-        block, model = grid.blocks[self.pp_rank], param_index.architecture
-        # Tokens that have gone to other ranks' experts are there twice more: as they came, and sorted.
-        temporary += 2 * model.moe_router_topk * model.hidden_size * self.precision.product_bytes * (block.ep > 1)
+        index = self.placement.param_index
+        layers = [index.costs(layer) for layer in index.alike(range(index.architecture.num_layers))]
+        elements = 2 * max(layer.largest_matmul(self._ranks.tp) for layer in layers)
+        if self._ranks.ep > 1:  # Tokens that go to other ranks' experts are there twice more: as they came, and sorted.
+            choices = max(block.experts_per_token for layer in layers for block in layer.blocks)
+            elements += 2 * choices * index.architecture.hidden_size
+        temporary = elements * self.precision.product_bytes + _TEMPORARY_STREAMS * self._stream_bytes
+        if self.parallelism.recompute or index.forward_only_layers:
+            temporary += max(map(self._layer_bytes, layers))
         return temporary
 
     @property
-    def _tp(self) -> int:
-        return self.placement.grid.blocks[self.pp_rank].tp
+    def _ranks(self) -> Block:
+        return self.placement.grid.blocks[self.pp_rank]
 
+    @property
     def _stream_bytes(self) -> float:
-        sharded = self._tp if self.parallelism.sequence_parallel else 1
-        return self.placement.architecture.hidden_size * self.precision.param_bytes / sharded
+        shards = self._ranks.tp if self.parallelism.sequence_parallel else 1
+        return self.placement.architecture.hidden_size * self.precision.param_bytes / shards
 
-    def _layer_bytes(self, layer: int | None) -> float:
-        inner = self.placement.param_index.inner_activations(layer, self._tp)
-        model, cp = self.placement.architecture, self.placement.grid.blocks[self.pp_rank].cp
-        if cp > 1:  # Attention's output is kept in both layouts, and keys and values may be repeated.
-            sizes = model.of_layer(model.num_layers if layer is None else layer)
-            inner += sum(exchanged_widths(sizes, self._tp, cp)) - exchanged_widths(sizes, self._tp, 1)[0]
-        return _STREAMS * self._stream_bytes() + inner * self.precision.product_bytes
+    def _layer_bytes(self, layer: LayerCosts) -> float:
+        tp = self._ranks.tp
+        elements = layer.saved_activations(tp)
+        if self._ranks.cp > 1:  # Attention's output is kept in both layouts, and keys and values may be repeated.
+            for block in layer.blocks:
+                elements += sum(block.cp_exchange(tp, self._ranks.cp)) - block.cp_exchange(tp, 1)[0]
+        return _STREAMS * self._stream_bytes + elements * self.precision.product_bytes
 
     def _stage_bytes(self, part: StageLayers) -> tuple[float, float]:
         """Returns the bytes that a stage keeps for a token before its input gradient, and after."""
-        param_index = self.placement.param_index
-        trained = param_index.alike(layer for layer in part.layers if layer >= param_index.forward_only_layers)
-        mtp_depths = param_index.architecture.mtp_num_layers * part.has_head
-        layers, recompute = [*trained.items(), (None, mtp_depths > 0)], self.parallelism.recompute
-        kept = sum(n * (self._stream_bytes() if recompute else self._layer_bytes(layer)) for layer, n in layers if n)
-        kept += self._stream_bytes() * (1 + _TEMPORARY_STREAMS * mtp_depths)
-        deferred = sum(n * param_index.deferred_activations(layer, self._tp) for layer, n in layers)
-        return kept * param_index.has_backward(part), deferred * self.precision.product_bytes
+        index = self.placement.param_index
+        trained = index.alike(layer for layer in part.layers if layer >= index.forward_only_layers)
+        layers = [(index.costs(layer), count) for layer, count in trained.items()]
+        mtp_depths = index.architecture.mtp_num_layers if part.has_head else 0
+        if mtp_depths:
+            layers.append((index.costs(None), 1))
+        kept = self._stream_bytes * (1 + _TEMPORARY_STREAMS * mtp_depths)
+        deferred = 0.0
+        for layer, count in layers:
+            kept += count * (self._stream_bytes if self.parallelism.recompute else self._layer_bytes(layer))
+            deferred += count * layer.deferred_activations(self._ranks.tp) * self.precision.product_bytes
+        return kept if index.has_backward(part) else 0.0, deferred
 
 
 def _state_bytes(weight: HeldWeight) -> float:

@@ -11,8 +11,7 @@ from framework.config.settings import PrecisionSettings
 from framework.layout.grid import COPIES, SHARDS, Block, groups_along
 from framework.layout.held_weights import HeldWeight
 from framework.layout.placement import Placement
-from framework.model.spec.architecture import EMBEDDING, Architecture
-from framework.model.spec.tensor_shard import shard_range
+from framework.model.spec.architecture import EMBEDDING
 
 _GATE_BYTES = _GRADIENT_BYTES = 4
 
@@ -36,21 +35,12 @@ class Interconnect:
         A ring leaves a node through the adapters of all the group's GPUs there. An all-to-all has each GPU's own.
         """
         nodes = (np.array(groups) - site_root) // self.node_gpus
-        if not len(spanning := nodes[nodes.min(axis=1) < nodes.max(axis=1)]):
+        spanning = nodes[nodes.min(axis=1) < nodes.max(axis=1)]
+        if not len(spanning):
             return self.node_rate
         group_and_node = spanning + np.arange(len(spanning))[:, None] * (spanning.max() + 1)
         adapters = np.unique(group_and_node, return_counts=True)[1].min() if is_ring else 1
         return min(self.node_rate, self.network_rate * int(adapters))
-
-
-def exchanged_widths(layer: Architecture, tp: int, cp: int) -> tuple[int, int]:
-    """A token's elements on a tensor-parallel rank that context parallelism exchanges before attention, and after."""
-    if not (heads := layer.num_attention_heads // tp):
-        return 0, 0
-    group = 1 if layer.multi_latent_attention else layer.num_attention_heads // layer.num_query_groups
-    bundle = math.gcd(group, *(shard_range(heads, rank, cp)[1] for rank in range(cp)))
-    value_size = layer.v_head_dim if layer.multi_latent_attention else layer.kv_channels
-    return heads * layer.head_size + heads // bundle * (layer.head_size + value_size), heads * value_size
 
 
 def pass_bytes(placement: Placement, stage: int, precision: PrecisionSettings) -> dict[str, float]:
@@ -58,22 +48,26 @@ def pass_bytes(placement: Placement, stage: int, precision: PrecisionSettings) -
 
     A backward pass sends as much as a forward pass. The experts are taken to be evenly loaded.
     """
-    block, model = placement.grid.blocks[placement.topology.stage_ranks[stage]], placement.architecture
-    part, token = placement.stages[stage], model.hidden_size * precision.product_bytes
-    mtp_layers = model.num_layers, model.mtp_num_layers * part.has_head
+    ranks = placement.grid.blocks[placement.topology.stage_ranks[stage]]
+    part = placement.stages[stage]
+    layers: list[tuple[int | None, int]] = [*placement.param_index.alike(part.layers).items()]
+    if part.has_head:
+        layers.append((None, 1))
+    token = placement.architecture.hidden_size * precision.product_bytes
     sent = {"tp": 0.0, "cp": 0.0, "ep": 0.0}
-    for number, count in [*placement.param_index.alike(part.layers).items(), mtp_layers]:
-        layer = model.of_layer(number)
-        # An all-reduce sends each element twice. A token goes to each of its experts, and comes back.
-        sent["tp"] += count * 2 * token * (bool(layer.num_attention_heads) + bool(layer.ffn_hidden_size))
-        sent["cp"] += count * sum(exchanged_widths(layer, block.tp, block.cp)) * precision.product_bytes
-        sent["ep"] += count * (2 * token + _GATE_BYTES) * layer.moe_router_topk * bool(layer.num_moe_experts)
-    return {kind: size * _to_others(getattr(block, kind)) / block.cp for kind, size in sent.items()}
+    for layer, count in layers:
+        for block in placement.param_index.costs(layer).blocks:
+            # An all-reduce sends each element twice. A token goes to each of its experts, and comes back.
+            sent["tp"] += count * 2 * token
+            sent["cp"] += count * sum(block.cp_exchange(ranks.tp, ranks.cp)) * precision.product_bytes
+            sent["ep"] += count * (2 * token + _GATE_BYTES) * block.experts_per_token
+    return {kind: size * _to_others(getattr(ranks, kind)) / ranks.cp for kind, size in sent.items()}
 
 
 def tied_bytes(placement: Placement, pp_rank: int) -> float:
     """The bytes that a rank sends once a step, to sum the gradients of the embedding and of its copy at the head."""
-    embedding, block = placement.param_index[EMBEDDING], placement.grid.blocks[pp_rank]
+    embedding = placement.param_index[EMBEDDING]
+    block = placement.grid.blocks[pp_rank]
     takes_part = pp_rank in (0, placement.topology.stage_ranks[-1]) and embedding.learns and placement.tied_pairs()
     return embedding.size / block.tp / block.shards * _GRADIENT_BYTES if takes_part else 0.0
 
@@ -118,8 +112,12 @@ def _data_parallel_traffic(
             continue
         scatter = weight.elements * weight.reduced_bytes * among_shards
         all_reduce = 2 * weight.elements / weight.shards * weight.reduced_bytes * among_copies
-        per_microbatch += scatter * weight.frees_gradient
-        once = gather * (not weight.gathers) + scatter * (not weight.frees_gradient) + all_reduce
+        once = 0.0 if weight.gathers else gather
+        if weight.frees_gradient:
+            per_microbatch += scatter
+        else:
+            once += scatter
+        once += all_reduce
         if isinstance(weight.unit, int):
             per_step += once
         else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from framework.model.nn.microbatch import AUXILIARY_LOSSES, MTP, Microbatch
+from framework.model.nn.microbatch import AUXILIARY_LOSSES, MTP, LossWeights, Microbatch
 from framework.model.nn.rank_model import RankModel
 from framework.model.ops.gradients import Deferred
 from framework.pipeline.readout import Readout
@@ -58,8 +58,14 @@ class Stage:
 
     def _forward(self, number: int, hidden: Tensor | None) -> Tensor:
         round = self._round.slice(number, number + 1)
-        seed, token_ids = (round.seed, round.step, round.first), round.data.get("tokens")
-        microbatch = Microbatch(round.lengths[0], seed, round.kv_cache, round.loss_weights, token_ids, self._model.cp)
+        microbatch = Microbatch(
+            list(round.lengths[0]),
+            seed=(round.seed, round.step, round.first),
+            kv_cache=round.kv_cache,
+            loss_weights=round.loss_weights or LossWeights(),
+            token_ids=round.data.get("tokens"),
+            cp=self._model.cp,
+        )
         inputs = (
             to_device(round.data["tokens"][microbatch.own], self._device)
             if hidden is None

@@ -12,6 +12,7 @@ from framework.config.settings import CountOrZero, NonNegative, Reduction
 from framework.errors import LinkError
 from framework.model.nn.microbatch import AUXILIARY_LOSSES, LOAD_BALANCING, MTP, ROUTER_Z
 from framework.model.spec.architecture import Architecture
+from framework.model.spec.blocks import all_blocks
 from framework.optim.clipping.decisions import total_norm
 from framework.schedules import Costs, Kind
 from framework.schedules.spans import NORM, UPDATE, Span
@@ -121,10 +122,10 @@ class StepStatistics:
 
     def losses(self, model: Architecture, tokens: int, supervised_tokens: int, denominator: float) -> dict[str, float]:
         """The losses as metrics. Each auxiliary loss is the mean over its layers, without its coefficient."""
-        routers = sum(bool(model.of_layer(n).num_moe_experts) for n in range(model.num_layers + model.mtp_num_layers))
+        routers = sum(1 for block in all_blocks(model) if block.experts_per_token)
         counts = {
-            LOAD_BALANCING: tokens * routers * (model.moe_router_load_balancing_type != "none"),
-            ROUTER_Z: tokens * routers * bool(model.moe_z_loss_coeff),
+            LOAD_BALANCING: tokens * routers if model.moe_router_load_balancing_type != "none" else 0,
+            ROUTER_Z: tokens * routers if model.moe_z_loss_coeff else 0,
             MTP: supervised_tokens * model.mtp_num_layers,
         }
         auxiliary = {f"train/{name}": self.auxiliary_sums[name] / count for name, count in counts.items() if count}

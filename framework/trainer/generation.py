@@ -9,6 +9,7 @@ import numpy as np
 
 from framework.config.settings import Sampling
 from framework.errors import UserError
+from framework.model.spec.blocks import blocks_of
 from framework.protocol.commands import CacheSize
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
@@ -33,6 +34,11 @@ class Generator:
     def __init__(self, job: Job, engine: Engine, step: int, microbatch_tokens: int) -> None:
         self._engine, self._step, self._microbatch_tokens = engine, step, microbatch_tokens
         self._model, self._replicas = job.ranks.source.architecture, job.ranks.placement.grid.replicas
+        self._blocks = [
+            block
+            for layer in job.ranks.source.param_index.alike(range(self._model.num_layers))
+            for block in blocks_of(self._model, layer)
+        ]
         self._stop_tokens = job.stop_tokens
 
     def answers(
@@ -95,13 +101,9 @@ class Generator:
     def _outdates_cache(self, length: int) -> bool:
         """Whether a sample that has just reached this length must be computed anew.
 
-        A user's layer may need earlier positions of which the cache has nothing. And beyond LongRoPE's original
-        context, all of a sample's keys get other angles.
+        A user's layer may need earlier positions of which the cache has nothing.
         """
-        if self._model.has_users_layers:
-            return True
-        rope = self._model.rope_scaling
-        return rope is not None and rope.rope_type == "longrope" and length == rope.original_max_position_embeddings + 1
+        return self._model.has_users_layers or any(block.restarts_decoding_at(length) for block in self._blocks)
 
     def _with_room(self, inputs: Sequence[dict[int, list[int]]], tokens: int, batch_size: int) -> int | None:
         """The replica with the fewest samples, if it can take a prompt in this round. An idle one takes any."""

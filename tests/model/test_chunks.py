@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from megatron.core.models.gpt import GPTModel
 from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
@@ -115,7 +114,6 @@ def test_building_a_model_imports_transformers_only_for_rope_scaling():
 def test_a_rank_reads_only_its_own_layers(build, models):
     files = {name: file for name, file in build(models["tied"]).source.weight_files().items() if ".3." in name}
     (chunk,) = build(models["tied"], (3, 1, 4), (0, 1, 0), rank=1, files=files).chunks.values()
-    assert isinstance(chunk, GPTModel)
     assert [layer.layer_number for layer in chunk.decoder.layers] == [4]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.rotary import Rope, rope_of
 from framework.model.ops.attention import AttentionOptions, SampleBounds
+from framework.model.ops.cached_attention import LayerCache
 from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.padding import pad_rows
 from framework.model.ops.randomness import seed_default
@@ -38,24 +39,30 @@ class PackedAttention(RuntimeModule):
         self, config: Any, layer_number: int, pg_collection: Any, softmax_scale: float | None = None, **_: Any
     ) -> None:
         super().__init__()
-        self.scale, self._dropout, self._tp = softmax_scale, config.attention_dropout, pg_collection.tp
-        self._layer, self._rotates = layer_number, not (config.no_rope_freq and config.no_rope_freq[layer_number - 1])
         layer = config.architecture
-        self._window, self._rope, self.sinks = layer.sliding_window, rope_of(layer), None
+        self.scale = softmax_scale
+        self._dropout = config.attention_dropout
+        self._window = layer.sliding_window
+        self._tp = pg_collection.tp
+        self._layer = layer_number
+        # The layers of multi-token prediction come after the last entry of `no_rope_freq`, and always have RoPE.
+        skips_rope = layer_number <= len(config.no_rope_freq or ()) and config.no_rope_freq[layer_number - 1]
+        self._rope = None if skips_rope else rope_of(layer)
+        self.sinks = None
         if layer.attention_sinks:
-            self.sinks = nn.Parameter(
-                torch.empty(layer.num_attention_heads // self._tp.size(), dtype=config.params_dtype)
-            )
+            heads = layer.num_attention_heads // self._tp.size()
+            self.sinks = nn.Parameter(torch.empty(heads, dtype=config.params_dtype))
 
     def angles(self, packing: PackedSeqParams) -> Angles | None:
-        return packing.angles.get(self._rope) if self._rotates else None
+        return packing.angles.get(self._rope) if self._rope else None
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: PackedSeqParams, **_: Any
     ) -> Tensor:
         """Applies RoPE and attends. All tensors are tokens x heads x head size."""
         if angles := self.angles(packed_seq_params):
-            query, key = self.runtime.kernels.rotation(query, angles), self.runtime.kernels.rotation(key, angles)
+            query = self.runtime.kernels.rotation(query, angles)
+            key = self.runtime.kernels.rotation(key, angles)
         # As a view, the values would keep the queries and keys from before their rotation.
         return self.attend_rotated(packed_seq_params, query, key, value.contiguous())
 
@@ -69,16 +76,18 @@ class PackedAttention(RuntimeModule):
 
     def attend(self, packing: PackedSeqParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attends over all the microbatch's tokens."""
-        microbatch, kv_cache, kernels = packing.microbatch, packing.microbatch.kv_cache, self.runtime.kernels
+        microbatch = packing.microbatch
+        kernels = self.runtime.kernels
         # A custom norm may have upcast the queries and keys, and autocast does not reach the flash kernel.
         query, key, value = (tensor.to(self.runtime.dtype) for tensor in (query, key, value))
         sinks = None if self.sinks is None else self.sinks[microbatch.cp.own(len(self.sinks))]
         options = AttentionOptions(self.scale, self._dropout if self.training else 0.0, self._window, sinks)
         if options.dropout:
-            heads = self._tp.rank() * microbatch.cp.size + microbatch.cp.rank  # Ranks have different ones.
-            seed_default(query.device, *microbatch.seed, "attention", self._layer, heads)
-        if kv_cache is None:
+            head_shard = self._tp.rank() * microbatch.cp.size + microbatch.cp.rank
+            seed_default(query.device, *microbatch.seed, "attention", self._layer, head_shard)
+        if (kv_cache := microbatch.kv_cache) is None:
             return kernels.attention(query, key, value, packing.bounds, options)
         queries, keys, values = (x[: microbatch.tokens] for x in (query, key, value))
-        output = kernels.cached_attention(queries, keys, values, kv_cache.layers[self._layer], kv_cache.bounds, options)
+        state = kv_cache.state_of(self, LayerCache)
+        output = kernels.cached_attention(queries, keys, values, state, kv_cache.bounds, options)
         return pad_rows(output, len(query))

@@ -1,14 +1,13 @@
-"""A megatron-core `GPTModel` over any range of layers."""
+"""A model chunk: any range of layers, and maybe the embedding and the head."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import mappings
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer import build_module
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -28,7 +27,7 @@ from framework.model.ops.kernels import Runtime, RuntimeModule
 from framework.model.ops.padding import pad_rows
 from framework.model.ops.randomness import dropout
 from framework.model.spec.architecture import Architecture, StageLayers, layer_of
-from framework.model.spec.parameter_index import EXPERTS, expert_of
+from framework.model.spec.blocks.experts import EXPERTS, expert_of
 from framework.system.devices import to_device
 
 
@@ -51,48 +50,51 @@ class ChunkOptions:
     ep: ProcessGroup | None = None
 
 
-class Chunk(GPTModel):
-    """A model chunk: the layers of one pipeline stage, with uninitialized weights.
+class Chunk(nn.Module):
+    """The layers of one pipeline stage, with uninitialized weights. Parameters are named as in Megatron's `GPTModel`.
 
-    Megatron is told that there is no pipeline and no context parallelism, since its layouts are too regular for ours.
+    That class is not used: its pipeline layouts are too regular for ours, its embedding must shard evenly, and its
+    RoPE needs CUDA and does not restart at each sample.
     """
 
     def __init__(self, architecture: Architecture, part: StageLayers, options: ChunkOptions) -> None:
+        super().__init__()
         redirect(options.device)
-        layers, alone = [layer_spec(architecture, index) for index in part.layers], options.alone
-        super().__init__(
-            config=transformer_config(architecture, options.tp.size(), options.sequence_parallel, options.dtype),
-            transformer_layer_spec=TransformerBlockSubmodules(layers, NORMS[architecture.normalization]),
-            vocab_size=options.tp.size(),  # Its embeddings must shard evenly, and ours replace them.
-            max_sequence_length=architecture.max_sequence_length,
-            pre_process=part.has_embedding,
-            post_process=part.has_head,
-            position_embedding_type="none",  # Megatron's RoPE needs CUDA, and does not restart at each sample.
-            pg_collection=ProcessGroupCollection(tp=options.tp, pp=alone, cp=alone, ep=options.ep or alone, embd=None),
-        )
-        self.stage_layers, self._architecture, self._options = part, architecture, options
-        sizes = map(architecture.of_layer, [*part.layers, *[architecture.num_layers] * part.has_head])
-        by_rope = {rope_of(layer): layer for layer in sizes if layer.rotary_size}
-        self._rotary = {rope: RotaryEmbedding(layer, options.device) for rope, layer in by_rope.items()}
+        self.stage_layers = part
+        self._architecture = architecture
+        self._options = options
+        self._ep = options.ep or options.alone
         self.deferred_lookups: Deferred | None = None
         """If it is a list, the embedding lookups' gradients are deferred into it until the end of the step."""
-        self._add_embedding_and_head()
+
+        config = transformer_config(architecture, options.tp.size(), options.sequence_parallel, options.dtype)
+        groups = ProcessGroupCollection(tp=options.tp, pp=options.alone, cp=options.alone, ep=self._ep)
+        mtp_layers = architecture.mtp_num_layers if part.has_head else 0
+        depths = range(architecture.num_layers, architecture.num_layers + mtp_layers)
+
+        self.embedding = nn.ModuleDict()
+        if part.has_embedding or (depths and not architecture.share_embeddings_and_output_weights):
+            self.embedding["word_embeddings"] = self._new_embedding()
+        if part.has_embedding and architecture.position_embedding_type == "learned_absolute":
+            shape = architecture.max_sequence_length, architecture.hidden_size
+            self.embedding["position_embeddings"] = nn.Embedding(*shape, dtype=options.dtype)
+        specs = [layer_spec(architecture, index) for index in part.layers]
+        layers = nn.ModuleList(build_module(spec, config=config, pg_collection=groups) for spec in specs)
+        self.decoder: Any = nn.ModuleDict({"layers": layers})
+        if part.has_head:
+            norm = NORMS[architecture.normalization]
+            self.decoder["final_layernorm"] = norm(config, architecture.hidden_size, architecture.layernorm_epsilon)
+            self.output_layer: Any = self._new_embedding(is_only_head=not depths)
+        mtp_specs = [layer_spec(architecture, index) for index in depths]
+        self.mtp = MultiTokenPrediction(config, mtp_specs, groups) if depths else None
+
+        by_rope = {rope_of(layer): layer for layer in map(architecture.of_layer, [*part.layers, *depths])}
+        self._rotary = {
+            rope: RotaryEmbedding(layer, options.device) for rope, layer in by_rope.items() if layer.rotary_size
+        }
         for module in self.modules():
             if isinstance(module, RuntimeModule):
                 module.runtime = options.runtime
-
-    def _add_embedding_and_head(self) -> None:
-        model, options, part = self._architecture, self._options, self.stage_layers
-        depths = range(model.num_layers, model.num_layers + model.mtp_num_layers * part.has_head)
-        if part.has_embedding or (depths and not model.share_embeddings_and_output_weights):
-            self.embedding = nn.ModuleDict({"word_embeddings": self._new_embedding()})
-        if part.has_embedding and model.position_embedding_type == "learned_absolute":
-            shape = model.max_sequence_length, model.hidden_size
-            self.embedding["position_embeddings"] = nn.Embedding(*shape, dtype=options.dtype)
-        if part.has_head:
-            self.output_layer: Any = self._new_embedding(is_only_head=not depths)
-        specs = [layer_spec(model, index) for index in depths]
-        self.mtp = MultiTokenPrediction(self.config, specs, self.pg_collection) if specs else None
 
     def _new_embedding(self, is_only_head: bool = False) -> VocabEmbedding:
         options = self._options
@@ -103,8 +105,7 @@ class Chunk(GPTModel):
         if (layer := layer_of(name)) is not None:
             name = name.replace(f"layers.{layer}.", f"layers.{self.stage_layers.layers[layer]}.", 1)
         if (expert := expert_of(name)) is not None:
-            ep = self.pg_collection.ep
-            first = ep.rank() * self.config.num_moe_experts // ep.size()
+            first = self._ep.rank() * (self._architecture.num_moe_experts or 0) // self._ep.size()
             name = name.replace(f"{EXPERTS}.{expert}.", f"{EXPERTS}.{first + expert}.")
         return name
 
@@ -115,17 +116,21 @@ class Chunk(GPTModel):
         the head stops after the final norm, and the caller applies `output_layer`. In training, the states of
         each depth of multi-token prediction follow, as further rows.
         """
-        spans, rows, lengths = microbatch.spans(), self._padded(len(inputs)), microbatch.lengths
+        spans = microbatch.spans()
+        rows = self._padded(len(inputs))
+        lengths = microbatch.lengths
         if rows > len(inputs) and microbatch.cp.size == 1:  # Context parallelism leaves the padding out.
             lengths = [*lengths, rows - len(inputs)]
         angles = {rope: rotary.angles(spans, microbatch.own, rows) for rope, rotary in self._rotary.items()}
         packing = PackedSeqParams(microbatch, SampleBounds(lengths, inputs.device), angles)
-        hidden = self._scatter(self._embed(inputs) if self.pre_process else inputs)
-        if self.pre_process:
-            hidden = self._finish_embedding(hidden, spans, microbatch)
-        self.set_input_tensor(hidden)
-        hidden = super().forward(None, None, None, decoder_input=hidden, packed_seq_params=packing)
-        self.set_input_tensor(None)
+        if self.stage_layers.has_embedding:
+            hidden = self._finish_embedding(self._scatter(self._embed(inputs)), spans, microbatch)
+        else:
+            hidden = self._scatter(inputs)
+        for layer in self.decoder.layers:
+            hidden = layer(hidden, packing)
+        if self.stage_layers.has_head:
+            hidden = self.decoder.final_layernorm(hidden)
         if self.mtp is None or not self.training:
             return self._gather(hidden, microbatch)
 
@@ -137,16 +142,16 @@ class Chunk(GPTModel):
 
     def _finish_embedding(self, hidden: Tensor, spans: list[range], microbatch: Microbatch) -> Tensor:
         """Adds learned positions and dropout to this rank's rows."""
-        share = self._options.tp.rank() * self.config.sequence_parallel
+        share = self._options.tp.rank() if self._options.sequence_parallel else 0
         if "position_embeddings" in self.embedding:
             position_ids = to_device(positions(spans)[microbatch.own], hidden.device)
             own = pad_rows(position_ids, self._padded(microbatch.own_tokens)).split(len(hidden))[share]
             hidden = hidden + self.embedding["position_embeddings"](own[:, None])
-        rate = self._architecture.embedding_dropout * self.training
+        rate = self._architecture.embedding_dropout if self.training else 0.0
         return dropout(hidden, rate, *microbatch.seed, "embedding", share, microbatch.cp.rank)
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        table = self.embedding["word_embeddings"] if hasattr(self, "embedding") else self.output_layer
+        table = self.embedding["word_embeddings"] if self.embedding else self.output_layer
 
         def submit(work: Work) -> None:
             if self.deferred_lookups is None:
@@ -159,25 +164,22 @@ class Chunk(GPTModel):
 
     def _padded(self, tokens: int) -> int:
         """The rows that the layers take for so many tokens: at least one, and equally many for sequence parallelism."""
-        multiple = self._options.tp.size() if self.config.sequence_parallel else 1
+        multiple = self._options.tp.size() if self._options.sequence_parallel else 1
         return multiple * max(1, math.ceil(tokens / multiple))
 
     def _scatter(self, hidden: Tensor) -> Tensor:
         """Returns the layers' input, tokens x 1 x hidden size: under sequence parallelism, this rank's tokens."""
         hidden = pad_rows(hidden, self._padded(len(hidden)))
-        if self.config.sequence_parallel:
+        if self._options.sequence_parallel:
             hidden = mappings.scatter_to_sequence_parallel_region(hidden, self._options.tp)
         return hidden[:, None]
 
     def _gather(self, hidden: Tensor, microbatch: Microbatch) -> Tensor:
-        if self.config.sequence_parallel:
+        if self._options.sequence_parallel:
             hidden = mappings.gather_from_sequence_parallel_region(hidden, False, self._options.tp)
         hidden = (hidden if len(hidden) == microbatch.own_tokens else hidden[: microbatch.own_tokens]).squeeze(1)
         # The head is linear, so its inputs are scaled in place of its far more numerous logits.
-        return _times(hidden, 1 / self._architecture.logits_scaling) if self.post_process else hidden
-
-    def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
-        return hidden_states
+        return _times(hidden, 1 / self._architecture.logits_scaling) if self.stage_layers.has_head else hidden
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:

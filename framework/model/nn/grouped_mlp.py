@@ -1,18 +1,15 @@
 """The routed experts of a layer, computed with one grouped matmul for each of their two linear layers."""
 
-import functools
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.moe.experts import SequentialMLP
-from torch import Tensor
+from torch import Tensor, nn
 
 from framework.errors import UserError
 from framework.model.nn.linears import ColumnLinear, RowLinear
+from framework.model.nn.transformer_config import LayerConfig
 from framework.model.ops import experts
 from framework.model.ops.gradients import GroupedLinear, GroupedLinearCall
 from framework.model.ops.kernels import RuntimeModule
@@ -26,49 +23,41 @@ def _stacked(tensors: Sequence[Any]) -> Tensor:
 
     It copies nothing, since a bucket lays them out at equal distances.
     """
-    first, last = tensors[0].detach(), tensors[-1]
-    distance = (last.storage_offset() - first.storage_offset()) // max(1, len(tensors) - 1) or first.numel()
+    first = tensors[0].detach()
+    distance = (tensors[-1].storage_offset() - first.storage_offset()) // max(1, len(tensors) - 1) or first.numel()
     return first.as_strided((len(tensors), *first.shape), (distance, *first.stride()))
 
 
-class GroupedMLP(RuntimeModule, SequentialMLP):
-    """Megatron's `SequentialMLP` with grouped matmuls. With custom linear layers it keeps Megatron's loop."""
+class GroupedMLP(RuntimeModule):
+    """Runs a rank's experts together. If a user has replaced their linear layers, it runs them one by one."""
 
-    local_experts: Any
-    config: Any
-    tp_group: Any
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        layers = [[getattr(mlp, name) for mlp in self.local_experts] for name in ("linear_fc1", "linear_fc2")]
-        can_group = [type(linears[0]) for linears in layers] == [ColumnLinear, RowLinear]
-        if self.config.add_bias_linear and not can_group:
+    def __init__(self, config: LayerConfig, local_experts: Sequence[Any]) -> None:
+        super().__init__()
+        self.config = config
+        self.local_experts: Any = nn.ModuleList(local_experts)
+        self._fc1 = [expert.linear_fc1 for expert in local_experts]
+        self._fc2 = [expert.linear_fc2 for expert in local_experts]
+        self._can_group = type(self._fc1[0]) is ColumnLinear and type(self._fc2[0]) is RowLinear
+        if config.add_bias_linear and not self._can_group:
             raise UserError(f"{KEY}.layer_spec gives experts linear layers of its own, which cannot have biases.")
-        self._layers = layers * can_group
 
     def forward(self, rows: Tensor, ends: Tensor, gates: Tensor) -> Tensor:
         """Runs the experts on `rows`, sorted by expert up to each of `ends`, and weights each row by its gate."""
-        if not self._layers:
-            return super().forward(rows, ends.diff(prepend=ends.new_zeros(1)), gates)[0]
-        fc1, fc2 = self._layers
+        if not self._can_group:
+            counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
+            parts = zip(self.local_experts, rows.split(counts), gates.split(counts), strict=True)
+            return torch.cat([expert(own_rows, own_gates)[0] for expert, own_rows, own_gates in parts])
         is_of_expert = _membership(len(rows), ends) if self.config.add_bias_linear else None
         # Each tensor-parallel rank adds its share of the last bias, since their outputs are summed later.
-        shares = None if is_of_expert is None else is_of_expert * (gates[:, None] / self.tp_group.size())
-        # Megatron's MLP implements all the activations, so its forward pass is run around the grouped matmuls.
-        one = self.local_experts[0]
-        grouped = SimpleNamespace(
-            config=one.config,
-            activation_func=one.activation_func,
-            linear_fc1=functools.partial(self._linear, fc1, ends, is_of_expert),
-            linear_fc2=functools.partial(self._linear, fc2, ends, shares),
-        )
-        return MLP.forward(grouped, rows, gates)[0]
+        shares = None if is_of_expert is None else is_of_expert * (gates[:, None] / self.config.tp_group.size())
+        inner = self._linear(self._fc1, rows, ends, is_of_expert)
+        return self._linear(self._fc2, self.local_experts[0].activation(inner, gates), ends, shares)
 
-    def _linear(
-        self, linears: Sequence[Any], ends: Tensor, bias_weights: Tensor | None, inputs: Tensor
-    ) -> tuple[Tensor, None]:
+    def _linear(self, linears: Sequence[Any], inputs: Tensor, ends: Tensor, bias_weights: Tensor | None) -> Tensor:
         """`bias_weights`, rows x experts, says how much of each expert's bias a row gets."""
-        kernel, inputs, first = self.runtime.kernels.grouped_linear, inputs.to(self.runtime.dtype), linears[0]
+        kernel = self.runtime.kernels.grouped_linear
+        inputs = inputs.to(self.runtime.dtype)
+        first = linears[0]
         outputs = self._matmul(kernel, inputs, [linear.weight for linear in linears], ends, first.nf4)
         if adapters := first.adapters:
             down, up = ([getattr(linear, name) for linear in linears] for name in adapters.attributes[0])
@@ -78,7 +67,7 @@ class GroupedMLP(RuntimeModule, SequentialMLP):
         if bias_weights is not None:  # As a matmul, the gradient is summed in a fixed order on CUDA too.
             biases = torch.stack([linear.bias for linear in linears])
             outputs = outputs + bias_weights.to(outputs.dtype) @ biases.to(outputs.dtype)
-        return outputs, None
+        return outputs
 
     def _matmul(
         self,

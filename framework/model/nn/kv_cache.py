@@ -1,24 +1,35 @@
-"""The keys and values that generation keeps from one token to the next."""
+"""What generation keeps from one token to the next: a slot for each sample, and each block's state."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from framework.model.ops.cached_attention import CacheBounds, LayerCache
+
+State = TypeVar("State")
 
 
 class KVCache:
     """Has room for `slots` samples of `capacity` tokens each. A sample keeps its slot, and leaves it to a later one."""
 
     bounds: CacheBounds
-    """Of the current forward pass."""
+    """The slots and positions of the current forward pass."""
 
     def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
-        self.slots, self.capacity, self._device = slots, capacity, device
-        self.layers: defaultdict[int, LayerCache] = defaultdict(lambda: LayerCache(slots))
+        self.slots = slots
+        self.capacity = capacity
+        self._device = device
+        self._states: dict[object, Any] = {}
+        self.layers = {1: LayerCache(slots)}
         self._slot_of: dict[int | None, int] = {}
         self._length_of: dict[int | None, int] = {}
+
+    def state_of(self, module: object, new_state: Callable[[int], State]) -> State:
+        """A module's decoding state, such as its keys and values. `new_state` makes one for a number of slots."""
+        if module not in self._states:
+            self._states[module] = new_state(self.slots)
+        return self._states[module]
 
     def begin_pass(self, numbers: Sequence[int | None], new_tokens: Sequence[int]) -> None:
         """Names the samples of the next forward pass, and forgets all others. One without a number is a dummy.

@@ -1,16 +1,13 @@
-"""The transformer layer, and the `ModuleSpec` that plugs our attention, norms and MLPs into it."""
+"""The transformer layer, which runs its blocks on the residual stream, and the `ModuleSpec` that describes it."""
 
 import functools
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
-from megatron.core.transformer.attention import SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -18,18 +15,15 @@ from torch.utils.checkpoint import checkpoint
 from framework.config.components import imported
 from framework.errors import UserError
 from framework.model.nn.attention import PackedAttention, PackedSeqParams
-from framework.model.nn.experts import MixtureOfExperts
+from framework.model.nn.block import Block
+from framework.model.nn.blocks import MODULE_SPECS
 from framework.model.nn.hooks import PassHooks, on_backward
-from framework.model.nn.latent_attention import LatentAttention
-from framework.model.nn.linears import ColumnLinear, RowLinear
-from framework.model.nn.microbatch import Microbatch
-from framework.model.nn.norms import NORMS, HeadsRMSNorm, L2Norm, Norm
-from framework.model.nn.self_attention import SelfAttention
-from framework.model.nn.transformer_config import config_with
-from framework.model.ops.kernels import RuntimeModule
+from framework.model.nn.microbatch import Microbatch, UsesMicrobatch
+from framework.model.nn.norms import NORMS, Norm
+from framework.model.nn.transformer_config import LayerConfig
 from framework.model.ops.randomness import generator
-from framework.model.ops.recomputation import recomputable
 from framework.model.spec.architecture import Architecture
+from framework.model.spec.blocks import blocks_of
 from framework.model.spec.validation import KEY
 
 
@@ -46,17 +40,12 @@ class Layer(nn.Module):
         layer: Architecture,
         index: int,
         pg_collection: Any,
-        **_: Any,
     ) -> None:
         super().__init__()
         if submodules.cross_attention is not IdentityOp:
             raise UserError(f"{KEY}.layer_spec sets cross_attention, but a layer has only self_attention and mlp.")
-        heads, groups = layer.num_attention_heads, layer.num_query_groups
-        config = config_with(config, num_attention_heads=heads, num_query_groups=groups, architecture=layer)
-        config.tp_group, config.ep_group = pg_collection.tp, pg_collection.ep
-        if index >= layer.num_layers:
-            config.no_rope_freq = None
-        self.config, self.layer_number = config, index + 1
+        self.config = config = LayerConfig.of(config, layer, index, pg_collection)
+        self.layer_number = index + 1
 
         def norm(spec: Any) -> Any:
             return build_module(spec, config=config, hidden_size=layer.hidden_size, eps=layer.layernorm_epsilon)
@@ -66,14 +55,11 @@ class Layer(nn.Module):
             submodules.self_attention, config=config, layer_number=self.layer_number, pg_collection=pg_collection
         )
         self.pre_mlp_layernorm = norm(submodules.pre_mlp_layernorm)
-        mlp_config = config_with(config, ffn_hidden_size=layer.ffn_hidden_size, add_bias_linear=layer.add_mlp_bias)
+        mlp_config = replace(config, add_bias_linear=layer.add_mlp_bias)
         self.mlp = build_module(submodules.mlp, config=mlp_config, tp_group=config.tp_group)
-        for mlp in self.mlp.modules():
-            if type(mlp) is MLP and _is_swiglu(mlp.config):  # Ungated, it passes on both gate and up.
-                mlp.config, mlp.activation_func = config_with(mlp.config, gated_linear_unit=False), _SwiGLU()
         for before, block in (self.input_layernorm, self.self_attention), (self.pre_mlp_layernorm, self.mlp):
-            if isinstance(before, Norm):
-                before.feeds_matmul = type(block) in (SelfAttention, MLP)
+            if isinstance(before, Norm) and isinstance(block, Block):
+                before.feeds_matmul = block.starts_with_matmul
 
         self._has_attention = not isinstance(self.self_attention, IdentityOp)
         self._has_mlp = not isinstance(self.mlp, IdentityOp)
@@ -81,10 +67,10 @@ class Layer(nn.Module):
         self.post_self_attn_layernorm = norm(post_norm) if post_norm and self._has_attention else None
         self.post_mlp_layernorm = norm(post_norm) if post_norm and self._has_mlp else None
 
-        self.recomputes = self.forward_only = False
+        self.recomputes = False
+        self.forward_only = False
         self.hooks = PassHooks()
-        self.microbatch_users: list[Any] = [self.mlp] if isinstance(self.mlp, MixtureOfExperts) else []
-        """The submodules that need the `Microbatch`, which Megatron does not pass to them."""
+        self.microbatch_users: list[Any] = [each for each in self.modules() if isinstance(each, UsesMicrobatch)]
 
     @property
     def can_split_tokens(self) -> bool:
@@ -92,8 +78,7 @@ class Layer(nn.Module):
         ours = (type(module).forward is PackedAttention.forward for module in self.self_attention.modules())
         return not self._has_attention or any(ours)
 
-    def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams, **_: Any) -> tuple[Tensor, None]:
-        """As Megatron's block expects, it also returns a context for cross-attention."""
+    def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams) -> Tensor:
         self.hooks.before_forward()
         if self.forward_only or not torch.is_grad_enabled():
             with torch.no_grad():
@@ -110,7 +95,7 @@ class Layer(nn.Module):
             else:
                 output = run(hidden_states, packed_seq_params)
         self.hooks.after_forward()
-        return output, None
+        return output
 
     def _forward(self, hidden: Tensor, packing: PackedSeqParams) -> Tensor:
         for user in self.microbatch_users:
@@ -128,8 +113,8 @@ class Layer(nn.Module):
         if not (self.config.hidden_dropout and self.training):
             return None
         tp_rank = self.config.tp_group.rank() if self.config.sequence_parallel else 0
-        tokens = tp_rank * microbatch.cp.size + microbatch.cp.rank  # Ranks have different ones.
-        return generator(device, *microbatch.seed, "hidden", self.layer_number, tokens)
+        token_shard = tp_rank * microbatch.cp.size + microbatch.cp.rank
+        return generator(device, *microbatch.seed, "hidden", self.layer_number, token_shard)
 
     def _add_to_residual(
         self,
@@ -150,56 +135,27 @@ class Layer(nn.Module):
         return torch.add(residual, output, alpha=self.config.architecture.residual_multiplier)
 
 
-class _SwiGLU(RuntimeModule):
-    def forward(self, gate_up: Tensor) -> Tensor:
-        return recomputable(self.runtime.kernels.swiglu, gate_up)
-
-
-def _is_swiglu(config: TransformerConfig) -> bool:
-    plain = not config.glu_linear_offset and config.activation_func_clamp_value is None
-    return plain and config.gated_linear_unit and config.activation_func is F.silu
-
-
 def layer_spec(architecture: Architecture, index: int) -> ModuleSpec:
     """Builds the `ModuleSpec` of the layer with this global index, through the user's `layer_spec` if there is one."""
-    layer, submodules = architecture.of_layer(index), TransformerLayerSubmodules()
-    norm = IdentityOp if layer.norm_position == "post" else NORMS[layer.normalization]
-    if layer.num_attention_heads:
-        submodules.input_layernorm, submodules.self_attention = norm, _attention_spec(layer)
-    if layer.ffn_hidden_size:
-        submodules.pre_mlp_layernorm, submodules.mlp = norm, _mlp_spec(layer, index)
-    spec = ModuleSpec(Layer, {"layer": layer, "index": index}, submodules)
-    if (path := architecture.layer_spec) is None:
+    layer = architecture.of_layer(index)
+    submodules = {}
+    for block in blocks_of(architecture, index):
+        submodules[block.slot.name] = MODULE_SPECS[type(block)](block)
+        if layer.norm_position != "post":
+            submodules[block.slot.pre_norm] = NORMS[layer.normalization]
+    spec = ModuleSpec(Layer, {"layer": layer, "index": index}, TransformerLayerSubmodules(**submodules))
+    if architecture.layer_spec is None:
         return spec
-    function, arguments = imported(path, key := f"{KEY}.layer_spec"), architecture.layer_spec_arguments
+
+    setting = f"{KEY}.layer_spec={architecture.layer_spec}"
+    function = imported(architecture.layer_spec, f"{KEY}.layer_spec")
+    arguments = architecture.layer_spec_arguments
     try:
         inspect.signature(function).bind(spec, index, **arguments)
     except TypeError:
         more = "".join(f", and take {name}" for name in arguments)
-        raise UserError(f"{key}={path} must be a function of a layer's spec and its index{more}.") from None
-    return function(spec, index, **arguments)
-
-
-def _attention_spec(layer: Architecture) -> ModuleSpec:
-    if layer.multi_latent_attention:
-        return ModuleSpec(LatentAttention, {"layer": layer})
-    l2_norm = L2Norm if layer.other_fields.get("qk_l2_norm") else None
-    norm = NORMS[layer.normalization] if layer.qk_layernorm else l2_norm
-    submodules = SelfAttentionSubmodules(
-        linear_qkv=ColumnLinear,
-        core_attention=PackedAttention,
-        linear_proj=RowLinear,
-        q_layernorm=norm,
-        k_layernorm=norm,
-    )
-    if layer.qk_layernorm_across_heads:
-        submodules.q_layernorm = ModuleSpec(HeadsRMSNorm, {"heads": layer.num_attention_heads})
-        submodules.k_layernorm = ModuleSpec(HeadsRMSNorm, {"heads": layer.num_query_groups})
-    return ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, submodules)
-
-
-def _mlp_spec(layer: Architecture, index: int) -> ModuleSpec:
-    submodules = MLPSubmodules(linear_fc1=ColumnLinear, linear_fc2=RowLinear)
-    if layer.num_moe_experts:
-        return ModuleSpec(MixtureOfExperts, {"layer": index}, submodules)
-    return ModuleSpec(MLP, {"ffn_hidden_size": layer.ffn_hidden_size}, submodules)
+        raise UserError(f"{setting} must be a function of a layer's spec and its index{more}.") from None
+    spec = function(spec, index, **arguments)
+    if not isinstance(spec, ModuleSpec) or not (inspect.isclass(spec.module) and issubclass(spec.module, Layer)):
+        raise UserError(f"{setting} must return the spec that it was given. Change only spec.submodules.")
+    return spec

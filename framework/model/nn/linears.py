@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from framework.model.nn.adapters import Adapters
+from framework.model.nn.transformer_config import LayerConfig
 from framework.model.ops.gradients import Linear, LinearCall
 from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.nf4 import NF4Columns
@@ -35,7 +36,8 @@ class QueuedLinear(RuntimeModule):
         tp_group: ProcessGroup | None = None,
         **_: Any,
     ) -> Tensor:
-        runtime, kernels = self.runtime, self.runtime.kernels
+        runtime = self.runtime
+        kernels = runtime.kernels
         dtype = weight.dtype if self.keeps_precision else runtime.dtype
         kernel = kernels.fp8_linear if runtime.fp8 and not self.keeps_precision else kernels.linear
 
@@ -92,16 +94,16 @@ class ReplicatedLinear(QueuedLinear):
         return self._forward_impl(inputs, self.weight)
 
 
-def enter_tensor_parallel(hidden: Tensor, config: TransformerConfig, group: ProcessGroup) -> Tensor:
+def enter_tensor_parallel(hidden: Tensor, config: LayerConfig) -> Tensor:
     """Gives every rank all the tokens, at the start of a tensor-parallel block. The backward pass sums over ranks."""
     if config.sequence_parallel:
-        return mappings.gather_from_sequence_parallel_region(hidden, group=group)
-    return mappings.copy_to_tensor_model_parallel_region(hidden, group=group)
+        return mappings.gather_from_sequence_parallel_region(hidden, group=config.tp_group)
+    return mappings.copy_to_tensor_model_parallel_region(hidden, group=config.tp_group)
 
 
-def leave_tensor_parallel(partial_sum: Tensor, rows: int, config: TransformerConfig, group: ProcessGroup) -> Tensor:
+def leave_tensor_parallel(partial_sum: Tensor, rows: int, config: LayerConfig) -> Tensor:
     """Sums the ranks' outputs, padded to `rows` rows, at the end of a tensor-parallel block."""
     partial_sum = pad_rows(partial_sum, rows)[:, None]
     if config.sequence_parallel:
-        return mappings.reduce_scatter_to_sequence_parallel_region(partial_sum, group=group)
-    return mappings.reduce_from_tensor_model_parallel_region(partial_sum, group=group)
+        return mappings.reduce_scatter_to_sequence_parallel_region(partial_sum, group=config.tp_group)
+    return mappings.reduce_from_tensor_model_parallel_region(partial_sum, group=config.tp_group)

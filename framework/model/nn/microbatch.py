@@ -1,7 +1,7 @@
 """The state that accompanies a microbatch through the layers: sample lengths, seed, KV cache and auxiliary losses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from framework.model.nn.context_parallel import ContextParallel
 from framework.model.nn.kv_cache import KVCache
 from framework.system.devices import to_device
 
-LOAD_BALANCING, ROUTER_Z, MTP = "load_balancing_loss", "router_z_loss", "mtp_loss"
+LOAD_BALANCING = "load_balancing_loss"
+ROUTER_Z = "router_z_loss"
+MTP = "mtp_loss"
 AUXILIARY_LOSSES = LOAD_BALANCING, ROUTER_Z, MTP
 
 
@@ -28,24 +30,23 @@ class LossWeights:
     """The same for the objective's sum."""
 
 
+@dataclass(eq=False)
 class Microbatch:
     """What the layers know about a pack of samples."""
 
-    def __init__(
-        self,
-        lengths: Sequence[int],
-        seed: tuple[int, ...] = (),
-        kv_cache: KVCache | None = None,
-        loss_weights: LossWeights | None = None,
-        token_ids: Tensor | None = None,
-        cp: ContextParallel = ContextParallel(),  # noqa: B008
-    ) -> None:
-        """`seed` seeds its dropout. Only multi-token prediction needs `token_ids`, on the host."""
-        self.lengths, self.seed, self.kv_cache = list(lengths), seed, kv_cache
-        self.loss_weights = loss_weights or LossWeights()
-        self.tokens, self.token_ids = sum(lengths), token_ids
-        self.cp, self.own = cp, cp.own(self.tokens)
-        """Under context parallelism, the layers see only the stretch `own` of the tokens."""
+    lengths: list[int]
+    seed: tuple[int, ...] = ()
+    """Seeds its dropout."""
+    kv_cache: KVCache | None = None
+    loss_weights: LossWeights = field(default_factory=LossWeights)
+    token_ids: Tensor | None = None
+    """On the host. Only multi-token prediction needs them."""
+    cp: ContextParallel = field(default_factory=ContextParallel)
+
+    def __post_init__(self) -> None:
+        self.tokens = sum(self.lengths)
+        self.own = self.cp.own(self.tokens)
+        """Under context parallelism, the layers see only this stretch of the tokens."""
         self.own_tokens = self.own.stop - self.own.start
         self.counted: set[int] = set()
         """The layers whose routers have counted its tokens, which a recomputed one must not do again."""
@@ -66,9 +67,16 @@ class Microbatch:
         """The fp32 matrix, samples x own tokens, whose product with rows is this rank's term of each sample's mean."""
         if self._mean_weights is None:
             lengths = to_device(np.array(self.lengths)[:, None], device)
-            ends, tokens = lengths.cumsum(dim=0), torch.arange(self.own.start, self.own.stop, device=device)
+            ends = lengths.cumsum(dim=0)
+            tokens = torch.arange(self.own.start, self.own.stop, device=device)
             self._mean_weights = ((tokens >= ends - lengths) & (tokens < ends)) / lengths
         return self._mean_weights
+
+
+class UsesMicrobatch:
+    """Marks a module whose layer sets its `microbatch` before each forward pass. Megatron passes none to an MLP."""
+
+    microbatch: Microbatch
 
 
 def positions(spans: Sequence[range]) -> np.ndarray:

@@ -24,7 +24,7 @@ class _MTPLayer(nn.Module):
 
     def forward(self, hidden: Tensor, embedded: Tensor, packing: PackedSeqParams) -> Tensor:
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1)).to(hidden.dtype)
-        return self.final_layernorm(self.transformer_layer(joined, packed_seq_params=packing)[0])
+        return self.final_layernorm(self.transformer_layer(joined, packing))
 
 
 class MultiTokenPrediction(nn.Module):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from framework.errors import UserError
 from framework.model.nn.adapters import Adapters
@@ -27,40 +28,50 @@ class RankModel(nn.Module):
     def __init__(self, param_index: ParameterIndex, stages: Mapping[int, StageLayers], options: ChunkOptions) -> None:
         """`stages` maps the number of each of this rank's stages to its layers."""
         super().__init__()
-        architecture, self.param_index, self.runtime = param_index.architecture, param_index, options.runtime
-        self._tied, self.sequence_parallel = architecture.share_embeddings_and_output_weights, options.sequence_parallel
+        self.param_index = param_index
+        self.runtime = options.runtime
+        self.sequence_parallel = options.sequence_parallel
         self.cp = options.cp
+        self._tied = param_index.architecture.share_embeddings_and_output_weights
         with torch.device("meta"):
-            self.chunks = {stage: Chunk(architecture, stage_layers, options) for stage, stage_layers in stages.items()}
-        self._modules.update({f"stage{stage}": chunk for stage, chunk in self.chunks.items()})
+            self.chunks = {stage: Chunk(param_index.architecture, part, options) for stage, part in stages.items()}
+        for stage, chunk in self.chunks.items():
+            self.add_module(f"stage{stage}", chunk)
         self._share_embedding(self.chunks[min(stages)], self.chunks[max(stages)])
 
         layers = [module for module in self.modules() if isinstance(module, Layer)]
-        layer_around = {module: layer for layer in layers for module in layer.modules()}
         for layer in layers:
-            index = layer.layer_number - 1
-            layer.recomputes, layer.forward_only = options.recompute, index < param_index.forward_only_layers
+            layer.recomputes = options.recompute
+            layer.forward_only = layer.config.layer_index < param_index.forward_only_layers
             if self.cp.size > 1 and not layer.can_split_tokens:
                 raise UserError(
-                    f"{KEY}.layer_spec gives layer {index} an attention of its own, which would see only one rank's "
-                    "tokens. Keep its core_attention, or set parallelism.cp and parallelism.edge_cp to 1."
+                    f"{KEY}.layer_spec gives layer {layer.config.layer_index} an attention of its own, which would see "
+                    "only one rank's tokens. Keep its core_attention, or set parallelism.cp and .edge_cp to 1."
                 )
+        self._apply_peft(layers, options.tp)
+
+    def _apply_peft(self, layers: list[Layer], tp: ProcessGroup) -> None:
+        """Freezes, quantizes and adds adapters, as the parameter index says."""
+        layer_around = {module: layer for layer in layers for module in layer.modules()}
         for name, module, attribute in list(self.owners()):
-            spec = param_index[name]
+            spec = self.param_index[name]
             module.get_parameter(attribute).requires_grad_(spec.learns is not None)
             if isinstance(module, VocabEmbedding):
-                module.add_adapters(name, param_index)
-            elif (adapters := adapters_of(param_index, name)) or spec.quantized:
-                if not isinstance(module, QueuedLinear):
-                    raise UserError(f"{KEY}.layer_spec puts {name} in a module of its own, which peft cannot adapt.")
-                if adapters:
-                    module.adapters = Adapters(module, name, param_index, options.tp)
-                    layer_around[module].microbatch_users.append(module.adapters)
-                if spec.quantized:
-                    shard = TensorShard.of(spec, options.tp.rank(), options.tp.size())
-                    module.nf4 = NF4Columns(*shard.axes[COLUMNS][0])
-                    packed = torch.empty(shard.shape[ROWS], module.nf4.row_bytes, dtype=torch.uint8, device="meta")
-                    module.weight = nn.Parameter(packed, requires_grad=False)
+                module.add_adapters(name, self.param_index)
+                continue
+            has_adapters = bool(adapters_of(self.param_index, name))
+            if not has_adapters and not spec.quantized:
+                continue
+            if not isinstance(module, QueuedLinear):
+                raise UserError(f"{KEY}.layer_spec puts {name} in a module of its own, which peft cannot adapt.")
+            if has_adapters:
+                module.adapters = Adapters(module, name, self.param_index, tp)
+                layer_around[module].microbatch_users.append(module.adapters)
+            if spec.quantized:
+                shard = TensorShard.of(spec, tp.rank(), tp.size())
+                module.nf4 = NF4Columns(*shard.axes[COLUMNS][0])
+                packed = torch.empty(shard.shape[ROWS], module.nf4.row_bytes, dtype=torch.uint8, device="meta")
+                module.weight = nn.Parameter(packed, requires_grad=False)
 
     def _share_embedding(self, first: Chunk, last: Chunk) -> None:
         if not (first.stage_layers.has_embedding and last.stage_layers.has_head and (self._tied or last.mtp)):
@@ -71,7 +82,8 @@ class RankModel(nn.Module):
             last.embedding["word_embeddings"] = first.embedding["word_embeddings"]
         # The head's gradients are summed first and each stage's lookups after them, so that it makes no
         # difference, not even in rounding, how a schedule interleaves the two stages.
-        first.deferred_lookups, last.deferred_lookups = [], []
+        first.deferred_lookups = []
+        last.deferred_lookups = []
 
     def forward(self, stage: int, inputs: Tensor, microbatch: Microbatch) -> Tensor:
         return self.chunks[stage](inputs, microbatch)
@@ -91,8 +103,10 @@ class RankModel(nn.Module):
         if isinstance(module, VocabEmbedding):
             embedding: list[type] = [nn.Embedding, VocabParallelEmbedding]
             head: list[type] = [nn.Linear, ColumnParallelLinear]
-            return [*embedding, *head * self._tied] if of_word_embedding(name) else head
-        return [type(module), *[nn.Linear] * isinstance(module, QueuedLinear)]
+            if not of_word_embedding(name):
+                return head
+            return embedding + head if self._tied else embedding
+        return [type(module), nn.Linear] if isinstance(module, QueuedLinear) else [type(module)]
 
     def finish_gradients(self) -> None:
         """Adds the deferred gradients of embedding lookups. Call it after the step's last action."""

@@ -1,14 +1,11 @@
 """Patches the few places where megatron-core assumes CUDA. Names are rebound in its modules; torch is left alone."""
 
-import contextlib
 import inspect
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import mappings
-from megatron.core.transformer import attention, transformer_block
+from megatron.core.transformer import attention
 from megatron.core.transformer.moe import moe_utils
 
 from framework.system import compat
@@ -30,9 +27,6 @@ def redirect(device: torch.device) -> None:
     # Megatron calls these collectives by names that torch has deprecated.
     mappings.dist_all_gather_func = compat.all_gather_single
     mappings.dist_reduce_scatter_func = compat.reduce_scatter_single
-    # Sequence parallelism also forks a CUDA generator from Megatron's global set-up, which we never run.
-    tracker = SimpleNamespace(fork=contextlib.nullcontext)
-    transformer_block.tensor_parallel = _ModuleProxy(tensor_parallel, get_cuda_rng_tracker=lambda: tracker)
     # Unless it is set, the first backward pass of an auxiliary loss copies it to the GPU, and waits for that.
     moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = 1.0
     # The gate of `attention_output_gate` is compiled, which takes 20 s for each length of microbatch.

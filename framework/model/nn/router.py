@@ -1,12 +1,12 @@
 """The router of a mixture of experts, and its ways to balance them: auxiliary losses, a capacity and a bias."""
 
 import torch
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor, nn
 
 from framework.model.nn.linears import ReplicatedLinear
 from framework.model.nn.microbatch import LOAD_BALANCING, ROUTER_Z, Microbatch
+from framework.model.nn.transformer_config import LayerConfig
 from framework.model.ops.linear import gradient_of
 from framework.model.ops.padding import pad_rows
 from framework.system.devices import autocast
@@ -15,9 +15,10 @@ from framework.system.devices import autocast
 class Router(ReplicatedLinear):
     """Chooses each token's experts. Loads and capacities are those of the whole microbatch, however cp splits it."""
 
-    def __init__(self, config: TransformerConfig, layer: int, tp: int) -> None:
+    def __init__(self, config: LayerConfig) -> None:
         super().__init__(config.hidden_size, config.num_moe_experts, config, keeps_precision=True)
-        self.config, self._layer, self._tp = config, layer, tp
+        self.config = config
+        self._layer = config.layer_index
         self.bias = self.expert_bias = None
         if config.architecture.add_router_bias:
             self.bias = nn.Parameter(torch.empty(config.num_moe_experts, dtype=config.params_dtype))
@@ -44,7 +45,8 @@ class Router(ReplicatedLinear):
                 None if self.expert_bias is None else self.expert_bias.detach(),
             )
             if not len(tokens):
-                weights, chosen = weights[:0], chosen[:0]
+                weights = weights[:0]
+                chosen = chosen[:0]
             if self.training:
                 weights = self._balanced(logits, weights, chosen, microbatch)
         choices = chosen.float().topk(config.moe_router_topk, dim=1).indices
@@ -68,7 +70,8 @@ class Router(ReplicatedLinear):
 
     def _within_capacity(self, weights: Tensor, chosen: Tensor, microbatch: Microbatch) -> Tensor:
         """The mask of tokens that experts keep. Megatron's `position` policy breaks ties arbitrarily, so we rank."""
-        config, tokens = self.config, microbatch.tokens
+        config = self.config
+        tokens = microbatch.tokens
         weights, chosen = microbatch.cp.gather(torch.stack([weights, chosen], dim=1), tokens, to_all=True).unbind(1)
         earliness = torch.arange(tokens, 0, -1, device=chosen.device)[:, None]
         return moe_utils.apply_router_token_dropping(
@@ -81,18 +84,20 @@ class Router(ReplicatedLinear):
 
     def _load_balancing_loss(self, logits: Tensor, microbatch: Microbatch) -> Tensor:
         """The Switch Transformer's loss, summed over this rank's tokens. It is 1 a token if experts are used evenly."""
-        config, tokens, cp = self.config, microbatch.tokens, microbatch.cp
-        experts, top = config.num_moe_experts, config.moe_router_topk
+        config = self.config
+        tokens = microbatch.tokens
+        experts = config.num_moe_experts
+        top = config.moe_router_topk
         chosen, scores = moe_utils.compute_routing_scores_for_aux_loss(logits, top, config.moe_router_score_function)
         if config.moe_router_load_balancing_type == "aux_loss":
-            loads = cp.sum(chosen.sum(dim=0))
+            loads = microbatch.cp.sum(chosen.sum(dim=0))
             return moe_utils.switch_load_balancing_loss_func(scores, loads, tokens, top, experts, tokens)
         mean_weights = microbatch.mean_weights(logits.device)  # The loads are counted per sample.
-        loads = (mean_weights > 0).float().T @ cp.sum(mean_weights @ chosen.float())
+        loads = (mean_weights > 0).float().T @ microbatch.cp.sum(mean_weights @ chosen.float())
         return (scores * loads).sum() * (experts / top)
 
     def _attach(self, weights: Tensor, name: str, loss: Tensor, coefficient: float, microbatch: Microbatch) -> Tensor:
         """Records `loss`, and makes the backward pass through `weights` differentiate it, 1/tp on each rank."""
         microbatch.losses[name, self._layer] = loss.detach()
-        scale = coefficient * microbatch.loss_weights.token / self._tp
+        scale = coefficient * microbatch.loss_weights.token / self.config.tp_group.size()
         return moe_utils.MoEAuxLossAutoScaler.apply(weights, loss * scale) if scale else weights

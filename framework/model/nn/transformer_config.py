@@ -1,15 +1,15 @@
 """Converts an `Architecture` to Megatron's `TransformerConfig`."""
 
-import copy
 import functools
 import typing
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from framework.config.components import checked
 from framework.errors import UserError
@@ -59,27 +59,45 @@ def transformer_config(
         "perform_initialization": False,
         "cuda_graph_scope": [],  # Megatron's default causes a deprecation warning.
     }
-    if architecture.multi_latent_attention:  # MLA has no query groups.
-        arguments["num_query_groups"] = architecture.num_attention_heads
+    arguments["num_query_groups"] = _query_groups(architecture)
     try:
         config = TransformerConfig(**arguments | _other_fields(architecture, TransformerConfig(**arguments)))
     except (AssertionError, ValueError) as error:
         raise UserError(f"{KEY}: megatron-core refuses it: {error}") from None
-    if (groups := config.moe_router_group_topk) and config.moe_router_topk not in range(
-        groups, groups * config.num_moe_experts // config.moe_router_num_groups + 1
-    ):
-        raise UserError(f"{KEY}: moe_router_topk={config.moe_router_topk} experts do not fit {groups} chosen groups.")
+    if groups := config.moe_router_group_topk:
+        most = groups * config.num_moe_experts // config.moe_router_num_groups
+        if not groups <= config.moe_router_topk <= most:
+            raise UserError(f"{KEY}: moe_router_topk={config.moe_router_topk} experts do not fit {groups} groups.")
     return config
 
 
-def config_with(config: TransformerConfig, **changes: Any) -> TransformerConfig:
-    """A copy of `config` with `changes`, for a layer or a block that differs from the rest. It is not validated."""
-    vars(changed := copy.copy(config)).update(changes)
-    return changed
+@dataclass
+class LayerConfig(TransformerConfig):
+    """The config of one layer's modules: Megatron's with that layer's sizes, and what our blocks need besides."""
+
+    architecture: Architecture = field(kw_only=True)
+    """With this layer's sizes."""
+    layer_index: int = field(kw_only=True)
+    tp_group: ProcessGroup = field(kw_only=True)
+    ep_group: ProcessGroup = field(kw_only=True)
+
+    @classmethod
+    def of(cls, model: TransformerConfig, layer: Architecture, index: int, pg_collection: Any) -> "LayerConfig":
+        arguments = {each.name: getattr(model, each.name) for each in fields(model)}
+        arguments["ffn_hidden_size"] = layer.ffn_hidden_size
+        if layer.num_attention_heads:
+            arguments |= {"num_attention_heads": layer.num_attention_heads, "num_query_groups": _query_groups(layer)}
+        groups = {"tp_group": pg_collection.tp, "ep_group": pg_collection.ep}
+        return cls(**arguments, **groups, architecture=layer, layer_index=index)
+
+
+def _query_groups(layer: Architecture) -> int:
+    return layer.num_attention_heads if layer.multi_latent_attention else layer.num_query_groups
 
 
 def _other_fields(architecture: Architecture, defaults: TransformerConfig) -> dict[str, Any]:
-    annotations, others = typing.get_type_hints(TransformerConfig) if architecture.other_fields else {}, {}
+    annotations = typing.get_type_hints(TransformerConfig) if architecture.other_fields else {}
+    others = {}
     for name, value in architecture.other_fields.items():
         others[name] = checked(annotations[name], value, f"{KEY}.{name}")
         if name not in _IMPLEMENTED and others[name] != getattr(defaults, name) and not architecture.layer_spec:

@@ -16,9 +16,15 @@ FINAL_NORM = "decoder.final_layernorm.weight"
 POSITIONS = "embedding.position_embeddings.weight"
 
 TRAINING_ONLY = (
-    *("hidden_dropout", "attention_dropout", "embedding_dropout"),
-    *("moe_router_load_balancing_type", "moe_aux_loss_coeff"),
-    *("moe_z_loss_coeff", "moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity", "moe_token_drop_policy"),
+    "hidden_dropout",
+    "attention_dropout",
+    "embedding_dropout",
+    "moe_router_load_balancing_type",
+    "moe_aux_loss_coeff",
+    "moe_z_loss_coeff",
+    "moe_expert_capacity_factor",
+    "moe_pad_expert_input_to_capacity",
+    "moe_token_drop_policy",
 )
 """The fields of `Architecture` that do not affect evaluation, generation or export."""
 
@@ -179,7 +185,8 @@ class Architecture:
 
     def of_layer(self, layer: int) -> "Architecture":
         """The architecture with one layer's overrides applied. MTP layers follow the last, and are like it."""
-        layer, frequency = min(layer, self.num_layers - 1), self.moe_layer_freq
+        layer = min(layer, self.num_layers - 1)
+        frequency = self.moe_layer_freq
         changes: dict[str, Any] = {}
         for override in self.heterogeneous_layers:
             if layer in override.layers:
@@ -192,13 +199,6 @@ class Architecture:
         elif self.sliding_window and self.rotary_base_local:
             changes |= {"rotary_base": self.rotary_base_local, "rope_scaling": None}
         return replace(self, **changes) if changes else self
-
-    def attention_flops(self, sample_tokens: float) -> float:
-        """The FLOPs per token of a layer's scores and their weighted sum, forwards, in a sample of this length."""
-        window = min(self.sliding_window or sample_tokens, sample_tokens)
-        mean_keys = window - window**2 / (2 * sample_tokens or 1)
-        value_size = self.v_head_dim if self.multi_latent_attention else self.kv_channels
-        return 2 * self.num_attention_heads * (self.head_size + value_size) * mean_keys
 
     def non_default_fields(self) -> dict[str, Any]:
         defaults: dict[str, Any] = {spec.name: spec.default for spec in fields(self) if spec.default is not MISSING}
@@ -221,13 +221,14 @@ class StageLayers:
         return self.has_embedding if parameter.startswith("embedding.") else self.has_head
 
     def __str__(self) -> str:
-        span = f"{self.layers.start}" + (f"-{self.layers[-1]}" if len(self.layers) > 1 else "")
-        labels: list[Any] = [
-            self.has_embedding and "embedding",
-            self.layers and f"layer{'s' * (len(self.layers) > 1)} {span}",
-            self.has_head and "head",
-        ]
-        return ", ".join(filter(None, labels))
+        parts = ["embedding"] if self.has_embedding else []
+        if len(self.layers) > 1:
+            parts.append(f"layers {self.layers[0]}-{self.layers[-1]}")
+        elif self.layers:
+            parts.append(f"layer {self.layers[0]}")
+        if self.has_head:
+            parts.append("head")
+        return ", ".join(parts)
 
 
 def of_word_embedding(parameter: str) -> bool:

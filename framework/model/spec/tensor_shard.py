@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from framework.model.spec.parameter_index import COLUMNS, ROWS, ParameterSpec
+from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 
 Interval = tuple[int, int]
 """A half-open range of indices: start and stop."""

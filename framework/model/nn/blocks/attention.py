@@ -2,16 +2,34 @@
 
 from typing import Any
 
-from megatron.core.transformer import attention
+from megatron.core.transformer import ModuleSpec, attention
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from framework.model.nn.attention import PackedAttention, PackedSeqParams
-from framework.model.nn.norms import RMSNorm
-from framework.model.ops.kernels import RuntimeModule
+from framework.model.nn.block import Block
+from framework.model.nn.linears import ColumnLinear, RowLinear
+from framework.model.nn.norms import NORMS, HeadsRMSNorm, L2Norm, RMSNorm
 from framework.model.ops.qkv import HeadNorms
+from framework.model.spec.blocks import AttentionSpec
 
 
-class SelfAttention(RuntimeModule, attention.SelfAttention):
+def module_spec(block: AttentionSpec) -> ModuleSpec:
+    layer = block.layer
+    submodules = attention.SelfAttentionSubmodules(
+        linear_qkv=ColumnLinear, core_attention=PackedAttention, linear_proj=RowLinear
+    )
+    if layer.qk_layernorm_across_heads:
+        submodules.q_layernorm = ModuleSpec(HeadsRMSNorm, {"heads": layer.num_attention_heads})
+        submodules.k_layernorm = ModuleSpec(HeadsRMSNorm, {"heads": block.key_value_heads})
+    elif layer.qk_layernorm:
+        submodules.q_layernorm = submodules.k_layernorm = NORMS[layer.normalization]
+    elif layer.other_fields.get("qk_l2_norm"):
+        submodules.q_layernorm = submodules.k_layernorm = L2Norm
+    return ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, submodules)
+
+
+class SelfAttention(Block, attention.SelfAttention, starts_with_matmul=True):
     """Splits, normalizes and rotates the heads in one operation. Any subclass or other submodule prevents that."""
 
     config: Any
@@ -37,7 +55,8 @@ class SelfAttention(RuntimeModule, attention.SelfAttention):
         self, hidden_states: Tensor, attention_mask: None, packed_seq_params: PackedSeqParams, **others: Any
     ) -> Any:
         core = self.core_attention
-        if not self._is_usual or (angles := core.angles(packed_seq_params)) is None:
+        angles = core.angles(packed_seq_params) if self._is_usual else None
+        if angles is None:
             return attention.SelfAttention.forward(
                 self, hidden_states, attention_mask, packed_seq_params=packed_seq_params, **others
             )

@@ -1,0 +1,17 @@
+"""The modules of the blocks. Each has a spec of the same name in `model/spec/blocks/`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core.transformer import ModuleSpec
+
+from framework.model.nn.blocks import attention, experts, latent_attention, mlp
+from framework.model.spec import blocks
+
+MODULE_SPECS: dict[type[blocks.BlockSpec], Callable[[Any], ModuleSpec]] = {
+    blocks.AttentionSpec: attention.module_spec,
+    blocks.LatentAttentionSpec: latent_attention.module_spec,
+    blocks.MLPSpec: mlp.module_spec,
+    blocks.ExpertsSpec: experts.module_spec,
+}
+"""For each kind of block, the function that says how Megatron's `build_module` builds it."""

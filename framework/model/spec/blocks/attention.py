@@ -1,0 +1,98 @@
+"""Self-attention with grouped queries."""
+
+import math
+from dataclasses import replace
+
+from framework.model.spec.architecture import Architecture
+from framework.model.spec.blocks.base import ATTENTION_SLOT, BlockSpec, Parameters, norm_parameters
+from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
+from framework.model.spec.tensor_shard import shard_range
+
+
+class AttentionSpec(BlockSpec):
+    """Attention whose queries, keys and values come from one fused linear layer."""
+
+    slot = ATTENTION_SLOT
+    hf_names = {"linear_proj": "o_proj"}
+
+    @staticmethod
+    def is_in(layer: Architecture) -> bool:
+        return layer.num_attention_heads > 0 and not layer.multi_latent_attention
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.layer.num_query_groups
+
+    @property
+    def value_size(self) -> int:
+        """The number of channels in a value head."""
+        return self.layer.kv_channels
+
+    def parameters(self) -> Parameters:
+        layer = self.layer
+        has_bias = layer.add_qkv_bias or layer.add_bias_linear
+        yield from self._linear("linear_qkv", (self._qkv_width, layer.hidden_size), ROWS, has_bias)
+        yield from self._output_parameters()
+        if not layer.qk_layernorm:
+            return
+        for norm, heads in ("q_layernorm", layer.num_attention_heads), ("k_layernorm", self.key_value_heads):
+            if layer.qk_layernorm_across_heads:
+                yield f"{norm}.weight", ParameterSpec((heads * layer.head_size,), ROWS)
+            else:
+                yield from norm_parameters(layer, norm, layer.head_size, partial=True)
+
+    def with_projections(self, module: str, spec: ParameterSpec) -> ParameterSpec:
+        if module != "linear_qkv":
+            return super().with_projections(module, spec)
+        keys = self.layer.num_query_groups * self.layer.kv_channels
+        projections = {"q_proj": spec.shape[0] - 2 * keys, "k_proj": keys, "v_proj": keys}
+        return replace(spec, projections=projections, groups=self.layer.num_query_groups)
+
+    def saved_activations(self, tp: int) -> float:
+        saved = self._qkv_width + self._output_width
+        if self.layer.qk_layernorm:  # The norms save the queries and keys a second time.
+            saved += self._qkv_width - self.key_value_heads * self.value_size
+        return saved / tp
+
+    def mixing_flops(self, sample_tokens: float) -> float:
+        if not sample_tokens:
+            return 0.0
+        window = min(self.layer.sliding_window or sample_tokens, sample_tokens)
+        mean_keys = window - window**2 / (2 * sample_tokens)
+        return 2 * self.layer.num_attention_heads * (self.layer.head_size + self.value_size) * mean_keys
+
+    def tp_sizes(self) -> list[tuple[str, int]]:
+        return [("key-value heads", self.key_value_heads)]
+
+    @property
+    def cp_heads(self) -> int:
+        return self.layer.num_attention_heads
+
+    def cp_exchange(self, tp: int, cp: int) -> tuple[int, int]:
+        heads = self.layer.num_attention_heads // tp
+        # A key-value head is repeated if its query heads go to several ranks.
+        group = self.layer.num_attention_heads // self.key_value_heads
+        queries_per_key = math.gcd(group, *(shard_range(heads, rank, cp)[1] for rank in range(cp)))
+        keys_and_values = heads // queries_per_key * (self.layer.head_size + self.value_size)
+        return heads * self.layer.head_size + keys_and_values, heads * self.value_size
+
+    def restarts_decoding_at(self, length: int) -> bool:
+        """Beyond LongRoPE's original context, all of a sample's keys get other angles."""
+        rope = self.layer.rope_scaling
+        return rope is not None and rope.rope_type == "longrope" and length == rope.original_max_position_embeddings + 1
+
+    @property
+    def _qkv_width(self) -> int:
+        queries = self.layer.num_attention_heads * self.layer.head_size
+        gates = queries if self.layer.other_fields.get("attention_output_gate") else 0
+        return queries + gates + self.key_value_heads * (self.layer.head_size + self.value_size)
+
+    @property
+    def _output_width(self) -> int:
+        return self.layer.num_attention_heads * self.value_size
+
+    def _output_parameters(self) -> Parameters:
+        layer = self.layer
+        if layer.attention_sinks:
+            yield "core_attention.sinks", ParameterSpec((layer.num_attention_heads,), ROWS)
+        yield from self._linear("linear_proj", (layer.hidden_size, self._output_width), COLUMNS, layer.add_bias_linear)
