@@ -40,9 +40,8 @@ with contextlib.suppress(ImportError):  # The tests of a GPU do without it.
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of the sampled ones")
-    parser.addoption(
-        "--rotate", type=int, metavar="N", help="run one in N of the tests that train, chosen by the commit"
-    )
+    parser.addoption("--rotate", type=int, metavar="N", help="run one in N of the tests that train")
+    parser.addoption("--seed", default=commit(), help="chooses the sampled cases; default: the commit")
 
 
 def commit():
@@ -51,25 +50,24 @@ def commit():
 
 
 def pytest_report_header(config):
-    if share := config.getoption("--rotate"):
-        return f"one in {share} of the tests that train, with the seed {commit()!r}"
-    return None
+    return None if config.getoption("--all") else f"cases are sampled with the seed {config.getoption('--seed')!r}"
 
 
 @pytest.hookimpl(trylast=True)  # after -m has chosen
 def pytest_collection_modifyitems(config, items):
-    """Leaves out the `slow` tests. Of a test that is marked `sampled(n)`, it keeps the same n CPU cases each time."""
+    """Leaves out the `slow` tests. Of a test that is marked `sampled(n)`, it keeps n CPU cases, chosen by the seed."""
     if config.getoption("--all"):
         return
     left_out, cases = [item for item in items if item.get_closest_marker("slow")], collections.defaultdict(list)
     for item in items:
         if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("cuda"):
             cases[item.function, *marker.args].append(item)
-    for (_, kept), own in cases.items():
-        left_out += random.Random(0).sample(own, len(own))[kept:]
+    seed = config.getoption("--seed")
+    for (function, kept), own in cases.items():
+        left_out += random.Random(f"{seed} {function.__name__}").sample(own, len(own))[kept:]
     if share := config.getoption("--rotate"):
         training = [item for item in items if "train" in item.fixturenames]
-        left_out += random.Random(commit()).sample(training, len(training))[math.ceil(len(training) / share) :]
+        left_out += random.Random(seed).sample(training, len(training))[math.ceil(len(training) / share) :]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 

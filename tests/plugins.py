@@ -232,13 +232,13 @@ class AnswerAll(Callback):
     max_tokens: int
 
     def before_training(self, trainer):
-        next_tokens, caches = trainer.engine.next_tokens, []
+        next_tokens, caches = trainer.training_step.engine.next_tokens, []
 
         def noting(step, inputs, new_cache, *rest):
             caches.extend([new_cache] if new_cache else [])
             return next_tokens(step, inputs, new_cache, *rest)
 
-        trainer.engine.next_tokens = noting
+        trainer.training_step.engine.next_tokens = noting
         answers = trainer.generate(self.prompts, self.max_tokens, batch_size=2)
         (trainer.folder / "answers.json").write_text(json.dumps({"answers": answers, "caches": caches}))
 
@@ -317,7 +317,7 @@ class PauseBeforeVerdict(Callback):
     step: int
 
     def before_training(self, trainer):
-        apply, paused = trainer.engine.optimizer_step, trainer.folder / "paused"
+        apply, paused = trainer.training_step.engine.optimizer_step, trainer.folder / "paused"
 
         def apply_late(step, *arguments, **named):
             if step == self.step:
@@ -326,7 +326,7 @@ class PauseBeforeVerdict(Callback):
                 time.sleep(0.02)
             apply(step, *arguments, **named)
 
-        trainer.engine.optimizer_step = apply_late
+        trainer.training_step.engine.optimizer_step = apply_late
 
 
 class FirstChannels(Codec):

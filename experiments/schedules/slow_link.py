@@ -35,7 +35,7 @@ class Predict(Callback):
         self._tracing_seconds = time.perf_counter() - started
         ranks = [[span for span in spans if span.rank == rank] for rank in range(topology.ranks)]
         seconds = slowest([Timings.of(own, topology.stages) for own in ranks])
-        costs = replace(trainer.planner.costs(SAMPLE_TOKENS), update=seconds.update)
+        costs = replace(trainer.training_step.planner.costs(SAMPLE_TOKENS), update=seconds.update)
         order = [[span.action for span in own if span.action] for own in ranks]
         trainer.metrics["predicted_seconds"] = simulate(order, topology, costs).step_seconds
         trainer.metrics["cloud_forward_seconds"] = costs.forward[1]

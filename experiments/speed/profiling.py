@@ -27,12 +27,12 @@ class Profile(framework.Callback):
 
     def after_step(self, trainer: framework.Trainer) -> None:
         if trainer.step == self.after:
-            trainer.engine.synchronize()
+            trainer.training_step.engine.synchronize()
             self._profiler = profile()
             self._profiler.start()
 
     def after_training(self, trainer: framework.Trainer) -> None:
-        trainer.engine.synchronize()
+        trainer.training_step.engine.synchronize()
         self._profiler.stop()
         events = [event for event in self._profiler.events() if not event.is_user_annotation]
         kernels = [event for event in events if event.device_type == DeviceType.CUDA]

@@ -13,7 +13,8 @@ class AnswerFile:
     """Until all answers are there, a hidden journal beside the file has the command's fingerprint and the answers."""
 
     def __init__(self, file: Path, fingerprint: str) -> None:
-        self._file, self._journal = file, file.with_name(f".{file.name}.unfinished")
+        self._file = file
+        self._journal = file.with_name(f".{file.name}.unfinished")
         self._fingerprint = fingerprint
         self.lines: dict[int, str] = {}
         """By the number of their prompt."""
@@ -57,7 +58,7 @@ class AnswerFile:
         disk.write(self._file, _encoded([line for _, line in sorted(self.lines.items())]), private=True)
 
     def _writing(self) -> AbstractContextManager[None]:
-        return disk.writing(self._file, "Mend that and repeat the command, or name another file with --to.", UserError)
+        return disk.writing(self._file, "Fix that and repeat the command, or name another file with --to.", UserError)
 
 
 def _encoded(lines: list[str]) -> bytes:

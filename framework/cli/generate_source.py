@@ -1,4 +1,4 @@
-"""Finds what `horseshoe generate` answers from, and configures a run that loads it."""
+"""Finds what `horseshoe generate` answers from, and the settings that load it."""
 
 import re
 import shlex
@@ -41,7 +41,8 @@ class GenerationSource:
             raise UserError(f"--best chooses among a run's checkpoints, and {name} is no run folder.")
         if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists()):
             raise UserError(f"{name} is no folder. Name a run, a checkpoint, a model or an adapter, or a Hub id.")
-        run, repository = RunFolder(path.resolve().parent), Repository.locate(name, revision)
+        run = RunFolder(path.resolve().parent)
+        repository = Repository.locate(name, revision)
         run_config = run.config() if path.is_dir() and run.has_run else {}
         repository.fetch([text_record.FILE])
         if repository.has(text_record.FILE):
@@ -72,14 +73,15 @@ class GenerationSource:
         options = None
         if self.checkpoint:
             content = self.checkpoint.content
-            trained_with, options = anchored(content["config"], content.get("working_folder")), content.get("options")
+            trained_with = anchored(content["config"], content.get("working_folder"))
+            options = content.get("options")
             stored |= {key: trained_with[key] for key in ("seed", "model", "peft")}
             stored["data"]["template"] = str(self.checkpoint.model_folder)
         config = resolve(over_stored(given, StoredRun(stored, options))[0])
         if self.checkpoint is None:
             config["model"] |= {"path": self.path, "architecture": None}
         config["trainer"] |= {"skip_train": True, "resume": self.path if self.checkpoint else None}
-        return config
+        return config | {"callbacks": {}}
 
     def check_texts(self, data: dict[str, Any]) -> None:
         """Refuses to go without a private text that the export withholds, and that is not on this machine."""
@@ -93,7 +95,8 @@ class GenerationSource:
     def check_pseudonyms(self, settings: PseudonymSettings) -> None:
         """The pseudonyms must have the key of the run, or the model would get stand-ins that it has never seen."""
         was_used = any(self.record.get("data", {}).get("pseudonyms", {}).values())
-        pseudonymizer, recorded = load_pseudonymizer(settings, create_key=not was_used), self.record.get("pseudonyms")
+        pseudonymizer = load_pseudonymizer(settings, create_key=not was_used)
+        recorded = self.record.get("pseudonyms")
         if pseudonymizer is None or not recorded or pseudonymizer.fingerprints == recorded:
             return
         if pseudonymizer.fingerprints["key"] != recorded["key"]:
@@ -116,7 +119,8 @@ def _is_model(folder: Path) -> bool:
 
 
 def _only_the_edge(checkpoint: CheckpointMetadata, use_export: str) -> str:
-    edge, run_id = shlex.quote(short_path(checkpoint.folder.parent)), checkpoint.content["run_id"]
+    edge = shlex.quote(short_path(checkpoint.folder.parent))
+    run_id = checkpoint.content["run_id"]
     ways = [
         *([f"{use_export}."] if use_export else []),
         f"Copy the folder {checkpoint.name}/cloud from the cloud into {edge}. It is under the run's id, {run_id}, in "

@@ -2,11 +2,11 @@
 
 import datetime
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig
 
@@ -17,7 +17,9 @@ from framework.config.references import digests, with_references
 from framework.config.settings import DataSettings, ParallelismSettings, Settings
 from framework.data.dataset import Dataset, load_dataset
 from framework.data.rendering.masks import Renderer
-from framework.data.rendering.templates import OWN_TEMPLATE
+from framework.data.rendering.pseudonyms.files import load_pseudonymizer
+from framework.data.rendering.templates import OWN_TEMPLATE, choose_template
+from framework.data.rendering.text_format import TextFormat
 from framework.launch.checks.optimizer import try_optimizer
 from framework.launch.checks.resume import find_resume_point
 from framework.launch.checks.settings import (
@@ -42,10 +44,20 @@ from framework.protocol.job import RankJob
 from framework.runs.folder import Identity, RunFolder
 from framework.runs.schemas import TEMPLATE_DATE, Start
 from framework.schedules import Topology
-from framework.trainer.job import Job
+from framework.trainer.job import Job, Program
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
-"""For a separately started cloud, which has no data. The split of its layers does not depend on the workload."""
+"""For a job without a dataset. A separately started cloud is one, and its layers' split needs no workload."""
+
+ProgramFactory = Callable[[Job], Program]
+
+
+class LeaderInputs(NamedTuple):
+    """What only the leader's launcher reads."""
+
+    dataset: Dataset | None
+    text_format: TextFormat
+    model_files: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -63,27 +75,21 @@ class Preparation:
     model: ModelSource
     weight_files: WeightFiles | None
     topology: Topology
-    dataset: Dataset | None
-    """Only the leader's launcher has the dataset and the model's files."""
-    model_files: dict[str, bytes]
+    inputs: LeaderInputs | None
     resume: Resume | None
     """Only the first launcher of the group has it."""
+    make_program: ProgramFactory | None
+
+    @property
+    def dataset(self) -> Dataset | None:
+        return self.inputs.dataset if self.inputs else None
 
     def jobs(
         self, parallelism: ParallelismSettings, launchers: LauncherGroup, lost_devices: Collection[str] = ()
     ) -> tuple[RankJob, Job | None]:
         """Places the layers and assigns devices. Returns the job of every rank, and the leader's if it is here."""
-        from_leader = None
-        if self.resume:
-            paths = {site: list(map(str, [f.own, *f.others])) for site, f in self.resume.folders.items()}
-            key = self.dataset.splits["train"].fingerprint() if self.dataset and self.settings.link.noise else ""
-            from_leader = asdict(self.dataset.workload if self.dataset else _ANY_WORKLOAD), paths, key
-        fields, paths, noise_key = launchers.all_gather(from_leader)[0]
-        folders = {
-            site: CheckpointDirectory(Path(own), tuple(map(Path, others))) for site, (own, *others) in paths.items()
-        }
-
-        settings, workload = replace(self.settings, parallelism=parallelism), Workload(**fields)
+        workload, folders, noise_key = self._from_first_launcher(launchers)
+        settings = replace(self.settings, parallelism=parallelism)
         placement = place(self.model.param_index, self.topology, parallelism, workload)
         avoided = () if settings.trainer.share_gpus else lost_devices  # Surviving ranks may have shared them.
         machines = [
@@ -103,13 +109,42 @@ class Preparation:
             run_id=self.identity.id,
             more_jobs=self.identity.sweep is not None,
         )
-        if self.dataset is None or self.resume is None:
-            return ranks, None
-        run = self.config, self.stored_config, self.folder, self.identity, self.start
-        return ranks, Job(settings, *run, self.dataset, self.resume, ranks, self.model_files)
+        with launchers.together():
+            job = self._leader_job(settings, ranks, workload)
+        return ranks, job
 
     def write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
         return self.folder.write_summary(status, reason, self.dataset.summary() if self.dataset else None)
+
+    def _from_first_launcher(self, launchers: LauncherGroup) -> tuple[Workload, dict[str, CheckpointDirectory], str]:
+        """The workload, each site's checkpoint directory, and the key of the link's noise."""
+        known = None
+        if self.resume:
+            paths = {site: list(map(str, [each.own, *each.others])) for site, each in self.resume.folders.items()}
+            noise_key = ""
+            if self.settings.link.noise and self.inputs:  # The cloud must not be able to guess it.
+                noise_key = self.dataset.splits["train"].fingerprint() if self.dataset else secrets.token_hex()
+            known = asdict(self.dataset.workload if self.dataset else _ANY_WORKLOAD), paths, noise_key
+        workload, paths, noise_key = launchers.all_gather(known)[0]
+        folders = {site: CheckpointDirectory(Path(own), tuple(map(Path, rest))) for site, (own, *rest) in paths.items()}
+        return Workload(**workload), folders, noise_key
+
+    def _leader_job(self, settings: Settings, ranks: RankJob, workload: Workload) -> Job | None:
+        if self.inputs is None or self.resume is None:
+            return None
+        job = Job(
+            settings=settings,
+            config=self.config,
+            stored_config=self.stored_config,
+            folder=self.folder,
+            identity=self.identity,
+            start=self.start,
+            workload=workload,
+            resume=self.resume,
+            ranks=ranks,
+            **self.inputs._asdict(),
+        )
+        return replace(job, program=self.make_program(job)) if self.make_program else job
 
 
 def prepare(
@@ -118,12 +153,16 @@ def prepare(
     identity: Identity,
     launchers: LauncherGroup,
     options: Mapping[str, str] | None = None,
+    make_program: ProgramFactory | None = None,
 ) -> Preparation:
     """Validates a run and loads its data, with the quickest checks first. The fork server starts up meanwhile."""
+    resume = None
+    pinned: dict[str, str] = {}
     with launchers.together():
         config = resolve(composed)
-        settings, in_place, resume = read_settings(config), launchers.is_leader and folder.has_run, None
-        site, pinned = settings.link.site, {}
+        settings = read_settings(config)
+        in_place = launchers.is_leader and folder.has_run
+        site = settings.link.site
         if site == "cloud":  # It has no use for these, and keeps no record of them.
             config = {key: value for key, value in config.items() if key not in ("data", "callbacks")}
             settings = replace(settings, callbacks={})
@@ -132,11 +171,13 @@ def prepare(
             identity = replace(identity, choices=choices(config))
             pinned = {} if site == "cloud" else _unrecorded_date(folder, resume) | earlier_revisions(folder, resume)
     pinned = launchers.all_gather(pinned)[0]
+    has_leader = launchers.is_leader and site != "cloud"
+    has_data = has_leader and make_program is None
     with launchers.together():
-        has_data = launchers.is_leader and site != "cloud"
         checked = check_settings(settings, with_data=has_data, revisions=pinned)
         check_consent(settings)
-        model, topology = checked.model, checked.schedule.topology
+        model = checked.model
+        topology = checked.schedule.topology
         if launchers.world_size and settings.parallelism.elastic:
             fitted = fit_world(settings.parallelism, topology, site, launchers.world_size)
             settings = replace(settings, parallelism=fitted)
@@ -147,7 +188,7 @@ def prepare(
         files = checked_weight_files(model)
         weights_id = fingerprint(files or {})
     with launchers.together(instead="The data cannot be used; its output says why."):  # which may quote a record
-        dataset, model_files = _read_data(settings.data, checked, files, pinned, as_pairs) if has_data else (None, {})
+        inputs = _read_inputs(settings.data, checked, files, pinned, as_pairs) if has_leader else None
     with launchers.together():
         if launchers.is_leader:
             try_optimizer(settings, topology)
@@ -156,13 +197,29 @@ def prepare(
         shared |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
         launchers.check_equal(shared | {"the fingerprint of the model's weights": weights_id})
 
-    samples = {name: split.fingerprint() for name, split in dataset.splits.items()} if dataset else {}
-    revisions, stored = dict(checked.revisions), with_references(composed, config)
-    if dataset and dataset.text_format.template_date:
-        revisions[TEMPLATE_DATE] = dataset.text_format.template_date.isoformat()
-    start = describe_start(revisions, {"model": weights_id, **samples}, digests(stored, config), options or {})
-    run = config, stored, settings, folder, identity, start, in_place
-    return Preparation(*run, model, files, topology, dataset, model_files, resume)
+    fingerprints = {"model": weights_id}
+    if inputs and inputs.dataset:
+        fingerprints |= {name: split.fingerprint() for name, split in inputs.dataset.splits.items()}
+    revisions = dict(checked.revisions)
+    if inputs and inputs.text_format.template_date:
+        revisions[TEMPLATE_DATE] = inputs.text_format.template_date.isoformat()
+    stored = with_references(composed, config)
+    start = describe_start(revisions, fingerprints, digests(stored, config), options or {})
+    return Preparation(
+        config,
+        stored,
+        settings,
+        folder,
+        identity,
+        start,
+        in_place,
+        model,
+        files,
+        topology,
+        inputs,
+        resume,
+        make_program,
+    )
 
 
 def _unrecorded_date(folder: RunFolder, resume: Resume) -> dict[str, str]:
@@ -173,18 +230,28 @@ def _unrecorded_date(folder: RunFolder, resume: Resume) -> dict[str, str]:
     return {TEMPLATE_DATE: datetime.date.fromtimestamp(file.stat().st_mtime).isoformat()}
 
 
-def _read_data(
+def _read_inputs(
     settings: DataSettings, checked: Checked, files: WeightFiles | None, pinned: Mapping[str, str], as_pairs: bool
-) -> tuple[Dataset, dict[str, bytes]]:
-    """Loads the dataset and makes the model's files, so that the leader saves and exports without `transformers`."""
+) -> LeaderInputs:
+    """Loads any dataset and makes the model's files, so that the leader saves and exports without `transformers`."""
     from framework.launch.checks.vocabulary import check_vocabulary
     from framework.model.hf.description import describe
 
     if settings.template_date is None and TEMPLATE_DATE in pinned:
         settings = replace(settings, template_date=datetime.date.fromisoformat(pinned[TEMPLATE_DATE]))
     tokenizer = load_tokenizer(checked.model)
-    dataset = load_dataset(settings, checked.data, tokenizer, checked.model, as_pairs=as_pairs)
-    check_vocabulary(dataset, tokenizer, checked.model, files)
-    end_of_turn = Renderer(tokenizer, dataset.text_format).end_of_turn()
-    stops = [token for token in (end_of_turn, *dataset.stop_tokens) if token is not None]
-    return dataset, describe(checked.model, tokenizer, dataset.template == OWN_TEMPLATE, stops)
+    dataset = None
+    if checked.data:
+        dataset = load_dataset(settings, checked.data, tokenizer, checked.model, as_pairs=as_pairs)
+        check_vocabulary(dataset, tokenizer, checked.model, files)
+        template = dataset.template
+        text_format = dataset.text_format
+    else:
+        template = choose_template(tokenizer, settings.template)
+        pseudonymizer = load_pseudonymizer(settings.pseudonyms)
+        text_format = TextFormat.of(settings, tokenizer, checked.model.stop_tokens, pseudonymizer)
+    stops = [Renderer(tokenizer, text_format).end_of_turn(), *(dataset.stop_tokens if dataset else [])]
+    model_files = describe(
+        checked.model, tokenizer, template == OWN_TEMPLATE, [each for each in stops if each is not None]
+    )
+    return LeaderInputs(dataset, text_format, model_files)

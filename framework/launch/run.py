@@ -13,7 +13,7 @@ from framework.errors import RunFailed, Stopped, UserError
 from framework.launch.checks.resume import check_resume, finished_summary, is_requeued
 from framework.launch.cluster.launcher_group import LauncherGroup
 from framework.launch.cluster.scheduler import under_torchrun
-from framework.launch.preparation import prepare
+from framework.launch.preparation import ProgramFactory, prepare
 from framework.launch.stored_settings import StoredRun, find_stored_run, over_stored
 from framework.launch.supervision.restart_loop import RestartLoop
 from framework.runs.data_text import config_without_text
@@ -32,11 +32,16 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     return launch(config, RunFolder(path), Identity(path.name))
 
 
-def launch(config: DictConfig, folder: RunFolder, identity: Identity) -> dict[str, Any]:
-    """Prepares a config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts."""
+def launch(
+    config: DictConfig, folder: RunFolder, identity: Identity, make_program: ProgramFactory | None = None
+) -> dict[str, Any]:
+    """Prepares a config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts.
+
+    With `make_program`, no dataset is read, and the leader runs the program that it returns in place of `Trainer`.
+    """
     launchers = find_launcher_group()
     config, options = _with_stored_settings(config, folder, launchers)
-    preparation = prepare(config, folder, identity, launchers, options)
+    preparation = prepare(config, folder, identity, launchers, options, make_program)
     ranks, job = preparation.jobs(preparation.settings.parallelism, launchers)
     with launchers.together():
         done = finished_summary(job) if job and preparation.in_place else None
@@ -69,7 +74,8 @@ def _with_stored_settings(
 ) -> tuple[DictConfig, dict[str, str]]:
     """The leader reads the run that is resumed, if any, and every launcher applies its command to that."""
     with launchers.together():
-        resume, stored = OmegaConf.select(config, "trainer.resume", throw_on_resolution_failure=False), None
+        resume = OmegaConf.select(config, "trainer.resume", throw_on_resolution_failure=False)
+        stored = None
         if launchers.is_leader:
             resume = resume or ("auto" if is_requeued(folder) else None)
             stored = find_stored_run(resume, folder)

@@ -26,8 +26,11 @@ _MAX_LOGIT_ROWS = 8192
 
 USABLE_SHARE = 0.85
 """The usable fraction of free memory. The rest is for fragmentation and for the libraries' workspaces."""
-_MIN_TOKENS, _CPU_TOKENS, _GPU_TOKENS = 256, 1024, 65536
-"""The size of a microbatch is a multiple of the first. Beyond the other two, such a device gets no faster."""
+_MIN_TOKENS = 256
+"""The size of a microbatch is a multiple of it."""
+_CPU_TOKENS = 1024
+_GPU_TOKENS = 65536
+"""Beyond these two sizes, such a device gets no faster."""
 HEAVY_STEP = 1.25
 """A step's tokens, as a multiple of the mean, for which the number of microbatches is planned."""
 
@@ -129,26 +132,23 @@ class MemoryEstimate:
 
 def _state_bytes(weight: HeldWeight) -> float:
     """The bytes that a rank holds between steps, for each element of a weight."""
-    whole = (weight.stored_bytes + weight.copy_bytes) * (not weight.gathers)
+    whole = 0.0 if weight.gathers else weight.stored_bytes + weight.copy_bytes
     if not weight.learns:
-        return whole + weight.stored_bytes / weight.shards * bool(weight.gathers)
-    has_master = bool(weight.gathers) or weight.stored_bytes < _FP32_BYTES
-    return whole + _FP32_BYTES * (
-        (2 + has_master + weight.frees_gradient) / weight.shards + (not weight.frees_gradient)
-    )
+        return weight.stored_bytes / weight.shards if weight.gathers else whole
+    moments = 2 * _FP32_BYTES / weight.shards
+    master = _FP32_BYTES / weight.shards if weight.gathers or weight.stored_bytes < _FP32_BYTES else 0
+    gradient = _FP32_BYTES / weight.shards if weight.frees_gradient else _FP32_BYTES
+    return whole + master + moments + gradient
 
 
 def _workspace_bytes(weight: HeldWeight) -> float:
     """The further bytes for each element while its unit runs. Two layers are gathered at a time, and three reduced."""
-    gathered = (weight.stored_bytes + weight.copy_bytes) * bool(weight.gathers)
-    reduced = weight.reduced_bytes * (weight.learns and weight.shards * weight.copies > 1)
+    gathered = weight.stored_bytes + weight.copy_bytes if weight.gathers else 0
+    reduced = weight.reduced_bytes if weight.learns and weight.shards * weight.copies > 1 else 0
     if isinstance(weight.unit, str):  # Alone in its bucket, an embedding is copied only to be cast.
-        return gathered + reduced * (reduced < _FP32_BYTES)
-    return (
-        (weight.dequantized_bytes or _FP32_BYTES)
-        + 2 * (gathered + weight.stored_bytes * (weight.shards > 1))
-        + 3 * reduced
-    )
+        return gathered + reduced if reduced < _FP32_BYTES else gathered
+    gather_buffer = weight.stored_bytes if weight.shards > 1 else 0
+    return (weight.dequantized_bytes or _FP32_BYTES) + 2 * (gathered + gather_buffer) + 3 * reduced
 
 
 class MemoryDemand(NamedTuple):
@@ -190,10 +190,13 @@ def size_microbatches(
     demands: Callable[[Order], Sequence[MemoryDemand]],
 ) -> MicrobatchSize:
     """Finds the largest microbatches that fit a step of `samples`. Smaller ones are more, so more may be in flight."""
-    step_tokens, tokens, microbatches = HEAVY_STEP * samples * sample_tokens, _GPU_TOKENS, 0
+    step_tokens = HEAVY_STEP * samples * sample_tokens
+    tokens = _GPU_TOKENS
+    microbatches = 0
     while (needed := count_microbatches(settings, schedule, samples, step_tokens, tokens)) > microbatches:
         microbatches = needed
-        ranks = demands(planned := order(microbatches))
+        planned = order(microbatches)
+        ranks = demands(planned)
         capacity = _capacity(ranks)
         # The setting bounds the mean. Packing exceeds that by less than a sample, and by less than the mean itself.
         fitting = max(capacity - longest, capacity / 2)

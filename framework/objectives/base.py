@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 LOSS = "loss"
+REFERENCE_LOG_PROBS = "reference_log_probs"
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,17 @@ class SupervisedTokens:
     """The number of tokens of each sample, which is at least 1."""
     values: Tensor
     """What `Objective.from_logits` has returned for each token, or zeros."""
-    reference_log_probs: Tensor
-    """With `Objective.needs_reference`, each sample's summed log-probability under the starting model, else zeros."""
+    group_ids: Tensor
+    """The group that each sample is of, counted from 0. The samples of a group follow each other."""
+    sample_fields: Mapping[str, Tensor] = field(default_factory=dict)
+    """The samples' named numbers, one for each sample, in float64."""
+    token_fields: Mapping[str, Tensor] = field(default_factory=dict)
+    """The same with one for each token."""
+
+    @property
+    def reference_log_probs(self) -> Tensor:
+        """With `Objective.needs_reference`, each sample's summed log-probability under the starting model, else 0."""
+        return self.sample_fields.get(REFERENCE_LOG_PROBS, torch.zeros_like(self.counts, dtype=torch.float64))
 
     def sum_by_sample(self, of_tokens: Tensor) -> Tensor:
         """Sums a number for each token into one for each sample."""
@@ -33,11 +44,11 @@ class Objective(ABC):
     """A loss: a sum over a step's samples, divided by a count for the whole step.
 
     It runs on the ranks of the last stage, one microbatch at a time. So a sample's terms must depend on that sample
-    alone, or on its pair, and an objective keeps no state.
+    alone, or on its group, and an objective keeps no state.
     """
 
     takes_pairs: bool = False
-    """Whether it needs preference data. A pair counts as one sample of a batch, and stays in one microbatch."""
+    """Whether it needs preference data. A pair is a group of two samples."""
     needs_reference: bool = False
     wants_logits: bool = False
     """Whether `from_logits` is called."""
@@ -64,6 +75,5 @@ class Objective(ABC):
 def summed_terms(objective: Objective, tokens: SupervisedTokens) -> dict[str, Tensor]:
     """The sums of the loss and of each metric, in float64."""
     terms = objective.loss(tokens)
-    return {
-        name: each.double().sum() for name, each in (terms if isinstance(terms, Mapping) else {LOSS: terms}).items()
-    }
+    named = terms if isinstance(terms, Mapping) else {LOSS: terms}
+    return {name: each.double().sum() for name, each in named.items()}

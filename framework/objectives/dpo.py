@@ -21,7 +21,8 @@ class Dpo(Objective):
 
     def loss(self, tokens: SupervisedTokens) -> Mapping[str, Tensor]:
         rewards = self.beta * (tokens.sum_by_sample(tokens.log_probs) - tokens.reference_log_probs)
-        chosen, rejected = rewards[0::2], rewards[1::2]
+        chosen = rewards[0::2]
+        rejected = rewards[1::2]
         return {
             "loss": -F.logsigmoid(chosen - rejected),
             "reward_margin": chosen - rejected,

@@ -2,14 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from framework.errors import UserError
-from framework.objectives.base import LOSS, Objective, SupervisedTokens, summed_terms
+from framework.objectives.base import LOSS, REFERENCE_LOG_PROBS, Objective, SupervisedTokens, summed_terms
 
 _COUNTS = [3, 1, 4, 2, 5, 2]
 _NAME = re.compile(r"[\w.-]{1,100}")
@@ -32,14 +32,13 @@ def _try(objective: Objective, is_trained: bool) -> None:
     if not objective.denominator(_COUNTS) > 0:
         raise ValueError("its denominator must be positive")
 
-    first, second = (_random_tokens(counts, random) for counts in (_COUNTS[:2], _COUNTS[2:]))
-    whole = _joined(first, second)
+    whole, first, second = (_tokens(samples, objective) for samples in (slice(None), slice(2), slice(2, None)))
     sums = summed_terms(objective, whole)
     if LOSS not in sums:
         raise ValueError(f"the mapping that it returns must have {LOSS!r}")
     if refused := [name for name in sums if name in _TAKEN_NAMES or not _NAME.fullmatch(name)]:
         raise ValueError(f"it cannot name a metric {refused[0]!r}")
-    parts = summed_terms(objective, first), summed_terms(objective, second)
+    parts = [summed_terms(objective, first), summed_terms(objective, second)]
     if unequal := [name for name in sums if not _close(sums[name], parts[0][name] + parts[1][name])]:
         raise ValueError(
             f"its {unequal[0]} is no sum over samples, so it would depend on how they are packed. Return terms and "
@@ -47,22 +46,22 @@ def _try(objective: Objective, is_trained: bool) -> None:
         )
     if is_trained and not sums[LOSS].requires_grad:
         raise ValueError("its loss has no gradient")
-    zeros = {key: torch.zeros_like(whole.values, requires_grad=True) for key in ("log_probs", "values")}
-    if objective.is_linear and not _close(_gradient(objective, whole), _gradient(objective, replace(whole, **zeros))):
+    zeros = torch.zeros(2, len(whole.values), dtype=torch.float64, requires_grad=True)
+    at_zero = replace(whole, log_probs=zeros[0], values=zeros[1])
+    if objective.is_linear and not _close(_gradient(objective, whole), _gradient(objective, at_zero)):
         raise ValueError("it sets is_linear, but the gradient of its loss depends on the log-probabilities or values")
 
 
-def _random_tokens(counts: list[int], random: torch.Generator) -> SupervisedTokens:
-    log_probs, values = (-3 * torch.rand(sum(counts), generator=random).double().requires_grad_() for _ in range(2))
-    reference = -3 * torch.rand(len(counts), generator=random).double()
-    return SupervisedTokens(
-        log_probs, torch.repeat_interleave(torch.tensor(counts)), torch.tensor(counts), -values, reference
-    )
-
-
-def _joined(first: SupervisedTokens, second: SupervisedTokens) -> SupervisedTokens:
-    later: Mapping[str, Tensor] = vars(second) | {"sample_ids": second.sample_ids + len(first.counts)}
-    return SupervisedTokens(**{name: torch.cat([each, later[name]]) for name, each in vars(first).items()})
+def _tokens(samples: slice, objective: Objective) -> SupervisedTokens:
+    """Some of the trial's samples. Each has the same random numbers every time."""
+    random = torch.Generator().manual_seed(0)
+    drawn = torch.rand(2, sum(_COUNTS), generator=random).double().split(_COUNTS, dim=1)
+    log_probs, values = 3 * torch.cat(drawn[samples], dim=1).requires_grad_()
+    reference = -3 * torch.rand(len(_COUNTS), generator=random).double()[samples]
+    counts = torch.tensor(_COUNTS[samples])
+    group_ids = torch.arange(len(counts)) // (2 if objective.takes_pairs else 1)
+    sample_ids = torch.repeat_interleave(counts)
+    return SupervisedTokens(-log_probs, sample_ids, counts, values, group_ids, {REFERENCE_LOG_PROBS: reference})
 
 
 def _gradient(objective: Objective, tokens: SupervisedTokens) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ Shape = tuple[int, int]
 """That of a whole microbatch's hidden states. Under context parallelism, a rank sends and receives its own rows."""
 Arrival = Callable[[], Tensor]
 """A posted receive. Calling it, once, waits for the tensor."""
+_MAX_PENDING_SENDS = 8
 
 
 class Channel(Protocol):
@@ -43,23 +45,24 @@ class LocalChannel(Channel):
         return lambda: self._tensors.pop(transfer)
 
 
+@dataclass
 class PeerChannel(Channel):
     """A p2p channel between two ranks of a site. It needs a `group` of its own, since NCCL has no tags."""
 
-    _MAX_PENDING_SENDS = 8
-
-    def __init__(self, group: dist.ProcessGroup, cp: ContextParallel, device: torch.device, dtype: torch.dtype) -> None:
-        self._group, self._cp, self._device, self._dtype = group, cp, device, dtype
-        self._sends: deque[Any] = deque()
+    group: dist.ProcessGroup
+    cp: ContextParallel
+    device: torch.device
+    dtype: torch.dtype
+    _sends: deque[Any] = field(default_factory=deque)
 
     def send(self, step: int, transfer: Transfer, shape: Shape, tensor: Tensor) -> None:
-        self._sends.append(post(dist.isend, tensor.contiguous(), self._group))
-        if len(self._sends) > self._MAX_PENDING_SENDS:
+        self._sends.append(post(dist.isend, tensor.contiguous(), self.group))
+        if len(self._sends) > _MAX_PENDING_SENDS:
             self._sends.popleft().wait()
 
     def receive(self, step: int, transfer: Transfer, shape: Shape) -> Arrival:
-        tensor = torch.empty(self._cp.counts(shape[0])[self._cp.rank], shape[1], dtype=self._dtype, device=self._device)
-        work = post(dist.irecv, tensor, self._group)
+        tensor = torch.empty(self.cp.counts(shape[0])[self.cp.rank], shape[1], dtype=self.dtype, device=self.device)
+        work = post(dist.irecv, tensor, self.group)
 
         def arrival() -> Tensor:
             work.wait()

@@ -54,7 +54,10 @@ class LinkChannel:
     """A channel between the sites. It checks each frame's header and shape against the transfer that it expects."""
 
     def __init__(self, endpoint: Endpoint, lane: Lane, replica: int, link_encoding: LinkEncoding) -> None:
-        self._endpoint, self._lane, self._replica, self._encoding = endpoint, lane, replica, link_encoding
+        self._endpoint = endpoint
+        self._lane = lane
+        self._replica = replica
+        self._encoding = link_encoding
         self._receiver = Background("link-receiver", link_encoding.device)
 
     def send(self, step: int, transfer: Transfer, tensor: Tensor) -> None:
@@ -66,7 +69,8 @@ class LinkChannel:
         )
 
         def arrival() -> Tensor:
-            if (tensor := returned(self._endpoint.wait_for(outcome, self._encoding.sender.check))).is_cuda:
+            tensor = returned(self._endpoint.wait_for(outcome, self._encoding.sender.check))
+            if tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream())  # Its memory is the receiver's stream's.
             return tensor
 
@@ -82,8 +86,10 @@ class LinkChannel:
         self._endpoint.send(Frame(*self._header(step, transfer), parts), self._lane)
 
     def _receive(self, step: int, transfer: Transfer, shape: Shape) -> Tensor:
-        frame, encoding = self._endpoint.receive(self._lane, no_timeout=True), self._encoding
-        if (frame.kind, frame.fields) != (expected := self._header(step, transfer)):
+        frame = self._endpoint.receive(self._lane, no_timeout=True)
+        encoding = self._encoding
+        expected = self._header(step, transfer)
+        if (frame.kind, frame.fields) != expected:
             raise LinkError(f"The link delivered {(frame.kind, frame.fields)!s:.200} in place of {expected}.")
         tensors = {name: to_device(sent, encoding.device) for name, sent in frame.tensors.items()}
         try:
@@ -99,34 +105,38 @@ class LinkChannel:
         return "gradient" if transfer.is_gradient else "hidden", fields
 
 
+@dataclass
 class SharedChannel(Channel):
     """Sends a tensor over the link once for all the cp x tp ranks of a replica. Only the first has the `channel`."""
 
-    def __init__(
-        self, channel: LinkChannel | None, cp: ContextParallel, tp: dist.ProcessGroup, link_encoding: LinkEncoding
-    ) -> None:
-        self._channel, self._cp, self._tp = channel, cp, tp
-        self._empty = functools.partial(torch.empty, dtype=link_encoding.dtype, device=link_encoding.device)
+    channel: LinkChannel | None
+    cp: ContextParallel
+    tp: dist.ProcessGroup
+    encoding: LinkEncoding
+
+    def _empty(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=self.encoding.dtype, device=self.encoding.device)
 
     def send(self, step: int, transfer: Transfer, shape: Shape, tensor: Tensor) -> None:
-        whole = self._cp.gather(tensor, shape[0]) if self._tp.rank() == 0 else tensor
-        if self._channel:
-            self._channel.send(step, transfer, whole)
+        whole = self.cp.gather(tensor, shape[0]) if self.tp.rank() == 0 else tensor
+        if self.channel:
+            self.channel.send(step, transfer, whole)
 
     def receive(self, step: int, transfer: Transfer, shape: Shape) -> Arrival:
-        (tokens, width), first = shape, self._channel.receive(step, transfer, shape) if self._channel else None
+        tokens, width = shape
+        first = self.channel.receive(step, transfer, shape) if self.channel else None
 
         def arrival() -> Tensor:
-            if self._tp.rank() == 0:
-                tensor = self._cp.scatter(first() if first else self._empty(0, width), tokens)
+            if self.tp.rank() == 0:
+                tensor = self.cp.scatter(first() if first else self._empty(0, width), tokens)
             else:
-                tensor = self._empty(self._cp.counts(tokens)[self._cp.rank], width)
-            if self._tp.size() > 1:
-                dist.broadcast(tensor, group=self._tp, group_src=0)
+                tensor = self._empty(self.cp.counts(tokens)[self.cp.rank], width)
+            if self.tp.size() > 1:
+                dist.broadcast(tensor, group=self.tp, group_src=0)
             return tensor
 
         return arrival
 
     def flush(self) -> None:
-        if self._channel:
-            self._channel.flush()
+        if self.channel:
+            self.channel.flush()

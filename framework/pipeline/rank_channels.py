@@ -20,7 +20,8 @@ def incoming_lanes(placement: Placement, ranks: range) -> list[Lane]:
 
 def _crossings(placement: Placement, ranks: range) -> Iterator[tuple[int, Lane, Lane]]:
     """Yields, for each incoming lane, its replica, the pipeline ranks that it joins, and the lane itself."""
-    grid, topology = placement.grid, placement.topology
+    grid = placement.grid
+    topology = placement.topology
     for replica, (sender, receiver) in itertools.product(range(grid.replicas), topology.neighbors()):
         if topology.crosses_link(sender, receiver) and grid.rank_for(receiver, replica) in ranks:
             yield replica, (sender, receiver), (grid.rank_for(sender, replica), grid.rank_for(receiver, replica))
@@ -37,9 +38,12 @@ class RankChannels:
         gateway: Gateway | None,
         link_encoding: LinkEncoding,
     ) -> None:
-        grid, topology = placement.grid, placement.topology
-        dtype, cp = link_encoding.dtype, ContextParallel(groups.cp)
-        self.link_encoding, here = link_encoding, grid.position(site.rank)
+        grid = placement.grid
+        topology = placement.topology
+        dtype = link_encoding.dtype
+        cp = ContextParallel(groups.cp)
+        self.link_encoding = link_encoding
+        here = grid.position(site.rank)
         self.by_replica: dict[int, dict[Lane, Channel]] = {
             replica: {(here.pp_rank, here.pp_rank): LocalChannel()} for replica in grid.replicas_of(site.rank)
         }
@@ -57,13 +61,12 @@ class RankChannels:
         for replica, ends, lane in _crossings(placement, site.ranks):
             endpoint = gateway if lane[1] == site.root else self._relay(lane, site, gateway)
             if ends[1] == here.pp_rank and replica in self.by_replica:
-                for way in 1, -1:
-                    (sender, receiver), (source, target) = ends[::way], lane[::way]
+                for pp_ranks, ranks in (ends, lane), ((ends[1], ends[0]), (lane[1], lane[0])):  # in, and out
                     own = None
                     if lane[1] == site.rank:
                         assert endpoint is not None
-                        own = LinkChannel(endpoint, (source, target), replica, link_encoding)
-                    self.by_replica[replica][sender, receiver] = SharedChannel(own, cp, groups.tp, link_encoding)
+                        own = LinkChannel(endpoint, ranks, replica, link_encoding)
+                    self.by_replica[replica][pp_ranks] = SharedChannel(own, cp, groups.tp, link_encoding)
 
     def close(self) -> None:
         for close in self._closers:

@@ -10,8 +10,12 @@ from framework.model.nn.kv_cache import KVCache
 from framework.model.nn.microbatch import LossWeights
 from framework.objectives import Objective
 
-REFERENCE, UNIFORMS = "reference_log_probs", "uniforms"
-"""The data with a number for each sample. The rest has one for each token."""
+_OF_SAMPLES = "sample_"
+"""The prefix of the data that has a number for each sample. The rest has one for each token."""
+GROUP_IDS = "sample_groups"
+UNIFORMS = "sample_uniforms"
+SAMPLE_FIELD = "sample_field/"
+TOKEN_FIELD = "token_field/"
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Round:
     data: Mapping[str, Tensor]
     """`tokens`, `targets` and maybe more, on the CPU, with the microbatches end to end. The cloud has none."""
     objective: Objective | None = None
-    """Without one, the head gives each sample's log-probability."""
+    """Without one, the head gives each supervised token's log-probability."""
     loss_weights: LossWeights | None = None
     """Only a training step has them."""
     seed: int = 0
@@ -39,6 +43,15 @@ class Round:
 
     def slice(self, start: int, stop: int) -> "Round":
         """Returns the round with only the microbatches from `start` to `stop`."""
-        tokens, samples = (slice(*(sum(map(size, self.lengths[:end])) for end in (start, stop))) for size in (sum, len))
-        data = {name: each[samples if name in (REFERENCE, UNIFORMS) else tokens] for name, each in self.data.items()}
-        return replace(self, lengths=self.lengths[start:stop], data=data, first=self.first + start)
+        before = self.lengths[:start]
+        own = self.lengths[start:stop]
+        first_token = sum(map(sum, before))
+        first_sample = sum(map(len, before))
+        tokens = slice(first_token, first_token + sum(map(sum, own)))
+        samples = slice(first_sample, first_sample + sum(map(len, own)))
+        data = {name: each[samples if name.startswith(_OF_SAMPLES) else tokens] for name, each in self.data.items()}
+        return replace(self, lengths=own, data=data, first=self.first + start)
+
+    def fields(self, prefix: str) -> dict[str, Tensor]:
+        """The samples' fields of one kind, `SAMPLE_FIELD` or `TOKEN_FIELD`, by their own names."""
+        return {name.removeprefix(prefix): each for name, each in self.data.items() if name.startswith(prefix)}

@@ -27,7 +27,10 @@ class Stage:
     """Runs one pipeline stage's forward and backward passes for the microbatches of one round."""
 
     def __init__(self, model: RankModel, number: int, round: Round, device: torch.device) -> None:
-        self._model, self._number, self._round, self._device = model, number, round, device
+        self._model = model
+        self._number = number
+        self._round = round
+        self._device = device
         self._chunk = model.chunks[number].train(round.training)
         self._has_backward = round.training and model.param_index.has_backward(self._chunk.stage_layers)
         self._graphs: dict[int, _Graph] = {}
@@ -42,7 +45,8 @@ class Stage:
 
     def execute(self, action: Action, received: Tensor | None) -> Tensor | None:
         """Executes one action, and returns the hidden states or the gradient for the neighboring stage."""
-        microbatch, queue = action.microbatch, self._model.runtime.queue
+        microbatch = action.microbatch
+        queue = self._model.runtime.queue
         match action.kind:
             case Kind.FORWARD:
                 with torch.set_grad_enabled(self._has_backward), autocast(self._device, self._model.runtime.dtype):
@@ -71,7 +75,8 @@ class Stage:
             if hidden is None
             else hidden.requires_grad_(self._has_backward)
         )
-        outputs, gradient = self._model(self._number, inputs, microbatch), None
+        outputs = self._model(self._number, inputs, microbatch)
+        gradient = None
         for (name, _), loss in microbatch.losses.items():
             self.auxiliary[name] += loss
         if self.readout:

@@ -15,7 +15,9 @@ class SpanTimer:
     """Records spans of a rank's time. On a GPU it uses CUDA events, so that the host does not wait."""
 
     def __init__(self, rank: int, device: torch.device) -> None:
-        self._rank, self._device, self._on_gpu = rank, device, device.type == "cuda"
+        self._rank = rank
+        self._device = device
+        self._on_gpu = device.type == "cuda"
         self._marks: list[tuple[str, Any, Any]] = []
 
     @contextmanager

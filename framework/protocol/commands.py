@@ -11,20 +11,11 @@ from framework.layout.memory import MemoryDemand
 from framework.link.codecs import AutoOption
 from framework.protocol.messages import Command, Query
 from framework.protocol.step_statistics import RankStatistics
+from framework.runs.schemas import RankInfo
 from framework.schedules.spans import Span
 
 SampleLengths = Annotated[list[Annotated[list[Count], Field(min_length=1)]], Field(min_length=1)]
 """The sequence lengths in each microbatch. The leader's own site also gets the `tokens` and `targets`, as tensors."""
-
-
-class RankInfo(NamedTuple):
-    """Where and how one rank runs."""
-
-    site: str
-    rank: int
-    host: str
-    pid: int
-    precision: str
 
 
 class Fault(NamedTuple):
@@ -82,7 +73,7 @@ class Evaluate(Query[EvaluationSums], kind="evaluate"):
 
 @dataclass(frozen=True)
 class GetLogProbs(Query[tuple[int, list[float]]], kind="get_log_probs"):
-    """Asks them for the number of each microbatch, with the log-probability of each of its samples."""
+    """Asks them for the number of each microbatch, with the log-probability of each of its supervised tokens."""
 
     step: int
     lengths: SampleLengths

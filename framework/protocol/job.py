@@ -16,7 +16,11 @@ ELSEWHERE = "elsewhere"
 class Interruption(enum.StrEnum):
     """Why a run saves and ends after its current step."""
 
-    SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2 = "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"
+    SIGINT = "SIGINT"
+    SIGTERM = "SIGTERM"
+    SIGHUP = "SIGHUP"
+    SIGUSR1 = "SIGUSR1"
+    SIGUSR2 = "SIGUSR2"
     REGROW = "regrow"
     """An elastic run restarts with the replicas that it had lost."""
     CLOUD = "cloud"
@@ -32,7 +36,7 @@ class Interruption(enum.StrEnum):
             self.CLOUD: "The cloud has been asked to stop.",
             self.TORCHRUN: "torchrun has ended.",
         }
-        return sentences.get(self, f"{self} has come.")
+        return sentences.get(self, f"Received {self}.")
 
 
 InterruptionCheck = Callable[[], Interruption | None]

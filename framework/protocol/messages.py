@@ -30,7 +30,9 @@ class Command:
     def __init_subclass__(cls, kind: str | None = None, root_only: bool = False) -> None:
         super().__init_subclass__()
         if kind:
-            cls.kind, cls.root_only, _COMMANDS[kind] = kind, root_only, cls
+            cls.kind = kind
+            cls.root_only = root_only
+            _COMMANDS[kind] = cls
 
     def to_frame(self) -> Frame:
         return Frame(self.kind, {key: value for key, value in vars(self).items() if key != "tensors"}, {**self.tensors})

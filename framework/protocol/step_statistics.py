@@ -37,7 +37,7 @@ class Timings(NamedTuple):
 
     @classmethod
     def of(cls, spans: Iterable[Span], stages: int) -> "Timings":
-        forward, input_gradient, weight_gradient = passes = [[0.0] * stages for _ in range(3)]
+        passes = [[0.0] * stages for _ in range(3)]
         update = 0.0
         for span in spans:
             if span.name in (NORM, UPDATE):
@@ -45,6 +45,7 @@ class Timings(NamedTuple):
             elif action := span.action:
                 for seconds, share in zip(passes, _TIME_SHARES[action.kind], strict=True):
                     seconds[action.stage] += share * (span.end - span.start)
+        forward, input_gradient, weight_gradient = passes
         return cls(forward, input_gradient, weight_gradient, update)
 
 
@@ -121,15 +122,15 @@ class StepStatistics:
         )
 
     def losses(self, model: Architecture, tokens: int, supervised_tokens: int, denominator: float) -> dict[str, float]:
-        """The losses as metrics. Each auxiliary loss is the mean over its layers, without its coefficient."""
+        """The mean losses by name. Each auxiliary loss is the mean over its layers, without its coefficient."""
         routers = sum(1 for block in all_blocks(model) if block.experts_per_token)
         counts = {
             LOAD_BALANCING: tokens * routers if model.moe_router_load_balancing_type != "none" else 0,
             ROUTER_Z: tokens * routers if model.moe_z_loss_coeff else 0,
             MTP: supervised_tokens * model.mtp_num_layers,
         }
-        auxiliary = {f"train/{name}": self.auxiliary_sums[name] / count for name, count in counts.items() if count}
-        return {f"train/{name}": total / denominator for name, total in self.objective_sums.items()} | auxiliary
+        auxiliary = {name: self.auxiliary_sums[name] / count for name, count in counts.items() if count}
+        return {name: total / denominator for name, total in self.objective_sums.items()} | auxiliary
 
 
 def summed(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -154,7 +155,8 @@ def _reduce_metrics(metrics: Iterable[WorkerMetric]) -> dict[str, float]:
     values = defaultdict(list)
     reductions: dict[str, Reduction] = {}
     for metric in metrics:
-        values[name := f"worker/{metric.name}"].append(metric.value)
+        name = f"worker/{metric.name}"
+        values[name].append(metric.value)
         if reductions.setdefault(name, metric.reduction) != metric.reduction:
             raise LinkError(f"The sites' worker callbacks disagree on the reduction of {name}.")
     return {

@@ -30,9 +30,13 @@ class CheckpointManager:
     """Starts the saves and loads of all ranks, learns how they went, and prunes old checkpoints."""
 
     def __init__(self, job: Job, client: CommandClient) -> None:
-        self._job, self._client, self._site = job, client, job.ranks.placement.grid.site(0)
-        self._directory, self._attempt = job.resume.folders[self._site], secrets.token_hex(4)
-        self._retention, self._copies_cloud = Retention(monitor=Monitor.of_config(job.config)), False
+        self._job = job
+        self._client = client
+        self._site = job.ranks.placement.grid.site(0)
+        self._directory = job.resume.folders[self._site]
+        self._attempt = secrets.token_hex(4)
+        self._retention = Retention(monitor=Monitor.of_config(job.config))
+        self._copies_cloud = False
         self.saves_best = False
         """Whether a callback saves each step that would be the best."""
         self._pending: tuple[int, SavedStep] | None = None
@@ -74,8 +78,9 @@ class CheckpointManager:
         self._origin = [chosen.name] if chosen and files.is_emergency(chosen.name) else []
         # Only a run that does not train may have another optimizer, which could make nothing of the old one's state.
         optimizer_state: Literal["load", "adapt", "drop"] = "drop"
-        if chosen and same_optimizer(saved := chosen.content["config"], self._job.stored_config):
-            optimizer_state = "load" if same_optimizer_options(saved, self._job.stored_config) else "adapt"
+        if chosen and same_optimizer(chosen.content["config"], self._job.stored_config):
+            is_same = same_optimizer_options(chosen.content["config"], self._job.stored_config)
+            optimizer_state = "load" if is_same else "adapt"
         self._loaded = commands.LoadWeights(chosen.step if chosen else 0, not chosen, optimizer_state)
         self._client.ask(self._loaded)
         self._read_saved_steps()
@@ -110,9 +115,11 @@ class CheckpointManager:
 
     def poll(self, wait: bool = False) -> None:
         """Completes a background save if its files are written, or with `wait` once they are."""
-        if self._pending and (wait or not self._save_status().in_progress) and (failure := self._wait_for_save()):
+        if not self._pending or (not wait and self._save_status().in_progress):
+            return
+        if failure := self._wait_for_save():
             if not self._is_failing:
-                print_warning(f"{failure} Training goes on, and tries again at each save.")
+                print_warning(f"{failure} Training continues, and tries again at each save.")
             self._is_failing = True
 
     def prepare_emergency_save(self, state: Mapping[str, Any]) -> None:
@@ -120,7 +127,8 @@ class CheckpointManager:
 
         The callbacks have yet to see this step, so that it counts even if they never get through it.
         """
-        self._emergency_saves.append(name := files.emergency_name(self._attempt, state["step"]))
+        name = files.emergency_name(self._attempt, state["step"])
+        self._emergency_saves.append(name)
         with contextlib.suppress(OSError):  # On a full disk, the ranks could not write their shards either.
             disk.write(
                 self._directory.site_folder(name, self._site) / files.TRAINER, self._metadata(state, {}), private=True
@@ -174,7 +182,8 @@ class CheckpointManager:
         """Learns which checkpoints the run has, and writes their index anew. An unreadable one is never pruned."""
         for path in self._directory.own.glob("step-*"):
             with contextlib.suppress(CorruptCheckpoint, UnreadableCheckpoint):
-                content = (kept := CheckpointMetadata.read(path)).content
+                kept = CheckpointMetadata.read(path)
+                content = kept.content
                 other = None if same_validation(content, self._job.terms) else str(content.get("validation"))
                 self._retention.saved[kept.step] = SavedStep(content["state"]["metrics"], kept.monitor, other)
         self._write_index()
@@ -182,7 +191,9 @@ class CheckpointManager:
     def _wait_for_save(self) -> str | None:
         """Waits for the save that is under way. Earlier checkpoints go only once it is whole on both sites."""
         assert self._pending is not None
-        (step, saved), self._pending, timeout_s = self._pending, None, self._job.settings.trainer.timeout_s
+        step, saved = self._pending
+        self._pending = None
+        timeout_s = self._job.settings.trainer.timeout_s
         deadline = self._client.uptime() + timeout_s
         while (status := self._save_status()).in_progress:
             if self._client.uptime() > deadline:
@@ -193,10 +204,12 @@ class CheckpointManager:
             time.sleep(0.02)
         if status.failure:
             self._remove([files.step_name(step)], None)  # One site may have its half.
-            return f"The checkpoint of step {step} was not saved: {status.failure}. Earlier ones are unharmed."
+            return f"The checkpoint of step {step} was not saved: {status.failure}. Earlier ones are intact."
         if self._is_failing:
             print_warning(f"The checkpoint of step {step} is saved.", "Recovered")
-        self._retention.saved[step], self._origin, self._is_failing = saved, [], False
+        self._retention.saved[step] = saved
+        self._origin = []
+        self._is_failing = False
         self._adopt_the_best()
         if self._copies_cloud and not self._has_cloud_copy(step):
             self._copy_cloud(files.step_name(step))
@@ -209,7 +222,8 @@ class CheckpointManager:
         That waits for its first own save, since a run with a checkpoint resumes from no other run's.
         """
         step = self._best_of_all()
-        inherited, self._inherited = self._inherited, {}
+        inherited = self._inherited
+        self._inherited = {}
         if step is None or step in self._retention.saved or not self._retention.keeps_best:
             return
         best = inherited[step]

@@ -12,11 +12,13 @@ class StepClock:
     """
 
     def __init__(self, synchronize: Callable[[], None]) -> None:
-        self._synchronize, self._started = synchronize, time.perf_counter()
+        self._synchronize = synchronize
+        self._started = time.perf_counter()
 
     def lap(self) -> float:
         """The seconds since the last call."""
-        started, self._started = self._started, time.perf_counter()
+        started = self._started
+        self._started = time.perf_counter()
         return self._started - started
 
     @contextmanager

@@ -22,7 +22,8 @@ def fetch_cloud_copy(client: CommandClient, job: RankJob, folders: CheckpointDir
     for file in client.ask_cloud(ListShardFiles(name)).rows:
         for number in itertools.count():
             chunk = as_bytes(client.ask_cloud(ReadChunk(name, file, number)).tensors)
-            if (room := room - len(chunk)) < 0:
+            room -= len(chunk)
+            if room < 0:
                 raise LinkError("The cloud's shards of a checkpoint are larger than any could be.")
             folders.write_chunk(name, "cloud", file, number, chunk)
             if len(chunk) < CHUNK_BYTES:

@@ -12,7 +12,8 @@ class CommandClient:
     """The leader's end of the protocol. The leader is a rank too, and executes each command as it gives it."""
 
     def __init__(self, leader: Rank) -> None:
-        self.leader, self._gateway = leader, leader.gateway
+        self.leader = leader
+        self._gateway = leader.gateway
         self.interruption: Interruption | None = None
         """The cloud's reason, if it has asked for a stop."""
 

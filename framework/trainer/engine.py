@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from framework.config.settings import Sampling
-from framework.data.store.batches import Packed, pack_prompts
+from framework.data.store.packing import Packed, pack_prompts
 from framework.errors import LinkError
 from framework.layout.memory import MemoryDemand
 from framework.link.codecs import is_auto
 from framework.model.spec.architecture import EMBEDDING, HEAD
-from framework.pipeline.round import REFERENCE, UNIFORMS
+from framework.pipeline.round import GROUP_IDS, SAMPLE_FIELD, TOKEN_FIELD, UNIFORMS
 from framework.protocol import commands
 from framework.protocol.job import RankJob
 from framework.protocol.messages import Query, Row
@@ -34,15 +34,18 @@ class Engine:
     """Turns each operation on the whole model into commands to all ranks, and reduces their replies."""
 
     def __init__(self, job: RankJob, leader: Rank) -> None:
-        self._job, self._site, self._gateway = job, leader.site, leader.gateway
+        self._job = job
+        self._site = leader.site
+        self._gateway = leader.gateway
         self.peak_lr = leader.worker.optimizer.peak_lr
         self.tensor_names = [tensor.name for tensor in leader.worker.logical_tensors]
         self.client = client = CommandClient(leader)
         self.ranks = [info._asdict() for info in client.ask(commands.GetRankInfo())]
         # By now every rank has built its model, and the link has the machine to itself.
-        probe_bytes = int(job.settings.link.max_frame_mb * 1e6) * is_auto(job.settings)
+        probe_bytes = int(job.settings.link.max_frame_mb * 1e6) if is_auto(job.settings) else 0
         self._link = measure_link(client, probe_bytes) if self._gateway else LinkQuality()
-        given, ranks = job.settings.trainer.peak_tflops, len(job.assignments)
+        given = job.settings.trainer.peak_tflops
+        ranks = len(job.assignments)
         self.rank_flops = [given * 1e12] * ranks if given else client.ask(commands.MeasurePeakFlops())
         """Each rank's peak FLOP/s."""
         gpus = client.ask(commands.GetGpuId())
@@ -64,16 +67,20 @@ class Engine:
         self,
         step: int,
         packed: Packed,
-        reference: np.ndarray | None,
         order: Order,
         norm_type: float,
         loss_scale: float,
         with_tensor_norms: bool,
     ) -> StepStatistics:
         """Computes the gradients. `optimizer_step` must follow."""
-        lines, data = format_order(order), _tensors(packed, reference)
         command = commands.TrainStep(
-            step, packed.lengths, lines, norm_type, loss_scale, with_tensor_norms, tensors=data
+            step,
+            packed.lengths,
+            format_order(order),
+            norm_type,
+            loss_scale,
+            with_tensor_norms,
+            tensors=_tensors(packed),
         )
         if self._gateway:
             self._gateway.send_echo()
@@ -83,7 +90,7 @@ class Engine:
         if not all(rank.fits(self._job.placement.topology.stages) for rank in ranks):
             raise LinkError("The cloud's statistics are malformed: they are of other stages or losses than this run's.")
         statistics = StepStatistics.reduce(ranks, norm_type, loss_scale)
-        if statistics.tensor_norms.keys() != set(range(len(self.tensor_names) * with_tensor_norms)):
+        if list(statistics.tensor_norms) != list(range(len(self.tensor_names) if with_tensor_norms else 0)):
             raise LinkError("The cloud's statistics are malformed: they are of other tensors than this run's.")
         return statistics
 
@@ -105,12 +112,13 @@ class Engine:
         """Waits until the leader's device has applied the update."""
         synchronize(self._site.device)
 
-    def evaluate(self, step: int, packed: Packed, reference: np.ndarray | None) -> list[commands.EvaluationSums]:
-        return self._ask_the_head(commands.Evaluate(step, packed.lengths, tensors=_tensors(packed, reference)))
+    def evaluate(self, step: int, packed: Packed) -> list[commands.EvaluationSums]:
+        return self._ask_the_head(commands.Evaluate(step, packed.lengths, tensors=_tensors(packed)))
 
-    def log_probs(self, packed: Packed) -> list[tuple[int, list[float]]]:
-        """The number of each microbatch but a dummy, with the log-probability of each sample's supervised tokens."""
-        return self._ask_the_head(commands.GetLogProbs(0, packed.lengths, tensors=_tensors(packed)))
+    def log_probs(self, packed: Packed) -> np.ndarray:
+        """The log-probability of each supervised token, in the order of the pack."""
+        microbatches = sorted(self._ask_the_head(commands.GetLogProbs(0, packed.lengths, tensors=_tensors(packed))))
+        return np.array([value for _, values in microbatches for value in values])
 
     def next_tokens(
         self,
@@ -142,9 +150,9 @@ class Engine:
         return [(name, digests) for (name, _), digests in copies.items()]
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
-        dtypes, param_index = dict(self.client.ask(commands.GetCommunicationDtypes())), self._job.source.param_index
+        dtypes = dict(self.client.ask(commands.GetCommunicationDtypes()))
         for name, dtype in ({HEAD: dtypes[EMBEDDING]} | dtypes).items():  # A tied head is the embedding.
-            if parameter in (name, *param_index.tensor_names(name)):
+            if parameter in (name, *self._job.source.param_index.tensor_names(name)):
                 return getattr(torch, dtype)
         raise KeyError(f"The model has no parameter {parameter}.")
 
@@ -161,16 +169,19 @@ class Engine:
 
         `stored` takes them from the checkpoint that was verified last.
         """
-        index, param_dtype = self._job.source.param_index, self._job.settings.precision.param_dtype
+        index = self._job.source.param_index
         query: Callable[[str], Query[None]] = commands.ReadParameter if stored else commands.GatherParameter
         remote = [name for name in index.trained if self._job.placement.owners(name)[0] not in self._site.ranks]
-        requests, is_remote = map(query, remote), set(remote).__contains__
+        requests = map(query, remote)
+        remote_names = set(remote)
         for name in index.trained:
-            if is_remote(name):  # Some requests are always in flight, to hide the link's delay.
+            if name in remote_names:  # Some requests are always in flight, to hide the link's delay.
                 for request in itertools.islice(requests, _GATHERS_IN_FLIGHT if name == remote[0] else 1):
                     self.client.send_to_cloud(request)
-            read = self.client.receive_from_cloud if is_remote(name) else self.client.ask_own_site
-            tensors, dtype = read(query(name)).tensors, getattr(torch, index[name].exported_dtype(param_dtype))
+                tensors = self.client.receive_from_cloud(query(name)).tensors
+            else:
+                tensors = self.client.ask_own_site(query(name)).tensors
+            dtype = getattr(torch, index[name].exported_dtype(self._job.settings.precision.param_dtype))
             if {key: (each.shape, each.dtype) for key, each in tensors.items()} != {name: (index[name].shape, dtype)}:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
             yield name, tensors[name]
@@ -186,6 +197,11 @@ class Engine:
         return own
 
 
-def _tensors(packed: Packed, reference: np.ndarray | None = None) -> dict[str, Tensor]:
-    arrays = {"tokens": packed.tokens, "targets": packed.targets, REFERENCE: reference}
-    return {name: torch.from_numpy(array) for name, array in arrays.items() if array is not None}
+def _tensors(packed: Packed) -> dict[str, Tensor]:
+    """The data of a round, which stays in the leader's site."""
+    arrays = {"tokens": packed.tokens, "targets": packed.targets}
+    if packed.group_ids is not None:
+        arrays[GROUP_IDS] = packed.group_ids
+    arrays |= {SAMPLE_FIELD + name: values for name, values in packed.sample_fields.items()}
+    arrays |= {TOKEN_FIELD + name: values for name, values in packed.token_fields.items()}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -32,8 +32,11 @@ class Generator:
     """Batches continuously: a sample leaves its replica's batch at its end, and a waiting prompt takes the place."""
 
     def __init__(self, job: Job, engine: Engine, step: int, microbatch_tokens: int) -> None:
-        self._engine, self._step, self._microbatch_tokens = engine, step, microbatch_tokens
-        self._model, self._replicas = job.ranks.source.architecture, job.ranks.placement.grid.replicas
+        self._engine = engine
+        self._step = step
+        self._microbatch_tokens = microbatch_tokens
+        self._model = job.ranks.source.architecture
+        self._replicas = job.ranks.placement.grid.replicas
         self._blocks = [
             block
             for layer in job.ranks.source.param_index.alike(range(self._model.num_layers))
@@ -55,7 +58,7 @@ class Generator:
         A draw depends on the seed, the prompt's number and the position, and so on neither the layout nor the batch.
         """
         if empty := [number for number, prompt in enumerate(prompts) if not len(prompt)]:
-            raise UserError(f"Prompt {empty[0] + 1} has no tokens to go on from.")
+            raise UserError(f"Prompt {empty[0] + 1} has no tokens.")
         context = self._model.max_sequence_length
         rooms = {n: min(max_tokens, context - len(prompt)) for n, prompt in enumerate(prompts) if n not in skip}
         yield from ((number, []) for number, room in rooms.items() if room < 1)

@@ -1,7 +1,8 @@
-"""The leader's job: all the settings, the data and the run folder."""
+"""The leader's job: all the settings, the run folder, and the data or the program that the ranks are for."""
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,15 +12,21 @@ from framework.config.components import build
 from framework.config.settings import Settings
 from framework.data.dataset import Dataset
 from framework.data.rendering.masks import Renderer
+from framework.data.rendering.text_format import TextFormat
 from framework.data.store.batches import epoch_order
+from framework.layout.placement import Workload
 from framework.model.hf.repository import GENERATION_CONFIG
 from framework.model.hf.tokenizer import Tokenizer, load_tokenizer, make_special, stop_tokens
-from framework.protocol.job import RankJob
+from framework.protocol.job import Interruption, InterruptionCheck, RankJob
 from framework.runs.folder import Identity, RunFolder
 from framework.runs.schemas import Start
 
 if TYPE_CHECKING:
     from framework.objectives import Objective
+    from framework.trainer.step import TrainingStep
+
+Program = Callable[["TrainingStep", InterruptionCheck], Interruption | None]
+"""Drives the step on the leader. If it ends early because of an interruption, it returns that."""
 
 
 @dataclass(frozen=True)
@@ -34,26 +41,41 @@ class Job:
     folder: RunFolder
     identity: Identity
     start: Start
-    dataset: Dataset
+    dataset: Dataset | None
+    """A job with a `program` has none."""
+    text_format: TextFormat
+    workload: Workload
     resume: Resume
     ranks: RankJob
     model_files: dict[str, bytes]
     """All of a Hugging Face folder but the weights, with the chat template that the run trains with."""
+    program: Program | None = None
+    """What the leader runs in place of `Trainer`."""
 
     @cached_property
     def terms(self) -> dict[str, Any]:
         """What a checkpoint says of its run, so that a resumed one can tell what has changed."""
-        architecture, samples = asdict(self.ranks.source.architecture), self.dataset.splits["train"]
-        order = epoch_order(len(samples), self.settings.seed, epoch=0)[:8].tolist() * self.settings.data.shuffle
-        terms: dict[str, Any] = {"config": self.stored_config}
-        terms |= {key: self.start.get(key) for key in ("environment", "options", "working_folder")}
-        terms |= {"architecture": architecture, "data": samples.fingerprint(), "order": order}
-        terms |= {"validation": self.start["inputs"].get("val"), "revisions": self.start["revisions"]}
-        terms["data_files"] = self.dataset.files_fingerprint
-        terms |= {"adaptation": asdict(self.ranks.source.adaptation), "base_path": self.ranks.source.path}
-        terms["stored_adapter"] = self.ranks.source.adapter is not None
-        if self.dataset.pseudonymizer:
-            terms["pseudonyms"] = self.dataset.pseudonymizer.fingerprints
+        source = self.ranks.source
+        terms: dict[str, Any] = {
+            "config": self.stored_config,
+            "environment": self.start.get("environment"),
+            "options": self.start.get("options"),
+            "working_folder": self.start.get("working_folder"),
+            "architecture": asdict(source.architecture),
+            "validation": self.start["inputs"].get("val"),
+            "revisions": self.start["revisions"],
+            "adaptation": asdict(source.adaptation),
+            "base_path": source.path,
+            "stored_adapter": source.adapter is not None,
+        }
+        if self.dataset:
+            samples = self.dataset.splits["train"]
+            first_samples = epoch_order(len(samples), self.settings.seed, epoch=0)[:8].tolist()
+            terms["data"] = samples.fingerprint()
+            terms["data_files"] = self.dataset.files_fingerprint
+            terms["order"] = first_samples if self.settings.data.shuffle else []
+        if self.text_format.pseudonymizer:
+            terms["pseudonyms"] = self.text_format.pseudonymizer.fingerprints
         if self.ranks.source.param_index.is_frozen:  # The checkpoint lacks the frozen weights, and must name them.
             terms["base"] = self.starting_weights
         if self.objective.needs_reference:
@@ -74,14 +96,14 @@ class Job:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.ranks.source, fetch=False)
-        tokenizer.chat_template = self.dataset.text_format.template
+        tokenizer.chat_template = self.text_format.template
         make_special(tokenizer, self.stop_tokens.intersection(self.ranks.source.adaptation.added_ids))
         return tokenizer
 
     @cached_property
     def renderer(self) -> Renderer:
         """Turns text into tokens as for the run's samples."""
-        return Renderer(self.tokenizer, self.dataset.text_format)
+        return Renderer(self.tokenizer, self.text_format)
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -89,10 +111,17 @@ class Job:
         return {*self.ranks.source.stop_tokens, *stop_tokens(json.loads(self.model_files.get(GENERATION_CONFIG, "{}")))}
 
     @property
+    def longest_sample(self) -> int:
+        if self.dataset is None:
+            return int(self.workload.sample_tokens)
+        return max(int(samples.lengths.max()) for samples in self.dataset.splits.values())
+
+    @property
     def total_steps(self) -> int:
         trainer = self.settings.trainer
         if trainer.skip_train:
             return 0
-        return trainer.steps or math.ceil(
-            (trainer.epochs or 1) * len(self.dataset.splits["train"]) / trainer.batch_size
-        )
+        if trainer.steps or self.dataset is None:
+            return trainer.steps or 0
+        samples = len(self.dataset.splits["train"])
+        return math.ceil((trainer.epochs or 1) * samples / trainer.batch_size)

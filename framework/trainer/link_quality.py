@@ -11,8 +11,10 @@ from framework.link.meter import LinkMeter
 from framework.protocol.commands import Ping
 from framework.trainer.command_client import CommandClient
 
-_FIRST_PROBE_BYTES, _LAST_PROBE_BYTES = 1 << 18, 1 << 26
-_PROBE_S, _PROBE_ROUND_TRIPS = 0.25, 8
+_FIRST_PROBE_BYTES = 1 << 18
+_LAST_PROBE_BYTES = 1 << 26
+_PROBE_S = 0.25
+_PROBE_ROUND_TRIPS = 8
 """A probe that has taken both of these has left TCP's slow start behind."""
 
 
@@ -48,7 +50,8 @@ def measure_link(client: CommandClient, most_bytes: int = 0) -> LinkQuality:
             raise LinkError("The reply to a ping is malformed: it does not hold one time.")
         return end - start, times[0] - (start + end) / 2
 
-    (empty, offset), size = min(ping(0) for _ in range(2)), _FIRST_PROBE_BYTES
+    empty, offset = min(ping(0) for _ in range(2))
+    size = _FIRST_PROBE_BYTES
     while True:
         seconds = max(0.0, min(ping(size) for _ in range(2))[0] - empty)
         if seconds > max(_PROBE_S, _PROBE_ROUND_TRIPS * empty) or 4 * size > min(most_bytes, _LAST_PROBE_BYTES):

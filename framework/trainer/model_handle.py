@@ -20,7 +20,10 @@ class ModelHandle:
     """The model that the ranks hold between them, as `trainer.model`."""
 
     def __init__(self, job: Job, engine: Engine, checkpoints: CheckpointManager) -> None:
-        self._job, self._engine, self._checkpoints, self._source = job, engine, checkpoints, job.ranks.source
+        self._job = job
+        self._engine = engine
+        self._checkpoints = checkpoints
+        self._source = job.ranks.source
         self.name = self._source.name
         self.max_tokens = self._source.architecture.max_sequence_length
         """The maximum sequence length."""
@@ -49,7 +52,9 @@ class ModelHandle:
         from framework.model.hf.export import export, merged
         from framework.model.hf.weights import InitialWeights
 
-        job, source, weights = self._job, self._source, self._weights(step)
+        job = self._job
+        source = self._source
+        weights = self._weights(step)
         if self.has_adapters:
             frozen = InitialWeights(source, job.ranks.weight_files, job.settings.seed)
             weights = merged(source.param_index, frozen, dict(weights))
@@ -61,7 +66,9 @@ class ModelHandle:
         """Writes the adapters as a folder that the `peft` library loads."""
         from framework.model.hf.adapter_export import export_adapter
 
-        source, files, adapters = self._source, self._files(data_text), dict(self._weights(step))
+        source = self._source
+        files = self._files(data_text)
+        adapters = dict(self._weights(step))
         self._export(Path(folder), lambda path: export_adapter(path, source, files, adapters, dtype, source.base))
 
     def _files(self, data_text: bool) -> dict[str, bytes]:

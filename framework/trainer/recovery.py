@@ -46,7 +46,8 @@ def choose_checkpoint(job: Job, client: CommandClient, attempt: str) -> Checkpoi
 def verify(job: Job, client: CommandClient, metadata: CheckpointMetadata) -> CorruptCheckpoint | None:
     """Verifies a checkpoint, and returns its fault. The edge's copy, if any, replaces the cloud's damaged shards."""
     query = VerifyCheckpoint(metadata.name, metadata.content["stamp"])
-    faults, copy = client.ask(query), metadata.folder.parent / "cloud"
+    faults = client.ask(query)
+    copy = metadata.folder.parent / "cloud"
     shared = metadata.folder.parent in job.resume.folders["cloud"].search_paths(metadata.name)
     separate = job.ranks.sites_are_separate or not shared
     if {fault.site for fault in faults} == {"cloud"} and separate and copy.is_dir():

@@ -27,30 +27,34 @@ class ResumeState:
     """Whether the validation samples have changed since the checkpoint, so that its metrics compare with no later."""
 
 
-def resume_from(checkpoint: CheckpointMetadata | None, job: Job) -> tuple[ResumeState, dict[str, Any] | None]:
-    """Prints what has changed, rewinds the run folder's metrics, and also returns the trainer's saved state."""
-    state, inherited = None, checkpoint is not None and checkpoint.content["run_id"] != job.identity.id
-    if checkpoint:
-        notes = changes(checkpoint.content, job.terms)
-        lines = "".join(f"\n       applied: {note}" for note in notes)
-        action = "Weights of" if job.settings.trainer.skip_train else "Resume after"
-        console().print(
-            printable(f"{action} step {checkpoint.step}, from {short_path(checkpoint.folder.parent)}{lines}")
-        )
-        state = dict(checkpoint.content["state"])
-        if notes or not job.total_steps:  # What has stopped the run may have been mended.
-            state["stop_reason"] = None
-        if not same_policy(checkpoint.content["config"], job.stored_config):
-            state["clip"] = {}
-
-    past, forks = (inherited and job.resume.origin) or job.folder, inherited and job.resume.forks
-    step, reached = checkpoint.step if checkpoint else 0, job.folder.furthest_step()
+def resume_from(checkpoint: CheckpointMetadata | None, job: Job) -> tuple[ResumeState, dict[str, Any]]:
+    """Rewinds the run folder's metrics to the checkpoint, and also returns the state that was saved with it."""
+    state = _saved_state(checkpoint, job) if checkpoint else {}
+    is_inherited = checkpoint is not None and checkpoint.content["run_id"] != job.identity.id
+    past = job.resume.origin if is_inherited and job.resume.origin else job.folder
+    is_fork = is_inherited and job.resume.forks
     is_emergency = checkpoint is not None and files.is_emergency(checkpoint.name)
+    step = checkpoint.step if checkpoint else 0
+    reached = job.folder.furthest_step()
     if reached > step and not is_emergency:
-        back = f"the checkpoint of step {step}" if checkpoint else "the start, for want of a checkpoint"
-        print_warning(f"No whole state of step {reached} has survived, so the run falls back to {back}.")
-    published = max(job.folder.furthest_step(ever=True), -1 if forks else past.furthest_step(ever=True))
+        back = f"the checkpoint of step {step}" if checkpoint else "the start, as it has no checkpoint"
+        print_warning(f"Step {reached} was not saved, so the run falls back to {back}.")
+    last_logged = max(job.folder.furthest_step(ever=True), -1 if is_fork else past.furthest_step(ever=True))
     job.folder.rewind(step, past)
     TensorLog(job.folder.path).rewind(step, TensorLog(past.path))
     has_other = checkpoint is not None and not same_validation(checkpoint.content, job.terms)
-    return ResumeState(checkpoint.step if checkpoint else None, is_emergency, forks, published, has_other), state
+    return ResumeState(checkpoint.step if checkpoint else None, is_emergency, is_fork, last_logged, has_other), state
+
+
+def _saved_state(checkpoint: CheckpointMetadata, job: Job) -> dict[str, Any]:
+    """Prints which settings have changed since the checkpoint, and drops the state that no longer applies."""
+    notes = changes(checkpoint.content, job.terms)
+    lines = "".join(f"\n       applied: {note}" for note in notes)
+    action = "Weights of" if job.settings.trainer.skip_train else "Resume after"
+    console().print(printable(f"{action} step {checkpoint.step}, from {short_path(checkpoint.folder.parent)}{lines}"))
+    state = dict(checkpoint.content["state"])
+    if notes or not job.total_steps:  # What stopped the run may have been fixed.
+        state["stop_reason"] = None
+    if not same_policy(checkpoint.content["config"], job.stored_config):
+        state["clip"] = {}
+    return state

@@ -32,7 +32,8 @@ class Retention:
 
     def would_be_best(self, metrics: Mapping[str, float], *rivals: Mapping[str, float]) -> bool:
         others = map(self.monitor.value, [*self._comparable().values(), *rivals])
-        return (value := self.monitor.value(metrics)) is not None and all(self.monitor.beats(value, x) for x in others)
+        value = self.monitor.value(metrics)
+        return value is not None and all(self.monitor.beats(value, other) for other in others)
 
     def kept(self) -> set[int]:
         """Besides the best step, the best by each earlier monitor and on each earlier validation set are kept."""

@@ -2,15 +2,14 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from framework.data.samples import Sample
-from framework.data.store.batches import Packed, pack
-from framework.data.store.tokenized_samples import TokenizedSamples
+from framework.data.store.packing import Packed, pack
 from framework.layout.memory import HEAVY_STEP, size_microbatches
 from framework.link.codecs import AutoOption, choose_codec, is_auto, token_bytes
 from framework.protocol.commands import ChooseCodec, KeepSnapshotsOnGpu
@@ -25,8 +24,8 @@ _TOLERATED_DRIFT = 0.25
 _TYPICAL_MFU = 0.5
 _RESUMING_SLACK = 1.1
 """A resumed run spends some of the memory's margin to keep the size of its microbatches."""
-_EVALUATION_MICROBATCHES_PER_RANK = 8
-"""In one round: enough to fill the pipeline, and few enough that progress shows."""
+_ROUND_MICROBATCHES_PER_RANK = 8
+"""In one round of inference: enough to fill the pipeline, and few enough that progress shows."""
 
 
 class StepPlanner:
@@ -35,29 +34,30 @@ class StepPlanner:
     def __init__(self, job: Job, engine: Engine, recorded: Mapping[str, Any]) -> None:
         """Only the first step is planned from the ranks' peak speed; later ones from measurements.
 
-        `recorded` is the trainer's state from before this run resumed, with what its `auto` settings came to.
+        `recorded` is the checkpoint's state, with the values that its `auto` settings had.
         """
-        self._settings, self._engine = job.settings.parallelism, engine
+        self._settings = job.settings.parallelism
+        self._engine = engine
         self._schedule = build_schedule(self._settings)
         placement = job.ranks.placement
-        self._replicas, self._topology = placement.grid.replicas, placement.topology
+        self._replicas = placement.grid.replicas
+        self._topology = placement.topology
         blocks = (placement.grid.blocks[rank] for rank in self._topology.stage_ranks)
         rates = [min(engine.rank_flops[rank] for rank in block.ranks) * self._replicas for block in blocks]
-        self._token_costs = self._foreseen = placement.flops_per_rank(job.dataset.workload).times(
-            [1 / r for r in rates]
-        )
-        self.codec = (
-            self._choose_codec(job, recorded.get("codec"))
-            if self._topology.has_link and is_auto(job.settings)
-            else None
-        )
-        """What `link/codec=auto` has come to."""
+        self._estimated_costs = placement.flops_per_rank(job.workload).times([1 / rate for rate in rates])
+        self._token_costs = self._estimated_costs
+        self.codec: AutoOption | None = None
+        """The codec that `link/codec=auto` has chosen."""
+        if self._topology.has_link and is_auto(job.settings):
+            self.codec = self._choose_codec(job, recorded.get("codec"))
         self._token_bytes = token_bytes(job.settings, placement.architecture.hidden_size, self.codec)
         self._orders: dict[int, tuple[Costs, Order]] = {}
         self._most_in_flight = math.inf
-        self._step_tokens = job.settings.trainer.batch_size * job.dataset.workload.sample_tokens
-        given, recorded_tokens = self._settings.microbatch_tokens, recorded.get("microbatch_tokens")
-        self.microbatch_tokens = self._size_microbatches(job, engine, recorded_tokens) if given == "auto" else given
+        self._step_tokens = job.settings.trainer.batch_size * job.workload.sample_tokens
+        if self._settings.microbatch_tokens == "auto":
+            self.microbatch_tokens = self._size_microbatches(job, engine, recorded.get("microbatch_tokens"))
+        else:
+            self.microbatch_tokens = self._settings.microbatch_tokens
 
     def plan(self, batch: Sequence[Sample]) -> tuple[Packed, Order]:
         tokens = sum(len(sample.tokens) for sample in batch)
@@ -83,24 +83,27 @@ class StepPlanner:
             link_transfer=link.seconds_per_byte * self._token_bytes * microbatch_tokens,
         )
 
-    def evaluation_rounds(
-        self, samples: TokenizedSamples | Sequence[Sample], lengths: np.ndarray
-    ) -> Iterator[tuple[Packed, int]]:
-        """Packs samples of these lengths into rounds, and yields each with the number of its samples."""
-        budget = self.microbatch_tokens * self._replicas
-        rounds = math.ceil(lengths.sum() / (budget * _EVALUATION_MICROBATCHES_PER_RANK * self._schedule.pp))
-        for numbers in np.array_split(range(len(samples)), min(rounds, len(samples))):
-            wanted = max(math.ceil(lengths[numbers].sum() / budget), self._schedule.preferred_microbatches())
-            microbatches = min(wanted, math.ceil(len(numbers) / self._replicas))
-            yield pack([samples[number] for number in numbers], microbatches, self._replicas), len(numbers)
+    def rounds(self, lengths: np.ndarray) -> list[range]:
+        """Divides many samples of these lengths into rounds of inference, between which a caller can report or stop."""
+        round_tokens = self.microbatch_tokens * self._replicas * _ROUND_MICROBATCHES_PER_RANK * self._schedule.pp
+        count = min(math.ceil(lengths.sum() / round_tokens), len(lengths))
+        return [range(numbers[0], numbers[-1] + 1) for numbers in np.array_split(range(len(lengths)), count)]
+
+    def pack_for_inference(self, samples: Sequence[Sample]) -> Packed:
+        tokens = sum(len(sample.tokens) for sample in samples)
+        needed = math.ceil(tokens / (self.microbatch_tokens * self._replicas))
+        wanted = max(needed, self._schedule.preferred_microbatches())
+        return pack(samples, min(wanted, math.ceil(len(samples) / self._replicas)), self._replicas)
 
     def _first_order(self, microbatches: int) -> Order:
         """The order for the costs that were estimated at the start, for which the microbatches were sized."""
-        costs = self.costs(self._step_tokens / microbatches, self._foreseen)
+        costs = self.costs(self._step_tokens / microbatches, self._estimated_costs)
         return self._topology.pruned(self._schedule.order(microbatches, costs))
 
     def _choose_codec(self, job: Job, recorded: AutoOption | None) -> AutoOption:
-        link, stages, topology = self._engine.link, self._foreseen.per_stage(), self._topology
+        link = self._engine.link
+        topology = self._topology
+        stages = self._estimated_costs.per_stage()
         busiest = max(sum(stages[stage] for stage in topology.stages_of(rank)) for rank in range(topology.ranks))
         width = job.ranks.placement.architecture.hidden_size
         name = recorded or choose_codec(job.settings, width, link.seconds_per_byte, busiest / _TYPICAL_MFU)
@@ -110,8 +113,8 @@ class StepPlanner:
         return name
 
     def _size_microbatches(self, job: Job, engine: Engine, recorded: int | None) -> int:
-        longest = max(int(samples.lengths.max()) for samples in job.dataset.splits.values())
-        batch = job.settings.trainer.batch_size, job.dataset.workload.sample_tokens, longest
+        longest = job.longest_sample
+        batch = job.settings.trainer.batch_size, job.workload.sample_tokens, longest
         sized = functools.partial(size_microbatches, self._settings, self._schedule, *batch, self._first_order)
         size = sized(engine.memory_demands)
         if job.ranks.snapshots:  # They stay on the GPUs if a step's microbatches need not get smaller for that.

@@ -2,13 +2,15 @@
 
 import itertools
 
-from framework.data.store.batches import Packed
+from framework.data.store.packing import Packed
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
 
 
 def throughput_metrics(job: Job, engine: Engine, packed: Packed, seconds: float, link_bytes: int) -> dict[str, float]:
-    placement, tokens, link = job.ranks.placement, len(packed.tokens), engine.link
+    placement = job.ranks.placement
+    tokens = len(packed.tokens)
+    link = engine.link
     flops = placement.model_flops([*itertools.chain(*packed.lengths)], packed.supervised_tokens) / seconds
     over_the_link = {
         "link/bytes": link_bytes,

@@ -1,58 +1,50 @@
 """The training loop."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from framework.config.components import build, checked
-from framework.config.settings import Count, Sampling
 from framework.data.store.batches import Batches
+from framework.data.store.splits import SPLIT_NAMES
 from framework.errors import Outage
 from framework.model.hf.tokenizer import Tokenizer
-from framework.optim.clipping import AdaptiveGradClipInfo, ClipPolicy, StepSummary
-from framework.optim.clipping.decisions import checked_decision, decision_metrics
-from framework.optim.loss_scale import LossScaler
-from framework.optim.lr_schedules import LrSchedule, checked_factor
 from framework.protocol.job import Interruption, InterruptionCheck
-from framework.runs.tensor_log import TensorLog
 from framework.schedules.spans import Span
 from framework.system import backlog
 from framework.system.terminal import short_path
 from framework.trainer.callback import Callback
-from framework.trainer.checkpoint_manager import CheckpointManager
-from framework.trainer.clock import StepClock
-from framework.trainer.engine import Engine
-from framework.trainer.evaluation import Evaluator
-from framework.trainer.generation import Generator
-from framework.trainer.isolation import check_isolation
-from framework.trainer.job import Job
+from framework.trainer.evaluation import EvaluationTotals
 from framework.trainer.model_handle import ModelHandle
 from framework.trainer.reference import Reference
-from framework.trainer.resume_state import resume_from
-from framework.trainer.step_planner import StepPlanner
-from framework.trainer.throughput import throughput_metrics
+from framework.trainer.step import TrainingStep
 
 
 class Trainer:
-    """Runs the training loop on the leader, and is what callbacks see of a run.
+    """Drives a `TrainingStep` over the dataset, and is what callbacks see of a run.
 
-    Each step takes a batch, has the ranks compute its gradients, asks the clipping policy, and has them update.
-    docs/extending.md lists what callbacks may use. `job`, `engine` and `planner` are internal.
+    docs/extending.md lists what callbacks may use. `training_step` is internal.
     """
 
-    def __init__(self, job: Job, engine: Engine, callbacks: Mapping[str, Callback]) -> None:
-        self.job, self.engine = job, engine
-        self.folder, self.config, self.total_steps = job.folder.path, job.config, job.total_steps
+    def __init__(self, training_step: TrainingStep, callbacks: Mapping[str, Callback]) -> None:
+        job = training_step.job
+        assert job.dataset is not None
+        self.training_step = training_step
+        self.folder = job.folder.path
+        self.config = job.config
         self.stored_config = job.stored_config
-        self.run, self.dataset, self.placement = job.identity, job.dataset, job.ranks.placement
-        self.ranks = [info | vars(each) for info, each in zip(engine.ranks, job.ranks.assignments, strict=True)]
-        self.checkpoints = CheckpointManager(job, engine.client)
-        self.model = ModelHandle(job, engine, self.checkpoints)
-        self.step = 0
-        """The number of steps taken."""
+        self.total_steps = job.total_steps
+        self.run = job.identity
+        self.dataset = job.dataset
+        self.placement = job.ranks.placement
+        self.ranks = [
+            info | vars(device) for info, device in zip(training_step.engine.ranks, job.ranks.assignments, strict=True)
+        ]
+        self.checkpoints = training_step.checkpoints
+        self.resumed = training_step.resumed
+        self.microbatch_tokens = training_step.planner.microbatch_tokens
+        self.model = ModelHandle(job, training_step.engine, self.checkpoints)
         self.metrics: dict[str, float] = {"step": 0}
         """This step's line of metrics.jsonl, to which callbacks may add."""
         self.results: dict[str, str] = {}
@@ -61,38 +53,31 @@ class Trainer:
         self.interruption: InterruptionCheck = lambda: None
         """Tells whether a signal has asked the run to stop."""
 
-        settings = job.settings
-        self._objective = job.objective
-        self._policy = build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
-        self._lr_schedule = build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
-        self._scaler, self._tensor_log = LossScaler(settings.precision), TensorLog(self.folder)
-        self._named_callbacks, self._callbacks = callbacks, list(callbacks.values())
+        self._job = job
+        self._named_callbacks = callbacks
+        self._callbacks = list(callbacks.values())
         self._batches = Batches(
-            job.dataset.splits["train"],
-            settings.trainer.batch_size,
-            settings.seed,
-            settings.data.shuffle,
-            settings.data.corrupt_steps,
+            self.dataset.splits["train"],
+            job.settings.trainer.batch_size,
+            job.settings.seed,
+            job.settings.data.shuffle,
+            job.settings.data.corrupt_steps,
             job.ranks.source.architecture.vocab_size,
         )
+        self._reference = Reference(training_step)
         self._summary: dict[str, Any] = {}  # filled in before the callbacks close
+        if training_step.loaded_state:
+            self._load_state(training_step.loaded_state)
 
-        self.resumed, state = resume_from(self.checkpoints.restore(), job)
-        if state:
-            self._load_state(state)
-        self.planner = StepPlanner(job, engine, state or {})
-        if (architecture := self.placement.architecture).has_users_layers:
-            check_isolation(engine, architecture, self.placement.grid.replicas)
-        self.microbatch_tokens = self.planner.microbatch_tokens
-        self._clock, self._reference = StepClock(engine.synchronize), Reference(job, engine, self.planner)
-        self._evaluator = Evaluator(
-            job.dataset, self._objective.for_evaluation(), engine, self.planner, self._reference, self._on_evaluation
-        )
+    @property
+    def step(self) -> int:
+        """The number of steps taken."""
+        return self.training_step.number
 
     @property
     def tokenizer(self) -> Tokenizer:
         """The `transformers` tokenizer, with the chat template that the run trains with."""
-        return self.job.tokenizer
+        return self._job.tokenizer
 
     def fit(self, interruption: InterruptionCheck) -> Interruption | None:
         """Trains to the end. At an interruption, which it returns, it saves after the current step and does no more."""
@@ -100,7 +85,8 @@ class Trainer:
         with contextlib.ExitStack() as closing:
             with self._writing_summary():
                 interrupted = self._complete_reference()
-                if has_begun := not interrupted:
+                has_begun = not interrupted
+                if has_begun:
                     for callback in self._callbacks:
                         closing.callback(callback.close, self, self._summary)
                         callback.before_training(self)
@@ -109,15 +95,14 @@ class Trainer:
                 self.results["Checkpoint"] = short_path(newest)
             if has_begun:  # Otherwise nothing was saved, and the run may still need its emergency checkpoint.
                 self.checkpoints.close()
-            self.engine.shutdown()
+            self.training_step.engine.shutdown()
         return interrupted
 
     def save(self, in_background: bool = False) -> None:
         """Writes a checkpoint of this step, unless there is one."""
         for callback in self._callbacks:
             callback.before_saving(self)
-        with self._clock.paused():
-            self.checkpoints.save(self._state(), in_background)
+        self.training_step.save(self._state(), in_background)
 
     def stop(self, reason: str) -> None:
         """Ends the run after this step, as `stopped`. It is still evaluated and exported."""
@@ -132,54 +117,30 @@ class Trainer:
 
     def evaluate(self, part: str) -> float | None:
         """The loss on `train`, `val`, `test` or `val/NAME`, if the run has that split."""
-        with self._clock.paused():
-            return self._evaluator.metrics(self.step, part, with_parts=False).get(f"{part}/loss")
+        return self._metrics_of(part, named_sets=[]).get(f"{part}/loss")
 
     def evaluation_metrics(self, part: str) -> dict[str, float]:
         """All the metrics of a split and of its named sets, by the names under which they are logged."""
-        with self._clock.paused():
-            return self._evaluator.metrics(self.step, part, with_parts=True)
+        return self._metrics_of(part, [name for name in self.dataset.splits if name.startswith(f"{part}/")])
 
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_tokens: int,
-        *,
-        batch_size: int = 32,
-        seed: int = 0,
-        on_answer: Callable[[int, list[int]], bool | None] | None = None,
-        skip: Collection[int] = (),
-        **sampling: Any,
-    ) -> list[list[int]]:
-        """The answers to these token ids, each up to and with its stop token.
-
-        They are greedy, unless `sampling` has a `temperature`, with which `top_k` and `top_p` count. `on_answer` gets
-        each prompt's number and answer as that ends. It must not drive the ranks, and returns true to give up the rest.
-        The prompts with the numbers in `skip` get no answer.
-        """
-        generator = Generator(self.job, self.engine, self.step, self.microbatch_tokens)
-        options = checked(Count, batch_size, "batch_size"), checked(Sampling, sampling, ""), seed
-        answers: dict[int, list[int]] = {}
-        with self._clock.paused():
-            for number, answer in generator.answers(prompts, max_tokens, *options, skip):
-                answers[number] = answer
-                if on_answer and on_answer(number, answer):
-                    break
-        return [answers.get(number, []) for number in range(len(prompts))]
+    def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int, **options: Any) -> list[list[int]]:
+        """The answers to these token ids. It takes the options of `TrainingStep.sample`."""
+        return self.training_step.sample(prompts, max_tokens, **options)
 
     def trace(self) -> list[Span]:
         """What each rank did and waited for in the latest step, by the leader's clock."""
-        return self.engine.trace()
+        return self.training_step.engine.trace()
 
     def communication_dtype(self, parameter: str) -> torch.dtype:
         """The dtype in which a parameter's gradient is reduced. Its name is Hugging Face's or Megatron's."""
-        return self.engine.communication_dtype(parameter)
+        return self.training_step.engine.communication_dtype(parameter)
 
     def _complete_reference(self) -> Interruption | None:
         """After an interruption here no callback fires, not even for the checkpoint's line of metrics."""
-        steps, initial_weights = range(self.step + 1, self.total_steps + 1), self.checkpoints.initial_weights
-        if interrupted := self._reference.complete(self._batches, steps, initial_weights, self.interruption):
-            self.stop_reason, self._callbacks = interrupted.reason, []
+        steps = range(self.step + 1, self.total_steps + 1)
+        if interrupted := self._reference.complete(self.dataset, self._batches, steps, self.interruption):
+            self.stop_reason = interrupted.reason
+            self._callbacks = []
             self._log_metrics()
         elif self._reference.seconds:
             self.metrics["perf/reference_seconds"] = self._reference.seconds
@@ -188,11 +149,13 @@ class Trainer:
     def _train(self) -> Interruption | None:
         if self.resumed.is_emergency:
             self._after_step()
-        self._clock.lap()
-        while not (interrupted := self.interruption()) and self.step < self.total_steps and not self.stop_reason:
+        self.training_step.clock.lap()
+        interrupted = self.interruption()
+        while not interrupted and self.step < self.total_steps and not self.stop_reason:
             self._log_metrics()
             self._train_step()
             self._after_step()
+            interrupted = self.interruption()
         if interrupted:
             self.save()
             self.stop_reason = interrupted.reason
@@ -203,87 +166,76 @@ class Trainer:
         self._log_metrics()
         return interrupted
 
+    def _train_step(self) -> None:
+        step = self.training_step
+        step.forward_backward(self._reference.added_to(self._batches[self.step + 1]))
+        step.optim_step()
+        self.metrics = step.metrics
+        if reason := step.policy.stop_reason():
+            self.stop(reason)
+        if self._job.ranks.saves_on_failure:
+            self.checkpoints.prepare_emergency_save(step.state_dict() | self._state())
+
     def _after_step(self) -> None:
         self.checkpoints.poll()
         for callback in self._callbacks:
             callback.after_step(self)
 
-    def _train_step(self) -> None:
-        step, link_bytes = self.step + 1, self.engine.link_bytes
-        packed, order = self.planner.plan(self._batches[step])
-        policy, scale = self._policy, self._scaler.scale
-        statistics = self.engine.train_step(
-            step, packed, self._reference.of(packed), order, policy.norm_type, scale, policy.wants_tensor_norms
-        )
-        counts = len(packed.tokens), packed.supervised_tokens, self._objective.denominator(packed.supervised_counts)
-        losses = statistics.losses(self.job.ranks.source.architecture, *counts)
-        tensor_norms = {self.engine.tensor_names[number]: each for number, each in statistics.tensor_norms.items()}
-        seen = StepSummary(norm := statistics.grad_norm, losses["train/loss"], tensor_norms)
-        overflowed = self._scaler.overflowed(norm)
-        clip = AdaptiveGradClipInfo(norm) if overflowed else checked_decision(policy, seen)
-        lr = self.engine.peak_lr * checked_factor(self._lr_schedule, step, self.total_steps)
-        self.engine.optimizer_step(
-            step, lr, clip.clip_coef * scale, clip.zero_grad_flag, clip.tensor_clip_coefs, overflowed
-        )
-
-        if tensor_norms:
-            self._tensor_log.append(step, tensor_norms, clip.tensor_clip_coefs)
-        clip = replace(clip, weight_norm=statistics.weight_norm, num_zero_grad=statistics.zero_gradients)
-        self.planner.observe(statistics.seconds, len(packed.tokens))
-        self.step = step
-        self.metrics = {
-            "step": step,
-            **losses,
-            "train/lr": lr,
-            "train/microbatch_tokens": self.microbatch_tokens,
-            **throughput_metrics(self.job, self.engine, packed, self._clock.lap(), self.engine.link_bytes - link_bytes),
-            **decision_metrics(clip, seen, policy.norm_type),
-            **self._scaler.update(norm),
-            **statistics.worker_metrics,
+    def _metrics_of(self, split: str, named_sets: list[str]) -> dict[str, float]:
+        """The metrics of a split and of these of its sets. If they make it up, no sample is evaluated twice."""
+        splits = self.dataset.splits
+        if split.partition("/")[0] not in SPLIT_NAMES:
+            raise ValueError(f"There is no split {split!r}, only {', '.join(SPLIT_NAMES)}.")
+        if split not in splits:
+            return {}
+        with self.training_step.clock.paused():
+            totals = {name: self._evaluate(name) for name in named_sets}
+            is_covered = sum(len(splits[name]) for name in named_sets) == len(splits[split])
+            whole = sum(totals.values(), EvaluationTotals()) if is_covered else self._evaluate(split)
+        objective = self._job.objective.for_evaluation()
+        return {
+            f"{name}/{metric}": value
+            for name, each in {split: whole, **totals}.items()
+            for metric, value in each.metrics(objective).items()
         }
-        if reason := self._policy.stop_reason():
-            self.stop(reason)
-        if self.job.ranks.saves_on_failure:
-            self.checkpoints.prepare_emergency_save(self._state())
 
-    def _on_evaluation(self, part: str, done: int, total: int) -> None:
-        for callback in self._callbacks:
-            callback.during_evaluation(self, part, done, total)
+    def _evaluate(self, split: str) -> EvaluationTotals:
+        samples = self.dataset.splits[split]
+        totals = EvaluationTotals()
+        for numbers in self.training_step.planner.rounds(samples.lengths):
+            for callback in self._callbacks:
+                callback.during_evaluation(self, split, numbers.start, len(samples))
+            totals += self.training_step.evaluate(self._reference.added_to([samples[number] for number in numbers]))
+        return totals
 
     def _state(self) -> dict[str, Any]:
-        """What a checkpoint keeps. The data position, learning rate and random numbers follow from step and seed."""
-        is_sized = self.job.settings.parallelism.microbatch_tokens == "auto"
+        """What a checkpoint keeps of the loop. The position in the data follows from the step."""
         return {
-            "step": self.step,
             "metrics": self.metrics,
             "stop_reason": self.stop_reason,
-            "microbatch_tokens": self.microbatch_tokens if is_sized else None,
-            "codec": self.planner.codec,
-            "clip": self._policy.state_dict(),
-            "loss_scale": self._scaler.state_dict(),
             "callbacks": {name: callback.state_dict() for name, callback in self._named_callbacks.items()},
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
-        self.step, self.metrics, self.stop_reason = state["step"], dict(state["metrics"]), state["stop_reason"]
-        self._scaler.load_state_dict(state["loss_scale"])
-        if state["clip"]:
-            self._policy.load_state_dict(state["clip"])
+        self.metrics = dict(state["metrics"])
+        self.stop_reason = state["stop_reason"]
         for name, callback in self._named_callbacks.items():
             if remembered := state["callbacks"].get(name):
                 callback.load_state_dict(remembered)
 
     def _log_metrics(self) -> None:
-        metrics, self.metrics = self.metrics, {}
+        metrics = self.metrics
+        self.metrics = {}
         if len(metrics) > 1:
-            self.job.folder.append_metrics(metrics)
+            self._job.folder.append_metrics(metrics)
             for callback in self._callbacks:
                 callback.on_metrics(self, metrics)
 
     @contextlib.contextmanager
     def _writing_summary(self) -> Iterator[None]:
         """Leaves summary.json behind, however the run ends."""
-        folder, data = self.job.folder, self.dataset.summary()
+        folder = self._job.folder
+        data = self.dataset.summary()
         try:
             yield
         except BaseException as error:

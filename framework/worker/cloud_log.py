@@ -16,10 +16,15 @@ class CloudLog:
     """Prints the progress, and logs each step in the cloud's metrics.jsonl, from the commands that the edge gives."""
 
     def __init__(self, folder: RunFolder, gateway: Gateway) -> None:
-        self._folder, self._gateway, self._say = folder, gateway, console().print
+        self._folder = folder
+        self._gateway = gateway
+        self._say = console().print
         self._step: int | None = None
-        self._tokens, self._loss_scale, self._bytes = 0, 1.0, 0
-        self._since, self._printed = time.monotonic(), -math.inf
+        self._tokens = 0
+        self._loss_scale = 1.0
+        self._bytes = 0
+        self._since = time.monotonic()
+        self._printed = -math.inf
 
     def note(self, command: Command) -> None:
         """Call it once the cloud has executed `command`."""
@@ -29,7 +34,8 @@ class CloudLog:
                 self._folder.rewind(step + 1, self._folder)
                 self._say("The weights are loaded." if command.initial else f"The job resumes after step {step}.")
             case commands.TrainStep():
-                self._tokens, self._loss_scale = sum(map(sum, command.lengths)), command.loss_scale
+                self._tokens = sum(map(sum, command.lengths))
+                self._loss_scale = command.loss_scale
                 return
             case commands.OptimizerStep():
                 self._log(command)
@@ -37,10 +43,13 @@ class CloudLog:
                 self._say(f"step {step}  saving a checkpoint")
             case commands.Shutdown():
                 self._say(f"The edge has ended its job, after step {self._step or 0}.")
-        self._since, self._bytes = time.monotonic(), self._gateway.bytes
+        self._since = time.monotonic()
+        self._bytes = self._gateway.bytes
 
     def _log(self, update: commands.OptimizerStep) -> None:
-        seconds, size, self._step = time.monotonic() - self._since, self._gateway.bytes - self._bytes, update.step
+        seconds = time.monotonic() - self._since
+        size = self._gateway.bytes - self._bytes
+        self._step = update.step
         self._folder.append_metrics(
             {
                 "step": update.step,
@@ -54,5 +63,6 @@ class CloudLog:
             }
         )
         if time.monotonic() - self._printed > _LINE_EVERY_S:
-            self._printed, speed = time.monotonic(), self._tokens / seconds
+            self._printed = time.monotonic()
+            speed = self._tokens / seconds
             self._say(f"step {update.step}  {speed:,.0f} tokens/s  {size * 8e-6 / seconds:,.1f} Mbit/s over the link")

@@ -25,14 +25,16 @@ class Compute:
 
 def choose_compute(job: RankJob, site: Site) -> Compute:
     """A collective over the site. Its root warns of each fast kernel that has failed its check."""
-    model, tp = job.source.architecture, job.placement.grid.block(site.rank).tp
+    model = job.source.architecture
+    tp = job.placement.grid.block(site.rank).tp
     has_bf16, smallest_gpu = site.all_reduce_min([is_gpu_with_bf16(site.device), gpu_bytes(site.device)])
     precision = Precision(job.settings.precision.resolved(bool(has_bf16)))
 
     def on_all_ranks(flags: Sequence[bool]) -> list[bool]:
         return list(map(bool, site.all_reduce_min(flags)))
 
-    tp_rank, tokens = job.placement.grid.position(site.rank).tp_rank, CHECK_TOKENS[site.device.type]
+    tp_rank = job.placement.grid.position(site.rank).tp_rank
+    tokens = CHECK_TOKENS[site.device.type]
     param_index = job.placement.param_index
     inputs = TrialInputs(param_index, tp, tp_rank, tokens, precision.dtype, precision.param_dtype, site.device)
     kernels, failed = select_kernels(job.settings.trainer.kernels, inputs, precision.settings.fp8, on_all_ranks)

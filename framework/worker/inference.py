@@ -45,7 +45,9 @@ class Inference:
     @handler
     def log_probs(self, command: commands.GetLogProbs) -> Reply:
         readouts = self._run(Round(command.step, command.lengths, command.tensors))
-        return command.reply((number, sums.tolist()) for each in readouts for number, sums in each.log_probs.items())
+        return command.reply(
+            (number, values.tolist()) for each in readouts for number, values in each.log_probs.items()
+        )
 
     @handler
     def generate(self, command: commands.Generate) -> Reply:

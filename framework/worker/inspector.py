@@ -19,6 +19,7 @@ from framework.model.spec.tensor_shard import TensorShard
 from framework.pipeline.peak_flops import peak_flops
 from framework.protocol import commands
 from framework.protocol.messages import Reply
+from framework.runs.schemas import RankInfo
 from framework.system.devices import memory_id
 from framework.worker.handlers import handler
 
@@ -40,8 +41,9 @@ class Inspector:
 
     @handler
     def rank_info(self, command: commands.GetRankInfo) -> Reply:
-        site, process = self.placement.grid.site(self.site.rank), (socket.gethostname(), os.getpid())
-        return command.reply([commands.RankInfo(site, self.site.rank, *process, self.precision.settings.name)])
+        site = self.placement.grid.site(self.site.rank)
+        process = (socket.gethostname(), os.getpid())
+        return command.reply([RankInfo(site, self.site.rank, *process, self.precision.settings.name)])
 
     @handler
     def gpu_id(self, command: commands.GetGpuId) -> Reply:
@@ -68,7 +70,9 @@ class Inspector:
     @handler
     def gather_parameter(self, command: commands.GatherParameter) -> Reply:
         """The root puts the parameter together from its owners' shards."""
-        name, site, placement = command.name, self.site, self.placement
+        name = command.name
+        site = self.site
+        placement = self.placement
         if name not in placement.param_index or placement.owners(name)[0] not in site.ranks:
             raise LinkError(f"This site does not hold {name!r:.80}.")
         dtype = getattr(torch, placement.param_index[name].exported_dtype(self.precision.settings.param_dtype))

@@ -29,7 +29,8 @@ def explaining_out_of_memory(device: torch.device, lengths: Callable[[], Sequenc
 def _advice(lengths: Sequence[int]) -> str:
     if not lengths:
         return f" before the first step. To hold less of the model, {_SHARD}."
-    tokens, recompute = sum(lengths), "set parallelism.recompute=true"
+    tokens = sum(lengths)
+    recompute = "set parallelism.recompute=true"
     if len(lengths) == 1:
         return (
             f", at one sample of {tokens:,} tokens. Lower data.max_length, raise parallelism.cp, or {recompute}; or "

@@ -48,8 +48,11 @@ class Rank:
     @classmethod
     def join(cls, job: RankJob, rank: int, rendezvous: Rendezvous) -> "Rank":
         """Joins the site's process groups and builds the model. The root has yet to `meet` the other site."""
-        placement, link, timeout_s = job.placement, job.settings.link, job.settings.trainer.timeout_s
-        name, device = placement.grid.site(rank), torch.device(job.assignments[rank].device)
+        placement = job.placement
+        link = job.settings.link
+        timeout_s = job.settings.trainer.timeout_s
+        name = placement.grid.site(rank)
+        device = torch.device(job.assignments[rank].device)
         site = Site(placement.grid.sites[name], rank, rendezvous.store(name), device, job.patience_s)
         if job.settings.trainer.share_gpus:
             share_gpu(rank)
@@ -57,7 +60,8 @@ class Rank:
         if placement.topology.has_link and rank == site.root:
             wire = Wire(link, timeout_s, _frame_bytes(job, name), pins=device.type == "cuda")
             gateway = Gateway(wire, incoming_lanes(placement, site.ranks), "cloud" if name == "edge" else "edge")
-        compute, groups = choose_compute(job, site), ProcessGroups.create(placement, site)
+        compute = choose_compute(job, site)
+        groups = ProcessGroups.create(placement, site)
         noise = Noise(link.noise, job.noise_key) if name == "edge" else Noise()
         link_encoding = LinkEncoding(
             device, compute.precision.param_dtype, build(Codec, link.codec, "link.codec"), noise
@@ -74,7 +78,8 @@ class Rank:
         if job.sites_are_separate:
             connect_separate_sites(self.gateway, job, interruption)
         else:
-            site, streams = job.placement.grid.site(self.site.rank), job.settings.link.streams
+            site = job.placement.grid.site(self.site.rank)
+            streams = job.settings.link.streams
             rendezvous.connect(self.gateway.wire, site, 1 if streams == "auto" else streams)
         check_compatibility(self.gateway, job, on_hello)
 
@@ -111,5 +116,5 @@ class Rank:
 def _frame_bytes(job: RankJob, site: str) -> int:
     """The largest frame that a site accepts: hidden states, a chunk of a checkpoint, or at the edge any weight."""
     largest = max(weight.size for name, weight in job.source.param_index.items() if layer_of(name) is not None)
-    weights = 4 * largest * (site == "edge")
+    weights = 4 * largest if site == "edge" else 0
     return max(int(job.settings.link.max_frame_mb * 1e6), weights, CHUNK_BYTES) + (1 << 16)

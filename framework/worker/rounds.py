@@ -27,8 +27,12 @@ class RoundRunner:
     def __init__(
         self, job: RankJob, site: Site, model: RankModel, params: ShardedParameters, channels: RankChannels
     ) -> None:
-        self._model, self._params, self._channels, self._device = model, params, channels, site.device
-        self._placement, self._max_frame_mb = job.placement, job.settings.link.max_frame_mb
+        self._model = model
+        self._params = params
+        self._channels = channels
+        self._device = site.device
+        self._placement = job.placement
+        self._max_frame_mb = job.settings.link.max_frame_mb
         self._position = job.placement.grid.position(site.rank)
         self._executor = Executor(job.placement.topology, job.placement.architecture.hidden_size)
         self.program = functools.lru_cache(maxsize=16)(self._checked_program)

@@ -34,7 +34,10 @@ class ShardCheckpointer:
     """Executes the checkpoint commands on one rank. `CheckpointManager`, on the leader, gives them."""
 
     def __init__(self, job: RankJob, site: Site, params: ShardedParameters, optimizer: OptimizerWrapper) -> None:
-        self._job, self._site, self._params, self._optimizer = job, site, params, optimizer
+        self._job = job
+        self._site = site
+        self._params = params
+        self._optimizer = optimizer
         grid = job.placement.grid
         self._site_name = grid.site(site.rank)
         self._directory = job.checkpoints[self._site_name]
@@ -47,7 +50,8 @@ class ShardCheckpointer:
         self._saving: threading.Thread | None = None
         self._failure: str | None = None
         self._reader: ShardReader | None = None
-        self._snapshots, self._attempt = Snapshots(site.device), ""
+        self._snapshots = Snapshots(site.device)
+        self._attempt = ""
         self._snapshots_on_gpu = False
         self._emergency_stream = SideStream(site.device)
         self.extra_files: Mapping[str, bytes] = {}
@@ -100,7 +104,9 @@ class ShardCheckpointer:
     @handler
     def check_writable(self, command: commands.CheckWritable) -> Reply:
         """The root writes a file, and each rank that would save must see it."""
-        file, rank, reasons = self._directory.probe(f"{self._attempt}-{self._site_name}"), self._site.rank, []
+        file = self._directory.probe(f"{self._attempt}-{self._site_name}")
+        rank = self._site.rank
+        reasons = []
         try:
             if rank == self._site.root:
                 disk.write(file, b"")
@@ -123,7 +129,8 @@ class ShardCheckpointer:
 
     @handler
     def read_parameter(self, command: commands.ReadParameter) -> Reply:
-        name, placement = command.name, self._job.placement
+        name = command.name
+        placement = self._job.placement
         if not self._reader or name not in placement.param_index or placement.owners(name)[0] not in self._site.ranks:
             raise LinkError(f"This site has verified no checkpoint that holds {name!r:.80}.")
         spec = placement.param_index[name]
@@ -142,7 +149,8 @@ class ShardCheckpointer:
         self._params.initialize(from_source, frozen_only=not command.initial)
         if not command.initial:
             assert self._reader is not None
-            states, only = {}, WEIGHT if command.optimizer_state == "drop" else None
+            states = {}
+            only = WEIGHT if command.optimizer_state == "drop" else None
             needed = self._optimizer.initial_state() if command.optimizer_state == "adapt" else {}
             for name, param in self._params.trained.items():
                 state = self._reader.read(name, param.shard, only)
@@ -196,7 +204,8 @@ class ShardCheckpointer:
 
     @handler
     def write_chunk(self, command: commands.WriteChunk) -> Reply:
-        directory, name = self._directory, command.name
+        directory = self._directory
+        name = command.name
         with disk.writing(directory.own, "The edge still has its copy. Make room, and resume again."):
             if command.file is None:
                 directory.commit(name, "cloud")
@@ -206,8 +215,11 @@ class ShardCheckpointer:
 
     def _write(self, step: int, states: dict[str, State], extra_files: Mapping[str, bytes]) -> None:
         """Writes this rank's files to a staging folder. The root commits that once all ranks have reported."""
-        name, rank = files.step_name(step), self._site.rank
-        staging, written, failure = self._directory.staging(name, self._site_name), [], None
+        name = files.step_name(step)
+        rank = self._site.rank
+        staging = self._directory.staging(name, self._site_name)
+        written = []
+        failure = None
         try:
             if self._writer == rank:
                 write_shard(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from framework.config.components import build, checked
 from framework.config.settings import LuLora
-from framework.data.store.batches import supervised_counts
+from framework.data.store.packing import supervised_counts
 from framework.distributed.groups import ProcessGroups
 from framework.distributed.logical_gradients import LogicalGradients
 from framework.distributed.sharded_parameters import ShardedParameters
@@ -55,9 +55,15 @@ class Worker:
     def __init__(
         self, job: RankJob, site: Site, groups: ProcessGroups, channels: RankChannels, compute: Compute
     ) -> None:
-        settings, placement, precision = job.settings, job.placement, compute.precision
-        self._site, self._placement, self._channels, self._compute = site, placement, channels, compute
-        self._settings, self._position = settings, placement.grid.position(site.rank)
+        settings = job.settings
+        placement = job.placement
+        precision = compute.precision
+        self._site = site
+        self._placement = placement
+        self._channels = channels
+        self._compute = compute
+        self._settings = settings
+        self._position = placement.grid.position(site.rank)
 
         parallelism = settings.parallelism
         copies = WeightCopies(keep=parallelism.zero_stage < 3 or groups.dense.shards.size() == 1)
@@ -107,8 +113,11 @@ class Worker:
     @handler
     def train_step(self, command: commands.TrainStep) -> Reply:
         """Leaves the gradients, times the loss scale, in place for `optimizer_step`."""
-        device, data, lengths = self._site.device, command.tensors, command.lengths
-        previous, self._timer = self._timer, SpanTimer(self._site.rank, device)
+        device = self._site.device
+        data = command.tensors
+        lengths = command.lengths
+        previous = self._timer
+        self._timer = SpanTimer(self._site.rank, device)
         tokens = sum(map(sum, lengths))
         round = Round(command.step, lengths, data, self._objective, self._loss_weights(command), self._settings.seed)
 
@@ -127,7 +136,8 @@ class Worker:
             [self._auxiliary_losses(stages), norms, by_tensor, *sums.values(), *metrics.values()]
         )
         spans = [*self._timer.spans(), *(span for span in previous.spans() if span.name == UPDATE)]
-        of_objective, of_callbacks = values[: len(sums)], values[len(sums) :]
+        of_objective = values[: len(sums)]
+        of_callbacks = values[len(sums) :]
         statistics = RankStatistics(
             objective_sums={name: total for name, (total,) in zip(sums, of_objective, strict=True)},
             auxiliary_sums=dict(zip(AUXILIARY_LOSSES, auxiliary, strict=True)),
@@ -155,7 +165,8 @@ class Worker:
 
     @handler
     def choose_codec(self, command: commands.ChooseCodec) -> None:
-        if not isinstance(codec := self._channels.link_encoding.codec, Auto):
+        codec = self._channels.link_encoding.codec
+        if not isinstance(codec, Auto):
             raise LinkError("The edge chooses a codec, but link/codec is not auto here.")
         codec.chosen = command.name
 
@@ -165,7 +176,9 @@ class Worker:
 
     @handler
     def memory_demand(self, command: commands.GetMemoryDemand) -> Reply:
-        device, settings, placement = self._site.device, self._settings, self._placement
+        device = self._site.device
+        settings = self._settings
+        placement = self._placement
         estimate = MemoryEstimate(
             placement, self._position.pp_rank, settings.parallelism, self._compute.precision.settings
         )
@@ -192,7 +205,8 @@ class Worker:
         return in_buckets + sum(value.nbytes for value in state if isinstance(value, Tensor))
 
     def _loss_weights(self, command: commands.TrainStep) -> LossWeights:
-        lengths, scale = [length for microbatch in command.lengths for length in microbatch], command.loss_scale
+        lengths = [length for microbatch in command.lengths for length in microbatch]
+        scale = command.loss_scale
         weights = LossWeights(token=scale / sum(lengths), microbatch=1 / len(command.lengths))
         if self._objective is None:
             return weights

@@ -54,9 +54,11 @@ def run_rank(spec: RankSpec, launcher: Connection, *outputs: Connection) -> None
     """Runs one rank, and exits its process. `outputs` are the launcher's current stdout and stderr."""
     for descriptor, output in enumerate(outputs, start=1):
         os.dup2(output.fileno(), descriptor)
-    sys.stdout, sys.stderr = LossyOutput(sys.stdout), LossyOutput(sys.stderr)
+    sys.stdout = LossyOutput(sys.stdout)
+    sys.stderr = LossyOutput(sys.stderr)
     backlog.adopt(spec.unwritten)
-    watchdog, failure = Watchdog(launcher), None
+    watchdog = Watchdog(launcher)
+    failure = None
     os.environ.clear()
     os.environ.update(spec.environment)
     try:
@@ -75,7 +77,8 @@ def _set_up_and_serve(spec: RankSpec, watchdog: Watchdog) -> None:
     from framework.worker.out_of_memory import explaining_out_of_memory
     from framework.worker.rank import Rank
 
-    job, leader_job = spec.job, spec.leader_job
+    job = spec.job
+    leader_job = spec.leader_job
     watchdog.communication_modules = torch.distributed, collectives, site, link, channels, link_channels, devices
     bind_device(job.assignments[spec.rank], job.settings.seed)
     device = torch.device(job.assignments[spec.rank].device)
@@ -89,10 +92,12 @@ def _set_up_and_serve(spec: RankSpec, watchdog: Watchdog) -> None:
 
 def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdog: Watchdog) -> None:
     from framework.trainer.engine import Engine
+    from framework.trainer.step import TrainingStep
     from framework.trainer.trainer import Trainer
     from framework.worker.cloud_log import CloudLog
 
-    job, leader_job = spec.job, spec.leader_job
+    job = spec.job
+    leader_job = spec.leader_job
     watchdog.emergency_save = rank.worker.checkpointer.emergency_save
     if rank.gateway and job.sites_are_separate:
         watchdog.on_stop = rank.gateway.wire.give_up_if_down
@@ -107,8 +112,17 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
         return
     engine = Engine(job, rank)
     leader_job.folder.write_ranks(engine.ranks)
+
+    def any_interruption() -> Interruption | None:
+        return interruption() or engine.client.interruption
+
     with watchdog.unwinding():
-        stop = Trainer(leader_job, engine, callbacks).fit(lambda: interruption() or engine.client.interruption)
+        step = TrainingStep(leader_job, engine)
+        if leader_job.program:
+            stop = leader_job.program(step, any_interruption)
+            engine.shutdown()
+        else:
+            stop = Trainer(step, callbacks).fit(any_interruption)
     if stop:
         watchdog.send(Stop(stop))
 

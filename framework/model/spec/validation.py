@@ -35,6 +35,7 @@ _UNSUPPORTED = {
 }
 _BIAS_RATE = "moe_router_bias_update_rate"
 _OFF = "None", "False", "1", "local"
+_NOT_IN_LATENT_ATTENTION = "qk_layernorm", "qk_l2_norm", "add_qkv_bias", "rotary_percent", "attention_output_gate"
 _ONLY_WITH = {
     "num_moe_experts": r"moe_.*|add_router_bias",
     "multi_latent_attention": r"(q|kv)_lora_rank|(qk|qk_pos_emb|v)_head_dim|latent_layernorm_epsilon",
@@ -83,9 +84,11 @@ def _split_fields(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
         if "rope_scaling" in own:
             raise UserError(f"{KEY}: seq_len_interpolation_factor and rope_scaling both scale RoPE. Set only one.")
         own["rope_scaling"] = {"rope_type": "linear", "factor": factor}
-    known, others = {spec.name for spec in fields(Architecture)} - {"other_fields"}, {}
+    known = {spec.name for spec in fields(Architecture)} - {"other_fields"}
+    others = {}
     for name in [name for name in own if name not in known]:
-        value, reason = own.pop(name), next((why for like, why in _UNSUPPORTED.items() if re.search(like, name)), None)
+        value = own.pop(name)
+        reason = next((why for like, why in _UNSUPPORTED.items() if re.search(like, name)), None)
         if name not in _transformer_config_fields():
             valid = known | _transformer_config_fields() | {"seq_len_interpolation_factor"}
             raise UserError(unknown_key(f"{KEY}.{name}", valid, listed=False))
@@ -109,16 +112,18 @@ def _transformer_config_fields() -> set[str]:
 def contradictions(model: Architecture) -> Iterator[str]:
     """Yields a message for each combination of fields that cannot be built or trained."""
     for name in "moe_layer_freq", "sliding_window_layers":
-        if isinstance(entries := getattr(model, name), tuple) and len(entries) != model.num_layers:
+        entries = getattr(model, name)
+        if isinstance(entries, tuple) and len(entries) != model.num_layers:
             yield f"{name} has {len(entries)} entries, but num_layers={model.num_layers}"
     for number in (number for override in model.heterogeneous_layers for number in override.layers):
         if number >= model.num_layers:
             yield f"heterogeneous_layers names layer {number}, but the last is {model.num_layers - 1}"
     for number in range(model.num_layers):
         layer = model.of_layer(number)
-        if (heads := layer.num_attention_heads) % layer.num_query_groups:
-            where = f" in layer {number}" * bool(model.heterogeneous_layers)
-            yield f"num_attention_heads={heads} is no multiple of num_query_groups={layer.num_query_groups}{where}"
+        heads = layer.num_attention_heads
+        if heads % layer.num_query_groups:
+            where = f" in layer {number}" if model.heterogeneous_layers else ""
+            yield f"num_attention_heads={heads} is not a multiple of num_query_groups={layer.num_query_groups}{where}"
         if not heads and not layer.ffn_hidden_size:
             yield f"heterogeneous_layers leaves layer {number} with neither attention nor an MLP"
 
@@ -126,9 +131,10 @@ def contradictions(model: Architecture) -> Iterator[str]:
         yield "qk_layernorm_across_heads needs normalization=RMSNorm, and no layernorm_zero_centered_gamma"
     if model.position_embedding_type == "rope" and (model.rotary_size % 2 or not model.rotary_size):
         key = "qk_pos_emb_head_dim" if model.multi_latent_attention else "kv_channels"
-        percent = f" times rotary_percent={model.rotary_percent}" * (model.rotary_percent != 1)
+        percent = f" times rotary_percent={model.rotary_percent}" if model.rotary_percent != 1 else ""
         yield f"{key}={getattr(model, key)}{percent} must be even"
-    if (scaling := model.rope_scaling) and scaling.rope_type == "longrope":
+    scaling = model.rope_scaling
+    if scaling and scaling.rope_type == "longrope":
         frequencies = model.rotary_size // 2
         if not len(scaling.short_factor) == len(scaling.long_factor) == frequencies:
             yield f"longrope needs {frequencies} entries in both short_factor and long_factor"
@@ -141,7 +147,11 @@ def contradictions(model: Architecture) -> Iterator[str]:
     if model.num_moe_experts:
         if model.moe_router_topk > model.num_moe_experts:
             yield f"moe_router_topk={model.moe_router_topk} is more than num_moe_experts={model.num_moe_experts}"
-        if (model.moe_router_topk, model.moe_router_score_function, model.moe_router_pre_softmax) == (1, "softmax", 0):
+        if (
+            model.moe_router_topk == 1
+            and model.moe_router_score_function == "softmax"
+            and not model.moe_router_pre_softmax
+        ):
             yield "with moe_router_topk=1 the router learns nothing, unless moe_router_pre_softmax=true"
         if model.moe_pad_expert_input_to_capacity and not model.moe_expert_capacity_factor:
             yield "moe_pad_expert_input_to_capacity needs a moe_expert_capacity_factor"
@@ -159,8 +169,8 @@ def _ineffective_settings(model: Architecture) -> Iterator[str]:
                 yield f"{name} has no effect without {switch}"
         if re.fullmatch("rope_scaling|rotary_.*|no_rope_freq", name) and not model.rotary_size:
             yield f"{name} has no effect with position_embedding_type={model.position_embedding_type}"
-        if re.fullmatch("qk_layernorm|qk_l2_norm|add_qkv_bias|rotary_percent|attention_output_gate", name):
-            yield from [f"{name} has no effect with multi_latent_attention"] * model.multi_latent_attention
+        if model.multi_latent_attention and name in _NOT_IN_LATENT_ATTENTION:
+            yield f"{name} has no effect with multi_latent_attention"
         if re.fullmatch("glu_linear_offset|activation_func_clamp_value", name) and not model.gated_linear_unit:
             yield f"{name} has no effect without gated_linear_unit"
     if model.moe_router_pre_softmax and model.moe_router_score_function == "sigmoid":
