@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--decays", nargs="+", type=float, default=DECAYS)
+    parser.add_argument("--seeds", type=int, help="default: as many as each part has")
     parser.add_argument("--to", type=Path, default=Path("outputs/clipping_study"), help="runs found here are reused")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, of one thread each")
     options = parser.parse_args()
@@ -62,7 +63,7 @@ def main() -> None:
     for name in options.parts:
         part = PARTS[name]
         data = [f"data.path={options.data}"] if part.takes_given_data else []
-        for seed in range(1, part.seeds + 1):
+        for seed in range(1, (options.seeds or part.seeds) + 1):
             for variant, clipping in variants.items():
                 overrides = f"{COMMON} {part.overrides} {clipping} seed={seed}".split()
                 runs[options.to / name / variant / str(seed)] = [*overrides, *data]

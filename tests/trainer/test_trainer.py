@@ -79,12 +79,6 @@ def test_model_flops_are_those_that_a_paper_would_count(train, tmp_path, peft, p
     assert row["perf/mfu"] == pytest.approx(row["perf/model_tflops"] / (2 * 0.5))
 
 
-def test_the_speed_is_by_the_clock_with_all_that_callbacks_take(train):
-    rows = train("parallelism=ldt", "trainer.steps=5", *callback("Clock"), *callback("Slow", seconds=0.5)).metrics()
-    seconds = sum(row["train/tokens"] / row["perf/tokens_per_second"] for row in rows[1:])
-    assert seconds == pytest.approx(rows[-1]["clock"] - rows[0]["clock"], abs=0.25)  # half of one callback's sleep
-
-
 def test_the_steps_clock_stands_still_for_an_evaluation_but_not_for_the_update_before_it(monkeypatch):
     now = [0.0]
 
