@@ -40,14 +40,15 @@ def main() -> None:
     *_, libraries = run([*COMMON, "model=tiny", "model.architecture.num_layers=1", "data.max_length=200"], rank=0)
     rows = []
     for name, case in CASES.items():
-        scenario, _ = read_scenario(parse_options(overrides := [*COMMON, *case.split()]))
+        overrides = [*COMMON, *case.split()]
+        scenario = read_scenario(parse_options(overrides))
         predicted = forecast(scenario)
         seconds, held, peak = run(overrides, scenario.placement.grid.ranks[-1])
         state = compared(scenario.estimates[-1].state_bytes(), held, 1e9)
         at_peak = compared(predicted.fit.peak_bytes[-1], peak - libraries, 1e9)
         rows.append([name, compared(predicted.step_seconds, seconds), state, at_peak])
     print(markdown(["predicted / measured", "step, s", "state, GB", "peak, GB"], rows))
-    print(f"A rank with a model of next to no size peaks at {libraries / 1e9:.2f} GB, which is taken off.")
+    print(f"A rank with a tiny model peaks at {libraries / 1e9:.2f} GB, which is subtracted.")
 
 
 if __name__ == "__main__":

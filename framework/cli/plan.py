@@ -1,12 +1,12 @@
-"""Predicts whether a run fits, how long it takes and what would help. It starts no ranks and loads no weights."""
+"""Predicts whether a run fits, how long it takes and what limits it. It starts no ranks and loads no weights."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from framework.cli.plan_options import parse_options, read_scenario
 from framework.errors import UserError
 from framework.planning import summary
-from framework.planning.advice import advise
 from framework.planning.bounds import savings
 from framework.planning.duration import run_duration
 from framework.planning.forecast import Forecast, forecast
@@ -17,22 +17,23 @@ from framework.reports.tables import duration
 from framework.schedules.checker import check
 
 _SUGGESTIONS = 3
+_TO_NEED_LESS = "more or larger devices, peft=lora or peft=qlora, or a lower data.max_length"
 
 
 def main(arguments: Sequence[str]) -> int:
     options = parse_options(arguments, __doc__)
-    scenario, checked = read_scenario(options)
-    if (codec := scenario.automatic_codec()) and (named := scenario.changed({"link/codec": codec})):
-        summary.say("Codec", f"auto comes to {codec}")
-        scenario = named.rebased()
+    scenario = read_scenario(options)
+    if scenario.auto_codec:
+        summary.say("Codec", f"auto would choose {scenario.auto_codec}")
     predicted = _suggest(scenario, options.suggest) if options.suggest else forecast(scenario)
     check(predicted.order, predicted.scenario.placement.topology, predicted.microbatches)
 
-    summary.say("Model", checked.model.name)
+    summary.show_inputs(predicted)
     summary.show_step(predicted)
     summary.show_duration(run_duration(predicted))
     summary.show_bound(savings(predicted))
-    summary.show_advice(predicted, advise(predicted))
+    if not predicted.fit.fits:
+        summary.say("Try", _way_to_fit(predicted))
     _draw(predicted, options.to)
     summary.say("Timeline", options.to)
     return 0
@@ -40,14 +41,22 @@ def main(arguments: Sequence[str]) -> int:
 
 def _suggest(scenario: Scenario, devices: int) -> Forecast:
     if not (layouts := suggest_layouts(scenario, devices, _SUGGESTIONS)):
-        edge = " The edge's own sizes are not searched, and it must fit too." * scenario.schedule.has_link
+        edge = " The edge's own sizes are not searched, and it must fit too." if scenario.schedule.has_link else ""
         raise UserError(
-            f"--suggest {devices}: no layout on so many devices both fits their memory and divides the model and "
-            f"trainer.batch_size={scenario.settings.trainer.batch_size}. Try more or larger devices, peft=lora, or a "
-            f"lower data.max_length.{edge}"
+            f"--suggest {devices}: no layout on {devices} devices both fits their memory and divides the model and "
+            f"trainer.batch_size={scenario.settings.trainer.batch_size}. Try {_TO_NEED_LESS}.{edge}"
         )
     summary.show_layouts(layouts)
     return layouts[0]
+
+
+def _way_to_fit(predicted: Forecast) -> str:
+    """Returns overrides with which the run fits the same devices, or else what would need less memory."""
+    scenario = predicted.scenario
+    if predicted.fit.has_room(predicted.fit.fullest):  # Only the link's frames are too small.
+        return f"link.max_frame_mb={math.ceil(1.05 * predicted.fit.tokens * scenario.link_token_bytes / 1e6)}"
+    layouts = suggest_layouts(scenario, len(scenario.placement.grid.started("cloud")), count=1)
+    return " ".join(layouts[0].scenario.overrides) if layouts else _TO_NEED_LESS
 
 
 def _draw(predicted: Forecast, file: Path) -> None:

@@ -17,16 +17,16 @@ from framework.model.hf.tokenizer import load_tokenizer
 from framework.planning.corpus import Corpus
 from framework.planning.devices import GPUS
 from framework.planning.hardware import CPU, DeviceChoice, Hardware
-from framework.planning.scenario import Scenario, link_token_bytes
+from framework.planning.scenario import Scenario
 from framework.system.terminal import print_warning
 
 _USUAL_LONGEST = 2048
 
 
 def positive(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
+    if not 0 < float(text) < math.inf:
         raise ValueError(text)
-    return value
+    return float(text)
 
 
 def count(text: str) -> int:
@@ -41,31 +41,26 @@ def parse_options(arguments: Sequence[str], description: str | None = None) -> a
     add("--to", type=picture, default=Path("plan.png"), metavar="FILE", help="the timeline: .png, .svg or .pdf")
 
     about = "By default, this machine is measured. link.delay_ms and link.mbit_per_s give the link."
-    add, names = parser.add_argument_group("devices", about).add_argument, [*GPUS, CPU]
+    add = parser.add_argument_group("devices", about).add_argument
+    names = [*GPUS, CPU]
     add("--device", type=str.lower, choices=names, metavar="NAME", help=f"{', '.join(GPUS)}, or this machine's {CPU}")
     add("--edge-device", type=str.lower, choices=names, metavar="NAME", help="the same for the edge, if it differs")
-    add("--tflops", type=positive, metavar="X", help="that a run reaches on one device; sets trainer.peak_tflops")
+    add("--tflops", type=positive, metavar="X", help="the TFLOP/s of a device in a run; sets trainer.peak_tflops")
     add("--edge-tflops", type=positive, metavar="X", help="the same for rank 0, if it differs")
-    add("--memory-gb", type=positive, metavar="X", help="of each device; with --tflops alone: 80")
+    add("--memory-gb", type=positive, metavar="X", help="a device's memory; with --tflops alone: 80")
     add("--edge-memory-gb", type=positive, metavar="X", help="the same for rank 0, if it differs")
-    add("--memory-gb-per-s", type=positive, metavar="X", help="with --tflops alone: 1000")
-    add(
-        "--layer-ms",
-        type=positive,
-        metavar="X",
-        help="the host's time to start a layer's passes; with --tflops alone: 0",
-    )
+    add("--memory-gb-per-s", type=positive, metavar="X", help="its bandwidth; with --tflops alone: 1000")
+    add("--layer-ms", type=positive, metavar="X", help="the host's time for one layer; with --tflops alone: 0")
     add("--node-gpus", type=count, metavar="N", help="the GPUs of one machine; default: 8")
-    add("--node-gb-per-s", type=positive, metavar="X", help="from a GPU within its machine; with --tflops alone: 300")
-    add("--network-gb-per-s", type=positive, metavar="X", help="from a GPU to other machines; default: 40")
+    add("--node-gb-per-s", type=positive, metavar="X", help="bandwidth within a machine; with --tflops alone: 300")
+    add("--network-gb-per-s", type=positive, metavar="X", help="bandwidth from a GPU to other machines; default: 40")
 
-    add = parser.add_argument_group(
-        "data", "By default, it is read. --sample-tokens describes it instead."
-    ).add_argument
+    about = "By default, the data is read. --sample-tokens describes it instead."
+    add = parser.add_argument_group("data", about).add_argument
     add("--sample-tokens", type=positive, metavar="N", help="the mean length of a sample")
     add("--longest-sample", type=count, metavar="N", help=f"default: data.max_length, or {_USUAL_LONGEST}")
-    add("--supervised-share", type=positive, default=0.5, metavar="X", help="of the tokens; default: 0.5")
-    add("--samples", type=count, metavar="N", help="their number, for the length of an epoch")
+    add("--supervised-share", type=positive, default=0.5, metavar="X", help="share of the tokens; default: 0.5")
+    add("--samples", type=count, metavar="N", help="the number of samples, for the length of an epoch")
 
     options = parser.parse_intermixed_args(arguments)
     if options.supervised_share > 1:
@@ -79,17 +74,17 @@ def parse_options(arguments: Sequence[str], description: str | None = None) -> a
     return options
 
 
-def read_scenario(options: argparse.Namespace) -> tuple[Scenario, Checked]:
+def read_scenario(options: argparse.Namespace) -> Scenario:
     @functools.cache
     def settings_with(*overrides: str) -> Settings:
         return read_settings(resolve(compose([*options.overrides, *overrides], options.config_dir)))
 
-    checked = check_settings(settings := settings_with())
+    settings = settings_with()
+    checked = check_settings(settings)
     if options.edge_device and not checked.schedule.has_link:
         raise UserError("--edge-device needs a schedule with an edge. Choose parallelism=ldt.")
     corpus = (_described_corpus if options.sample_tokens else _read_corpus)(options, settings, checked)
-    token_bytes, hardware = link_token_bytes(settings, checked.schedule, checked.model.param_index), _hardware(options)
-    return Scenario(settings, checked.schedule, checked.model, corpus, hardware, token_bytes, settings_with), checked
+    return Scenario(settings, checked.schedule, checked.model, corpus, _hardware(options), settings_with).with_codec()
 
 
 def _hardware(options: argparse.Namespace) -> Hardware:
@@ -111,20 +106,19 @@ def _described_corpus(options: argparse.Namespace, settings: Settings, checked: 
     usual = allowed if settings.data.max_length else min(allowed, _USUAL_LONGEST)
     longest = options.longest_sample or max(usual, math.ceil(options.sample_tokens))
     if longest > allowed:
-        print_warning(
-            f"A run takes no samples of {longest:,} tokens, but at most {allowed:,}, by data.max_length or the model."
-        )
+        print_warning(f"Samples of {longest:,} tokens are too long: data.max_length or the model allows {allowed:,}.")
     return Corpus(Workload(options.sample_tokens, options.supervised_share), longest, options.samples)
 
 
 def _read_corpus(options: argparse.Namespace, settings: Settings, checked: Checked) -> Corpus:
-    model, tokenizer = checked.model, load_tokenizer(checked.model)
+    model = checked.model
+    tokenizer = load_tokenizer(model)
     as_pairs = checked_objective(settings, model).takes_pairs
     corpus = Corpus.of(load_dataset(settings.data, checked.data, tokenizer, model, as_pairs=as_pairs))
     if model.path is None and model.architecture.vocab_size > 2 * len(tokenizer):
         print_warning(
             f"model.path=null has no tokenizer, so each of a sample's {corpus.workload.sample_tokens:,.0f} bytes "
-            "counts as a token. The model's own tokenizer makes several times fewer. Leave model.path=null out, which "
-            "downloads that and no weights, or give --sample-tokens."
+            "counts as a token. The model's own tokenizer makes several times fewer tokens. Give --sample-tokens, or "
+            "leave out model.path=null, which downloads the tokenizer but no weights."
         )
     return corpus

@@ -44,13 +44,16 @@ class Bucket:
     """
 
     def __init__(self, shapes: Mapping[str, torch.Size], options: BucketOptions, device: torch.device) -> None:
-        self.options, self._group, self._trains = options, options.groups.shards, bool(options.communication_dtype)
-        count, rank = self._group.size(), self._group.rank()
+        self.options = options
+        self._group = options.groups.shards
+        self._trains = options.communication_dtype is not None
+        count = self._group.size()
         rows = {name: math.ceil(shape[0] / count) for name, shape in shapes.items()}
         sizes = {name: rows[name] * math.prod(shape[1:]) for name, shape in shapes.items()}
         # Odd sizes go last, so that matrices stay aligned. Those of one shape follow each other, as experts must.
         names = sorted(shapes, key=lambda name: (-math.gcd(sizes[name], _ALIGNMENT), shapes[name]))
-        self._sizes, shard_size = [sizes[name] for name in names], sum(sizes.values())
+        self._sizes = [sizes[name] for name in names]
+        shard_size = sum(self._sizes)
         self._is_in_order = count == 1 or len(names) == 1
 
         def whole(flat: Tensor) -> dict[str, Tensor]:
@@ -59,13 +62,14 @@ class Bucket:
 
         def own(slots: list[Tensor]) -> dict[str, Tensor]:
             views = {name: slot.view(-1, *shapes[name][1:]) for name, slot in zip(names, slots, strict=True)}
+            rank = self._group.rank()
             return {name: view[: max(0, shapes[name][0] - rank * rows[name])] for name, view in views.items()}
 
         self._weights = torch.empty(count * shard_size, dtype=options.dtype, device=device)
         self._weight_slots = self._by_rank(self._weights)
-        master_dtype, self._shard = torch.float32 if self._trains else options.dtype, None
-        if options.frees_weights or master_dtype != options.dtype:
-            self._shard = self._weights.new_empty(shard_size, dtype=master_dtype)
+        master_dtype = torch.float32 if self._trains else options.dtype
+        has_own_shard = options.frees_weights or master_dtype != options.dtype
+        self._shard = self._weights.new_empty(shard_size, dtype=master_dtype) if has_own_shard else None
         self.parameters = {name: _parameter(view, self._trains) for name, view in whole(self._weights).items()}
         """What the model computes with."""
         self.shards = own(self._own_weights())
@@ -76,7 +80,7 @@ class Bucket:
         if self._trains:
             self._gradients = torch.empty_like(self._weights, dtype=torch.float32)
             self._gradient_slots = self._by_rank(self._gradients)
-            # Whole gradients that are reduced once are of no more use then, and make room for the result.
+            # If the whole gradients are reduced only once, the result can overwrite them.
             self._reduced = self._gradients.new_empty(shard_size) if options.frees_gradients else self._gradients
             self._reduced = self._reduced[:shard_size]
             self.shard_gradients = own(list(self._reduced.split(self._sizes)))
@@ -109,7 +113,9 @@ class Bucket:
         """Makes the whole weights up to date."""
         self.prefetch()
         if self._gathering:
-            (rows, pending), self._gathering, self._is_stale = self._gathering, None, False
+            rows, pending = self._gathering
+            self._gathering = None
+            self._is_stale = False
             wait(pending)
             if not self._is_in_order:
                 torch.split_with_sizes_copy(rows, self._sizes, dim=1, out=self._weight_slots)
@@ -125,7 +131,7 @@ class Bucket:
         return _allocate(self._reduced if self.options.frees_gradients else self._gradients)
 
     def open_gradients(self) -> None:
-        """Call it before a microbatch adds to the whole gradients."""
+        """Makes the whole gradients ready for a microbatch to add to them."""
         if self.options.frees_gradients:
             _allocate(self._gradients).zero_()
 
@@ -134,10 +140,12 @@ class Bucket:
 
         It yields the collectives that it has started, and must be resumed once they are over.
         """
-        dtype, copies = self.options.communication_dtype, self.options.groups.copies
+        dtype = self.options.communication_dtype
+        copies = self.options.groups.copies
         if self._group.size() > 1:
-            rows = torch.cat(self._gradient_slots, dim=1) if self._needs_copy else self._gradient_slots[0]
-            received, pending = start_reduce_scatter(rows := rows.to(dtype), self._group)
+            needs_copy = self.options.frees_gradients or not self._is_in_order
+            rows = (torch.cat(self._gradient_slots, dim=1) if needs_copy else self._gradient_slots[0]).to(dtype)
+            received, pending = start_reduce_scatter(rows, self._group)
             if self.options.frees_gradients:
                 _free(self._gradients)
             yield pending
@@ -146,12 +154,9 @@ class Bucket:
             for term in received:
                 self._reduced += term
         if is_last and copies.size() > 1:
-            yield [dist.all_reduce(summed := self._reduced.to(dtype), group=copies, async_op=True)]
+            summed = self._reduced.to(dtype)
+            yield [dist.all_reduce(summed, group=copies, async_op=True)]
             self._reduced.copy_(summed)
-
-    @property
-    def _needs_copy(self) -> bool:
-        return self.options.frees_gradients or not self._is_in_order
 
     @property
     def allocated_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """ZeRO's two collectives, started in the background. Their tensors have one row for each rank of the group.
 
-gloo makes both from other collectives and copies, and takes three times as long as by the ways that are used here.
+On a CPU they are built from broadcasts and an all-to-all, because gloo's own versions take three times as long.
 """
 
 from typing import Any

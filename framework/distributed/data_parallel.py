@@ -10,25 +10,27 @@ from framework.distributed.buckets import Bucket, BucketOptions
 from framework.distributed.groups import ProcessGroups
 from framework.distributed.overlap import Reductions, Unit
 from framework.distributed.precision import Precision
+from framework.layout.weight_storage import WeightKind, weight_storage
 from framework.model.nn.layers import Layer
 from framework.model.nn.linears import ColumnLinear, QueuedLinear, ReplicatedLinear, RowLinear
 from framework.model.nn.rank_model import RankModel
 from framework.model.nn.router import Router
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.spec.parameter_index import expert_of
-from framework.model.spec.peft import TOKEN_ROWS
 
 
 class DataParallel:
     """Allocates a model's parameters, keeps its weights up to date with their shards, and sums its gradients.
 
-    Each layer and each embedding is a unit. What belongs to neither, such as the final norm, is one more.
+    Each layer and each embedding is a unit. All other weights, such as the final norm, form one more unit.
     """
 
     def __init__(
         self, model: RankModel, groups: ProcessGroups, precision: Precision, zero_stage: int, device: torch.device
     ) -> None:
-        self._model, self._groups, self._precision, self._zero_stage = model, groups, precision, zero_stage
+        self._model = model
+        self._groups = groups
+        self._zero_stage = zero_stage
         self._reductions = Reductions()
         hooked = [module for module in model.modules() if isinstance(module, Layer | VocabEmbedding)]
         unit_of = {inner: module for module in hooked for inner in module.modules()}
@@ -48,31 +50,26 @@ class DataParallel:
             buckets = [Bucket(each, options, device) for options, each in by_options.items()]
             self._units[module] = Unit(buckets, model.runtime.queue, self._reductions)
         self.buckets = [bucket for unit in self._units.values() for bucket in unit.buckets]
-        for name, parameter in (pair for bucket in self.buckets for pair in bucket.parameters.items()):
-            setattr(*owners[name], parameter)
+        for bucket in self.buckets:
+            for name, parameter in bucket.parameters.items():
+                setattr(*owners[name], parameter)
         for module in hooked:
             module.hooks = self._units[module]
         self._link_units()
 
     def _options(self, name: str, module: nn.Module, attribute: str, unit: nn.Module) -> BucketOptions:
-        """Norms, biases and adapters are small, so at any stage they are gathered and reduced once a step."""
-        spec, of_experts = self._model.param_index[name], expert_of(name) is not None
+        spec = self._model.param_index[name]
+        of_experts = expert_of(name) is not None
         groups = self._groups.experts if of_experts else self._groups.dense
-        stage = self._zero_stage if groups.shards.size() > 1 else 0
-        parameter = module.get_parameter(attribute)
-        is_matrix = parameter.ndim > 1 and not spec.lora_matrix and attribute != TOKEN_ROWS
-        is_linear = isinstance(module, QueuedLinear) and attribute == "weight"
-        # A user's subclass may also use its weight through autograd, whose gradient no queue defers.
-        is_queued = is_linear and type(module) in (ColumnLinear, RowLinear, ReplicatedLinear, Router)
-        # Matmuls only ever read a low-precision copy. A weight that is frozen or has its master elsewhere can be that.
-        is_copy = ((is_queued and stage) or (is_linear and not spec.learns)) and not spec.quantized
+        kind = _weight_kind(module, attribute)
+        storage = weight_storage(name, spec, kind, isinstance(unit, Layer), self._zero_stage, groups.shards.size())
         return BucketOptions(
             groups,
             of_experts,
-            dtype=self._model.runtime.dtype if is_copy and not module.keeps_precision else parameter.dtype,
+            dtype=self._model.runtime.dtype if storage.in_compute_dtype else module.get_parameter(attribute).dtype,
             communication_dtype=self.communication_dtypes[name] if spec.learns else None,
-            frees_weights=stage == 3 and is_matrix and unit is not self._model,
-            frees_gradients=stage >= 2 and is_queued and bool(spec.learns) and isinstance(unit, Layer),
+            frees_weights=storage.frees_weights,
+            frees_gradients=storage.frees_gradients,
         )
 
     def _link_units(self) -> None:
@@ -84,7 +81,7 @@ class DataParallel:
                     self._units[later].preceding = None if earlier.forward_only else self._units[earlier]
 
     def invalidate(self, frozen_too: bool = False) -> None:
-        """Call it whenever the shards have changed. The next pass of each unit gathers its weights again."""
+        """Notes that the shards have changed, so that the next pass of each unit gathers its weights again."""
         for bucket in self.buckets:
             if frozen_too or bucket.shard_gradients:
                 bucket.invalidate()
@@ -94,7 +91,7 @@ class DataParallel:
         self._units[self._model].gather()
 
     def begin_step(self, microbatches: int) -> None:
-        """Zeroes the gradients, to which so many microbatches will add."""
+        """Zeroes the gradients, to which this number of microbatches will add."""
         if accumulators := [bucket.accumulator() for bucket in self.buckets if bucket.shard_gradients]:
             torch._foreach_zero_(accumulators)
         for unit in self._units.values():
@@ -106,3 +103,13 @@ class DataParallel:
         for unit in self._units.values():
             unit.finish_step()
         self._reductions.finish()
+
+
+def _weight_kind(module: nn.Module, attribute: str) -> WeightKind:
+    if isinstance(module, VocabEmbedding):
+        return WeightKind.VOCABULARY
+    if not isinstance(module, QueuedLinear) or attribute != "weight":
+        return WeightKind.OTHER
+    if type(module) in (ColumnLinear, RowLinear, ReplicatedLinear, Router):
+        return WeightKind.FULL_PRECISION_LINEAR if module.keeps_precision else WeightKind.LINEAR
+    return WeightKind.OTHER if module.keeps_precision else WeightKind.LINEAR_SUBCLASS

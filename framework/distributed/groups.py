@@ -15,9 +15,9 @@ class DataParallelGroups(NamedTuple):
     """The ranks that compute with the same weight on other tokens, and so sum its gradient."""
 
     shards: ProcessGroup
-    """Those across which ZeRO shards one copy of its state."""
+    """The ranks across which ZeRO shards one copy of its state."""
     copies: ProcessGroup
-    """Those that hold the same shard."""
+    """The ranks that hold the same shard."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ProcessGroups:
     ep: ProcessGroup
     dense: DataParallelGroups
     experts: DataParallelGroups
-    """Those of the routed experts, which only one in `ep` replicas shares."""
+    """The groups of the routed experts. Only one in `ep` replicas has a given expert."""
     tied: ProcessGroup
     """The two ranks with the embedding and a head that is tied to it."""
 
@@ -46,12 +46,9 @@ class ProcessGroups:
 
         def data_parallel(of_experts: bool) -> DataParallelGroups:
             meshes = [block.weight_mesh(of_experts) for block in blocks]
-            return DataParallelGroups(
-                *(
-                    own_group(ranks for mesh in meshes for ranks in groups_along(mesh, axis))
-                    for axis in (SHARDS, COPIES)
-                )
-            )
+            shards = own_group(ranks for mesh in meshes for ranks in groups_along(mesh, SHARDS))
+            copies = own_group(ranks for mesh in meshes for ranks in groups_along(mesh, COPIES))
+            return DataParallelGroups(shards, copies)
 
         tp, cp, ep = (
             own_group(ranks for block in blocks for ranks in block.groups(kind)) for kind in ("tp", "cp", "ep")

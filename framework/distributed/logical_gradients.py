@@ -1,4 +1,4 @@
-"""Measures and scales a rank's gradients by logical tensor, in one pass each."""
+"""Measures and scales a rank's gradients by logical tensor: a tensor of the Hugging Face model, such as `q_proj`."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,8 @@ class LogicalGradients:
     def __init__(
         self, params: ShardedParameters, tensors: Sequence[LogicalTensor], statistics: Statistics, device: torch.device
     ) -> None:
-        self._statistics, self._device = statistics, device
+        self._statistics = statistics
+        self._device = device
         numbers = defaultdict(list)
         for number, tensor in enumerate(tensors):
             numbers[tensor.parameter].append(number)

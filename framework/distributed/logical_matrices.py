@@ -1,4 +1,4 @@
-"""Lets an optimizer work on a parameter's whole, separate matrices, although its rank has one shard of their fusion."""
+"""Lets an optimizer work on whole, separate matrices, although its rank holds one shard of a fused parameter."""
 
 import itertools
 from collections import defaultdict
@@ -17,26 +17,26 @@ from framework.model.spec.tensor_shard import TensorShard
 
 @dataclass(frozen=True)
 class LogicalMatrices:
-    """An optimizer finds it as the attribute `logical_matrices` of each matrix of a layer."""
+    """The whole matrices behind one shard. Each matrix of a layer has one as its attribute `logical_matrices`."""
 
     spec: ParameterSpec
     shard: TensorShard
     groups: tuple[dist.ProcessGroup, ...] = ()
     """The groups across which the parameter is sharded."""
     compute_dtype: torch.dtype = torch.float32
-    """That of the model's matmuls."""
+    """The dtype of the model's matmuls."""
 
     def map(self, function: Callable[[Tensor], Tensor], local: Tensor) -> Tensor:
-        """Applies `function` to each whole matrix of which `local` is this rank's shard, and returns the result's.
+        """Applies `function` to each whole matrix of which `local` is this rank's shard.
 
-        It is a collective, so every rank must call it for its parameters in the same order.
+        It returns this rank's shard of the result. It is a collective, so all ranks must call it in the same order.
         """
-        whole = self._among_zeros(local)
+        whole = self._padded_with_zeros(local)
         for group in self.groups:
             dist.all_reduce(whole, group=group)
-        return self._own(self._applied(function, whole))
+        return self._own_shard(self._applied(function, whole))
 
-    def _among_zeros(self, local: Tensor) -> Tensor:
+    def _padded_with_zeros(self, local: Tensor) -> Tensor:
         full = TensorShard.full(self.spec.shape)
         whole = local.new_zeros(full.shape)
         full.fill(whole, {self.shard: local})
@@ -45,7 +45,7 @@ class LogicalMatrices:
     def _applied(self, function: Callable[[Tensor], Tensor], whole: Tensor) -> Tensor:
         return fuse([function(matrix) for matrix in split(whole, self.spec)], self.spec.groups)
 
-    def _own(self, whole: Tensor) -> Tensor:
+    def _own_shard(self, whole: Tensor) -> Tensor:
         own = whole.new_empty(self.shard.shape)
         self.shard.fill(own, {TensorShard.full(self.spec.shape): whole})
         return own
@@ -66,7 +66,7 @@ def map_shared(
         own = tuple(group.rank() for group in groups)
         for start in range(0, len(same), len(workers)):
             turn = dict(zip(workers, same[start:], strict=False))
-            wholes = {worker: weight.logical_matrices._among_zeros(local_of(weight)) for worker, weight in turn.items()}
+            wholes = {worker: w.logical_matrices._padded_with_zeros(local_of(w)) for worker, w in turn.items()}
             for worker, whole in wholes.items():
                 for group, rank in _path_to(worker, groups):
                     dist.reduce(whole, group=group, group_dst=rank)
@@ -75,7 +75,7 @@ def map_shared(
             for worker, whole in wholes.items():
                 for group, rank in reversed(_path_to(worker, groups)):
                     dist.broadcast(whole, group=group, group_src=rank)
-                yield turn[worker], turn[worker].logical_matrices._own(whole)
+                yield turn[worker], turn[worker].logical_matrices._own_shard(whole)
 
 
 def _path_to(worker: Sequence[int], groups: Sequence[dist.ProcessGroup]) -> list[tuple[dist.ProcessGroup, int]]:

@@ -1,4 +1,4 @@
-"""Decides when buckets are gathered and reduced, so that those collectives run behind the passes of other layers."""
+"""Decides when buckets are gathered and reduced, so that those collectives overlap with other layers' passes."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,14 @@ from framework.model.ops.gradients import GradientQueue
 class Reductions:
     """The reductions that are under way. Each holds a buffer, so a new one may have to wait for the oldest."""
 
-    _MOST = 4
+    _MAX_RUNNING = 4
 
     def __init__(self) -> None:
         self._running: deque[tuple[Iterator[Pending], Pending]] = deque()
 
     def start(self, reduction: Iterator[Pending]) -> None:
         self._advance(reduction, [])
-        self.finish(leave=self._MOST)
+        self.finish(leave=self._MAX_RUNNING)
 
     def finish(self, leave: int = 0) -> None:
         while len(self._running) > leave:
@@ -35,16 +35,18 @@ class Reductions:
 
 
 class Unit(PassHooks):
-    """The buckets of one layer or embedding, which follow its passes. All replicas make those in one order."""
+    """Gathers and reduces the buckets of one layer or embedding around its passes, in one order on all replicas."""
 
     def __init__(self, buckets: Sequence[Bucket], queue: GradientQueue, reductions: Reductions) -> None:
-        self.buckets, self._queue, self._reductions = buckets, queue, reductions
+        self.buckets = buckets
+        self._queue = queue
+        self._reductions = reductions
         self.trained = [bucket for bucket in buckets if bucket.shard_gradients]
         self.follows_backward = any(group.size() > 1 for bucket in buckets for group in bucket.options.groups)
         self.following: Unit | None = None
         """The unit to prefetch during this one's forward pass."""
         self.preceding: Unit | None = None
-        """The same for its backward pass."""
+        """The unit to prefetch during this one's backward pass."""
         self.passes_left = 0
         """The backward passes after which its gradients are the whole step's."""
 
@@ -62,7 +64,7 @@ class Unit(PassHooks):
 
     def after_backward(self) -> None:
         self.after_forward()
-        self._queue.submit(self._after_weight_gradients)  # If those are deferred, so is this, and behind them.
+        self._queue.submit(self._after_weight_gradients)  # It runs after the weight gradients, even if deferred.
 
     def gather(self, upcoming: "Unit | None" = None) -> None:
         for bucket in [*self.buckets, *(upcoming.buckets if upcoming else ())]:

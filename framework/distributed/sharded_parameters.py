@@ -51,12 +51,16 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
         precision: Precision,
         zero_stage: int,
     ) -> None:
-        self._model, self._groups, self._device = model, groups, site.device
+        self._model = model
+        self._groups = groups
+        self._device = site.device
         self.data_parallel = DataParallel(model, groups, precision, zero_stage, site.device)
         buckets = {name: bucket for bucket in self.data_parallel.buckets for name in bucket.shards}
         self._params: dict[str, ShardedParameter] = {}
         for name, _, _ in model.owners():
-            bucket, spec, shard = buckets[name], placement.param_index[name], placement.shard(name, site.rank)
+            bucket = buckets[name]
+            spec = placement.param_index[name]
+            shard = placement.shard(name, site.rank)
             master = nn.Parameter(bucket.shards[name], requires_grad=bool(spec.learns))
             assert master.shape == shard.shape or spec.quantized, name
             if spec.learns and master.ndim == 2 and name.startswith(("decoder.layers.", "mtp.")):
@@ -78,7 +82,8 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
 
     def initialize(self, initial: Initializer, frozen_only: bool) -> None:
         def fill(name: str) -> None:
-            param, whole = self[name], initial(name)
+            param = self[name]
+            whole = initial(name)
             if not param.spec.quantized:
                 param.shard.fill(param.master.detach(), {TensorShard.full(param.spec.shape): whole})
             elif rows := [whole[start:stop] for start, stop in param.shard.axes[ROWS]]:
@@ -101,8 +106,9 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
             param.master.grad = param.gradient
         if self._groups.tp.size() > 1:
             self._reduce_duplicates()
-        for name in filter(of_word_embedding, self.trained) if self._groups.tied.size() > 1 else ():
-            dist.all_reduce(self[name].gradient, group=self._groups.tied)
+        if self._groups.tied.size() > 1:
+            for name in filter(of_word_embedding, self.trained):
+                dist.all_reduce(self[name].gradient, group=self._groups.tied)
 
     def _reduce_duplicates(self) -> None:
         """Gives all tensor-parallel ranks the same gradients for the weights that each of them has whole.
@@ -110,11 +116,13 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
         A rank that has seen its own tokens or heads only has a term of the sum. Otherwise the first rank's gradient is
         taken, since two groups of replicas need not round a sum alike, and duplicates must not drift.
         """
-        tp, gradients = self._groups.tp, []
+        tp = self._groups.tp
+        gradients = []
         for param in self.trained.values():
             if param.spec.split is None and param.gradient is not None:
                 is_term = param.spec.learns == "backprop" and (self._model.sequence_parallel or param.spec.partial)
                 gradients.append((param.gradient if is_term or tp.rank() == 0 else param.gradient.zero_()).view(-1))
         if gradients:
-            dist.all_reduce(flat := torch.cat(gradients), group=tp)
+            flat = torch.cat(gradients)
+            dist.all_reduce(flat, group=tp)
             torch._foreach_copy_(gradients, flat.split(list(map(len, gradients))))

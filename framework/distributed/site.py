@@ -33,9 +33,12 @@ class Site:
     """
 
     def __init__(self, ranks: range, rank: int, store: dist.Store, device: torch.device, timeout_s: float) -> None:
-        self.ranks, self.rank, self.device, self.timeout_s = ranks, rank, device, timeout_s
+        self.ranks = ranks
+        self.rank = rank
+        self.device = device
+        self.timeout_s = timeout_s
         self._timeout = timedelta(seconds=timeout_s)
-        # At an error or a timeout, torch would abort a bystander before its state is saved. A rank's watchdog
+        # At an error or a timeout, torch would abort a healthy rank before its state is saved. A rank's watchdog
         # notices the stalled GPU instead. This overrides what torchrun sets.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         dist.init_process_group(
@@ -59,15 +62,17 @@ class Site:
         group = dist.new_group([self.ranks.index(member) for member in members], timeout, backend)
         if self.rank in members and len(members) > 1:
             # NCCL connects at the first use and blocks meanwhile, which in mid-step could deadlock.
-            warm_up, side = torch.zeros(1, device=self.device), dist.get_rank(group)
+            warm_up = torch.zeros(1, device=self.device)
             dist.all_reduce(warm_up, group=group)
-            for sender in range(2 * (len(members) == 2)):  # It connects each direction separately.
-                post(dist.isend if side == sender else dist.irecv, warm_up, group).wait()
+            if len(members) == 2:
+                for sender in 0, 1:  # It connects each direction separately.
+                    post(dist.isend if dist.get_rank(group) == sender else dist.irecv, warm_up, group).wait()
         return group
 
     def all_reduce_min(self, numbers: Sequence[float]) -> list[float]:
         """All-reduces `numbers` to their elementwise minimum over the site."""
-        dist.all_reduce(lowest := torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.MIN, self._replies)
+        lowest = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(lowest, dist.ReduceOp.MIN, self._replies)
         return lowest.tolist()
 
     def broadcast_command(self, command: Frame) -> None:

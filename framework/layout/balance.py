@@ -1,7 +1,7 @@
 """Balances the model's layers over the pipeline stages."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from framework.config.settings import ParallelismSettings
@@ -42,45 +42,50 @@ def place(
 def _balance(param_index: ParameterIndex, topology: Topology, workload: Workload) -> list[int]:
     """Assigns the layers as if they cost the same. If they do not, it moves them while that evens out the ranks."""
     total = param_index.architecture.num_layers
-    tokens = 0 if topology.has_link else workload.sample_tokens  # A cloud of its own knows no workload.
+    tokens = 0 if topology.has_link else workload.sample_tokens  # A separately started cloud knows no workload.
     costs = [sum(param_index.layer_flops(layer, tokens)) for layer in range(total)]
     head = param_index.head_flops * workload.supervised_share + sum(param_index.layer_flops(None, tokens))
-    layers, last = _assign_greedily(topology, total, head * total / sum(costs)), topology.stages - 1
+    layers = _assign_greedily(topology, total, head * total / sum(costs))
 
     def rank_loads(counts: Sequence[int]) -> list[float]:
-        stages = [sum(costs[layer] for layer in part.layers) + head * part.has_head for part in stage_layers(counts)]
-        ranks = range(topology.has_link, topology.ranks)
-        return sorted((sum(stages[stage] for stage in topology.stages_of(rank)) for rank in ranks), reverse=True)
+        stages = [sum(costs[layer] for layer in part.layers) for part in stage_layers(counts)]
+        stages[-1] += head
+        loads = topology.sum_by_rank(stages)
+        return sorted(loads[1:] if topology.has_link else loads, reverse=True)
 
     if len(set(costs)) == 1:
         return layers
-    while True:
-        moves = (
-            [count - (stage == source) + (stage == target) for stage, count in enumerate(layers)]
-            for source, target in itertools.permutations(_flexible_stages(topology), 2)
-            if layers[source] > (0 < source < last)
-        )
-        if (best := min([layers, *moves], key=rank_loads)) == layers:
-            return layers
+    while (best := min([layers, *_moves(layers, topology)], key=rank_loads)) != layers:
         layers = best
+    return layers
+
+
+def _moves(layers: Sequence[int], topology: Topology) -> Iterator[list[int]]:
+    """Lists the valid splits in which one stage has given a layer to another."""
+    for source, target in itertools.permutations(_flexible_stages(topology), 2):
+        moved = list(layers)
+        moved[source] -= 1
+        moved[target] += 1
+        if moved[source] >= 0 and 0 not in moved[1:-1]:
+            yield moved
 
 
 def _flexible_stages(topology: Topology) -> range:
     """Returns the stages that may receive more layers: all but the edge's."""
-    return range(topology.has_link, topology.stages - topology.has_link)
+    return range(1, topology.stages - 1) if topology.has_link else range(topology.stages)
 
 
 def _assign_greedily(topology: Topology, total: int, head: float) -> list[int]:
     """Assigns each layer to the lightest stage of the lightest rank. The head costs as much as `head` layers."""
     last = topology.stages - 1
-    layers = [int(0 < stage < last) for stage in range(topology.stages)]
+    layers = [1 if 0 < stage < last else 0 for stage in range(topology.stages)]
     if topology.has_link:
         # A thin edge: one layer at either end, if the model can spare them.
-        layers[0] = int(sum(layers) < total)
-        layers[last] = int(sum(layers) < total)
+        for stage in 0, last:
+            layers[stage] = 1 if sum(layers) < total else 0
 
     def weight(stage: int) -> float:
-        return layers[stage] + head * (stage == last)
+        return layers[stage] + head if stage == last else layers[stage]
 
     def load(stage: int) -> tuple[float, float]:
         return sum(map(weight, topology.stages_of(topology.stage_ranks[stage]))), weight(stage)

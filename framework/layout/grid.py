@@ -32,16 +32,11 @@ class Block:
     """The number of ranks across which ZeRO shards one copy of the state. As in Megatron, those of cp take part."""
     cp: int = 1
     ep: int = 1
-    """The number of adjacent replicas that have a layer's experts between them."""
+    """The number of adjacent replicas across which a layer's experts are split."""
 
     @property
     def ranks(self) -> range:
         return range(self.first, self.first + self.dp * self.cp * self.tp)
-
-    @property
-    def expert_shards(self) -> int:
-        """`shards` for a routed expert, which only one in `ep` replicas has."""
-        return max(1, self.shards // self.ep)
 
     @property
     def copies(self) -> int:
@@ -58,8 +53,8 @@ class Block:
 
     def weight_mesh(self, of_experts: bool) -> np.ndarray:
         """The ranks, as copies x shards x ep x tp. For any weight but a routed expert's, that third axis has size 1."""
-        if of_experts:
-            return self.mesh.swapaxes(1, 2).reshape(-1, self.expert_shards, self.ep, self.tp)
+        if of_experts:  # Only one in `ep` replicas has a given expert.
+            return self.mesh.swapaxes(1, 2).reshape(-1, max(1, self.shards // self.ep), self.ep, self.tp)
         return self.mesh.reshape(-1, self.shards, 1, self.tp)
 
     def first_copy(self, rank: int) -> int:
@@ -89,9 +84,10 @@ class Grid:
         blocks: list[Block] = []
         for pp_rank in range(topology.ranks):
             first = blocks[-1].ranks.stop if blocks else 0
-            dp, cp, tp = settings.dp, settings.cp, settings.tp
-            if topology.has_link and pp_rank == 0:
-                dp, cp, tp = settings.edge_dp, settings.edge_cp, settings.edge_tp
+            is_edge = topology.has_link and pp_rank == 0
+            dp = settings.edge_dp if is_edge else settings.dp
+            cp = settings.edge_cp if is_edge else settings.cp
+            tp = settings.edge_tp if is_edge else settings.tp
             ep = math.gcd(settings.ep, dp)
             wanted = min(settings.optimizer_replicas, dp // ep)
             copies = next(count for count in range(wanted, dp + 1) if dp // ep % count == 0)
@@ -116,10 +112,15 @@ class Grid:
     def block(self, rank: int) -> Block:
         return self.blocks[self.position(rank).pp_rank]
 
+    def replicas_per_rank(self, pp_rank: int) -> int:
+        """Counts the replicas whose microbatches one rank executes. Only an edge rank can have several."""
+        return self.replicas // self.blocks[pp_rank].dp
+
     def replicas_of(self, rank: int) -> range:
-        """Returns the replicas whose microbatches `rank` executes. Only an edge rank can have several."""
-        count, dp_rank = self.replicas // self.block(rank).dp, self.position(rank).dp_rank
-        return range(dp_rank * count, (dp_rank + 1) * count)
+        """Returns the replicas whose microbatches `rank` executes."""
+        position = self.position(rank)
+        count = self.replicas_per_rank(position.pp_rank)
+        return range(position.dp_rank * count, (position.dp_rank + 1) * count)
 
     def rank_for(self, pp_rank: int, replica: int) -> int:
         """Returns the first of the cp x tp ranks that execute `replica`: the inverse of `replicas_of`."""
@@ -141,10 +142,10 @@ class Grid:
 
     def label(self, rank: int) -> str:
         """Returns a rank's name for messages and charts."""
-        block, position = self.block(rank), self.position(rank)
-        details = [self.site(rank)] * self.has_link
-        for kind, size, index in zip(("dp", "cp", "tp"), (block.dp, block.cp, block.tp), position[1:], strict=True):
-            details += [f"{kind} {index}"] * (size > 1)
+        details = [self.site(rank)] if self.has_link else []
+        for kind, index in zip(("dp", "cp", "tp"), self.position(rank)[1:], strict=True):
+            if getattr(self.block(rank), kind) > 1:
+                details.append(f"{kind} {index}")
         return f"rank {rank} ({', '.join(details)})" if details else f"rank {rank}"
 
 

@@ -1,4 +1,4 @@
-"""How a rank stores and reduces each of its weights, for the estimates of memory and traffic."""
+"""The bytes of each weight that a rank holds, for the estimates of memory and traffic."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 from framework.config.settings import ParallelismSettings, PrecisionSettings
 from framework.layout.grid import COPIES, EP, SHARDS
 from framework.layout.placement import Placement
+from framework.layout.weight_storage import WeightKind, weight_storage
 from framework.model.spec.architecture import EMBEDDING, HEAD, layer_of
 from framework.model.spec.parameter_index import NF4_BLOCK, NF4_BLOCK_BYTES, ROUTER, ParameterIndex, expert_of
 from framework.model.spec.peft import TOKEN_ROWS, adapters_of
@@ -15,11 +16,11 @@ class HeldWeight(NamedTuple):
     """One kind of weight on one rank. The sizes in bytes are those of an element."""
 
     unit: int | str
-    """A layer that has it, or the name of a weight outside the layers."""
+    """The number of a layer that has this weight, or the name of a weight outside the layers."""
     units: int
     """The number of the rank's layers that are like that one."""
     unit_elements: float
-    """Those of the rank's tensor-parallel shard in one unit, of all its experts there, before ZeRO shards them."""
+    """The elements that the rank has in one unit, over all its experts, before ZeRO shards them."""
     of_expert: bool
     is_multiplied: bool
     """Whether it is the matrix of a linear layer."""
@@ -27,13 +28,13 @@ class HeldWeight(NamedTuple):
     shards: int
     copies: int
     stored_bytes: float
-    """Of the whole weight, with which the model computes."""
+    """The size of the whole weight, with which the model computes."""
     copy_bytes: float
-    """Of the copies that matmuls take in its place."""
+    """The size of the copies that matmuls read in its place."""
     dequantized_bytes: int
-    """Of the copy that each pass makes of a quantized weight."""
+    """The size of the copy that each pass makes of a quantized weight."""
     reduced_bytes: int
-    """Of its gradient on the way to other ranks, with the default `precision.lower_precision_safe_modules`."""
+    """The size of its gradient when it is reduced, with the default `precision.lower_precision_safe_modules`."""
     gathers: int
     """How often a microbatch gathers it. Unless that is 0, the whole weight is freed after each use."""
     frees_gradient: bool
@@ -46,28 +47,34 @@ class HeldWeight(NamedTuple):
 def held_weights(
     placement: Placement, stages: Sequence[int], parallelism: ParallelismSettings, precision: PrecisionSettings
 ) -> list[HeldWeight]:
-    """Lists the weights that one rank has for these of its stages, as `distributed/data_parallel.py` allocates them."""
-    block, weights = placement.grid.blocks[placement.topology.stage_ranks[stages[0]]], []
-    has_embedding, has_head = 0 in stages, placement.topology.stages - 1 in stages
+    """Lists the weights that one rank holds for these of its stages."""
+    index = placement.param_index
+    block = placement.block_of(stages[0])
     meshes = {of_expert: block.weight_mesh(of_expert).shape for of_expert in (False, True)}
+    vocabulary_uses = [EMBEDDING] if 0 in stages else []
+    if placement.topology.stages - 1 in stages:
+        vocabulary_uses.append(index.head)
+
+    weights = []
     for name, spec, layers, experts in placement.kinds_held(stages):
-        mesh = meshes[of_expert := expert_of(name) is not None]
-        zero_stage, layer = parallelism.zero_stage * (mesh[SHARDS] > 1), layer_of(name)
-        is_matrix = len(spec.shape) == 2 and not spec.lora_matrix and not name.endswith(TOKEN_ROWS)
-        is_head = name == placement.param_index.head
-        is_linear = is_matrix and not name.startswith("embedding.") and name != HEAD
-        is_multiplied, in_unit = is_linear and ROUTER not in name, layer is not None or ".transformer_layer." in name
-        uses = 2 if in_unit else (name == EMBEDDING and has_embedding) + (is_head and has_head)
-        is_cast = is_multiplied and (zero_stage or not spec.learns)
-        stored = precision.product_bytes if is_cast else precision.param_bytes
+        layer = layer_of(name)
+        in_layer = layer is not None or ".transformer_layer." in name  # The second is of multi-token prediction.
+        of_expert = expert_of(name) is not None
+        mesh = meshes[of_expert]
+        kind = _kind(index, name)
+        storage = weight_storage(name, spec, kind, in_layer, parallelism.zero_stage, mesh[SHARDS])
+        stored = precision.product_bytes if storage.in_compute_dtype else precision.param_bytes
+        is_multiplied = kind is WeightKind.LINEAR
+        is_cast = is_multiplied or name == index.head  # For its matmuls, and for the reduction of its gradient.
         copy: float = 0
         if is_multiplied and precision.fp8 and not of_expert:  # by rows and by columns, each with an fp32 scale
             copy = 2 + sum(4 / size for size in spec.shape)
-        elif spec.lora_matrix and in_unit and not of_expert:
-            copy = precision.product_bytes * _stacked_copies(placement.param_index, name)
-        elif (is_multiplied or is_head or (spec.lora_matrix and of_expert)) and stored != precision.product_bytes:
+        elif spec.lora_matrix and in_layer and not of_expert:
+            copy = precision.product_bytes * _stacked_copies(index, name)
+        elif (is_cast or (spec.lora_matrix and of_expert)) and stored != precision.product_bytes:
             copy = precision.product_bytes
-        is_reduced_cast = is_linear or is_head or spec.lora_matrix
+        is_reduced_cast = is_cast or kind is WeightKind.FULL_PRECISION_LINEAR or spec.lora_matrix
+        passes = 2 if in_layer else vocabulary_uses.count(name)
         weights.append(
             HeldWeight(
                 unit=name if layer is None else layer,
@@ -80,17 +87,26 @@ def held_weights(
                 copies=mesh[COPIES],
                 stored_bytes=NF4_BLOCK_BYTES / NF4_BLOCK if spec.quantized else stored,
                 copy_bytes=0 if spec.quantized else copy,
-                dequantized_bytes=precision.product_bytes * spec.quantized,
+                dequantized_bytes=precision.product_bytes if spec.quantized else 0,
                 reduced_bytes=precision.product_bytes if is_reduced_cast else precision.param_bytes,
-                gathers=uses * (zero_stage == 3 and is_matrix),
-                frees_gradient=zero_stage >= 2 and is_linear and in_unit,
+                gathers=passes if storage.frees_weights else 0,
+                frees_gradient=storage.frees_gradients,
             )
         )
     return weights
 
 
-def _stacked_copies(param_index: ParameterIndex, name: str) -> int:
-    """An adapter's matrix is copied once. The B's of a fused weight also make a matrix with a block column for each."""
-    adapters = adapters_of(param_index, f"{name.rpartition('.')[0]}.weight")
-    is_block = param_index[name].lora_matrix == "B" and adapters[0].projection is not None
-    return 1 + len(adapters) if is_block else 1
+def _kind(index: ParameterIndex, name: str) -> WeightKind:
+    if name in (EMBEDDING, HEAD):
+        return WeightKind.VOCABULARY
+    spec = index[name]
+    if len(spec.shape) != 2 or spec.lora_matrix or name.endswith(TOKEN_ROWS) or name.startswith("embedding."):
+        return WeightKind.OTHER
+    return WeightKind.FULL_PRECISION_LINEAR if ROUTER in name else WeightKind.LINEAR
+
+
+def _stacked_copies(index: ParameterIndex, name: str) -> int:
+    """Counts the copies of an adapter's matrix. The B matrices of a fused weight are also stacked, block by block."""
+    adapters = adapters_of(index, f"{name.rpartition('.')[0]}.weight")
+    is_stacked = index[name].lora_matrix == "B" and adapters[0].projection is not None
+    return 1 + len(adapters) if is_stacked else 1

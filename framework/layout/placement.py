@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from framework.layout.grid import SHARDS, TP, Grid
+from framework.layout.grid import SHARDS, TP, Block, Grid
 from framework.model.spec.architecture import Architecture, StageLayers, of_word_embedding
 from framework.model.spec.parameter_index import ParameterIndex, ParameterSpec, expert_of
 from framework.model.spec.tensor_shard import TensorShard
@@ -43,6 +43,10 @@ class Placement:
     def stages_of(self, pp_rank: int) -> dict[int, StageLayers]:
         return {stage: self.stages[stage] for stage in self.topology.stages_of(pp_rank)}
 
+    def block_of(self, stage: int) -> Block:
+        """Returns the ranks that execute a stage."""
+        return self.grid.blocks[self.topology.stage_ranks[stage]]
+
     def shard(self, parameter: str, rank: int) -> TensorShard:
         """Returns the shard that `rank`, one of its `holders`, has of the parameter with this global name."""
         mesh = self.grid.block(rank).weight_mesh(of_experts=expert_of(parameter) is not None)
@@ -65,7 +69,8 @@ class Placement:
 
     def tied_pairs(self) -> list[tuple[int, int]]:
         """Pairs each rank that holds a shard of the embedding with the last stage's rank that has a copy of it."""
-        first, last = self.grid.blocks[0], self.grid.blocks[self.topology.stage_ranks[-1]]
+        first = self.grid.blocks[0]
+        last = self.block_of(stage=-1)
         return list(zip(first.ranks, last.ranks, strict=True)) if self._head_needs_embedding and first != last else []
 
     @property
@@ -75,25 +80,28 @@ class Placement:
     def _home_ranks(self, parameter: str) -> np.ndarray:
         """The ranks that hold `parameter` in its own stage, as copies x shards x tp."""
         stage = next(stage for stage, part in enumerate(self.stages) if part.holds(parameter))
-        block, expert = self.grid.blocks[self.topology.stage_ranks[stage]], expert_of(parameter)
+        block = self.block_of(stage)
+        expert = expert_of(parameter)
         ep_rank = (expert or 0) * block.ep // (self.architecture.num_moe_experts or 1)
         return block.weight_mesh(of_experts=expert is not None)[:, :, ep_rank]
 
     def kinds_held(self, stages: Sequence[int]) -> Iterator[tuple[str, ParameterSpec, int, int]]:
-        """Lists one parameter of each kind in these stages, with the layers that have one, and the experts in each.
+        """Lists one parameter of each kind in these stages, with the numbers of layers and of experts that have it.
 
         It is for estimates, which need not go through the thousands of parameters of a mixture of experts.
         """
-        index, parts = self.param_index, [self.stages[stage] for stage in stages]
-        has_copy = any(part.has_head for part in parts) and self._head_needs_embedding
-        for layer, layers in [*index.alike(n for part in parts for n in part.layers).items(), (None, 1)]:
+        index = self.param_index
+        parts = [self.stages[stage] for stage in stages]
+        for layer, layers in index.alike(layer for part in parts for layer in part.layers).items():
             for name, spec in index.by_layer[layer].items():
-                if (
-                    layer is not None
-                    or any(part.holds(name) for part in parts)
-                    or (has_copy and of_word_embedding(name))
-                ):
-                    yield name, spec, layers, (expert_of(name) is not None and self.architecture.num_moe_experts) or 1
+                yield name, spec, layers, self._experts_with(name)
+        has_tied_copy = any(part.has_head for part in parts) and self._head_needs_embedding
+        for name, spec in index.by_layer[None].items():
+            if any(part.holds(name) for part in parts) or (has_tied_copy and of_word_embedding(name)):
+                yield name, spec, 1, self._experts_with(name)
+
+    def _experts_with(self, parameter: str) -> int:
+        return 1 if expert_of(parameter) is None else self.architecture.num_moe_experts or 1
 
     def parameters(self, pp_rank: int) -> int:
         """Counts a pipeline rank's parameters, before its ranks shard them."""
@@ -102,15 +110,16 @@ class Placement:
 
     def flops(self, workload: Workload) -> Costs:
         """Returns each stage's FLOPs for one token. The head's gradients count towards the forward action."""
-        stages = []
-        for part in self.stages:
-            layers = [
-                [count * flops for flops in self.param_index.layer_flops(layer, workload.sample_tokens)]
-                for layer, count in [*self.param_index.alike(part.layers).items(), (None, part.has_head)]
-            ]
-            head = self.param_index.head_flops * workload.supervised_share * part.has_head
-            stages.append([sum(passes) for passes in zip((head, 0, 0), *layers, strict=True)])
-        forward, input_gradient, weight_gradient = map(list, zip(*stages, strict=True))
+        index = self.param_index
+        flops = np.zeros((len(self.stages), 3))
+        for stage, part in enumerate(self.stages):
+            layers: list[tuple[int | None, int]] = list(index.alike(part.layers).items())
+            if part.has_head:
+                flops[stage, 0] = index.head_flops * workload.supervised_share
+                layers.append((None, 1))  # the layers of multi-token prediction
+            for layer, count in layers:
+                flops[stage] += count * np.array(index.layer_flops(layer, workload.sample_tokens))
+        forward, input_gradient, weight_gradient = flops.T.tolist()
         return Costs(forward, input_gradient, weight_gradient)
 
     def model_flops(self, lengths: Sequence[int], supervised_tokens: int) -> float:
@@ -121,12 +130,11 @@ class Placement:
 
     def rank_flops(self, workload: Workload) -> list[float]:
         """Returns, for each pipeline rank, the FLOPs of one of its ranks for a token of every replica."""
-        stages = self.flops_per_rank(workload).per_stage()
-        return [sum(stages[s] for s in self.topology.stages_of(rank)) for rank in range(self.topology.ranks)]
+        return self.topology.sum_by_rank(self.flops_per_rank(workload).per_stage())
 
     def flops_per_rank(self, workload: Workload) -> Costs:
         """Returns `flops` for one rank. The ranks of tp and cp divide them; an edge rank may serve several replicas."""
-        blocks = (self.grid.blocks[pp_rank] for pp_rank in self.topology.stage_ranks)
+        blocks = map(self.block_of, range(self.topology.stages))
         return self.flops(workload).times([self.grid.replicas / len(block.ranks) for block in blocks])
 
 

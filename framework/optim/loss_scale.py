@@ -11,7 +11,8 @@ class LossScaler:
     """Keeps the loss scale of fp16. Under any other precision the scale stays 1, and nothing is an overflow."""
 
     def __init__(self, precision: PrecisionSettings) -> None:
-        self._settings, self._active = precision.loss_scale, precision.dtype == "float16"
+        self._settings = precision.loss_scale
+        self._active = precision.dtype == "float16"
         self.scale = self._settings.initial if self._active else 1.0
         self._good_steps = 0
 
@@ -20,7 +21,8 @@ class LossScaler:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._active and state:
-            self.scale, self._good_steps = state["scale"], state["good_steps"]
+            self.scale = state["scale"]
+            self._good_steps = state["good_steps"]
 
     def overflowed(self, norm: float) -> bool:
         """Whether the step overflowed. At the minimum scale, a non-finite norm is left to the clipping policy."""
@@ -35,5 +37,6 @@ class LossScaler:
         if self.overflowed(norm):
             self.scale = max(self.scale / 2, self._settings.minimum)
         elif self._good_steps >= self._settings.growth_interval:
-            self.scale, self._good_steps = self.scale * 2, 0
+            self.scale *= 2
+            self._good_steps = 0
         return metrics

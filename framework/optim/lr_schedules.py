@@ -17,7 +17,8 @@ class LrSchedule(abc.ABC):
 
 
 def checked_factor(schedule: LrSchedule, step: int, total_steps: int) -> float:
-    if not 0 <= (factor := schedule.factor(step, total_steps)) < math.inf:
+    factor = schedule.factor(step, total_steps)
+    if not 0 <= factor < math.inf:
         raise UserError(
             f"{type(schedule).__name__} gives step {step} a factor of {factor}. It must be 0 or more, and finite."
         )

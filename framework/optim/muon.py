@@ -31,7 +31,9 @@ class Muon(torch.optim.AdamW):
         fused: bool,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, fused=fused)
-        self._momentum, self._nesterov, self._in_fp32 = momentum, nesterov, ns_dtype == "float32"
+        self._momentum = momentum
+        self._nesterov = nesterov
+        self._in_fp32 = ns_dtype == "float32"
         self._newton_schulz: dict[str, Any] = {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
 
     @torch.no_grad()
@@ -42,7 +44,7 @@ class Muon(torch.optim.AdamW):
             with _allowing_tf32() if in_16_bits else contextlib.nullcontext():
                 for weight, update in map_shared(self._orthogonalized, matrices, self._with_momentum):
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=group["lr"])
-                    weight.grad = None  # so that AdamW passes it over
+                    weight.grad = None  # so that AdamW skips it
         super().step()
 
     def _with_momentum(self, weight: Any) -> Tensor:
@@ -64,7 +66,8 @@ class Muon(torch.optim.AdamW):
 def _allowing_tf32() -> Iterator[None]:
     """Lets a GPU's tensor cores multiply in fp32. They round less than the 16 bits that the gradients came from."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
     try:
         yield
     finally:

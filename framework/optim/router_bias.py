@@ -10,10 +10,10 @@ _DEFAULT_RATE = 1e-3
 
 
 def loads_to_steps(loads: Iterable[Tensor], tokens: int, model: Architecture) -> None:
-    """Turns the tokens that each expert has had, of a step's `tokens`, into what its bias is to lose, in place.
+    """Replaces each expert's count of tokens, in place, with the amount to subtract from its bias.
 
-    That is the update rate if the expert has had more than the mean, and minus the rate if it has had less. The loads
-    are whole numbers, so no layout can round them differently.
+    That is the update rate if the expert got more than the mean share of the step's `tokens`, and minus the rate if it
+    got less. The loads are whole numbers, so no layout can round them differently.
     """
     rate = model.other_fields.get("moe_router_bias_update_rate", _DEFAULT_RATE)
     mean = tokens * model.moe_router_topk / (model.num_moe_experts or 1)

@@ -1,1 +1,1 @@
-"""What `horseshoe plan` works out before a run: whether it fits, how long it takes, and what would be better."""
+"""The forecasts of `horseshoe plan`: whether a run fits, how long it takes, and which layout is fastest."""

@@ -1,4 +1,4 @@
-"""Finds what bounds a step: the part of the hardware whose speed matters most."""
+"""Finds the bottleneck of a step: the part of the hardware whose speed matters most."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,9 +23,9 @@ def _with_one_part_faster(model: CostModel) -> Iterator[tuple[str, CostModel]]:
     if model.scenario.schedule.has_link:
         yield "the edge", replace(model, devices=[edge.faster(_SPEEDUP), *cloud])
         yield "the cloud", replace(model, devices=[edge, *(device.faster(_SPEEDUP) for device in cloud)])
-        if (link := model.scenario.settings.link).mbit_per_s:
+        if model.scenario.settings.link.mbit_per_s:
             yield "the link's bandwidth", replace(model, link_bytes_per_second=model.link_bytes_per_second * _SPEEDUP)
-        if link.delay_ms:
+        if model.link_delay_s:
             yield "the link's delay", replace(model, link_delay_s=model.link_delay_s / _SPEEDUP)
     else:
         yield "the devices", replace(model, devices=[device.faster(_SPEEDUP) for device in devices])

@@ -20,7 +20,7 @@ class Corpus:
     spread: float = 1.0
     """How much longer a random token's sample is than the mean sample. Attention's FLOPs grow by it."""
     held_out_tokens: Mapping[str, int] = field(default_factory=dict)
-    """Those of `val` and of `test`, where there are any."""
+    """The tokens of the `val` and `test` splits, if there are any."""
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Corpus":

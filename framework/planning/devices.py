@@ -6,12 +6,14 @@ from typing import NamedTuple
 from framework.config.settings import PrecisionSettings
 from framework.layout.traffic import Interconnect
 
-FLOPS_SHARE, BANDWIDTH_SHARE, PEER_SHARE = 0.45, 0.85, 2 / 3
-"""The shares of a data sheet's figures that a run is taken to reach. docs/planning.md says why."""
+# The shares of a data sheet's figures that a run is assumed to reach. docs/planning.md says why.
+FLOPS_SHARE = 0.45
+BANDWIDTH_SHARE = 0.85
+PEER_SHARE = 2 / 3
 GPU_INTERCONNECT = Interconnect(node_gpus=8, node_rate=300e9, network_rate=40e9)
-"""Where nothing else is known: that of H100s with an adapter of 400 Gbit/s each."""
-CPU_LAYER_SECONDS, GPU_LAYER_SECONDS = 6e-3, 2e-3
-"""The first suits a slow CPU. The second is the host's time in experiments/speed, and a third more for launches."""
+"""The default interconnect: H100s, each with a network adapter of 400 Gbit/s."""
+CPU_LAYER_SECONDS = 6e-3  # It suits a slow CPU.
+GPU_LAYER_SECONDS = 2e-3  # The host's time in experiments/speed, and a third more for kernel launches.
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ class Device:
 
     def faster(self, factor: float) -> "Device":
         """Scales its speed. A GPU's host stays as it is, and a CPU is its own host."""
-        rates = self.flops * factor, self.memory_bytes_per_second * factor
-        host = self.layer_seconds / (1 if self.is_gpu else factor)
-        return replace(self, flops=rates[0], memory_bytes_per_second=rates[1], layer_seconds=host)
+        bandwidth = self.memory_bytes_per_second * factor
+        host = self.layer_seconds if self.is_gpu else self.layer_seconds / factor
+        return replace(self, flops=self.flops * factor, memory_bytes_per_second=bandwidth, layer_seconds=host)
 
 
 class DataSheet(NamedTuple):

@@ -8,6 +8,7 @@ from framework.config.components import build
 from framework.planning.forecast import Forecast
 from framework.planning.scenario import Scenario
 from framework.schedules.actions import forward_only
+from framework.schedules.choice import EVALUATION_MICROBATCHES_PER_RANK
 from framework.schedules.simulator import simulate
 
 
@@ -19,9 +20,9 @@ class Duration:
     training: float
     evaluation: float
     export: float
-    """Those for which the cloud's trained weights are on the link."""
+    """The time to send the cloud's trained weights to the edge."""
     reference: float
-    """Those of the starting model's pass over the data, for an objective that needs a reference."""
+    """The time of the reference model's pass over the data, if the objective needs one."""
 
     @property
     def seconds(self) -> float:
@@ -29,46 +30,51 @@ class Duration:
 
 
 def run_duration(predicted: Forecast) -> Duration | None:
-    """Returns `None` for a run whose length depends on a number of samples that is not known."""
+    """Predicts a run's time, or returns `None` if that depends on a number of samples that is not known."""
     from framework.objectives import Objective
 
-    settings, corpus = predicted.scenario.settings, predicted.scenario.corpus
+    settings = predicted.scenario.settings
+    corpus = predicted.scenario.corpus
     trainer = settings.trainer
-    if trainer.skip_train or trainer.steps:
-        steps = 0 if trainer.skip_train else trainer.steps or 0
+    if trainer.skip_train:
+        steps = 0
+    elif trainer.steps:
+        steps = trainer.steps
     elif corpus.samples:
         steps = math.ceil((trainer.epochs or 1) * corpus.samples / trainer.batch_size)
     else:
         return None
-    step_tokens = trainer.batch_size * corpus.workload.sample_tokens
-    rounds = _evaluations(predicted.scenario, steps, step_tokens)
+    rounds = _evaluations(predicted.scenario, steps)
     evaluation = sum(rounds[split] * _evaluation_seconds(predicted, n) for split, n in corpus.held_out_tokens.items())
     export = _export_seconds(predicted) if "export" in settings.callbacks else 0.0
     reference = 0.0
     if build(Objective, settings.objective, "objective").needs_reference:
-        tokens = min(steps * step_tokens, (corpus.samples or math.inf) * corpus.workload.sample_tokens)
+        tokens = min(
+            steps * predicted.scenario.step_tokens, (corpus.samples or math.inf) * corpus.workload.sample_tokens
+        )
         reference = _evaluation_seconds(predicted, max(1, tokens + sum(corpus.held_out_tokens.values())))
     return Duration(steps, steps * predicted.step_seconds, evaluation, export, reference)
 
 
-def _evaluations(scenario: Scenario, steps: int, step_tokens: float) -> dict[str, int]:
+def _evaluations(scenario: Scenario, steps: int) -> dict[str, int]:
     """How often the `evaluate` callback goes through each split."""
     if (callback := scenario.settings.callbacks.get("evaluate")) is None:
         return {"val": 0, "test": 0}
-    at_the_ends = 1 + bool(steps and callback.get("before"))
+    at_the_ends = 2 if steps and callback.get("before") else 1
     if (every := callback.get("every")) == "auto":
         val_tokens = scenario.corpus.held_out_tokens.get("val", math.inf)
-        every = auto_interval(steps, step_tokens, val_tokens, scenario.param_index.is_frozen)
+        every = auto_interval(steps, scenario.step_tokens, val_tokens, scenario.param_index.is_frozen)
     between = max(0, steps - 1) // every if every else 0
     return {"val": at_the_ends + between, "test": at_the_ends}
 
 
 def _evaluation_seconds(predicted: Forecast, tokens: float) -> float:
-    """A long evaluation takes rounds, one of which is simulated."""
-    schedule, placement = predicted.scenario.schedule, predicted.scenario.placement
+    """Predicts the time to evaluate `tokens`. A long evaluation takes several rounds, and one is simulated."""
+    schedule = predicted.scenario.schedule
+    placement = predicted.scenario.placement
     replica_tokens = tokens / placement.grid.replicas
     microbatches = max(schedule.preferred_microbatches(), math.ceil(replica_tokens / predicted.microbatch_tokens))
-    in_a_round = min(microbatches, 8 * schedule.pp)
+    in_a_round = min(microbatches, EVALUATION_MICROBATCHES_PER_RANK * schedule.pp)
     costs = predicted.model.evaluation_costs(replica_tokens / microbatches)
     simulation = simulate(forward_only(placement.topology, in_a_round), placement.topology, costs)
     return simulation.step_seconds * microbatches / in_a_round

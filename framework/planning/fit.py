@@ -22,11 +22,11 @@ class Fit:
     """What a run needs when each microbatch that it holds is the largest possible. The lists are by pipeline rank."""
 
     tokens: float
-    """Those of that microbatch."""
+    """The tokens of the largest microbatch."""
     peak_bytes: Sequence[float]
-    """Of one rank."""
+    """The peak of one rank."""
     needed_bytes: Sequence[float]
-    """Of all the ranks that share that rank's memory."""
+    """The sum of the peaks of all the ranks that share that rank's memory."""
     usable_bytes: Sequence[float]
     frame_tokens: float
     """The most tokens that a frame of the link can hold."""
@@ -46,7 +46,7 @@ class Fit:
 
 def microbatch_tokens(scenario: Scenario, order: Callable[[int], Order]) -> int:
     """Returns `parallelism.microbatch_tokens`, with `auto` resolved. `order` takes a number of microbatches."""
-    parallelism, corpus = scenario.settings.parallelism, scenario.corpus
+    parallelism = scenario.settings.parallelism
     if parallelism.microbatch_tokens != "auto":
         return parallelism.microbatch_tokens
 
@@ -54,13 +54,14 @@ def microbatch_tokens(scenario: Scenario, order: Callable[[int], Order]) -> int:
         by_pp_rank = zip(_demands(scenario, order), scenario.devices, strict=True)
         return [demand for demand, device in by_pp_rank for _ in range(device.ranks_on_memory)]
 
-    batch = scenario.settings.trainer.batch_size, corpus.workload.sample_tokens, corpus.longest
+    batch = scenario.settings.trainer.batch_size, scenario.corpus.workload.sample_tokens, scenario.corpus.longest
     return size_microbatches(parallelism, scenario.schedule, *batch, order, demands).tokens
 
 
 def judge_fit(scenario: Scenario, microbatch_tokens: int, order: Callable[[int], Order]) -> Fit:
     """Judges all steps up to the heaviest for which a run plans."""
-    samples, replicas = scenario.settings.trainer.batch_size, scenario.placement.grid.replicas
+    samples = scenario.settings.trainer.batch_size
+    replicas = scenario.placement.grid.replicas
     longest = scenario.corpus.longest
 
     def largest(microbatches: int, mean: float) -> float:
@@ -81,18 +82,21 @@ def could_fit(scenario: Scenario) -> bool:
 
 
 def _fit(scenario: Scenario, order: Order, tokens: float) -> Fit:
-    demands, totals = _demands(scenario, order), defaultdict[str, float](float)
+    demands = _demands(scenario, order)
     peaks = [demand.fixed_bytes + demand.token_bytes * tokens for demand in demands]
+    totals = defaultdict[str, float](float)
     for demand, device, peak in zip(demands, scenario.devices, peaks, strict=True):
         totals[demand.memory] += peak * device.ranks_on_memory
-    needed, usable = [totals[each.memory] for each in demands], [USABLE_SHARE * each.free_bytes for each in demands]
-    return Fit(tokens, peaks, needed, usable, demands[0].frame_tokens or math.inf)
+    usable = [USABLE_SHARE * each.free_bytes for each in demands]
+    return Fit(tokens, peaks, [totals[each.memory] for each in demands], usable, demands[0].frame_tokens or math.inf)
 
 
 def _demands(scenario: Scenario, order: Order) -> list[MemoryDemand]:
     """What one rank of each pipeline rank would tell the leader of a run, if it had allocated nothing yet."""
-    placement, demands = scenario.placement, []
-    frame_tokens = scenario.settings.link.max_frame_mb * 1e6 / size if (size := scenario.link_token_bytes) else None
+    placement = scenario.placement
+    frame_bytes = scenario.settings.link.max_frame_mb * 1e6
+    frame_tokens = frame_bytes / scenario.link_token_bytes if scenario.link_token_bytes else None
+    demands = []
     for rank, (device, estimate) in enumerate(zip(scenario.devices, scenario.estimates, strict=True)):
         gpu_bytes = device.memory_bytes if device.is_gpu else None
         rows = logit_rows(placement.architecture.vocab_size, placement.grid.blocks[rank].tp, gpu_bytes)

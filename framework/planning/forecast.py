@@ -44,9 +44,10 @@ class Forecast:
     @property
     def efficiency(self) -> float:
         """The model's FLOPs in a step, as a share of those that all the ranks could do in its time."""
-        scenario, placement = self.scenario, self.scenario.placement
-        peak = sum(d.flops * len(block.ranks) for d, block in zip(scenario.devices, placement.grid.blocks, strict=True))
-        flops = scenario.step_tokens * sum(placement.flops(scenario.corpus.flops_workload).per_stage())
+        scenario = self.scenario
+        blocks = scenario.placement.grid.blocks
+        peak = sum(device.flops * len(block.ranks) for device, block in zip(scenario.devices, blocks, strict=True))
+        flops = scenario.step_tokens * sum(scenario.placement.flops(scenario.corpus.flops_workload).per_stage())
         return flops / peak / self.step_seconds
 
     def idle_share(self, rank: int) -> float:
@@ -63,9 +64,11 @@ class Forecast:
 
     def sent_bytes(self, rank: int) -> dict[str, float]:
         """The bytes that a rank sends within its site in one step, by the kind of parallelism."""
-        placement, estimate = self.scenario.placement, self.scenario.estimates[rank]
-        topology, block = placement.topology, placement.grid.blocks[rank]
-        served = placement.grid.replicas // block.dp
+        placement = self.scenario.placement
+        estimate = self.scenario.estimates[rank]
+        topology = placement.topology
+        block = placement.grid.blocks[rank]
+        served = placement.grid.replicas_per_rank(rank)
         tokens = self.mean_microbatch_tokens * served
         sent = dict.fromkeys(("dp", "ep", "cp", "tp", "pp"), 0.0)
         sent["dp"] = data_parallel_bytes(estimate.weights, block).total(self.microbatches * served)
@@ -74,10 +77,10 @@ class Forecast:
         passes = Counter[int]()
         for action in self.order[rank]:
             if action.kind is not Kind.WEIGHT_GRADIENT:
-                passes[action.stage] += 1 if action.kind is Kind.FORWARD else 1 + estimate.parallelism.recompute
-            if (transfer := topology.output_of(action)) is None:
-                continue
-            if (receiver := topology.ends(transfer)[1]) != rank and not topology.crosses_link(rank, receiver):
+                passes[action.stage] += 1 if action.kind is Kind.FORWARD else self.model.backward_passes
+            transfer = topology.output_of(action)
+            receiver = topology.ends(transfer)[1] if transfer else rank
+            if receiver != rank and not topology.crosses_link(rank, receiver):
                 sent["pp"] += placement.architecture.hidden_size * estimate.precision.param_bytes * tokens / block.cp
         for stage, count in passes.items():
             for kind, size in pass_bytes(placement, stage, estimate.precision).items():

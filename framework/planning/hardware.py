@@ -40,8 +40,9 @@ class Hardware:
             pp_ranks = [rank for rank, choice in enumerate(choices) if choice.name == name]
             if name in GPUS:
                 found |= dict.fromkeys(pp_ranks, GPUS[name].device(name, settings.precision))
-            elif name is None and (tflops := settings.trainer.peak_tflops):
-                found |= dict.fromkeys(pp_ranks, _described(tflops, is_gpu=settings.trainer.device != "cpu"))
+            elif name is None and settings.trainer.peak_tflops:
+                described = _described(settings.trainer.peak_tflops, is_gpu=settings.trainer.device != "cpu")
+                found |= dict.fromkeys(pp_ranks, described)
             else:
                 from framework.planning.probe import probe_devices
 
@@ -54,5 +55,5 @@ class Hardware:
 
 
 def _described(tflops: float, is_gpu: bool) -> Device:
-    name, interconnect = ("a GPU", GPU_INTERCONNECT) if is_gpu else ("a CPU", Interconnect())
-    return Device(name, is_gpu, is_gpu, tflops * 1e12, 80e9, 1000e9, interconnect)
+    interconnect = GPU_INTERCONNECT if is_gpu else Interconnect()
+    return Device("a GPU" if is_gpu else "a CPU", is_gpu, is_gpu, tflops * 1e12, 80e9, 1000e9, interconnect)

@@ -19,11 +19,11 @@ from framework.system.devices import free_bytes, is_gpu_with_bf16
 from framework.system.terminal import print_warning_once
 
 _PRODUCT_SHARE = 0.75
-"""Of a stage's time, about this much goes to matrix products, and the rest to what lies between them."""
+"""The share of a stage's time that goes to matrix products."""
 _PROBES = 5
 """On a shared machine, one measurement can be off by a third."""
 _GLOO_SHARE = 0.3
-"""Of a plain socket's rate, what gloo reached with the copies and the sums around it. See experiments/planning."""
+"""The share of a plain socket's rate that gloo reached, with its copies and sums. See experiments/planning."""
 _SEGMENT_BYTES = 1 << 15
 """Few enough to fit into a socket's buffer, so that one thread can send them and then receive them."""
 
@@ -32,7 +32,8 @@ def probe_devices(
     settings: Settings, placement: Placement, workload: Workload, pp_ranks: Sequence[int]
 ) -> dict[int, Device]:
     """Returns the devices that these pipeline ranks would get on this machine, if they were all that it runs."""
-    blocks, flops = placement.grid.blocks, placement.rank_flops(workload)
+    blocks = placement.grid.blocks
+    flops = placement.rank_flops(workload)
     machine = this_machine(rank for pp_rank in pp_ranks for rank in blocks[pp_rank].ranks)
     assigned = assign_devices(placement, workload, settings.trainer, [machine])
     firsts = {pp_rank: assigned[blocks[pp_rank].first] for pp_rank in pp_ranks}
@@ -58,19 +59,22 @@ def _dtype(precision: PrecisionSettings, device: str) -> torch.dtype:
 @functools.cache
 def _probe(name: str, threads: int, dtype: torch.dtype) -> Device:
     torch.set_num_threads(threads)
-    is_gpu = (device := torch.device(name)).type == "cuda"
-    memory_bytes, block = _free_bytes(device), torch.ones(1 << 25, device=device)
+    device = torch.device(name)
+    is_gpu = device.type == "cuda"
+    memory_bytes = _free_bytes(device)
+    block = torch.ones(1 << 25, device=device)
     flops = _PRODUCT_SHARE * statistics.median(peak_flops(device, dtype) for _ in range(_PROBES))
     bandwidth = 2 * block.nbytes / fastest(block.mul_, 1.0)
     rates = is_gpu, is_gpu_with_bf16(device), flops, memory_bytes, bandwidth
     if is_gpu:
         return Device(torch.cuda.get_device_name(device), *rates, GPU_INTERCONNECT, GPU_LAYER_SECONDS)
-    gloo_rate, streaming = _GLOO_SHARE * _loopback_rate(), min(1.0, _streaming_rate(block) / bandwidth)
+    gloo_rate = _GLOO_SHARE * _loopback_rate()
+    streaming = min(1.0, _streaming_rate(block) / bandwidth)
     interconnect = Interconnect(node_rate=gloo_rate, network_rate=gloo_rate)
     measured = Device("this machine's CPU", *rates, interconnect, CPU_LAYER_SECONDS, streaming)
-    if threads > 1 and flops < (alone := _probe(name, 1, dtype)).flops:
-        print_warning_once("This machine is busy: more threads are slower than one. Its times will be too long.")
-        return alone
+    if threads > 1 and flops < _probe(name, 1, dtype).flops:
+        print_warning_once("This machine is busy: more threads are slower than one. Predicted times will be too long.")
+        return _probe(name, 1, dtype)
     return measured
 
 

@@ -1,11 +1,8 @@
-"""A run as it could be started: its settings, its data and its hardware, and variations of it."""
+"""A run as it could be started: its settings, its data and its hardware."""
 
-import functools
-import json
 import math
-import shlex
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,9 +20,6 @@ from framework.planning.hardware import Hardware
 from framework.schedules import Schedule
 from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
 
-Changes = Mapping[str, Any]
-"""Overrides as values. A key is `SECTION.KEY`, or the name of a config group."""
-
 
 @dataclass(frozen=True)
 class Scenario:
@@ -36,11 +30,14 @@ class Scenario:
     model: ModelSource
     corpus: Corpus
     hardware: Hardware
-    link_token_bytes: float
     compose: Callable[..., Settings]
     """Returns the settings of the user's command, with its arguments as further overrides."""
-    changes: Changes = field(default_factory=dict)
-    """How it differs from the user's command."""
+    link_token_bytes: float = 0.0
+    """The bytes of one token's hidden state on the link."""
+    auto_codec: str | None = None
+    """The codec that `link/codec=auto` would choose, if the run has that setting."""
+    option: str | None = None
+    """The option of the `parallelism` group that replaces the user's, if any."""
 
     @property
     def param_index(self) -> ParameterIndex:
@@ -56,9 +53,9 @@ class Scenario:
 
     @cached_property
     def estimates(self) -> list[MemoryEstimate]:
-        parallelism, precision = self.settings.parallelism, self.settings.precision
+        settings = self.settings
         return [
-            MemoryEstimate(self.placement, pp_rank, parallelism, precision.resolved(device.has_bf16))
+            MemoryEstimate(self.placement, pp_rank, settings.parallelism, settings.precision.resolved(device.has_bf16))
             for pp_rank, device in enumerate(self.devices)
         ]
 
@@ -67,85 +64,56 @@ class Scenario:
         return self.settings.trainer.batch_size * self.corpus.workload.sample_tokens
 
     def count_microbatches(self, microbatch_tokens: int, load: float = 1.0) -> int:
-        """The microbatches of each replica, in a step with `load` times the mean step's tokens."""
-        parallelism, samples = self.settings.parallelism, self.settings.trainer.batch_size
-        return count_microbatches(parallelism, self.schedule, samples, load * self.step_tokens, microbatch_tokens)
+        """Counts the microbatches of each replica, in a step with `load` times the mean step's tokens."""
+        batch = self.settings.trainer.batch_size, load * self.step_tokens
+        return count_microbatches(self.settings.parallelism, self.schedule, *batch, microbatch_tokens)
 
-    @property
-    def overrides(self) -> list[str]:
-        """`changes`, as the words to add to the user's command."""
-        return [shlex.quote(_override(key, value)) for key, value in self.changes.items()]
+    def with_codec(self) -> "Scenario":
+        """Returns the scenario with `link_token_bytes` and `auto_codec` set, as a run would set them."""
+        if not self.schedule.has_link:
+            return self
+        from framework.link.codecs import choose_codec, is_auto, token_bytes  # It imports torch.
 
-    def rebased(self) -> "Scenario":
-        """Returns the same run, with `changes` taken for a part of the user's command."""
-        words = [_override(key, value) for key, value in self.changes.items()]
-        return replace(self, compose=functools.partial(self.compose, *words), changes={})
+        width = self.param_index.architecture.hidden_size
+        codec = None
+        if is_auto(self.settings):
+            flops = self.placement.rank_flops(self.corpus.workload)
+            busiest = max(own / device.flops for own, device in zip(flops, self.devices, strict=True))
+            seconds_per_byte = 8e-6 / (self.settings.link.mbit_per_s or math.inf)
+            codec = choose_codec(self.settings, width, seconds_per_byte, busiest / self.placement.grid.replicas)
+        return replace(self, link_token_bytes=token_bytes(self.settings, width, codec), auto_codec=codec)
 
-    def changed(self, changes: Changes) -> "Scenario | None":
-        """Returns the scenario with these further overrides, or `None` if a run would refuse them."""
-        wanted = {**self.changes, **changes}
-        needed = {key: option for key, option in wanted.items() if "." not in key}
+    def with_parallelism(self, option: str | None = None, **values: Any) -> "Scenario | None":
+        """Returns the scenario with another `parallelism` option or keys, or `None` if a run would refuse them."""
         try:
-            # Hydra takes a tenth of a second, so it only chooses the options of groups.
-            settings = self.compose(*(_override(group, option) for group, option in needed.items()))
-            needed = needed if settings != self.compose() else {}
-            for key, value in wanted.items():
-                if "." in key and (updated := _with_value(settings, key, value)) != settings:
-                    settings, needed[key] = updated, value
-            varied = replace(self._with_settings(settings), changes=needed)
+            # Hydra takes a tenth of a second, so it only chooses the option.
+            settings = self.compose(f"parallelism={option}") if option else self.settings
+            settings = replace(settings, parallelism=replace(settings.parallelism, **values))
+            schedule = _checked_schedule(settings, self.param_index)
+            varied = replace(self, settings=settings, schedule=schedule, option=option or self.option)
             return varied if varied.devices else None  # This machine may have too few.
         except UserError:
             return None
 
-    def automatic_codec(self) -> str | None:
-        """What `link/codec=auto` would come to on this hardware, if that is the run's codec."""
-        if not self.schedule.has_link:
-            return None
-        from framework.link.codecs import choose_codec, is_auto  # It imports torch.
-
-        flops, link = self.placement.rank_flops(self.corpus.workload), self.settings.link
-        busiest = max(own / device.flops for own, device in zip(flops, self.devices, strict=True))
-        rates = 8e-6 / (link.mbit_per_s or math.inf), busiest / self.placement.grid.replicas
-        width = self.param_index.architecture.hidden_size
-        return choose_codec(self.settings, width, *rates) if is_auto(self.settings) else None
-
-    def _with_settings(self, settings: Settings) -> "Scenario":
-        old, model, index, token_bytes = self.settings, self.model, self.param_index, self.link_token_bytes
-        schedule = _checked_schedule(settings, index)
-        if settings.peft != old.peft:
-            model = replace(model, adaptation=replace(model.adaptation, peft=settings.peft))
-        if (settings.link.codec, settings.precision) != (old.link.codec, old.precision):
-            token_bytes = link_token_bytes(settings, schedule, index)
-        return replace(self, settings=settings, schedule=schedule, model=model, link_token_bytes=token_bytes)
-
-
-def link_token_bytes(settings: Settings, schedule: Schedule, param_index: ParameterIndex) -> float:
-    """The bytes of one token's hidden state on the link, or 0 if there is none."""
-    if not schedule.has_link:
-        return 0.0
-    from framework.link.codecs import token_bytes  # It imports torch.
-
-    return token_bytes(settings, param_index.architecture.hidden_size)
-
-
-def _override(key: str, value: Any) -> str:
-    return f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-
-
-def _with_value(settings: Settings, key: str, value: Any) -> Settings:
-    name, _, key = key.partition(".")
-    section = getattr(settings, name)
-    # The keys of `parallelism` that only some schedules have are the schedule's own.
-    changes = {key: value} if hasattr(section, key) else {"schedule": section.schedule | {key: value}}
-    return replace(settings, **{name: replace(section, **changes)})
+    @property
+    def overrides(self) -> list[str]:
+        """The overrides that turn the user's command into this scenario."""
+        chosen = [f"parallelism={self.option}"] if self.option else []
+        base = self.compose(*chosen)
+        changed = [
+            f"parallelism.{key}={str(value).lower()}"
+            for key, value in vars(self.settings.parallelism).items()
+            if value != getattr(base.parallelism, key)
+        ]
+        return changed if base == self.compose() else chosen + changed
 
 
 def _checked_schedule(settings: Settings, param_index: ParameterIndex) -> Schedule:
-    """Builds the schedule, after those of a launch's checks that concern the layout."""
-    parallelism, model = settings.parallelism, param_index.architecture
+    """Builds the schedule, and makes those of a launch's checks that concern the layout."""
+    parallelism = settings.parallelism
     schedule = build_schedule(parallelism)
     check_replicas(parallelism, schedule.topology)
-    check_layers(parallelism.layers, schedule.topology, model.num_layers)
-    check_model_split(parallelism, model)
+    check_layers(parallelism.layers, schedule.topology, param_index.architecture.num_layers)
+    check_model_split(parallelism, param_index.architecture)
     check_microbatches(parallelism, schedule, settings.trainer.batch_size)
     return schedule

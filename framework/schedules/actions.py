@@ -12,7 +12,7 @@ class Kind(enum.StrEnum):
 
     FORWARD = "F"
     BACKWARD = "B"
-    """The input gradient and the weight gradient in one go."""
+    """The input gradient and the weight gradient in one action."""
     INPUT_GRADIENT = "I"
     WEIGHT_GRADIENT = "W"
     """The part of a backward pass that `INPUT_GRADIENT` left for later. No other stage waits for it."""
@@ -70,6 +70,9 @@ class Topology:
 
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, holder in enumerate(self.stage_ranks) if holder == rank]
+
+    def sum_by_rank(self, by_stage: Sequence[float]) -> list[float]:
+        return [sum(by_stage[stage] for stage in self.stages_of(rank)) for rank in range(self.ranks)]
 
     def input_of(self, action: Action) -> Transfer | None:
         if action.kind is Kind.WEIGHT_GRADIENT:

@@ -8,6 +8,9 @@ from framework.config.settings import ParallelismSettings
 from framework.errors import UserError
 from framework.schedules.base import Schedule
 
+EVALUATION_MICROBATCHES_PER_RANK = 8
+"""The size of one round of an evaluation: enough to fill the pipeline, and few enough that progress shows."""
+
 
 def build_schedule(settings: ParallelismSettings) -> Schedule:
     schedule = build(Schedule, settings.schedule, "parallelism", pp=settings.pp)
@@ -21,15 +24,16 @@ def build_schedule(settings: ParallelismSettings) -> Schedule:
 
 
 def check_microbatches(settings: ParallelismSettings, schedule: Schedule, batch_size: int) -> None:
-    wanted, samples = settings.microbatches, batch_size // settings.dp
-    each = f" for each of dp={settings.dp} replicas" * (settings.dp > 1)
+    wanted = settings.microbatches
+    samples = batch_size // settings.dp
+    each = f" for each of dp={settings.dp} replicas" if settings.dp > 1 else ""
     possible = [count for count in range(1, samples + 1) if schedule.accepts(count)]
     if not possible:
         fewest = next((count for count in range(samples + 1, 4096) if schedule.accepts(count)), "more")
         raise UserError(
             f"trainer.batch_size={batch_size} is too small: this schedule needs {fewest} "
-            f"microbatch{'es' * (fewest != 1)} at pp={settings.pp}{each}, and none may be empty. Raise "
-            f"trainer.batch_size or lower parallelism.{'dp' if each else 'pp'}."
+            f"{'microbatch' if fewest == 1 else 'microbatches'} at pp={settings.pp}{each}, and none may be empty. "
+            f"Raise trainer.batch_size or lower parallelism.{'dp' if each else 'pp'}."
         )
     if isinstance(wanted, str) or wanted in possible:
         return
@@ -45,10 +49,10 @@ def check_microbatches(settings: ParallelismSettings, schedule: Schedule, batch_
 def count_microbatches(
     settings: ParallelismSettings, schedule: Schedule, samples: int, tokens: float, microbatch_tokens: int
 ) -> int:
-    """Returns the number of microbatches of each replica, for a step of so many samples and tokens."""
+    """Returns the number of microbatches of each replica, for a step with these numbers of samples and tokens."""
     if isinstance(settings.microbatches, int):
         return settings.microbatches
-    samples, tokens = samples // settings.dp, tokens / settings.dp
-    wanted = max(schedule.preferred_microbatches(), math.ceil(tokens / microbatch_tokens))
-    counts = itertools.chain(range(wanted, samples + 1), range(min(wanted, samples), 0, -1))
+    most = samples // settings.dp
+    wanted = max(schedule.preferred_microbatches(), math.ceil(tokens / settings.dp / microbatch_tokens))
+    counts = itertools.chain(range(wanted, most + 1), range(min(wanted, most), 0, -1))
     return next(filter(schedule.accepts, counts))

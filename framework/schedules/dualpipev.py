@@ -7,6 +7,8 @@ from framework.schedules.actions import Action, Kind, Order
 from framework.schedules.base import Schedule
 from framework.schedules.costs import Costs
 
+_STAGE_PASSES = Kind.FORWARD, Kind.BACKWARD, Kind.INPUT_GRADIENT
+
 
 class DualPipeV(Schedule):
     """DeepSeek's V-shaped DualPipe. The model runs down the ranks and back up again.
@@ -25,10 +27,12 @@ class DualPipeV(Schedule):
         return [self._actions(rank, microbatches) for rank in range(self.pp)]
 
     def _actions(self, rank: int, microbatches: int) -> list[Action]:
-        down, up = rank, 2 * self.pp - 1 - rank
+        """Lists one rank's actions. `down` is its stage on the way down the ranks, and `up` that on the way back."""
+        down = rank
+        up = 2 * self.pp - 1 - rank
         below = self.pp - 1 - rank  # ranks between this one and the tip of the V
-        f_down, b_down, i_down = (Kind.FORWARD, down), (Kind.BACKWARD, down), (Kind.INPUT_GRADIENT, down)
-        f_up, b_up, i_up = (Kind.FORWARD, up), (Kind.BACKWARD, up), (Kind.INPUT_GRADIENT, up)
+        f_down, b_down, i_down = ((kind, down) for kind in _STAGE_PASSES)
+        f_up, b_up, i_up = ((kind, up) for kind in _STAGE_PASSES)
         w = (Kind.WEIGHT_GRADIENT, -1)  # of whichever stage has waited longest
         moves = [
             *[f_down] * (2 * below),

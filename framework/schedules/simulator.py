@@ -40,12 +40,9 @@ class Simulation:
     def step_seconds(self) -> float:
         """The step's duration. The leader waits for every rank's report, and the cloud's crosses the link."""
         ends = {timed.rank: timed.end for timed in self.timed_actions}
-        reports = (end + self.costs.link_delay * self.topology.crosses_link(rank, 0) for rank, end in ends.items())
+        delay = self.costs.link_delay
+        reports = (end + delay if self.topology.crosses_link(rank, 0) else end for rank, end in ends.items())
         return max(reports) + self.costs.update
-
-    def idle_share(self, rank: int) -> float:
-        busy = sum(p.end - p.start for p in self.timed_actions if p.rank == rank) + self.costs.update
-        return 1 - busy / self.step_seconds
 
 
 def peak_held(actions: Iterable[Action], sizes: Sequence[float], deferred: Sequence[float]) -> float:
@@ -85,31 +82,36 @@ def run_simulation(chooser: Callable[[int, Arrivals], Chooser], topology: Topolo
     arrivals: dict[tuple[Kind, int], Container[int]] = {}
     effects: dict[tuple[Kind, int], tuple[float, _Route | None]] = {}
     for kind, stage in itertools.product(Kind, range(topology.stages)):
-        action, route = Action(kind, stage, 0), None
-        needed, made = topology.input_of(action), topology.output_of(action)
-        if made:
+        action = Action(kind, stage, 0)
+        needed = topology.input_of(action)
+        route = None
+        if made := topology.output_of(action):
             sender, receiver = topology.ends(made)
             route = _Route(inboxes[made[:2]], receiver, topology.crosses_link(sender, receiver))
         arrivals[kind, stage] = inboxes[needed[:2]] if needed else _ALWAYS
         effects[kind, stage] = costs.of(action), route
 
     choosers = [chooser(rank, arrivals) for rank in range(topology.ranks)]
-    # An action ends or, without one, a tensor comes out of the link.
+    # An event is the end of an action or, if it has no action, the arrival of a tensor from the link.
     events: list[tuple[float, int, TimedAction | None, _Route | None, int]] = []
     wire_free = {True: 0.0, False: 0.0}  # by direction
-    is_idle, woken = [True] * topology.ranks, list(range(topology.ranks))
+    is_idle = [True] * topology.ranks
+    woken = list(range(topology.ranks))
     timed_actions: list[TimedAction] = []
-    now, serial = 0.0, itertools.count()
+    now = 0.0
+    serial = itertools.count()  # It breaks ties between events.
     while True:
-        woken.sort()
-        for rank in woken:
-            if is_idle[rank] and (chosen := choosers[rank]()):
-                is_idle[rank], (seconds, route) = False, effects[chosen[:2]]
+        for rank in sorted(woken):
+            chosen = choosers[rank]() if is_idle[rank] else None
+            if chosen:
+                is_idle[rank] = False
+                seconds, route = effects[chosen[:2]]
                 started = TimedAction(rank, chosen, now, now + seconds)
                 heappush(events, (now + seconds, next(serial), started, route, chosen.microbatch))
         if not events:
             return Simulation(topology, costs, timed_actions)
-        now, woken = events[0][0], []
+        now = events[0][0]
+        woken = []
         while events and events[0][0] <= now:
             _, _, ended, route, microbatch = heappop(events)
             if ended:

@@ -27,7 +27,9 @@ class UShaped(Schedule):
                 f"order=fixed keeps up to {pp + 2} microbatches in flight, more than "
                 f"max_in_flight={max_in_flight}. Set parallelism.order=planned."
             )
-        self.pp, self.planned, self.max_in_flight = pp, order == "planned", max_in_flight
+        self.pp = pp
+        self.planned = order == "planned"
+        self.max_in_flight = max_in_flight
 
     def stage_ranks(self) -> Sequence[int]:
         return [*range(self.pp), 0]
@@ -36,7 +38,7 @@ class UShaped(Schedule):
         fixed = self._fixed_order(microbatches)
         if not self.planned:
             return fixed
-        return plan_order(self.topology, microbatches, costs, self.max_in_flight, rival=fixed)
+        return plan_order(self.topology, microbatches, costs, self.max_in_flight, baseline=fixed)
 
     def _fixed_order(self, microbatches: int) -> Order:
         """Returns MindSpeed-LLM's published order, which takes no account of the link's delay."""

@@ -30,7 +30,9 @@ class Collective(NamedTuple):
 class _Recorder(TorchDispatchMode):
     def __init__(self, rank):
         super().__init__()
-        self.first, self.collectives, self.matmuls = rank - dist.get_rank(), [], 0
+        self.first = rank - dist.get_rank()
+        self.collectives = []
+        self.matmuls = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         name = function.overloadpacket.__name__
@@ -48,7 +50,8 @@ class _Recorder(TorchDispatchMode):
         share = {"allreduce": 2 * others, "send": 1, "recv": 0, "reduce_scatter_base": others}.get(name, others)
         if name == "allgather_base":
             share = group.size() - 1
-        elif name == "alltoall_base" and (splits := arguments[4]):
+        elif name == "alltoall_base" and arguments[4]:
+            splits = arguments[4]
             share = 1 - splits[group.rank()] / max(1, sum(splits))
         ranks = [self.first + rank for rank in dist.get_process_group_ranks(group)]
         size = str(tensor.dtype).removeprefix("torch."), tensor.numel(), share * tensor.nbytes

@@ -8,7 +8,8 @@ import pytest
 from tests.distributed.recording import Collective, assert_safe_under_nccl, recorded, recording
 from tests.trainer.test_invariant import layout
 
-MICROBATCHES, LAYER_MATMULS = 2, 4
+MICROBATCHES = 2
+LAYER_MATMULS = 4
 
 
 @pytest.fixture
@@ -59,7 +60,8 @@ def test_zero_3_gathers_each_layer_before_the_one_ahead_of_it_computes(collectiv
     started = collectives("model.architecture.num_layers=4", "parallelism.zero_stage=3")
     layer = max(each.elements for each in started if each.name == "broadcast")
     gathers = [each.matmuls_before for each in started if (each.name, each.elements) == ("broadcast", layer)][::2]
-    forward, head = 4 * LAYER_MATMULS, 3
+    forward = 4 * LAYER_MATMULS
+    head = 3
     assert gathers[:4] == [0, 0, LAYER_MATMULS, 2 * LAYER_MATMULS]
     assert [count - forward - head for count in gathers[4:8]] == [0, 0, 2 * LAYER_MATMULS, 4 * LAYER_MATMULS]
 

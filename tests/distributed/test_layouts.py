@@ -68,7 +68,8 @@ def initial_adapters(model, uneven, folder):
 def test_every_pair_of_settings(train, mixture, uneven, tmp_path, case):
     sizes = " ".join(f"{key}={value}" for key, value in case.items() if key not in ("schedule", "peft"))
     common = [*oracle.overrides(mixture, uneven), *layout(case["schedule"], sizes), *recording(tmp_path)]
-    run = train(*common, *test_adapters.LORA * (case["peft"] == "lora"), "callbacks=[evaluate,export,parity]")
+    adapters = test_adapters.LORA if case["peft"] == "lora" else []
+    run = train(*common, *adapters, "callbacks=[evaluate,export,parity]")
     if case["peft"] == "lora":
         start = initial_adapters(mixture, uneven, mixture.with_name("adapters"))
         matrices = test_adapters.adapted(mixture, run.path / "adapter")[1].values()
@@ -107,13 +108,12 @@ def test_with_the_fast_kernels(train, mixture, uneven, capfd):
 
 
 def test_each_step_under_other_sizes(train, mixture, uneven, capfd):
-    common, run = (
-        [*oracle.overrides(mixture, uneven), "callbacks=[evaluate,checkpoint,export]", "trainer.resume=auto"],
-        None,
-    )
+    common = [*oracle.overrides(mixture, uneven), "callbacks=[evaluate,checkpoint,export]", "trainer.resume=auto"]
+    run = None
     steps = "dp=3 ep=3", "cp=2 zero_stage=1", "dp=4 ep=2 zero_stage=3", "dp=2 ep=2 cp=2", ""
     for step, sizes in enumerate(steps, start=1):
-        run = train(*common, *layout("single", sizes), *callback("StopAt", step=step) * bool(sizes), folder=run)
+        stop = callback("StopAt", step=step) if step < len(steps) else []
+        run = train(*common, *layout("single", sizes), *stop, folder=run)
     assert capfd.readouterr().out.count("Resume after step") == len(steps) - 1
     oracle.assert_invariant(run, oracle.fine_tune(mixture, uneven))
 
@@ -121,7 +121,8 @@ def test_each_step_under_other_sizes(train, mixture, uneven, capfd):
 @pytest.mark.parametrize("more", ["optimizer=muon", "optimizer/clip=adagc optimizer.clip.warmup_steps=1"])
 def test_what_works_on_whole_tensors_finds_each_expert(train, mixture, more):
     common = [f"model.path={mixture}", "trainer.steps=3", "optimizer.lr=3e-3", "callbacks=[export]", *more.split()]
-    one, many = train(*common), train(*common, *layout("single", "dp=2 ep=2 cp=2 zero_stage=1"))
+    one = train(*common)
+    many = train(*common, *layout("single", "dp=2 ep=2 cp=2 zero_stage=1"))
     start, wanted, found = (
         oracle.flat(oracle.load(f).parameters()) for f in (mixture, one.path / "hf", many.path / "hf")
     )
@@ -132,7 +133,8 @@ def test_what_works_on_whole_tensors_finds_each_expert(train, mixture, more):
 def test_a_rank_whose_experts_get_no_token_goes_on(train, uneven, tmp_path, kernels):
     """The first four experts are chosen by large scores of either sign, and the others have scores of 0."""
     experts = {"num_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 20, "num_hidden_layers": 1}
-    model = oracle.load(folder := oracle.save_llama(tmp_path / "model", True, family="qwen3_moe", **experts))
+    folder = oracle.save_llama(tmp_path / "model", True, family="qwen3_moe", **experts)
+    model = oracle.load(folder)
     router = model.model.layers[0].mlp.gate.weight.detach()
     router.copy_(torch.cat([10 * router[:2], -10 * router[:2], 0 * router[4:]]))
     model.save_pretrained(folder)
@@ -145,7 +147,8 @@ def test_a_rank_whose_experts_get_no_token_goes_on(train, uneven, tmp_path, kern
 def test_a_rank_that_gets_no_token_of_a_microbatch_goes_on(train, mixture, tmp_path):
     """Three of four samples have fewer tokens than there are ranks."""
     records = [{"input_ids": list(range(7, 7 + length))} for length in (2, 3, 2, 9)]
-    (data := tmp_path / "short.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    data = tmp_path / "short.jsonl"
+    data.write_text("".join(json.dumps(record) + "\n" for record in records))
     common = [f"model.path={mixture}", f"data.path={data}", f"data.val_path={data}", "callbacks=[evaluate]"]
     common += ["trainer.batch_size=4", "parallelism.microbatches=4", "optimizer.lr=3e-3"]
     common += ["+model.architecture.moe_aux_loss_coeff=0.1", "+model.architecture.moe_z_loss_coeff=0.1"]

@@ -18,7 +18,8 @@ def _work(rank, model_folder, data_folder, scratch):
     samples = oracle.read_samples(data_folder / "train.jsonl", model_folder)
     for name, dtype in ("bf16", torch.bfloat16), ("fp16", torch.float16):
         model = torch.nn.parallel.DistributedDataParallel(oracle.load(model_folder))
-        optimizer, metrics = oracle.adamw(model), []
+        optimizer = oracle.adamw(model)
+        metrics = []
         scaler = torch.amp.GradScaler("cpu", SCALE, enabled=name == "fp16")
         for step in range(oracle.STEPS):
             batch = oracle.batch(samples, step)
@@ -35,7 +36,8 @@ def _work(rank, model_folder, data_folder, scratch):
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), oracle.MAX_NORM)
             scaler.step(optimizer)
             scaler.update()
-            dist.all_reduce(loss := loss.detach())
+            loss = loss.detach()
+            dist.all_reduce(loss)
             metrics.append({"train/loss": loss.item(), "clip/max_grad_norm": norm.item()})
         if rank == 0:
             save_file({"end": oracle.flat(model.parameters())}, scratch / name)

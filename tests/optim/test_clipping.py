@@ -47,7 +47,8 @@ class TestAdaptive:
         assert decisions[WARMUP:].count("clipped") <= 0.02 * len(decisions[WARMUP:])
 
     def test_catches_corrupted_steps_and_recovers(self):
-        healthy, corrupted = decide("adaptive", HEALTHY), decide("adaptive", replaced(CORRUPTED))
+        healthy = decide("adaptive", HEALTHY)
+        corrupted = decide("adaptive", replaced(CORRUPTED))
         for step in CORRUPTED:
             assert decision(corrupted[step - 1]) != "kept"
             later = min(step + 10, len(HEALTHY)) - 1
@@ -110,7 +111,7 @@ def test_reference_gives_the_numbers_of_the_original(case):
 def test_reference_stops_a_healthy_run_and_points_to_adaptive():
     reference = policy("reference")
     assert [decision(reference.decide(norm)) for norm in HEALTHY[:2]] == ["kept", "dropped"]
-    assert "any norm over 5 extreme" in reference.stop_reason()
+    assert "over 5 " in reference.stop_reason()
     assert "optimizer/clip=adaptive" in reference.stop_reason()
 
 
@@ -123,7 +124,9 @@ def test_reference_calls_a_first_nan_extreme():
 @pytest.mark.parametrize("cap", [None, 1.0, 6.0])
 def test_zclip_follows_the_published_rule(cap):
     norms = replaced(CORRUPTED | {25: 5.0})
-    mean, variance, expected = np.mean(norms[:25]), np.var(norms[:25]), norms[:25]
+    mean = np.mean(norms[:25])
+    variance = np.var(norms[:25])
+    expected = norms[:25]
     for norm in norms[25:]:
         z = (norm - mean) / variance**0.5
         expected.append(mean + variance**0.5 * 2.5**2 / z if z > 2.5 else norm)

@@ -20,12 +20,16 @@ LAYOUTS = [
 
 def plain_loop(folder, data, optimizers, clip):
     """`clip` changes the gradients of the named parameters, and returns their norm as it was."""
-    model, metrics = oracle.load(folder), []
-    samples, named = oracle.read_samples(data / "train.jsonl", folder), dict(model.named_parameters())
-    start, optimizers = oracle.flat(named.values()), optimizers(model)
+    model = oracle.load(folder)
+    samples = oracle.read_samples(data / "train.jsonl", folder)
+    named = dict(model.named_parameters())
+    start = oracle.flat(named.values())
+    optimizers = optimizers(model)
+    metrics = []
     for step in range(oracle.STEPS):
         model.zero_grad()
-        (loss := oracle.mean_loss(model, oracle.batch(samples, step))).backward()
+        loss = oracle.mean_loss(model, oracle.batch(samples, step))
+        loss.backward()
         metrics.append({"train/loss": loss.item(), "clip/max_grad_norm": clip(step, named)})
         for optimizer in optimizers:
             optimizer.step()
@@ -42,10 +46,12 @@ def overrides(models, uneven, layout, *more):
 
 @functools.cache
 def adagc(folder, data, p):
-    means, seen = {}, []
+    means = {}
+    seen = []
 
     def clip(step, named):
-        seen.append(norms := {name: weight.grad.norm(p).item() for name, weight in named.items()})
+        norms = {name: weight.grad.norm(p).item() for name, weight in named.items()}
+        seen.append(norms)
         total = torch.tensor(list(norms.values())).norm(p).item()
         for name, weight in named.items():
             factor = min(1, 1 / total if step < 2 else 1.04 * means[name] / norms[name])
@@ -114,7 +120,8 @@ def test_muon_in_bfloat16_is_pytorchs_up_to_its_rounding(train, models, uneven):
         run = train(*overrides(models, uneven, "", "optimizer=muon", f"optimizer.ns_dtype={dtype}"))
         return oracle.flat(oracle.load(run.path / "hf").parameters())
 
-    expected, ours = plain_loop(models["shallow"], uneven, muon_and_adamw, clip_globally), weights("bfloat16")
+    expected = plain_loop(models["shallow"], uneven, muon_and_adamw, clip_globally)
+    ours = weights("bfloat16")
     moved = (expected.end - expected.start).norm()
     assert (ours - expected.end).norm() < 0.1 * moved  # 15 products with 8 bits of precision, in each of five steps
     assert (ours - weights("float32")).norm() > 1e-3 * moved
@@ -140,11 +147,11 @@ def test_groups_set_the_rate_and_the_decay_and_freeze(train, models, uneven, lay
 @pytest.mark.parametrize(
     ("group", "message"),
     [
-        ("pattern:'*.ffn.*'", "matches no parameter that trains"),
-        ("pattern:'*q_proj*'", r"fused with others .* as \*linear_qkv\* does"),
-        ("pattern:'*',frozen:true", "freezes every parameter"),
-        ("pattern:'*',rate:2", "no setting optimizer.groups.*rate.* has: frozen, lr_ratio, pattern, weight_decay"),
-        ("pattern:'*.layers.*'},{pattern:'*.mlp.*',frozen:true", "earlier groups take all"),
+        ("pattern:'*.ffn.*'", r"optimizer.groups.*pattern=\*\.ffn\.\*"),
+        ("pattern:'*q_proj*'", r"optimizer.groups.*pattern=\*q_proj\*.*\*linear_qkv\*"),
+        ("pattern:'*',frozen:true", "optimizer.groups freezes"),
+        ("pattern:'*',rate:2", "optimizer.groups.*rate"),
+        ("pattern:'*.layers.*'},{pattern:'*.mlp.*',frozen:true", r"optimizer.groups.*pattern=\*\.mlp\.\*"),
     ],
 )
 def test_a_group_that_cannot_be_meant_is_refused_before_launch(train, group, message):

@@ -36,5 +36,5 @@ def test_a_factor_that_is_no_rate_is_named(factor):
         def factor(self, step, total_steps):
             return factor
 
-    with pytest.raises(UserError, match="Wrong gives step 3 a factor of"):
+    with pytest.raises(UserError, match=f"Wrong .*step 3 .* {factor}"):
         checked_factor(Wrong(), 3, 10)

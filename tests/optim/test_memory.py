@@ -16,7 +16,9 @@ def weigh(train, what, *overrides):
 def test_each_zero_stage_holds_less_also_with_deferred_weight_gradients(train):
     layout = "parallelism=dualpipev", "parallelism.pp=1", "parallelism.dp=2"
     whole, *sharded = (weigh(train, "held", *layout, f"parallelism.zero_stage={stage}") for stage in range(4))
-    embedding, matrices, norms = 4 * 264 * 64, 4 * 8 * 64 * (128 + 64 + 256 + 128), 4 * 17 * 64
+    embedding = 4 * 264 * 64
+    matrices = 4 * 8 * 64 * (128 + 64 + 256 + 128)
+    norms = 4 * 17 * 64
     # Stage 1 halves two moments, stage 2 the gradients of the layers' matrices, and stage 3 all the matrices.
     savings = [embedding + matrices + norms, matrices / 2, (embedding + matrices) / 2]
     assert [more - less for more, less in zip([whole, *sharded], sharded, strict=False)] == savings

@@ -15,7 +15,10 @@ from tests.plugins import callback
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 ON_THE_WIRE = {"bf16": "bfloat16", "fp16": "float16"}
 # The sizes of gradients in the oracle's model: a norm's, those of a layer's two kinds of matrices, and an embedding's.
-NORM, COLUMNS, ROWS, EMBEDDING = 36, (80 + 2 * 48) * 36, 2 * 48 * 36, 260 * 36
+NORM = 36
+COLUMNS = (80 + 2 * 48) * 36
+ROWS = 2 * 48 * 36
+EMBEDDING = 260 * 36
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +39,8 @@ def reduced_elements(folder):
 def assert_as_good_as_ddp(run, precision, under_ddp, exact, slack=2):
     """Two runs round differently, so each is as far from the other as both are from fp32, times about the root of 2."""
     metrics, end = under_ddp[precision]
-    eps, rounding = torch.finfo(DTYPES[precision]).eps, (end - exact.end).norm()
+    eps = torch.finfo(DTYPES[precision]).eps
+    rounding = (end - exact.end).norm()
     for row, wanted in zip(run.metrics()[1:], metrics, strict=True):
         assert row["train/loss"] == pytest.approx(wanted["train/loss"], rel=slack * eps / 2)
         assert row["clip/max_grad_norm"] == pytest.approx(wanted["clip/max_grad_norm"], rel=slack * eps * 4)
@@ -84,8 +88,10 @@ def test_bf16_across_the_link(train, models, uneven, under_ddp, settings):
 @pytest.mark.sampled(1)
 def test_fp8_learns_what_fp32_does_up_to_its_rounding(train, models, uneven, settings):
     """Its numbers have 3 bits where those of bf16 have 7."""
-    common, exact = oracle.overrides(models["shallow"], uneven), oracle.fine_tune(models["shallow"], uneven)
-    run, bf16 = train(*common, "precision=fp8", *settings.split()), train(*common, "precision=bf16")
+    common = oracle.overrides(models["shallow"], uneven)
+    exact = oracle.fine_tune(models["shallow"], uneven)
+    run = train(*common, "precision=fp8", *settings.split())
+    bf16 = train(*common, "precision=bf16")
     for row, wanted in zip(run.metrics()[1:], exact.metrics[1:], strict=True):
         assert row["train/loss"] == pytest.approx(wanted["train/loss"], rel=2**-6)
         assert row["clip/max_grad_norm"] == pytest.approx(wanted["clip/max_grad_norm"], rel=2**-3)
@@ -106,7 +112,8 @@ def test_adapters_learn_beside_frozen_weights_in_fp8(train, models, uneven):
 )
 def test_gradients_accumulate_in_fp32_under_bf16_weights(train, tmp_path, sizes):
     """Equal microbatches have equal gradients. Summed in bf16, 64 of them would be off by several percent."""
-    (data := tmp_path / "same.jsonl").write_text('{"question": "Why?", "answer": "So."}\n' * 128)
+    data = tmp_path / "same.jsonl"
+    data.write_text('{"question": "Why?", "answer": "So."}\n' * 128)
     common = [f"data.path={data}", "model.architecture.num_layers=1", "trainer.steps=1", "precision=bf16"]
     common += ["precision.param_dtype=bf16", "precision.lower_precision_safe_modules=[]"]
     one = train(*common, "trainer.batch_size=1")
@@ -153,7 +160,8 @@ def test_param_dtype_stores_the_model_in_low_precision_and_loses_no_small_update
 def test_an_outer_autocast_changes_nothing(train, precision):
     common = f"precision={precision}", "precision.loss_scale.initial=256", "callbacks=[evaluate,export]"
     common += ("model.architecture.num_layers=2",)
-    plain, wrapped = train(*common), train(*common, *callback("Autocast"))
+    plain = train(*common)
+    wrapped = train(*common, *callback("Autocast"))
     assert torch.equal(weights(plain), weights(wrapped))
     assert plain.summary()["final"]["val/loss"] == wrapped.summary()["final"]["val/loss"]
 
@@ -164,7 +172,8 @@ def test_both_sites_skip_an_overflow_and_the_clipping_policy_never_sees_it(train
         *(f"precision.loss_scale.initial={2.0**26}", "optimizer.clip.patience=2", "callbacks=[parity]"),
         *("trainer.batch_size=4", "model.architecture.num_layers=4"),
     )
-    rows, skipped = run.metrics(), run.summary()["overflowed_steps"]
+    rows = run.metrics()
+    skipped = run.summary()["overflowed_steps"]
     assert 2 < skipped < 14
     assert (run.summary()["status"], run.summary()["dropped_steps"]) == ("finished", 0)
     first_good = next(row for row in rows if not row["precision/overflow"])
@@ -183,7 +192,8 @@ def test_the_scale_moves_as_gradscalers_does():
     ours = LossScaler(
         read_settings(resolve(compose(["precision=fp16", "precision.loss_scale.growth_interval=3"]))).precision
     )
-    theirs, weight = torch.amp.GradScaler("cpu", growth_interval=3), torch.ones((), requires_grad=True)
+    theirs = torch.amp.GradScaler("cpu", growth_interval=3)
+    weight = torch.ones((), requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0.0)
     for norm in random.Random(0).choices([1.0, math.inf, math.nan], [8, 1, 1], k=100):
         optimizer.zero_grad()

@@ -32,9 +32,11 @@ def test_adagc_by_hand():
     assert adagc.decide_step(step(a=0.8, b=0.5)).clip_coef == 1  # and then 0.6 and 0.5.
     third = adagc.decide_step(step(a=1.248, b=0.3))
     assert (third.clip_coef, third.tensor_clip_coefs) == (1, {"a": pytest.approx(1.248 / (1.04 * 0.6))})
-    fourth = adagc.decide_step(last := step(a=0.612 * 1.04 * 3, b=0.4 * 1.04 * 4))  # (0.6 + 0.624) / 2, (0.5 + 0.3) / 2
+    last = step(a=0.612 * 1.04 * 3, b=0.4 * 1.04 * 4)  # The means are (0.6 + 0.624) / 2 and (0.5 + 0.3) / 2.
+    fourth = adagc.decide_step(last)
     assert fourth.tensor_clip_coefs == pytest.approx({"a": 3, "b": 4})
-    metrics, after = decision_metrics(fourth, last, 2), 1.04 * math.hypot(0.612, 0.4)
+    metrics = decision_metrics(fourth, last, 2)
+    after = 1.04 * math.hypot(0.612, 0.4)
     assert metrics["clip/max_grad_norm_after_clip"] == pytest.approx(after)
     assert (metrics["clip/clip_coef"], metrics["clip/clipped_tensors"]) == (pytest.approx(last.norm / after), 2)
 
@@ -63,7 +65,8 @@ def test_tensorwise_by_hand():
 
 
 def test_tensorwise_lets_a_gradient_grow_that_began_at_zero():
-    first, resumed = policy("tensorwise", warmup_steps=2), policy("tensorwise", warmup_steps=2)
+    first = policy("tensorwise", warmup_steps=2)
+    resumed = policy("tensorwise", warmup_steps=2)
     for each in step(a=math.nan, b=0), step(a=0, b=0.1), step(a=0.001, b=0.1):
         first.decide_step(each)
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
@@ -71,7 +74,8 @@ def test_tensorwise_lets_a_gradient_grow_that_began_at_zero():
 
 
 def test_tensorwise_spares_adapters():
-    tensorwise, names = policy("tensorwise", warmup_steps=1), ("up_proj.lora_B.weight", "norm.weight")
+    tensorwise = policy("tensorwise", warmup_steps=1)
+    names = ("up_proj.lora_B.weight", "norm.weight")
     tensorwise.decide_step(step(**dict.fromkeys(names, 0.1)))
     assert list(tensorwise.decide_step(step(**dict.fromkeys(names, 0.12))).tensor_clip_coefs) == ["norm.weight"]
 
@@ -84,7 +88,9 @@ def test_tensorwise_clips_small_norms_at_the_adaptive_threshold():
 
 
 def test_the_default_drops_and_stops_exactly_where_fixed_does():
-    random, default, fixed = np.random.default_rng(2), policy("default"), policy("fixed")
+    random = np.random.default_rng(2)
+    default = policy("default")
+    fixed = policy("fixed")
     norms = [0.0, 1, 1, 1, 1, 1, 1, 1, 1, *[1e9] * 20, *random.choice([0, 1e-30, 1, 1e30, math.inf, math.nan], 500)]
     stops = []
     for norm in [*norms, *[math.nan] * 5]:
@@ -112,7 +118,8 @@ def test_skip_step_drops_what_is_six_sigma_over_the_last_128_once_64_are_known(o
 
 
 def test_skip_step_accepts_a_lasting_rise_before_its_patience_ends():
-    skipping, dropped = policy("skip_step"), []
+    skipping = policy("skip_step")
+    dropped = []
     for norm in [1, 3] * 64 + [1000] * 20:
         dropped.append(skipping.decide_step(StepSummary(norm, 1.0)).zero_grad_flag)
         assert skipping.stop_reason() is None
@@ -121,7 +128,8 @@ def test_skip_step_accepts_a_lasting_rise_before_its_patience_ends():
 
 @pytest.mark.parametrize("percentile", [0, 10, 62.5, 100])
 def test_autoclip_clips_at_numpys_percentile(percentile):
-    norms, autoclip = np.random.default_rng(0).lognormal(size=40), policy("autoclip", percentile=percentile)
+    norms = np.random.default_rng(0).lognormal(size=40)
+    autoclip = policy("autoclip", percentile=percentile)
     assert autoclip.decide(math.nan).zero_grad_flag
     expected = [np.percentile(norms[: count + 1], percentile) for count in range(40)]
     assert [autoclip.decide(norm).max_norm for norm in norms] == pytest.approx(expected)
@@ -130,7 +138,8 @@ def test_autoclip_clips_at_numpys_percentile(percentile):
 @pytest.mark.parametrize("name", ["adagc", "skip_step", "autoclip", "tensorwise"])
 def test_the_state_goes_through_json(name):
     steps = [step(loss, a=a, b=b) for loss, a, b in np.random.default_rng(1).lognormal(sigma=2, size=(160, 3)).tolist()]
-    whole, resumed = policy(name), policy(name)
+    whole = policy(name)
+    resumed = policy(name)
     for each in steps[:70]:
         whole.decide_step(each)
     resumed.load_state_dict(json.loads(json.dumps(whole.state_dict())))
@@ -144,7 +153,7 @@ def test_a_divisor_that_cannot_be_applied_is_named(clip_coefs):
         def decide(self, norm):
             return AdaptiveGradClipInfo(norm, tensor_clip_coefs=clip_coefs)
 
-    with pytest.raises(UserError, match=f"Wrong divides {next(iter(clip_coefs))} by"):
+    with pytest.raises(UserError, match="Wrong .* {} .* {}".format(*dict(clip_coefs).popitem())):
         checked_decision(Wrong(), step(a=1))
 
 

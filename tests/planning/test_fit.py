@@ -22,7 +22,9 @@ def test_the_peak_is_for_a_microbatch_that_packing_nears_and_never_exceeds(overr
     lengths = np.minimum(generator.lognormal(5.5, 0.8, 1000).astype(int) + 2, 1000)
     given = scenario(f"model=qwen3_0.6b trainer.batch_size=24 {overrides} --device=l4 --sample-tokens=1")
     given = replace(given, corpus=Corpus(Workload(lengths.mean(), 0.5), lengths.max(), len(lengths)))
-    predicted, sizes, largest = forecast(given), given.settings.parallelism, 0
+    predicted = forecast(given)
+    sizes = given.settings.parallelism
+    largest = 0
     for step in generator.choice(lengths, (300, 24)):
         if step.sum() <= HEAVY_STEP * given.step_tokens:
             count = count_microbatches(sizes, given.schedule, 24, step.sum(), predicted.microbatch_tokens)
@@ -36,8 +38,10 @@ def test_the_longest_sample_decides_what_the_mean_would_let_pass():
         command = "model=qwen3_1.7b data.max_length=32768 trainer.batch_size=256 --device=l40s --sample-tokens=200"
         return forecast(scenario(f"{command} --longest-sample={longest}")).fit
 
-    assert (short := fit(1000)).fits and short.needed_bytes[0] == pytest.approx(0.85 * 48e9, rel=0.02)
-    assert not (long := fit(8000)).fits and long.tokens == 8000
+    short = fit(1000)
+    long = fit(8000)
+    assert short.fits and short.needed_bytes[0] == pytest.approx(0.85 * 48e9, rel=0.02)
+    assert not long.fits and long.tokens == 8000
 
 
 def test_each_rank_is_judged_by_its_own_device():

@@ -42,7 +42,8 @@ def test_the_replica_with_the_most_samples_sets_the_pace():
 def test_the_plan_has_the_steps_and_the_microbatch_size_of_the_run(train, uneven):
     overrides = [f"data.path={uneven}/train.jsonl", "trainer.steps=null", "trainer.epochs=0.7", "parallelism=ldt"]
     overrides += ["model.architecture.num_layers=3", "link.max_frame_mb=0.2"]
-    predicted, run = forecast(scenario(f"model=tiny {' '.join(overrides)} --device=cpu")), train(*overrides)
+    predicted = forecast(scenario(f"model=tiny {' '.join(overrides)} --device=cpu"))
+    run = train(*overrides)
     assert run_duration(predicted).steps == run.summary()["steps"] == 3
     assert predicted.microbatch_tokens == run.metrics()[0]["train/microbatch_tokens"] == 512
 
@@ -53,12 +54,12 @@ def test_a_runs_time_has_its_evaluations_and_the_return_of_the_clouds_weights(un
         return run_duration(forecast(scenario(f"model=tiny {data} trainer.steps=10 --tflops=0.001 {more}")))
 
     # An evaluation goes through one step's samples, and makes one of its three passes.
-    assert (plain := duration("callbacks.evaluate.every=null")).evaluation == pytest.approx(
-        2 / 3 * plain.training / 10, rel=0.1
-    )
+    plain = duration("callbacks.evaluate.every=null")
+    assert plain.evaluation == pytest.approx(2 / 3 * plain.training / 10, rel=0.1)
     assert duration("callbacks.evaluate.every=2").evaluation == pytest.approx(3 * plain.evaluation)
     assert duration("").evaluation == pytest.approx(2 * plain.evaluation)  # Three, besides the first, take a tenth.
-    assert (bare := duration("callbacks=[] parallelism=ldt link.mbit_per_s=8")).seconds == bare.training
+    bare = duration("callbacks=[] parallelism=ldt link.mbit_per_s=8")
+    assert bare.seconds == bare.training
     layer = 64 * (128 + 64 + 3 * 128 + 2)
     assert duration("parallelism=ldt link.mbit_per_s=8").export == pytest.approx(6 * layer * 4 / 1e6)
     assert run_duration(forecast(scenario("model=tiny --tflops=1 --sample-tokens=9"))) is None

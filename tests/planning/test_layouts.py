@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
-from framework.planning import ranking
+from framework.planning import layouts
 from framework.planning.forecast import forecast
-from framework.planning.layouts import of_parallelism, suggest_layouts
+from framework.planning.layouts import lower_bound_seconds, suggest_layouts
 from tests.planning.scenarios import scenario
 
 
@@ -18,21 +18,21 @@ from tests.planning.scenarios import scenario
 )
 @pytest.mark.sampled(1)
 def test_the_search_does_as_well_as_trying_every_layout(command):
-    given, times = scenario(f"{command} trainer.batch_size=16 --sample-tokens=1024"), []
-    has_link = given.schedule.has_link
-    names = ["ldt"] if has_link else ["pp", "vpp", "dualpipev"]
+    given = scenario(f"{command} trainer.batch_size=16 --sample-tokens=1024")
+    edge_ranks = 1 if given.schedule.has_link else 0
+    names = ["ldt"] if edge_ranks else ["pp", "vpp", "dualpipev"]
+    times = []
     for name, pp, dp, cp, tp in itertools.product(names, *[(1, 2, 4)] * 4):
         for stage, recompute in itertools.product(range(4), (False, True)) if pp * dp * cp * tp == 4 else ():
-            sizes = {"pp": pp + has_link, "dp": dp, "cp": cp, "tp": tp, "sequence_parallel": tp > 1}
-            varied = given.changed(
-                {"parallelism": name} | of_parallelism(**sizes, zero_stage=stage, recompute=recompute)
-            )
-            if varied and (predicted := forecast(varied)).fit.fits:
-                assert ranking.least_seconds(varied) <= predicted.step_seconds * (1 + 1e-9)
+            sizes = {"pp": pp + edge_ranks, "dp": dp, "cp": cp, "tp": tp, "sequence_parallel": tp > 1}
+            varied = given.with_parallelism(name, **sizes, zero_stage=stage, recompute=recompute)
+            predicted = varied and forecast(varied)
+            if predicted and predicted.fit.fits:
+                assert lower_bound_seconds(varied) <= predicted.step_seconds * (1 + 1e-9)
                 times.append(predicted.step_seconds)
     best = suggest_layouts(given, devices=4, count=1)[0]
-    assert best.fit.fits and len(best.scenario.placement.grid.ranks) == 4 + has_link
-    assert best.scenario.schedule.has_link == has_link
+    assert best.fit.fits and len(best.scenario.placement.grid.ranks) == 4 + edge_ranks
+    assert best.scenario.schedule.has_link == given.schedule.has_link
     # It gives up a few percent for a simpler layout and a shorter search.
     assert best.step_seconds <= 1.05 * min(times) < max(times) / 1.3
 
@@ -40,6 +40,6 @@ def test_the_search_does_as_well_as_trying_every_layout(command):
 def test_few_of_the_layouts_of_a_large_mixture_are_simulated(monkeypatch):
     """There are thousands of them."""
     simulated = []
-    monkeypatch.setattr(ranking, "forecast", lambda each: simulated.append(each) or forecast(each))
+    monkeypatch.setattr(layouts, "forecast", lambda each: simulated.append(each) or forecast(each))
     best, *_ = suggest_layouts(scenario("+exp=qwen3_30b_a3b --device=h100 --sample-tokens=2048"), devices=32, count=3)
     assert best.fit.fits and best.efficiency > 0.6 and len(simulated) < 100

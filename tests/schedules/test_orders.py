@@ -11,9 +11,11 @@ from framework.schedules.actions import format_order, forward_only, parse_order
 from framework.schedules.checker import check
 from framework.schedules.planner import in_flight
 from framework.schedules.simulator import peak_held, simulate
+from tests.schedules.deadlock import deadlocks
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
-ranks, counts = st.integers(2, 7), st.integers(1, 24)
+ranks = st.integers(2, 7)
+counts = st.integers(1, 24)
 
 
 def u_costs(pp, delay):
@@ -27,7 +29,7 @@ def even_costs(schedule):
 
 def run(schedule, microbatches, costs):
     order = schedule.order(microbatches, costs)
-    check(order, schedule.topology, microbatches)
+    assert not deadlocks(check(order, schedule.topology, microbatches), schedule.topology)
     return simulate(order, schedule.topology, costs)
 
 
@@ -49,7 +51,8 @@ def test_every_generator_passes_the_checker(pp, microbatches, chunks, data):
         UShaped(pp, "planned", limit),
     ):
         topology = schedule.topology
-        assert len(check(forward_only(topology, microbatches), topology, microbatches, training=False)) == pp
+        evaluation = check(forward_only(topology, microbatches), topology, microbatches, training=False)
+        assert len(evaluation) == pp and not deadlocks(evaluation, topology)
         if schedule.accepts(microbatches):
             timed_actions = run(schedule, microbatches, data.draw(random_costs(topology.stages))).timed_actions
             assert len(timed_actions) >= 2 * microbatches * topology.stages
@@ -87,7 +90,8 @@ def test_planned_is_never_slower_than_fixed_and_keeps_each_stage_ascending(pp, m
 @given(ranks, counts, st.integers(1, 8), st.floats(0, 30))
 def test_planned_obeys_max_in_flight(pp, microbatches, limit, delay):
     simulation = run(UShaped(pp, "planned", limit), microbatches, u_costs(pp, delay))
-    assert peak_held(simulation.order[0], first := [1] + [0] * pp, first) <= limit
+    first_stage = [1] + [0] * pp
+    assert peak_held(simulation.order[0], first_stage, first_stage) <= limit
     assert all(peak_held(simulation.order[rank], [1] * (pp + 1), [1] * (pp + 1)) <= limit for rank in range(1, pp))
 
 
@@ -115,7 +119,8 @@ def test_textbook_idle_times(pp, rounds, chunks):
     for schedule, share in (OneFOneB(pp), 1), (Interleaved(pp, chunks), chunks):
         simulation = run(schedule, microbatches, even_costs(schedule))
         bubble = (pp - 1) / microbatches / share
-        assert [simulation.idle_share(rank) for rank in range(pp)] == pytest.approx([bubble / (1 + bubble)] * pp)
+        work = [sum(map(simulation.costs.of, actions)) for actions in simulation.order]
+        assert work == pytest.approx([simulation.step_seconds / (1 + bubble)] * pp)
 
 
 def test_1f1b_holds_as_many_microbatches_as_there_are_ranks_ahead():

@@ -15,8 +15,8 @@ _SIGMAS_PER_MAD = 1.4826  # of a normal distribution
 class Adaptive(BuiltInPolicy):
     """Clips at a moving mean plus some sigmas, whatever the scale of the norms, and drops extreme steps.
 
-    The warm-up uses the median and its absolute deviation, which one spike cannot move far. If extreme steps go on,
-    it warms up anew on them.
+    The warm-up uses the median and its absolute deviation, which one spike cannot move far. If extreme steps continue,
+    it warms up again on them.
     """
 
     warmup_steps: Count
@@ -40,7 +40,8 @@ class Adaptive(BuiltInPolicy):
         threshold = mean + self.clip_sigmas * sigma
         extreme = norm > max(mean + self.extreme_sigmas * sigma, self.extreme_factor * mean)
         if informative and extreme and not self._may_drop():
-            self._warmup, self._accepted = [each for each in self._dropped if math.isfinite(each)], 0
+            self._warmup = [each for each in self._dropped if math.isfinite(each)]
+            self._accepted = 0
             self._warm_up(norm)
             return AdaptiveGradClipInfo(norm, threshold, extreme_error_flag=True, **fields_of(self._moments))
         if informative and not extreme:

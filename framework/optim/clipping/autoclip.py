@@ -26,7 +26,8 @@ class AutoClip(BuiltInPolicy):
             return AdaptiveGradClipInfo(step.norm)
         bisect.insort(self._sorted, step.norm)
         place = self.percentile / 100 * (len(self._sorted) - 1)
-        below, above = self._sorted[math.floor(place)], self._sorted[math.ceil(place)]
+        below = self._sorted[math.floor(place)]
+        above = self._sorted[math.ceil(place)]
         return AdaptiveGradClipInfo(step.norm, below + (above - below) * (place % 1))
 
     def state_dict(self) -> dict[str, Any]:

@@ -19,8 +19,9 @@ def checked_decision(policy: ClipPolicy, step: StepSummary) -> AdaptiveGradClipI
 
 
 def decision_metrics(decision: AdaptiveGradClipInfo, step: StepSummary, norm_type: float) -> dict[str, float]:
-    """Where tensors have their own divisors, `clip/clip_coef` is the factor by which the global norm has shrunk."""
-    metrics, clip_coefs = decision.metrics(), decision.tensor_clip_coefs
+    """Returns a decision's metrics. If tensors have own divisors, `clip/clip_coef` is how much the norm has shrunk."""
+    metrics = decision.metrics()
+    clip_coefs = decision.tensor_clip_coefs
     if step.tensor_norms:
         metrics["clip/clipped_tensors"] = len(clip_coefs)
     if clip_coefs:

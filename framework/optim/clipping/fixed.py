@@ -10,12 +10,9 @@ class Fixed(BuiltInPolicy):
         return AdaptiveGradClipInfo(step.norm, self.max_norm)
 
 
-class NoClipping(BuiltInPolicy):
+class NoClipping(Fixed):
     """Never clips. It still drops an update that is not finite, which would destroy the weights."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.max_norm = None
-
-    def _decide(self, step: StepSummary) -> AdaptiveGradClipInfo:
-        return AdaptiveGradClipInfo(step.norm)

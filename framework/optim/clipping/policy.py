@@ -57,7 +57,8 @@ class AdaptiveGradClipInfo:
     """Whether g is not finite. Such an update is always dropped."""
 
     def __post_init__(self) -> None:
-        norm, threshold = self.max_grad_norm, math.inf if self.max_norm is None else self.max_norm
+        norm = self.max_grad_norm
+        threshold = math.inf if self.max_norm is None else self.max_norm
         broken = not math.isfinite(norm)
         dropped = self.zero_grad_flag or broken
         clip_coef = 1.0 if dropped else self.clip_coef
@@ -130,7 +131,8 @@ class BuiltInPolicy(ClipPolicy, abc.ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._dropped = list(state["dropped"])
-        self._warmup, self._accepted = list(state["warmup"]), state["accepted"]
+        self._warmup = list(state["warmup"])
+        self._accepted = state["accepted"]
         self._moments = state["moments"] and Moments(**state["moments"])
 
     def decide(self, norm: float) -> AdaptiveGradClipInfo:

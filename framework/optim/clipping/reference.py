@@ -44,7 +44,7 @@ class Reference(BuiltInPolicy):
         if len(self._dropped) < self.patience or not any(map(math.isfinite, self._dropped)):
             return super().stop_reason()
         return (
-            f"{self._what_was_dropped()}. The reference rule calls any norm over {self._extreme_threshold():.3g} "
+            f"{self._what_was_dropped()}. MindSpeed's rule calls any norm over {self._extreme_threshold():.3g} "
             "extreme. It assumes norms under 1, while healthy fine-tuning has norms of 2 to 10. "
             "optimizer/clip=adaptive works at any scale."
         )

@@ -51,4 +51,5 @@ class SkipStep(BuiltInPolicy):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._losses, self._norms = list(state["losses"]), list(state["norms"])
+        self._losses = list(state["losses"])
+        self._norms = list(state["norms"])

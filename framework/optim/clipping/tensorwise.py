@@ -21,23 +21,23 @@ class Tensorwise(Adaptive):
     long time, so its first norms say nothing of what is healthy.
     """
 
-    relative_threshold: Positive = 1.04
+    relative_threshold: Positive
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._by_tensor = AdaGC(
             self.ema_decay, None, self.norm_type, self.patience, self.warmup_steps, self.relative_threshold
         )
-        self._spared: set[str] = set()
+        self._exempt: set[str] = set()
         self.wants_tensor_norms = self._by_tensor.wants_tensor_norms
 
     def _decide(self, step: StepSummary) -> AdaptiveGradClipInfo:
         if not self._accepted and 0 < step.norm < math.inf:
-            self._spared = {name for name, norm in step.tensor_norms.items() if norm == 0 or ".lora_" in name}
+            self._exempt = {name for name, norm in step.tensor_norms.items() if norm == 0 or ".lora_" in name}
         adaptive = super()._decide(step)
         threshold = min((limit for limit in (adaptive.max_norm, self.max_norm) if limit is not None), default=None)
         clip_coef = AdaptiveGradClipInfo(step.norm, threshold).clip_coef
-        left = {name: norm / clip_coef for name, norm in step.tensor_norms.items() if name not in self._spared}
+        left = {name: norm / clip_coef for name, norm in step.tensor_norms.items() if name not in self._exempt}
         by_tensor = self._by_tensor.decide_step(StepSummary(step.norm / clip_coef, step.loss, left))
         return AdaptiveGradClipInfo(
             step.norm,
@@ -48,9 +48,9 @@ class Tensorwise(Adaptive):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"by_tensor": self._by_tensor.state_dict(), "from_zero": sorted(self._spared)}
+        return super().state_dict() | {"by_tensor": self._by_tensor.state_dict(), "from_zero": sorted(self._exempt)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._by_tensor.load_state_dict(state["by_tensor"])
-        self._spared = set(state["from_zero"])
+        self._exempt = set(state["from_zero"])

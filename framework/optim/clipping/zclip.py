@@ -23,7 +23,8 @@ class ZClip(BuiltInPolicy):
         norm = step.norm
         threshold = None
         if self._moments is not None:
-            mean, sigma = self._moments.mean, self._moments.sigma
+            mean = self._moments.mean
+            sigma = self._moments.sigma
             threshold = mean + self.z_threshold * sigma
             if threshold < norm < math.inf:
                 threshold = mean + (self.z_threshold * sigma) ** 2 / (norm - mean)  # m + sigma t^2 / z
