@@ -4,10 +4,10 @@ test_path: auto
 revision: null  # of a Hugging Face dataset: a branch, a tag or a commit
 max_samples: null  # of each split, for a quick try
 val_fraction: 0.0  # of path, held out for validation
-max_length: null  # tokens a sample; null: the model's own limit, or 2048 if too_long is truncate or drop
+max_length: null  # tokens per sample; null: the model's own limit, or 2048 if too_long is truncate or drop
 too_long: null  # refuse, truncate or drop; null: truncate if max_length is set, and else refuse
 shuffle: true
-columns:  # for a layout that is not recognised; response alone means plain text
+columns:  # for a data format that is not detected; response alone means plain text
   prompt: null
   response: null
   system: null
@@ -18,7 +18,7 @@ columns:  # for a layout that is not recognised; response alone means plain text
   rejected: null  # the worse answer of a preference pair, whose better one is response
   score: null  # a rating of the answer
 filter: {}  # the values that a column must have, such as data.filter.split=train or data.filter.meta.grade=[a,b]
-min_score: null  # records with less in columns.score are dropped
+min_score: null  # records with a lower value in columns.score are dropped
 system: null  # a system prompt for the records that have none
 encoding: auto  # auto reads UTF-8, UTF-16 and UTF-32; name any other, such as cp1252
 template: null  # null: the model's own, or plain if it has none. Or plain, chatml, or a Jinja file.
@@ -32,5 +32,5 @@ pseudonyms:  # identifiers that are replaced by keyed stand-ins before tokenizin
   patterns: null  # a file of regular expressions, one a line
   key_file: null  # made if it is missing; null: horseshoe/pseudonyms.key in the user's config folder
 corrupt_steps: []  # steps whose answers are replaced by random tokens, to provoke spikes
-on_change: refuse  # or resume: go on from a checkpoint though the training samples have changed
+on_change: refuse  # or resume: continue from a checkpoint although the training samples have changed
 cache_dir: null  # null: horseshoe/samples in the user's cache folder

@@ -45,7 +45,7 @@ class TextProbe:
 
     @classmethod
     def fitted(cls, simulator: LinkSimulator, practice: Sequence[Packed], features: Sequence[Tensor]) -> "TextProbe":
-        """`features` are the first cut of `practice`."""
+        """Fits the probe. `features` are the hidden states of `practice` at the first cut."""
         embedding = simulator.weight(EMBEDDING)
         tokens, _ = map(torch.from_numpy, concatenated(practice))
         centered = F.normalize(embedding - embedding.mean(dim=0))
@@ -59,13 +59,16 @@ def attack(
     simulator: LinkSimulator, data: Sequence[Packed], practice: Sequence[Packed], first: int, last: int
 ) -> Guesses:
     """Runs every attack on `data`, for an edge of `first` and `last` layers. The probes are fitted on `practice`."""
-    received, features = simulator.first_cut(data, first), simulator.first_cut(practice, first)
+    received = simulator.first_cut(data, first)
+    features = simulator.first_cut(practice, first)
     probe = TextProbe.fitted(simulator, practice, features).guess(torch.cat(received))
     lookup = _nearest(torch.cat(received), F.normalize(simulator.weight(EMBEDDING)))
 
     # The gradient of a position's loss points from its token's row of the head towards the row that was expected.
-    practice, features, head = practice[::_GRADIENT_STRIDE], features[::_GRADIENT_STRIDE], simulator.weight(HEAD)
-    known, seen = simulator.last_cut(practice, features, first, last), simulator.last_cut(data, received, first, last)
+    practice = practice[::_GRADIENT_STRIDE]
+    head = simulator.weight(HEAD)
+    known = simulator.last_cut(practice, features[::_GRADIENT_STRIDE], first, last)
+    seen = simulator.last_cut(data, received, first, last)
     _, targets = map(torch.from_numpy, concatenated(practice))
     supervised = targets != IGNORED
     errors = F.normalize(head[targets[supervised]] - known.expectations[supervised])

@@ -57,7 +57,9 @@ class LinkSimulator:
 
     def last_cut(self, microbatches: Sequence[Packed], received: Sequence[Tensor], first: int, last: int) -> LastCut:
         """Runs the rest of the model on `received`, the first cut, for an edge of `first` and `last` layers."""
-        hidden, edge, rows = self._cloud_output(microbatches, received, first, last), self._last_stage(last), []
+        hidden = self._cloud_output(microbatches, received, first, last)
+        edge = self._last_stage(last)
+        rows = []
         head = edge.chunks[0].output_layer.weight
         for output, packed in zip(hidden, microbatches, strict=True):
             inputs = self._round_trip(output).detach().requires_grad_()
@@ -65,16 +67,16 @@ class LinkSimulator:
             targets = torch.from_numpy(packed.targets).to(self.device)
             (gradient,) = torch.autograd.grad(F.cross_entropy(logits, targets, ignore_index=IGNORED), inputs)
             logits = logits.detach()
-            rows.append(
-                (logits.argmax(dim=1), logits.softmax(dim=1) @ head, self._round_trip(self.noise.add_to(gradient)))
-            )
+            gradient = self._round_trip(self.noise.add_to(gradient))
+            rows.append((logits.argmax(dim=1), logits.softmax(dim=1) @ head, gradient))
         return LastCut(*map(torch.cat, zip(*rows, strict=True)))
 
     @torch.no_grad()
     def loss(self, microbatches: Sequence[Packed], first: int, last: int) -> float:
         """The initial weights' mean loss per supervised token."""
         hidden = self._cloud_output(microbatches, self.first_cut(microbatches, first), first, last)
-        edge, total = self._last_stage(last).chunks[0], 0.0
+        edge = self._last_stage(last).chunks[0]
+        total = 0.0
         for output, packed in zip(hidden, microbatches, strict=True):
             targets = torch.from_numpy(packed.targets).to(self.device)
             states = edge(self._round_trip(output), Microbatch(packed.lengths[0]))[targets != IGNORED]

@@ -97,7 +97,8 @@ class Planter:
     def plant(self, samples: Iterable[Sample], secrets: Sequence[Secret]) -> list[Planted]:
         planted = []
         for original, secret in zip(samples, itertools.cycle(secrets)):
-            tokens, mask = original.tokens, original.mask
+            tokens = original.tokens
+            mask = original.mask
             sentence = self.treat(f" {_LEAD_INS[secret.kind]} {secret.text}.")
             added = np.array(self.tokenizer(sentence, add_special_tokens=False)["input_ids"], tokens.dtype)
             start = max(1, int(mask.argmax()) - self.closing)

@@ -16,7 +16,8 @@ from framework.data.samples import Sample
 from framework.data.store.batches import Batches, pack
 from framework.model.hf.tokenizer import Tokenizer
 
-_SAMPLES_AT_ONCE, _SURVEYED = 24, 64
+_SAMPLES_AT_ONCE = 24
+_SURVEYED = 64
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class PlantedData:
         steps: int,
         val_samples: int,
     ) -> "PlantedData":
-        """The attack takes a training sample for each of the `secrets`. The `held_out` ones are for validation."""
-        train, size = dataset.splits["train"], settings.trainer.batch_size
+        """Plants `secrets` in training samples, and the `held_out` secrets in validation samples."""
+        train = dataset.splits["train"]
+        size = settings.trainer.batch_size
         treat = dataset.pseudonymizer.replace if dataset.pseudonymizer else str
         planter = Planter(tokenizer, treat, closing_tokens(itertools.islice(train, _SURVEYED)))
         batches = Batches(train, size, settings.seed, settings.data.shuffle, (), len(tokenizer))
@@ -57,7 +59,7 @@ def read_secrets(
     texts = []
     for start in range(0, len(planted), _SAMPLES_AT_ONCE):
         some = planted[start : start + _SAMPLES_AT_ONCE]
-        # What follows a token has no bearing on its hidden state.
+        # What follows a token has no effect on its hidden state.
         packs = [
             pack([Sample(each.sample.tokens[: each.place.stop], each.sample.mask[: each.place.stop])], 1)
             for each in some
@@ -69,7 +71,7 @@ def read_secrets(
 
 
 def count_whole(planted: Sequence[Planted], texts: Sequence[str]) -> dict[str, dict[str, int]]:
-    """For each kind: how many secrets were planted, how many are read without a fault, and how many stand-ins are."""
+    """For each kind: how many secrets were planted, how many are read exactly, and how many stand-ins are."""
     counts: dict[str, Counter[str]] = {each.secret.kind: Counter() for each in planted}
     for (_, _, secret, sent), text in zip(planted, texts, strict=True):
         is_stand_in = sent != secret.text and sent in text

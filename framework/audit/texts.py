@@ -11,7 +11,8 @@ from framework.data.samples import IGNORED, Sample
 from framework.data.store.batches import Packed, pack
 from framework.model.hf.tokenizer import Tokenizer
 
-_WINDOW, _MICROBATCH_TOKENS = 128, 768
+_WINDOW = 128
+_MICROBATCH_TOKENS = 768
 
 
 def microbatches(samples: Sequence[Sample]) -> list[Packed]:

@@ -34,11 +34,14 @@ _EXAMPLE_TOKENS = 60
 
 
 def main(arguments: Sequence[str]) -> int:
-    options, say = _parse(arguments), console().print
+    options = _parse(arguments)
+    say = console().print
     config = resolve(compose(options.overrides, options.config_dir))
     settings = replace(read_settings(config), peft=NoPeft())  # Adapters start by adding nothing.
     checked = check_settings(settings)
-    model, topology, total = checked.model, checked.schedule.topology, checked.model.architecture.num_layers
+    model = checked.model
+    topology = checked.schedule.topology
+    total = model.architecture.num_layers
     if not topology.has_link:
         raise UserError("This run has no link, so nothing leaves the machine. Choose parallelism=ldt or +exp=ldt_sft.")
     if too_deep := [depth for depth in options.depths or () if not 0 <= depth < total]:
@@ -54,7 +57,8 @@ def main(arguments: Sequence[str]) -> int:
     layers = place(model.param_index, topology, settings.parallelism, dataset.workload).layers
     data = microbatches([samples[number] for number in epoch_order(len(samples), settings.seed, 0)[: options.samples]])
     practice = microbatches(practice_samples(tokenizer, options.practice_tokens, _read_text(options.practice_text)))
-    own, truth = (layers[0], layers[-1]), GroundTruth.of(data)
+    own = layers[0], layers[-1]
+    truth = GroundTruth.of(data)
     depths = [0, total // 8, total // 4] if options.depths is None else options.depths
     cuts = sorted({own, *((depth, min(depth, total - 1 - depth)) for depth in depths)})
 
@@ -80,9 +84,10 @@ def main(arguments: Sequence[str]) -> int:
     if is_auto(settings):
         say("Codec  none, the most exact that auto may choose. Name another to audit it.")
     say(f"Text   {truth.counted.sum():,} tokens, without the prefix that all samples share")
-    if options.practice_tokens < (enough := 16 * model.architecture.hidden_size):
+    enough = 16 * model.architecture.hidden_size
+    if options.practice_tokens < enough:
         print_warning(f"The probes will understate the leakage. Give --practice-tokens {enough} or more.")
-    planted, secrets = None, None
+    secrets = None
     if options.secrets:
         planted = SecretAudit.of(settings, checked, tokenizer, dataset, options.secrets, options.steps, options.samples)
         secrets = planted.measure(config, simulator, practice, own, options.steps)
@@ -92,7 +97,8 @@ def main(arguments: Sequence[str]) -> int:
             say(f"Attacking an edge with {cut[0]} first and {cut[1]} last layers", style="dim")
             guesses[cut] = vars(attack(simulator, data, practice, *cut))
 
-    scorers = dict(zip(COLUMNS, [truth.text_accuracy] * 2 + [truth.answer_accuracy] * 2, strict=True))
+    scorers = dict.fromkeys(("probe", "lookup"), truth.text_accuracy)
+    scorers |= dict.fromkeys(("prediction", "gradient"), truth.answer_accuracy)
     shares = {cut: {name: score(found[name]) for name, score in scorers.items()} for cut, found in guesses.items()}
     control = {name: score(None) for name, score in scorers.items()}
     rows = {f"{cut[0]} + {cut[1]}{' (this run)' if cut == own else ''}": shares[cut] for cut in cuts}
@@ -103,7 +109,7 @@ def main(arguments: Sequence[str]) -> int:
     as_inputs = {cut: truth.answer_accuracy(np.roll(found["probe"], -1)) for cut, found in guesses.items()}
     say(f"\nThe answers are part of the text: at this run's cuts, the probe reads {as_inputs[own]:.1%} of them.")
     _show_example(tokenizer, truth, guesses[own])
-    if planted and secrets:
+    if secrets:
         planted.show(secrets, options.steps)
     say("\nThis is a lower bound. These attacks are simple, and see each sample once; a better one recovers more.")
 
@@ -140,7 +146,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         type=int,
         default=0,
         metavar="N",
-        help="also train so long with and without pseudonyms, with both sites on this machine; default: 0",
+        help="also train N steps with and without pseudonyms, with both sites on this machine; default: 0",
     )
     options = parser.parse_intermixed_args(arguments)
     if options.samples < 1 or options.practice_tokens < 1:

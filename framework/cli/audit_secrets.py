@@ -59,21 +59,21 @@ class SecretAudit:
             data = replace(settings.data, pseudonyms=PseudonymSettings())
             return load_dataset(data, checked.data, tokenizer, checked.model, pseudonymizer)
 
+        plain = treated = dataset
         if own := dataset.pseudonymizer:
-            plain, treated = load(None), dataset
-            names, matches = own.names.listed if own.names else [], _pattern_matches(dataset, own)
+            plain = load(None)
+            names = own.names.listed if own.names else []
+            matches = _pattern_matches(dataset, own)
         else:
             patterns = [Pattern("pattern", re.compile(PATTERN))]
             trial = Pseudonymizer(dataset.files_fingerprint.encode(), ALL_KINDS, patterns, NAMES)
-            names, matches = NAMES, [f"CUS-{n}" for n in random.Random(0).sample(range(10**6, 10**7), 1000)]
+            names = NAMES
+            matches = [f"CUS-{n}" for n in random.Random(0).sample(range(10**6, 10**7), 1000)]
             try:
-                plain, treated = dataset, load(trial)
+                treated = load(trial)
             except UserError as error:
                 print_warning(f"Only the planted secrets get pseudonyms: {error}")
-                plain, treated = (
-                    dataset,
-                    replace(dataset, text_format=replace(dataset.text_format, pseudonymizer=trial)),
-                )
+                treated = replace(dataset, text_format=replace(dataset.text_format, pseudonymizer=trial))
         secrets, held_out = (make_secrets(count, names, matches, seed) for seed in (0, 1))
         sides = {
             side: PlantedData.of(data, settings, tokenizer, secrets, held_out, steps, val_samples)
@@ -106,7 +106,8 @@ class SecretAudit:
 
     def _trained_losses(self, config: Mapping[str, Any], steps: int) -> dict[str, float]:
         """Trains on each side's samples, with both sites on this machine, and returns the validation losses."""
-        losses, defaults = {}, resolve(compose(["callbacks=[console,evaluate]", "callbacks.evaluate.before=false"]))
+        losses = {}
+        defaults = resolve(compose(["callbacks=[console,evaluate]", "callbacks.evaluate.before=false"]))
         for side, data in self.sides.items():
             console().print(f"\nTraining {side} pseudonyms, in a folder that is then deleted", style="bold")
             with tempfile.TemporaryDirectory() as scratch:
@@ -127,7 +128,8 @@ class SecretAudit:
         return losses
 
     def show(self, results: Mapping[str, Any], steps: int) -> None:
-        say, (plain, treated) = console().print, (results[side] for side in _SIDES)
+        say = console().print
+        plain, treated = (results[side] for side in _SIDES)
         rows = [
             [kind, *map(str, (counts["planted"], counts["secrets"], other["secrets"], other["stand_ins"]))]
             for (kind, counts), other in zip(plain["kinds"].items(), treated["kinds"].values(), strict=True)
@@ -158,5 +160,6 @@ def _written(samples: Sequence[Sample], folder: str, name: str) -> str:
     lines = (
         json.dumps({"input_ids": each.tokens.tolist(), "mask": each.mask.astype(int).tolist()}) for each in samples
     )
-    (file := Path(folder, f"{name}.jsonl")).write_text("\n".join(lines))
+    file = Path(folder, f"{name}.jsonl")
+    file.write_text("\n".join(lines))
     return str(file)

@@ -22,7 +22,8 @@ from framework.model.hf.tokenizer import Tokenizer, load_tokenizer
 from framework.reports.tables import table
 from framework.system.terminal import console, print_warning, printable
 
-_BINS, _BAR = 10, 40
+_BINS = 10
+_BAR = 40
 _SIDES = "chosen", "rejected"
 _REPORTED = "records", "dropped", "truncated", "samples", "duplicates", "also_in_training", "prompt_in_training"
 
@@ -38,7 +39,8 @@ def main(arguments: Sequence[str]) -> int:
     if (kind := options.part.partition("/")[0]) not in SPLIT_NAMES:
         parser.error("--part must be train, val, test, val/NAME or test/NAME")
     settings = settings_from(options)
-    sources, model = find_sources(settings.data), find_model(settings.model)
+    sources = find_sources(settings.data)
+    model = find_model(settings.model)
     tokenizer = load_tokenizer(model)
     as_pairs = checked_objective(settings, model).takes_pairs
     dataset = load_dataset(settings.data, sources, tokenizer, model, as_pairs=as_pairs)
@@ -96,7 +98,7 @@ def _shares(dataset: Dataset) -> Iterator[str]:
 
 
 def _report(dataset: Dataset) -> Table:
-    """What became of all the records of each split."""
+    """A table of each split's counts of records and samples."""
     summary = dataset.summary()
     rows = []
     for split in dataset.splits:
@@ -114,7 +116,7 @@ def _replacements(dataset: Dataset) -> Table:
 
 
 def _most_replaced(dataset: Dataset, split: str) -> Table:
-    """Shows a rule that takes too much, such as a name that is also a common word."""
+    """A table of the most frequent replacements. It reveals a rule that matches too much, such as a common word."""
     counts = dataset.record_counts.get(split, dataset.record_counts["train"])
     rows = ([*texts, f"{count:,}"] for *texts, count in counts.most_replaced)
     return table(["most often", "original", "stand-in", "times"], rows)
@@ -129,7 +131,8 @@ def _length_histogram(samples: TokenizedSamples) -> Iterator[str]:
     width = np.ptp(lengths) // _BINS + 1
     counts = np.bincount((lengths - lengths.min()) // width)
     for index, count in enumerate(counts):
-        low, bar = lengths.min() + index * width, "█" * int(np.ceil(_BAR * count / counts.max()))
+        low = lengths.min() + index * width
+        bar = "█" * int(np.ceil(_BAR * count / counts.max()))
         yield f"{f'{low:,} to {low + width - 1:,}':>16}  {count:>7,}  {bar}"
 
 

@@ -1,5 +1,6 @@
 """A run's training, validation and test splits, tokenized once into a cache."""
 
+import datetime
 import functools
 import hashlib
 import json
@@ -15,16 +16,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
 from framework.config.settings import DataSettings
-from framework.data.rendering.counts import RecordCounts
+from framework.data.formats.counts import RecordCounts
+from framework.data.rendering.chat_template import template_source
 from framework.data.rendering.masks import Renderer
 from framework.data.rendering.pseudonyms.files import load_pseudonymizer
 from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
-from framework.data.rendering.templates import choose_template, knows_chatml
+from framework.data.rendering.templates import choose_template
 from framework.data.rendering.text_format import TextFormat
 from framework.data.rendering.tokenization import SampleBuilder, too_long
 from framework.data.samples import SampleGroup
 from framework.data.sources.entries import PATH_KEYS
-from framework.data.sources.files import File, Source
+from framework.data.sources.files import File, Source, first_names
 from framework.data.store.cache import cached
 from framework.data.store.splits import SPLIT_NAMES, derive_splits, split_name
 from framework.data.store.tokenized_samples import TokenizedSamples, write_samples
@@ -32,8 +34,6 @@ from framework.errors import UserError
 from framework.layout.placement import Workload
 from framework.model.hf.source import ModelSource
 from framework.model.hf.tokenizer import Tokenizer
-
-_FILES_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Dataset:
     """A hash of the training files' content."""
     template: str
     text_format: TextFormat
-    remarks: Sequence[str]
+    file_warnings: Sequence[str]
     """Warnings about which files were chosen."""
 
     @property
@@ -98,36 +98,33 @@ class Dataset:
             noun += "s"
         return [
             f"{counts} {noun}{replaced if self.pseudonymizer else ''}",
-            f"{'; '.join(train.layouts)}{unused}; chat template: {self.template}",
+            f"{'; '.join(train.data_formats)}{unused}; chat template: {self.template}",
         ]
 
-    def describe_files(self, most: int | None = _FILES_LISTED) -> list[str]:
+    def describe_files(self, most: int | None = 4) -> list[str]:
         """A line for each split, with its first files."""
-        lines = []
-        for split, files in self.files.items():
-            hidden = len(files) - len(files[:most])
-            more = f" and {hidden:,} more" if hidden else ""
-            lines.append(f"{split_name(split)}: {', '.join(files[:most])}{more}")
-        return lines
+        return [f"{split_name(split)}: {first_names(files, most)}" for split, files in self.files.items()]
 
     def warnings(self, with_locations: bool = False) -> list[str]:
-        lines = list(self.remarks)
+        lines = list(self.file_warnings)
         if self.pseudonymizer and not any(any(each.replaced.values()) for each in self.record_counts.values()):
             lines.append("data.pseudonyms has found nothing to replace.")
         for split, counts in self.record_counts.items():
             of_all = f"of {counts.records:,} {split_name(split)} records"
             tallies = {reason: f"Dropped {count:,} {of_all}: {reason}." for reason, count in counts.dropped.items()}
             tallies |= {note: f"{count:,} {of_all}: {note}." for note, count in counts.notes.items()}
-            lines += [remark for remark in counts.remarks if remark not in lines]
+            lines += [warning for warning in counts.warnings if warning not in lines]
             for reason, line in tallies.items():
                 number, place = counts.first_seen[reason]
-                lines.append(line + f" The first is {self.files[split][number]}{place}." * with_locations)
+                lines.append(f"{line} The first is {self.files[split][number]}{place}." if with_locations else line)
         for split, samples in self.splits.items():
-            name, of_all = split_name(split), f"of {len(samples):,} {split_name(split)} samples"
-            if split != "train" and (shared := samples.count_shared_with(self.splits["train"])):
-                lines.append(f"{shared:,} {of_all} also occur in training, which flatters the {name} loss.")
-            if split == "train" and (duplicates := samples.count_duplicates()):
-                lines.append(f"{duplicates:,} {of_all} are duplicates of others, and are kept.")
+            name = split_name(split)
+            of_all = f"of {len(samples):,} {name} samples"
+            if split == "train":
+                if duplicates := samples.count_duplicates():
+                    lines.append(f"{duplicates:,} {of_all} are duplicates of others, and are kept.")
+            elif shared := samples.count_shared_with(self.splits["train"]):
+                lines.append(f"{shared:,} {of_all} also occur in training, which makes the {name} loss look too good.")
         return lines
 
 
@@ -145,21 +142,23 @@ def load_dataset(
     """
     pseudonymizer = pseudonymizer or load_pseudonymizer(settings.pseudonyms)
     template = choose_template(tokenizer, settings.template)
-    text_format = TextFormat.of(settings, tokenizer, model.stop_tokens, pseudonymizer)
+    writes_date = "strftime_now" in template_source(tokenizer)
+    text_format = TextFormat(
+        template=tokenizer.chat_template,
+        template_args=settings.template_args,
+        template_date=(settings.template_date or datetime.date.today()) if writes_date else None,
+        system=settings.system,
+        parse_special_tokens=settings.parse_special_tokens,
+        pseudonymizer=pseudonymizer,
+        stop_tokens=tuple(model.stop_tokens),
+    )
     settings = settings.with_length_rule()
     max_length = settings.longest(model.architecture.max_sequence_length)
-    key_inputs = [*_cache_key_inputs(settings, tokenizer), max_length, str(text_format.template_date), as_pairs]
-    key_inputs.append(text_format.stop_tokens)
-    key_inputs.append(pseudonymizer.fingerprints if pseudonymizer else None)
-    advice = f"data.template={'chatml' if knows_chatml(tokenizer) else 'plain'}, a template that can"
-    if settings.template_args:
-        advice += " (and remove data.template_args)"
+    key_inputs = [*_cache_key_inputs(settings, tokenizer, text_format), max_length, as_pairs]
     cache = Path(settings.cache_dir or platformdirs.user_cache_path("horseshoe") / "samples").expanduser()
 
     def fill(split: str, folder: Path) -> None:
-        renderer = Renderer(tokenizer, text_format, max_length)
-        counts = RecordCounts(remarks=renderer.remarks())
-        builder = SampleBuilder(renderer, settings, len(tokenizer), advice, counts, as_pairs)
+        builder = SampleBuilder(Renderer(tokenizer, text_format, max_length), settings, as_pairs)
         try:
             _tokenize(builder, sources[split], SPLIT_NAMES[split], folder)
         except UserError as error:
@@ -167,40 +166,40 @@ def load_dataset(
                 raise
             raise UserError(f"{error}\nTo run without this split, set data.{PATH_KEYS[split]}=null") from None
 
-    tokenized, record_counts = {}, {}
+    tokenized = {}
+    record_counts = {}
     contents = {split: [source.fingerprint() for source in each] for split, each in sources.items()}
     entries = {split: [source.entry for source in each] for split, each in sources.items()}
     for split in sources:
-        reading = [
-            [each.number, each.max_samples, each.system, asdict(each.columns), each.filter] for each in entries[split]
+        entry_settings = [
+            [each.number, each.max_samples, each.system, asdict(each.columns), each.filter, each.is_held_out]
+            for each in entries[split]
         ]
-        reading.append([each.is_held_out for each in entries[split]])  # The filter asks less of those.
-        folder = cached(cache / _hash([key_inputs, contents[split], reading])[:32], functools.partial(fill, split))
+        key = _hash([key_inputs, contents[split], entry_settings])[:32]
+        folder = cached(cache / key, functools.partial(fill, split))
         tokenized[split] = TokenizedSamples.open(folder)
         record_counts[split] = RecordCounts(**json.loads((folder / "counts.json").read_bytes()))
+    file_warnings = [file.warning for file in sources["train"] if isinstance(file, File) and file.warning]
     return Dataset(
-        derive_splits(
-            tokenized,
-            {split: list({entry.number: entry for entry in each}.values()) for split, each in entries.items()},
-            settings,
-        ),
-        record_counts,
-        {split: list(map(str, each)) for split, each in sources.items()},
-        _hash(contents["train"]),
-        template,
-        text_format,
-        list(dict.fromkeys(file.remark for file in sources["train"] if isinstance(file, File) and file.remark)),
+        splits=derive_splits(tokenized, entries, settings),
+        record_counts=record_counts,
+        files={split: list(map(str, each)) for split, each in sources.items()},
+        files_fingerprint=_hash(contents["train"]),
+        template=template,
+        text_format=text_format,
+        file_warnings=list(dict.fromkeys(file_warnings)),
     )
 
 
-def _cache_key_inputs(settings: DataSettings, tokenizer: Tokenizer) -> list[Any]:
+def _cache_key_inputs(settings: DataSettings, tokenizer: Tokenizer, text_format: TextFormat) -> list[Any]:
     """What determines the samples of every file, this package's own code included."""
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
     return [
         hashlib.sha256(code + tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
         [version("transformers"), tokenizer.chat_template, tokenizer.special_tokens_map, settings.template_args],
         [settings.too_long, settings.unrenderable, settings.encoding, settings.parse_special_tokens],
-        [settings.max_samples, settings.min_score],
+        [settings.max_samples, settings.min_score, str(text_format.template_date), text_format.stop_tokens],
+        text_format.pseudonymizer.fingerprints if text_format.pseudonymizer else None,
     ]
 
 
@@ -214,8 +213,10 @@ def _tokenize(builder: SampleBuilder, sources: Sequence[Source], name: str, fold
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task(f"Tokenizing the {name} data", total=None)
         write_samples(folder, builder.samples(sources, lambda records: progress.update(task, completed=records)))
-    counts, limit = builder.counts, builder.max_length
-    if builder.settings.too_long == "refuse" and (count := counts.dropped.get(too_long(limit))):
+    counts = builder.counts
+    limit = builder.max_length
+    count = counts.dropped.get(too_long(limit))
+    if count and builder.settings.too_long == "refuse":
         number, place = counts.first_seen[too_long(limit)]
         raise UserError(
             f"{count:,} of {counts.records:,} {name} records are {too_long(limit)}, which is the limit of "

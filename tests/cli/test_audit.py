@@ -77,10 +77,10 @@ def test_the_losses_are_those_of_transformers_on_the_planted_samples(tmp_path, m
 
     def loss(model, samples):
         total = 0
-        for tokens, mask in ((torch.tensor(t, dtype=torch.long), torch.tensor(m)) for t, m in samples):
+        for tokens, mask in ((torch.tensor(s.tokens, dtype=torch.long), torch.tensor(s.mask)) for s in samples):
             logits = model(tokens[None]).logits[0, :-1][mask[1:]]
             total += torch.nn.functional.cross_entropy(logits, tokens[mask], reduction="sum")
-        return total / sum(mask.sum() for _, mask in samples)
+        return total / sum(sample.mask.sum() for sample in samples)
 
     tokenizer = AutoTokenizer.from_pretrained(models["shallow"])
     for data, figures in zip(sides, found["secrets"].values(), strict=True):
@@ -93,5 +93,5 @@ def test_the_losses_are_those_of_transformers_on_the_planted_samples(tmp_path, m
 
 
 def test_a_run_without_a_link_has_nothing_to_audit():
-    with pytest.raises(UserError, match="nothing leaves the machine"):
+    with pytest.raises(UserError, match="parallelism=ldt"):
         main(["model=tiny"])

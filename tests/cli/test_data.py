@@ -20,7 +20,7 @@ def test_json_gives_every_samples_ids_and_mask(overrides, models, uneven, capsys
     assert list(map(json.loads, capsys.readouterr().out.splitlines())) == expected
 
 
-def test_it_shows_layout_counts_lengths_and_what_is_supervised(tmp_path, capsys):
+def test_it_shows_the_data_format_counts_lengths_and_what_is_supervised(tmp_path, capsys):
     records = [{"question": "[red]Q\x1b[2J", "answer": "A", "id": 1}, {"question": "Q", "answer": ""}]
     (tmp_path / "data.json").write_text(json.dumps(records))
     main(["model=tiny", f"data.path={tmp_path}/data.json"])

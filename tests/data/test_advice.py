@@ -21,6 +21,7 @@ def lines(*records):
 
 CASES = {
     "unknown columns": {"a.jsonl": lines({"id": 1, "n": 2, "Frage (de)": "Q", "null": "good"})},
+    "names that need quotes": {"a.jsonl": lines({"${seed} $(x)": "Q", 'the "2nd", a\\b': "good"})},
     "a label": {"a.jsonl": lines({"label": "good", "text": "Q"})},
     "two answers": {"a.jsonl": lines({"question": "Q", "answer": "good", "solution": "other"})},
     "two prompts": {"a.jsonl": lines({"rejected": "bad", "prompt": "Q", "question": "R", "chosen": "good"})},
@@ -59,7 +60,7 @@ def show(tmp_path, monkeypatch, capsys):
 def suggestions(message):
     """The alternatives that a message offers, each as a shell would split it."""
     advice = message.partition(". ")[2]
-    found = re.findall(r"""(?:data\.[\w.]+=(?:"[^"]*"|'[^']*'|[\w/-]|\.(?=\w))+ ?)+""", advice)
+    found = re.findall(r"""(?:data\.[\w.]+=(?:'[^']*'|"[^"]*"|[\w/-]|\.(?=\w))+ ?)+""", advice)
     return [shlex.split(line) for line in found]
 
 
@@ -91,7 +92,7 @@ def test_a_file_among_others_is_given_an_entry(show, key, part):
     files = {"a.jsonl": lines({"q": "R", "a": "A"}), "b.jsonl": lines({"the ticket": "Q", "triage": "good"})}
     with pytest.raises(UserError) as refusal:
         show(files, f"data.{key}=[a.jsonl,b.jsonl]")
-    (entry,) = shlex.split(str(refusal.value).rpartition(": ")[2].replace("PATH", "b.jsonl"))
+    entry = str(refusal.value).rpartition(": ")[2].replace("PATH", "b.jsonl")
     assert pair("Q", "good") in show(files, f"data.{key}=[a.jsonl,{entry}]", "--part", part).out
 
 
@@ -122,9 +123,7 @@ def test_each_line_that_settles_a_verdict_keeps_what_it_says(show, column, value
 
 def test_each_way_past_the_models_limit_works(show):
     files = {"a.jsonl": lines(GOOD, {"q": "Q", "a": "long" * 2500})}
-    with pytest.raises(
-        UserError, match=r"1 of 2 training records are longer than 8192 tokens.* a.jsonl, line 2"
-    ) as refusal:
+    with pytest.raises(UserError, match=r"8192 tokens.* a.jsonl, line 2") as refusal:
         show(files)
     dropped, cut = (show(files, *way).out for way in suggestions(str(refusal.value)))
     assert "Sample 2" not in dropped and "Sample 2: 8,192 tokens" in cut

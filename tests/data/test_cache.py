@@ -30,7 +30,7 @@ def test_any_damaged_file_has_the_cache_rebuilt_with_one_warning(load, capsys, k
         DAMAGE[kind](file)
         for _ in range(2):
             assert (load(), load.dataset.summary()) == expected
-        assert capsys.readouterr().err.count("is damaged, so the data is tokenized again") == 1
+        assert capsys.readouterr().err.count(f"{file.parent} is damaged") == 1
 
 
 def test_a_folder_of_other_samples_counts_as_damaged(load):
@@ -45,7 +45,7 @@ def test_damage_during_a_run_is_not_trained_on(load, name):
     load(RECORDS[:1])
     samples = load.dataset.splits["train"].select(slice(None))
     flip(samples.folder / name)
-    with pytest.raises(UserError, match="was damaged during this run"):
+    with pytest.raises(UserError, match=samples.folder.name):
         samples[0]
 
 
@@ -53,7 +53,7 @@ def test_a_full_disk_leaves_nothing_half_made(load, tmp_path):
     expected, limits = load(RECORDS, cache_dir=str(tmp_path / "roomy")), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
-        with pytest.raises(UserError, match=r"cannot be written: File too large\. Make room there, or set data\.cache"):
+        with pytest.raises(UserError, match=r"File too large.*data\.cache_dir"):
             load()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

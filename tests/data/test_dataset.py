@@ -28,11 +28,9 @@ def test_every_record_is_used_or_counted_by_reason(load):
 def test_by_default_no_sample_is_cut_or_dropped(load):
     records = [SHORT, {"q": "Q", "a": "A" * 3000}]
     assert load(records)[1] == pair("Q", "A" * 3000)
-    with pytest.raises(
-        UserError, match="1 of 2 training records are longer than 2500 tokens, which is the limit of the"
-    ):
+    with pytest.raises(UserError, match=r"2500 tokens.*the model.*line 2"):
         load(limit=2500)
-    with pytest.raises(UserError, match=r"the limit of data\.max_length"):
+    with pytest.raises(UserError, match=r"99 tokens.* of data\.max_length"):
         load(max_length=99, too_long="refuse")
     assert len(load(too_long="drop")) == 1
     load(too_long="truncate")
@@ -40,7 +38,7 @@ def test_by_default_no_sample_is_cut_or_dropped(load):
 
 
 def test_no_sample_left_is_an_error(load):
-    with pytest.raises(UserError, match=r"No training sample is left .* no supervised token among the first 25"):
+    with pytest.raises(UserError, match=r"data\.jsonl.* 25.*data\.max_length"):
         load([LONG_PROMPT], max_length=25)
 
 

@@ -10,11 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from framework import UserError
-from framework.data.formats.reading import count_known_columns
-from framework.data.sources import json_reader, table_reader
-from framework.data.sources.readers import read_file
+from framework.data.sources import json_reader, records, table_reader
 from tests.data.chatml import pair
-from tests.data.conftest import defaults
 
 PAIRS = [("Größe, bitte?", "1.50"), ('Two\nlines; "quoted"', "007"), ("안녕", "yes")]
 CLEAN = [pair(*one) for one in PAIRS]
@@ -69,41 +66,47 @@ def test_the_same_tokens_as_the_clean_file(load, name):
 
 GOOD = '{"question": "q", "answer": "a"}\n'
 REFUSED = {
-    "cut.jsonl": (GOOD + '{"question": "q", "ans\n' + GOOD, "cut.jsonl, line 2 is not valid JSON"),
-    "unclosed.jsonl": (GOOD * 2 + GOOD.replace("}", "") + GOOD, "unclosed.jsonl, line 3 is not valid JSON"),
-    "missing.jsonl": (GOOD + '\n{"question": "q"}', "missing.jsonl, line 3 lacks 'answer'"),
-    "scalar.jsonl": (GOOD + "42", "line 2 holds 42, but a record must be a JSON object"),
-    "twice.jsonl": ('{"question": "q", "answer": "a", "answer": "b"}', "line 1 has the key 'answer' twice"),
-    "surrogate.jsonl": (GOOD + '{"question": "\\ud83d", "answer": "a"}', "line 2 holds U+D83D"),
-    "deep.jsonl": ('{"answer": ' + "[" * 70 + "]" * 70 + "}", "line 1 is nested more than 64 levels"),
-    "deeper.jsonl": (GOOD + '{"answer": ' + "[" * 10**6, "line 2 is nested more than 64 levels"),
-    "array.json": (f'[\n{GOOD},\n{{"question": "q"}}]', "array.json, line 4 lacks 'answer'"),
-    "short.json": (f"[{GOOD}", "ends without the closing ]"),
-    "arrays.json": (f"[\n[{GOOD}]]", "line 2 holds [{"),
-    "empty.jsonl": ("\n", "empty.jsonl holds no records"),
-    "header_only.csv": ("question,answer\n", "header_only.csv holds no records"),
-    "comma.csv": ('question,answer\n"a\nb",c\nwell, then,d\n', "comma.csv, line 4 has 3 cells, but the header has 2"),
-    "quote.csv": ('question,answer\na,b\n"open,c\nd,e\n', "quote.csv, line 3 is not a valid row"),
-    "twice.csv": ("question,answer,answer\na,b,c\n", "names the column 'answer' twice"),
-    "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "windows.csv is not utf-8 text"),
+    "cut.jsonl": (GOOD + '{"question": "q", "ans\n' + GOOD, "line 2 ", "JSON"),
+    "unclosed.jsonl": (GOOD * 2 + GOOD.replace("}", "") + GOOD, "line 3 ", "JSON"),
+    "missing.jsonl": (GOOD + '\n{"question": "q"}', "line 3 ", "'answer'"),
+    "scalar.jsonl": (GOOD + "42", "line 2 ", "42"),
+    "twice.jsonl": ('{"question": "q", "answer": "a", "answer": "b"}', "line 1 ", "'answer'"),
+    "surrogate.jsonl": (GOOD + '{"question": "\\ud83d", "answer": "a"}', "line 2 ", "U+D83D"),
+    "deep.jsonl": ('{"answer": ' + "[" * 70 + "]" * 70 + "}", "line 1 ", "64"),
+    "deeper.jsonl": (GOOD + '{"answer": ' + "[" * 10**6, "line 2 ", "64"),
+    "array.json": (f'[\n{GOOD},\n{{"question": "q"}}]', "line 4 ", "'answer'"),
+    "short.json": (f"[{GOOD}", "]"),
+    "arrays.json": (f"[\n[{GOOD}]]", "line 2 ", "[{"),
+    "empty.jsonl": ("\n", "no records"),
+    "header_only.csv": ("question,answer\n", "no records"),
+    "comma.csv": ('question,answer\n"a\nb",c\nwell, then,d\n', "line 4 ", "3 cells"),
+    "quote.csv": ('question,answer\na,b\n"open,c\nd,e\n', "line 3 "),
+    "twice.csv": ("question,answer,answer\na,b,c\n", "line 1 ", "'answer'"),
+    "windows.csv": ("question,answer\na,b\nGröße,c\n".encode("cp1252"), "data.encoding=cp1252"),
     "unknown.csv": ("Betreff;Antwort\na;b\n", "data.columns.prompt=Betreff data.columns.response=Antwort"),
-    "familiar_cell.csv": ("id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "Its columns are: 'id', 'type', 'body'"),
-    "options.csv": ("question,A,B,correct\nq,x,y,B\n", "is in no layout"),
-    "bare.jsonl": ('[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]', "is a single message"),
-    "endless.jsonl": (json.dumps({"q": "q", "a": "a", "history": [["q", "a"]] * 1000}), "has 2,002 messages"),
-    "workbook.csv": (b"PK\x03\x04rest", "is a workbook or a zip archive"),
-    "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-9], "cut.jsonl.gz cannot be read"),
-    "fake.parquet": (GOOD, "is not a readable Parquet file"),
-    "sheet.xlsx": (GOOD, "is not a readable .xlsx workbook"),
-    "sheet.xls": (GOOD, "is not in a format that Horseshoe reads"),
+    "familiar_cell.csv": ("id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "'id', 'type', 'body'"),
+    "options.csv": ("question,A,B,correct\nq,x,y,B\n", "'question', 'A', 'B', 'correct'"),
+    "bare.jsonl": (
+        '[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]',
+        "line 1 ",
+        '"messages"',
+    ),
+    "endless.jsonl": (json.dumps({"q": "q", "a": "a", "history": [["q", "a"]] * 1000}), "2,002"),
+    "workbook.csv": (b"PK\x03\x04rest", "workbook or a zip"),
+    "cut.jsonl.gz": (gzip.compress(GOOD.encode() * 99)[:-9],),
+    "fake.parquet": (GOOD, "Parquet"),
+    "sheet.xlsx": (GOOD, "workbook"),
+    "sheet.xls": (GOOD, ".xlsx"),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_broken_file_is_named_with_its_line(load, name):
-    content, message = REFUSED[name]
-    with pytest.raises(UserError, match=re.escape(message)):
+def test_a_broken_file_is_named_with_its_line(load, tmp_path, name):
+    content, *facts = REFUSED[name]
+    with pytest.raises(UserError) as refusal:
         load(content, name)
+    for fact in name, *facts:
+        assert fact in str(refusal.value).replace(str(tmp_path), "")
 
 
 def test_one_object_is_one_record(load):
@@ -138,7 +141,7 @@ def test_a_byte_order_mark_is_skipped_under_a_named_encoding(load, encoding):
 
 @pytest.mark.parametrize("encoding", ["utf-9", "hex"])
 def test_an_unknown_encoding_is_refused(load, encoding):
-    with pytest.raises(UserError, match=f"data.encoding={encoding} is not a text encoding"):
+    with pytest.raises(UserError, match=f"data.encoding={encoding}"):
         load(JSONL, encoding=encoding)
 
 
@@ -147,11 +150,11 @@ def test_a_json_array_is_streamed_and_a_late_error_has_its_line(monkeypatch, sep
     monkeypatch.setattr(json_reader, "MAX_RECORD_CHARACTERS", 100)
     good = [GOOD.strip()] * 500
     text = io.StringIO("[" + separator.join([*good, '{"question": "q" "answer": "a"}', *good]) + "]")
-    records = json_reader.read_json(text, "a.json")
-    next(records)
+    stream = json_reader.read_json(text, "a.json")
+    next(stream)
     assert text.tell() <= 200
-    with pytest.raises(UserError, match=f"line {line} is not valid JSON"):
-        list(records)
+    with pytest.raises(UserError, match=f"a.json, line {line} "):
+        list(stream)
 
 
 def test_skipped_title_lines_are_reported(load):
@@ -177,7 +180,7 @@ def test_the_limit_is_on_a_record_and_not_on_the_file(load, monkeypatch, name, g
     for reader in json_reader, table_reader:
         monkeypatch.setattr(reader, "MAX_RECORD_CHARACTERS", 1000)
     assert len(load(good + large % ("x" * 900) * 50, name)) >= 50
-    with pytest.raises(UserError, match="line 2 is over the limit"):
+    with pytest.raises(UserError, match=r"line 2 .*1[,0-9]+ characters"):
         load(good + large % ("x" * size) + good * 99, name)
 
 
@@ -201,10 +204,18 @@ def test_a_list_a_pattern_and_a_folder(load, tmp_path):
             load(path=str(folder))
 
 
-def test_of_a_parquet_file_only_the_columns_that_can_matter_are_read(load, tmp_path):
-    long = "x" * 5000
-    fields = {"test_log": long, "page": {"html": long, "usage": "train"}, "extra": json.dumps({"trace": long, "ok": 1})}
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"q": "Q", "a": long} | fields]), tmp_path / "a.parquet")
-    (record,) = read_file(tmp_path / "a.parquet", defaults(), count_known_columns)
-    assert record.fields == {"q": "Q", "a": long} | fields | {"test_log": "", "page": {"usage": "train"}}
-    assert len(load(name="a.parquet", filter={"page": {"html": long}})) == 1
+def test_the_limit_on_a_record_holds_for_parquet_too(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
+    pyarrow.parquet.write_table(pyarrow.table({"q": ["Q", "Q"], "a": ["A" * 999, "A" * 1000]}), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=r"row 2 .*1,000"):
+        load(name="a.parquet")
+
+
+def test_a_title_is_skipped_above_the_columns_that_the_settings_name(load):
+    table = "My export, with notes, today\nfrage,antwort\nquestion,answer\n"
+    assert load(table, "a.csv", columns={"prompt": "Frage", "response": "antwort"}) == [pair("question", "answer")]
+
+
+def test_a_table_saved_as_txt_is_never_learned_as_plain_text(load):
+    with pytest.raises(UserError, match="'answer', 'solution'"):
+        load("question\tanswer\tsolution\nQ\tA\tS\n", "a.txt")

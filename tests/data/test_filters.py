@@ -53,7 +53,7 @@ def test_a_column_in_doubt_stops_the_run_in_every_format_until_the_filter_names_
     load, tmp_path, records, column, kept
 ):
     for name in saved(tmp_path, records):
-        with pytest.raises(UserError, match=rf"(?s)has a column '{column}'.* \(1\), .*data.filter.{column}=all"):
+        with pytest.raises(UserError, match=rf"(?s)'{column}'.* \(1\), .*data.filter.{column}=all"):
             load(name=name)
         assert load(name=name, filter={column: kept}) == [pair("Q", "A1")], name
         assert len(load(name=name, filter={column: "all"})) == 2
@@ -73,7 +73,7 @@ def test_a_column_in_doubt_stops_the_run_in_every_format_until_the_filter_names_
 )
 def test_any_other_column_is_merely_unused(load, records):
     assert len(load(records)) == len(records)
-    assert not load.dataset.record_counts["train"].remarks
+    assert not load.dataset.record_counts["train"].warnings
 
 
 def test_the_whole_file_counts_and_so_do_all_the_files_of_an_entry(load, tmp_path):
@@ -81,28 +81,33 @@ def test_the_whole_file_counts_and_so_do_all_the_files_of_an_entry(load, tmp_pat
         load(marked("reward", *[1] * 5000, 0), max_samples=1)
     for name, mark in ("shard-0.jsonl", 0), ("shard-1.jsonl", 1):
         assert len(load(marked("reward", mark), name)) == 1
-    with pytest.raises(UserError, match="has a column 'reward'"):
+    with pytest.raises(UserError, match=r"data.filter.reward=1"):
         load(name="shard-*.jsonl")
 
 
 def test_the_question_shows_every_value_and_an_unknown_one_is_no_third(load):
-    with pytest.raises(UserError, match=r"have: calibration \(1\), train \(1\), test \(1\)"):
+    with pytest.raises(UserError, match=r"calibration \(1\), train \(1\), test \(1\)"):
         load(marked("usage", "calibration", "train", "test"))
-    with pytest.raises(UserError, match="'passed' that may mark"):
+    with pytest.raises(UserError, match=r"data.filter.passed=true"):
         load(marked("passed", True, False, "#N/A"))
+
+
+def test_splits_are_noticed_in_a_column_of_many_values(load):
+    with pytest.raises(UserError, match=r"data\.filter\.usage=all"):
+        load(marked("usage", *range(99), "train", "test"))
 
 
 def test_a_verdict_on_a_message_is_asked_about(load):
     def chat(answer, rating):
         return {"messages": [{"role": "user", "content": "Q"}, {"role": "gpt", "content": answer, "rating": rating}]}
 
-    with pytest.raises(UserError, match=r"has a column 'messages\.rating'"):
+    with pytest.raises(UserError, match=r"data\.filter\.messages\.rating=1"):
         load([chat("bad", -1), chat("good", 1)])
     assert load(filter={"messages": {"rating": 1}}) == [GOOD]
 
 
 def test_a_file_that_is_all_of_another_split_is_not_trained_on_unasked(load):
-    with pytest.raises(UserError, match="'split' that names splits"):
+    with pytest.raises(UserError, match=r"(?s)test_sft.*data.filter.split=all"):
         load(marked("split", "test_sft", "test_sft"))
 
 
@@ -126,7 +131,7 @@ def test_any_column_can_be_filtered_and_a_wrong_name_is_refused(load):
     records = marked("Language Code", "en", "de", "fr", None)
     assert load(records, filter={"language_code": ["en", "fr"]}) == [pair("Q", "A0"), pair("Q", "A2")]
     assert load.dataset.summary()["dropped"] == {"another value in 'language_code' than en or fr": 2}
-    with pytest.raises(UserError, match=r"data\.filter names 'langage'"):
+    with pytest.raises(UserError, match=r"data\.filter.*langage"):
         load(filter={"langage": "en"})
 
 
@@ -134,5 +139,5 @@ def test_a_score_has_a_minimum_also_inside_an_object(load):
     assert load(marked("Rating", 3, 5, 2.5, None), columns={"score": "rating"}, min_score=4) == [pair("Q", "A1")]
     assert load.dataset.summary()["dropped"] == {"a score under 4": 2, "no score in 'rating'": 1}
     assert len(load(marked("meta", {"reward": 0}, {"reward": 1}), columns={"score": "meta.reward"}, min_score=0)) == 2
-    with pytest.raises(UserError, match="work only together"):
+    with pytest.raises(UserError, match=r"data.columns.score.*data.min_score"):
         load(min_score=4)

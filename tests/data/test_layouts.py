@@ -15,7 +15,7 @@ def messages(*turns):
 
 
 TWO_TURNS = turn("system", "S") + pair("Q1", "A1") + pair("Q2", "A2")
-LAYOUTS = {
+FORMATS = {
     "openai": (
         {
             "messages": messages(
@@ -117,9 +117,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_the_layout_is_detected_without_settings(load, name):
-    record, expected = LAYOUTS[name]
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_data_format_is_detected_without_settings(load, name):
+    record, expected = FORMATS[name]
     assert load([record]) == [expected]
 
 
@@ -212,7 +212,7 @@ def test_tool_calls_are_learned_and_their_results_are_not(load, name):
 )
 def test_what_the_template_cannot_render_is_refused_or_counted(load, record, part):
     records = [{"messages": messages(("user", "Q"), ("assistant", "A"))}, record]
-    with pytest.raises(UserError, match=f"line 2 has {part}, which the chat template cannot render"):
+    with pytest.raises(UserError, match=f"line 2 has {part}, .*data.unrenderable=drop"):
         load(records)
     assert load(records, unrenderable="drop") == [pair("Q", "A")]
     assert load.dataset.summary()["dropped"] == {f"the template cannot render {part}": 1}
@@ -223,15 +223,15 @@ def test_what_the_template_cannot_render_is_refused_or_counted(load, record, par
     [
         (
             {"id": 1, "ticket": "t", "my triage": "x"},
-            """data.columns.prompt=ticket data.columns.response="'my triage'\"""",
+            """data.columns.prompt=ticket data.columns.response='"my triage"'""",
         ),
         ({"text": "t", "label": "x"}, "data.columns.prompt=text data.columns.response=label"),
-        ({"$(reboot)": "t", "x": "x"}, "data.columns.prompt=NAME"),
-        ({"question": "q", "answer": "a", "solution": "s"}, "several columns that could be the response"),
-        ({"messages": [{"role": "narrator", "content": "x"}]}, "has the role 'narrator' in message 1"),
+        ({"$(reboot)": "t", "x": "x"}, """data.columns.prompt='"$(reboot)"'"""),
+        ({"question": "q", "answer": "a", "solution": "s"}, "'answer', 'solution'"),
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "'narrator' in message 1"),
         ({"messages": [{"role": "user", "txt": "x"}]}, "has no content in message 1"),
         ({"conversations": [{"from": "human", "txt": "x"}]}, "has no content in message 1"),
-        ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "It must be 0 or 1"),
+        ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "weight 0.5 in message 1"),
     ],
 )
 def test_an_ambiguous_record_is_refused_with_advice(load, record, message):
@@ -246,7 +246,7 @@ def test_data_columns_selects_the_columns(load):
     ]
     assert load.dataset.summary()["unused_columns"] == ["answer"]
     assert load([record], columns={"response": "answer"}) == ["o⟦ther<|im_end|>⟧"]
-    with pytest.raises(UserError, match=r"has no column for data\.columns\.prompt=tiket"):
+    with pytest.raises(UserError, match=r"data\.columns\.prompt=tiket"):
         load([record], columns={"prompt": "tiket", "response": "answer"})
 
 
@@ -284,7 +284,8 @@ def test_data_system_is_for_the_records_that_have_none(load):
     records = [{"q": "Q", "a": "A", "system": own} for own in ("own", "", None)]
     assert load(records, system="S") == [turn("system", text) + pair("Q", "A") for text in ("own", "S", "S")]
     load([{"text": "Once"}], system="S")
-    assert load.dataset.warnings() == ["The layout text (text) has no place for data.system."]
+    (warning,) = load.dataset.warnings()
+    assert "data.system" in warning
 
 
 def test_what_pandas_and_parquet_make_of_records_gives_the_same_samples(load, tmp_path):
@@ -307,7 +308,7 @@ def test_what_pandas_and_parquet_make_of_records_gives_the_same_samples(load, tm
 
 
 def test_a_cell_is_never_run(load, tmp_path):
-    with pytest.raises(UserError, match="line 2 has messages that should be JSON"):
+    with pytest.raises(UserError, match=r"a.csv, line 2 .*JSON"):
         load(f"id,messages\n1,[open('{tmp_path}/ran'+'.txt').name]", "a.csv")
 
 
@@ -319,11 +320,10 @@ def test_a_json_array_of_pairs(load):
     ("more", "columns"),
     [({"reasoning": "T"}, {}), ({"input_ids": [5, 6]}, {}), ({"tools": [TOOL]}, {"prompt": "q", "response": "a"})],
 )
-def test_an_unused_column_that_bears_on_learning_is_pointed_out(load, more, columns):
+def test_an_unused_column_that_may_matter_is_pointed_out(load, more, columns):
     assert load([{"q": "Q", "a": "A", "topic": "t"} | more], columns=columns) == [pair("Q", "A")]
-    assert load.dataset.warnings() == [
-        f"The column {min(more)!r} is not used: the layout is prompt and response (q, a)."
-    ]
+    (warning,) = load.dataset.warnings()
+    assert repr(min(more)) in warning
 
 
 def test_no_stop_is_learned_between_reasoning_text_and_calls(load):
@@ -385,7 +385,7 @@ def test_a_cell_is_parsed_only_if_it_holds_messages_or_parts(load, prompt, respo
 
 
 def test_an_array_that_numpy_shortened_is_named(load):
-    with pytest.raises(UserError, match="has input_ids that NumPy shortened"):
+    with pytest.raises(UserError, match=r"line 2 .*input_ids.*NumPy"):
         load(pandas.DataFrame([{"input_ids": numpy.ones(1200, int), "id": 1}]).to_csv(), "a.csv")
 
 

@@ -147,7 +147,7 @@ def test_a_turn_that_the_template_leaves_out_is_refused(load):
     tokenizer, _ = with_template(
         byte_tokenizer(), TEMPLATES["chatml"].replace("in messages", "in messages if m.role != 'system'")
     )
-    with pytest.raises(UserError, match="line 1 has the text of a system message, which the chat template cannot"):
+    with pytest.raises(UserError, match=r"line 1 .*system message"):
         load([{"system": "s", "question": "Q", "answer": "A"}], tokenizer=tokenizer)
 
 
@@ -166,7 +166,7 @@ def test_a_template_of_ones_own_with_arguments(load, tmp_path):
 
 @pytest.mark.parametrize("name", ["enable_thinkng", "messages"])
 def test_an_argument_that_the_template_does_not_take_is_refused(load, name):
-    with pytest.raises(UserError, match=f"template_args.{name} is not an argument"):
+    with pytest.raises(UserError, match=f"template_args.{name}"):
         load([{"q": "Q", "a": "A"}], template_args={name: False})
 
 
@@ -230,7 +230,7 @@ def test_a_template_is_given_the_date_of_the_settings_or_else_of_today(load):
 def test_a_template_that_is_not_jinja_is_refused(load):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}"
-    with pytest.raises(UserError, match="The chat template is not valid Jinja"):
+    with pytest.raises(UserError, match=r"Jinja.*data.template"):
         load([{"q": "Q", "a": "A"}], tokenizer=tokenizer, unrenderable="drop")
 
 

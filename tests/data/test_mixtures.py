@@ -112,19 +112,22 @@ def test_named_validation_sets_are_splits_beside_their_union(load, val_path):
     [
         (
             {"path": [{"path": "a.jsonl", "wieght": 2}]},
-            "no setting data.path.0.wieght. Did you mean data.path.0.weight?",
+            "data.path.0.wieght.*data.path.0.weight",
         ),
-        ({"path": ["a.jsonl", {"path": "b.jsonl", "weight": 0}]}, "data.path.1.weight=0 must be greater than 0"),
-        ({"path": [{"weight": 2}]}, "data.path.0.path is missing"),
-        ({"path": {"path": "a.jsonl", "columns": {"promt": "q"}}}, "Did you mean data.path.columns.prompt?"),
-        ({"val_path": [{"path": "b.jsonl", "weight": 2}]}, "a weight, which only training data can have"),
-        ({"val_path": {"a/b": "b.jsonl"}}, "has the name 'a/b'"),
-        ({"path": ["a.jsonl", {"path": "b.jsonl", "weight": 2}], "max_samples": 1}, "is left of data.path=b.jsonl"),
-        ({"revision": "v1"}, "data.revision=v1 is for a Hub dataset"),
+        ({"path": ["a.jsonl", {"path": "b.jsonl", "weight": 0}]}, "data.path.1.weight=0"),
+        ({"path": [{"weight": 2}]}, "data.path.0.path"),
+        ({"path": {"path": "a.jsonl", "columns": {"promt": "q"}}}, "data.path.columns.prompt"),
+        ({"val_path": [{"path": "b.jsonl", "weight": 2}]}, "data.val_path .*b.jsonl .*weight"),
+        ({"val_path": {"a/b": "b.jsonl"}}, "data.val_path .*'a/b'"),
+        (
+            {"path": ["a.jsonl", {"path": "b.jsonl", "weight": 2}], "max_samples": 1},
+            "data.path=b.jsonl.*data.max_samples",
+        ),
+        ({"revision": "v1"}, "data.revision=v1"),
     ],
 )
 def test_a_mistake_in_an_entry_is_named(load, settings, message):
-    with pytest.raises(UserError, match=re.escape(message)):
+    with pytest.raises(UserError, match=message):
         load(**{"path": "a.jsonl"} | settings)
 
 
@@ -165,7 +168,7 @@ def test_a_folders_splits_are_those_of_datasets(load, write, tmp_path, name):
 @pytest.mark.parametrize(
     ("files", "card", "message"),
     [
-        ("test other", None, "has the splits test, as `datasets` reads it"),
+        ("test other", None, "data.path=set .*set@SPLIT"),
         ("Train Test", None, "seem to be held out"),
         ("train_data/train train_data/test", None, "seem to be held out"),
         ("a b", "---\nconfigs: [{data_files: [{split: test, path: b*}\n---\n", "cannot resolve"),
@@ -188,7 +191,7 @@ def test_a_subset_and_a_split_can_be_named(load, write, tmp_path):
         write(f"set/{file}.jsonl")
     configs = [{"config_name": name, "data_dir": name} for name in ("en", "de")]
     (tmp_path / "set/README.md").write_text(f"---\nconfigs: {configs}\n---\n")
-    with pytest.raises(UserError, match="needs one of the folder's subsets"):
+    with pytest.raises(UserError, match=r"data.path=set .*'en', 'de'"):
         load(path="set")
     load(path="set:en")
     assert load.dataset.files == {"train": ["set/en/train.jsonl"], "test": ["set/en/test.jsonl"]}
@@ -199,9 +202,8 @@ def test_a_subset_and_a_split_can_be_named(load, write, tmp_path):
 def test_a_pattern_is_read_as_it_is_given(load, write):
     write("set/test.jsonl"), write("set/train.jsonl")
     assert len(load(path="set/*.jsonl")) == 2
-    assert load.dataset.warnings() == [
-        "data.path=set/*.jsonl also matches set/test.jsonl, which is trained on despite its name."
-    ]
+    (warning,) = load.dataset.warnings()
+    assert "set/test.jsonl" in warning
 
 
 def test_a_folder_that_datasets_saved(load):

@@ -77,7 +77,7 @@ def test_what_two_bare_texts_start_with_is_their_prompt(load):
 def test_columns_of_any_name(load):
     columns = {"prompt": "frage", "response": "ja", "rejected": "nein"}
     assert load("frage,ja,nein\nQ,G,B\n", "a.csv", as_pairs=True, columns=columns) == [pair("Q", "G") + pair("Q", "B")]
-    with pytest.raises(UserError, match=r"needs data.columns.response beside data.columns.rejected"):
+    with pytest.raises(UserError, match=r"data.columns.response.*data.columns.rejected"):
         load("frage,ja,nein\nQ,G,B\n", "a.csv", columns={"rejected": "nein"})
 
 
@@ -98,7 +98,7 @@ def test_answers_to_different_prompts_are_noted(load):
 
 @pytest.mark.parametrize("record", [{"prompt": "Q", "response": "G"}, {"prompt": "Q", "chosen": "G"}, {"text": "T"}])
 def test_other_data_is_refused(load, record):
-    with pytest.raises(UserError, match="line 1 is not preference data"):
+    with pytest.raises(UserError, match=r"line 1 .*data.columns.rejected"):
         load([record], as_pairs=True)
 
 

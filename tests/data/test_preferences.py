@@ -54,7 +54,7 @@ def test_of_preference_data_only_the_chosen_answer_is_learned(load, name):
 
 
 def test_a_record_that_lacks_the_files_prompt_is_not_taken_for_a_document(load):
-    with pytest.raises(UserError, match="line 2 lacks 'prompt'"):
+    with pytest.raises(UserError, match=r"line 2 .*'prompt'"):
         load([PREFERENCES["texts"][0], PREFERENCES["documents"][0]])
 
 
@@ -103,7 +103,7 @@ def test_a_turns_loss_flag(load, key, off, on):
     ("more", "warning"),
     [({"loss_mask": [0, 0]}, "The column 'loss_mask' is not applied.")],
 )
-def test_a_column_that_might_bear_on_the_loss_is_pointed_out(load, more, warning):
+def test_a_column_that_might_affect_the_loss_is_pointed_out(load, more, warning):
     assert load([{"messages": chat("Q", "good")} | more]) == [ONE_TURN]
     assert load.dataset.warnings()[0].startswith(warning)
 
@@ -120,8 +120,11 @@ def test_calls_keep_their_own_loss_flag(load):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ({"mask": 1}, "means opposite things"),
-        ({"content": [{"type": "text", "text": "A"}, {"type": "text", "text": "B", "train": False}]}, "on some parts"),
+        ({"mask": 1}, "'mask' in message 2"),
+        (
+            {"content": [{"type": "text", "text": "A"}, {"type": "text", "text": "B", "train": False}]},
+            "parts of message 2",
+        ),
     ],
 )
 def test_a_flag_that_cannot_be_followed_is_refused(load, more, message):
@@ -154,10 +157,10 @@ def test_positive_and_negative_do_not_displace_a_records_own_answer(load):
 
 def test_ranked_answers_beside_references_are_refused(load):
     ranked = [{"response": "bad", "score": 1}, {"response": "good", "score": 5}]
-    with pytest.raises(UserError, match="compares answers"):
+    with pytest.raises(UserError, match=r"line 1 .*'completions'.*'chosen'"):
         load([{"q": "Q", "completions": ranked, "correct_answers": ["x"], "incorrect_answers": ["y"]}])
 
 
 def test_rejected_answers_alone_are_not_learned_on_request(load):
-    with pytest.raises(UserError, match="would have its rejected answers learned"):
+    with pytest.raises(UserError, match=r"data.columns.response=rejected"):
         load([{"q": "Q", "rejected": "bad"}], columns={"prompt": "q", "response": "rejected"})

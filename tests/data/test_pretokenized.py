@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 from framework import UserError
@@ -37,16 +35,16 @@ def test_in_a_table_and_over_the_length(load):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"input_ids": [5, 258]}, "has the token id 258, and this model's tokenizer has 258 tokens"),
-        ({"input_ids": [[5, 6]]}, "has [5, 6] in its input_ids, which must be a flat list"),
-        ({"input_ids": IDS, "labels": [6, 7]}, "has 5 input_ids, but 2 values in its labels"),
-        ({"input_ids": IDS, "labels": [-100, 9, 6, 7, 257]}, "has the label 9 for the token 5 at position 1"),
-        ({"input_ids": IDS, "mask": [0, 0, 0.5, 1, 1]}, "has 0.5 in its loss mask"),
-        ({"input_ids": IDS, "attention_mask": [1, 1, 2, 2, 2]}, "has 2 in its attention_mask"),
+        ({"input_ids": [5, 258]}, "id 258"),
+        ({"input_ids": [[5, 6]]}, r"\[5, 6\].*input_ids"),
+        ({"input_ids": IDS, "labels": [6, 7]}, "5 input_ids.* 2 .*labels"),
+        ({"input_ids": IDS, "labels": [-100, 9, 6, 7, 257]}, "label 9 .*token 5 .*position 1"),
+        ({"input_ids": IDS, "mask": [0, 0, 0.5, 1, 1]}, "0.5 .*mask"),
+        ({"input_ids": IDS, "attention_mask": [1, 1, 2, 2, 2]}, "2 .*attention_mask"),
     ],
 )
 def test_a_record_that_does_not_fit_is_refused(load, record, message):
-    with pytest.raises(UserError, match=re.escape(f"line 1 {message}")):
+    with pytest.raises(UserError, match=f"line 1 .*{message}"):
         load([record])
 
 
@@ -55,5 +53,5 @@ def test_a_mask_is_never_missed_in_silence(load):
     assert samples(load) == [(IDS, [0, 0, 1, 1, 1])]
     load([{"input_ids": IDS, "prompt_length": 2}])
     assert load.dataset.warnings()[0].startswith("All tokens are learned")
-    with pytest.raises(UserError, match="line 2 lacks 'labels'"):
+    with pytest.raises(UserError, match=r"line 2 .*'labels'"):
         load([{"input_ids": IDS, "labels": IDS}, {"input_ids": IDS}])

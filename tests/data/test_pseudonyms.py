@@ -175,7 +175,7 @@ def with_call(arguments):
         with_call(json.dumps(CALL["arguments"])),
     ],
 )
-def test_every_layout_trains_on_what_it_would_with_the_stand_ins_typed_in(load, pseudonyms, record):
+def test_every_data_format_trains_on_what_it_would_with_the_stand_ins_typed_in(load, pseudonyms, record):
     treated = load([record], pseudonyms=pseudonyms, system=SECRET, template="chatml")
     typed, swap = json.dumps([record, SECRET]), load.dataset.pseudonymizer.replace
     for original in "Maria Keller", "mk@example.com", "4111111111111111":
@@ -226,12 +226,12 @@ def test_finding_nothing_is_reported(load, pseudonyms):
 
 
 def test_what_cannot_be_treated_is_refused(load, pseudonyms, tmp_path):
-    with pytest.raises(UserError, match=r"line 1 is tokenized already, so data\.pseudonyms cannot"):
+    with pytest.raises(UserError, match=r"line 1 .*data\.pseudonyms"):
         load([{"input_ids": [1, 2, 3]}], pseudonyms=pseudonyms)
-    for pattern, message in ("Falcon|Osprey", "no stand-in"), ("F.*", "longer than 256"):
+    for pattern, message in ("Falcon|Osprey", "data.pseudonyms.names"), ("F.*", "256"):
         (tmp_path / "patterns.txt").write_text(pattern)
         own = PseudonymSettings(patterns=str(tmp_path / "patterns.txt"), key_file=pseudonyms.key_file)
-        with pytest.raises(UserError, match=f"line 1 has a match of .*{message}"):
+        with pytest.raises(UserError, match=f"line 1 .*{re.escape(pattern)}.*{message}"):
             load([{"text": "Falcon" + " and" * 99}], pseudonyms=own)
 
 
@@ -247,13 +247,13 @@ def test_a_list_may_come_from_a_spreadsheet(pseudonyms, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("key", "content", "message"),
     [
-        ("names", None, "must name a text file with the names"),
-        ("names", b"\n \n", "holds no names"),
-        ("names", b"Ann\nX\n", "line 2, has no word"),
-        ("names", b"M\xfcller", "is not UTF-8"),
-        ("patterns", b"\\d+\n(", "line 2, is not a regular expression"),
-        ("patterns", b"", "holds no patterns"),
-        ("key_file", b"hunter2", "has 7 bytes, and needs 32"),
+        ("names", None, "names=.*bad .*No such file"),
+        ("names", b"\n \n", "names=.*bad "),
+        ("names", b"Ann\nX\n", "names=.*bad, line 2"),
+        ("names", b"M\xfcller", "names=.*bad .*UTF-8"),
+        ("patterns", b"\\d+\n(", "patterns=.*bad, line 2"),
+        ("patterns", b"", "patterns=.*bad "),
+        ("key_file", b"hunter2", "bad .*7 bytes"),
     ],
 )
 def test_a_bad_file_is_named(pseudonyms, tmp_path, key, content, message):
@@ -266,9 +266,9 @@ def test_a_bad_file_is_named(pseudonyms, tmp_path, key, content, message):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("data.pseudonyms=true", "Start with data.pseudonyms.kinds=all"),
+        ("data.pseudonyms=true", "data.pseudonyms.kinds=all"),
         ("data.pseudonyms.kinds=[mail]", "'email', 'phone', 'card' or 'iban'"),
-        ("data.pseudonyms.key_file=key", "alone replaces nothing"),
+        ("data.pseudonyms.key_file=key", "data.pseudonyms.key_file=key"),
     ],
 )
 def test_a_bad_setting_is_named(override, message):

@@ -162,7 +162,7 @@ def test_a_part_that_the_template_leaves_out_is_named(load, name, note):
 
 
 def test_what_transformers_refuses_is_refused_with_the_templates_reason(load):
-    with pytest.raises(UserError, match=r"line 1 has these turns \(This model only supports single tool-calls"):
+    with pytest.raises(UserError, match=r"line 1 .*This model only supports single tool-calls"):
         load([chat("Q", "", tool_calls=[call(1), call(2)])], tokenizer=published.tokenizer_of("llama3_1"))
 
 

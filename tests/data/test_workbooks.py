@@ -1,5 +1,4 @@
 import datetime
-import re
 
 import odfdo
 import openpyxl
@@ -55,16 +54,16 @@ def test_numbers_and_dates_are_learned_as_the_sheet_shows_them(load, tmp_path):
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        ((0.5, "# ?/?"), "has the number format '# ?/?' in B2"),
-        ((1234567, "#,##0,"), "has the number format"),
-        ((DAY, "[$-407]d. mmmm yyyy"), "has the number format"),
-        ("=1+1", "has a formula without a result in B2"),
-        ("#N/A", "has the error #N/A"),
+        ((0.5, "# ?/?"), r"# \?/\?.*B2"),
+        ((1234567, "#,##0,"), "#,##0,.*B2"),
+        ((DAY, "[$-407]d. mmmm yyyy"), "mmmm yyyy.*B2"),
+        ("=1+1", "formula.*B2"),
+        ("#N/A", "#N/A.*B2"),
     ],
 )
 def test_a_cell_whose_text_is_not_known_is_refused_if_it_is_used(load, tmp_path, cell, message):
     save(tmp_path / "a.xlsx", faq=[["q", "a"], ["Q", cell]])
-    with pytest.raises(UserError, match=re.escape(f"a.xlsx, row 2 {message}")):
+    with pytest.raises(UserError, match=f"a.xlsx, row 2 .*{message}"):
         load(name="a.xlsx")
     save(tmp_path / "a.xlsx", about=[["Read me"], ["A note"]], faq=[["q", "a", "note"], ["Q", "A", cell]])
     assert load(name="a.xlsx") == [pair("Q", "A")]
@@ -72,13 +71,13 @@ def test_a_cell_whose_text_is_not_known_is_refused_if_it_is_used(load, tmp_path,
 
 def test_of_several_sheets_one_must_be_named(load, tmp_path):
     save(tmp_path / "a.xlsx", **{title: [["q", "a"], ["Q", title]] for title in ("Old", "New one")})
-    with pytest.raises(UserError, match=r"(?s)several sheets of data.*a\.xlsx:Old.*a\.xlsx:New one"):
+    with pytest.raises(UserError, match=r"(?s)a\.xlsx:Old.*a\.xlsx:New one"):
         load(name="a.xlsx")
     assert [load(name=f"a.xlsx:{title}") for title in ("Old", "New one")] == [
         [pair("Q", "Old")],
         [pair("Q", "New one")],
     ]
-    with pytest.raises(UserError, match="has no sheet 'Newer'"):
+    with pytest.raises(UserError, match="'Newer'"):
         load(name="a.xlsx:Newer")
 
 

@@ -1,4 +1,4 @@
-"""Refuses data that compares several answers in no published format, since its verdicts are coded in many ways."""
+"""Refuses data that ranks several answers in a format of its own, since each dataset encodes the ranks differently."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def is_two_answers(values: Mapping[str, Any]) -> bool:
     return are_texts(response) and len(response) == 2 and not isinstance(values.get("prompt"), list)
 
 
-def refuse_comparisons(fields: Mapping[str, Any], has_layout: bool, learned: str | None = None) -> None:
+def refuse_comparisons(fields: Mapping[str, Any], has_known_format: bool, learned: str | None = None) -> None:
     """Raises `BadRecord` for several answers with a verdict on them, whose meaning differs from dataset to dataset.
 
     `learned` is the column that the settings name, which is fine if it is not one of those answers.
@@ -35,7 +35,7 @@ def refuse_comparisons(fields: Mapping[str, Any], has_layout: bool, learned: str
     if len(answers) < 2 or not verdicts:
         lists = [name for name in fields if _CANDIDATES.fullmatch(names[name]) and role_of(name) != "messages"]
         answers = [name for name in lists if _is_ranked(fields[name]) or (verdicts and isinstance(fields[name], list))]
-    is_judged = not has_layout and any(_PREFERENCE.search(name) for name in names.values())
+    is_judged = not has_known_format and any(_PREFERENCE.search(name) for name in names.values())
     if (answers or is_judged) and learned in (None, *answers):
         raise BadRecord(f"is preference data that compares answers. Its columns are: {listed(fields)}. {_REWRITE}")
 
@@ -49,7 +49,7 @@ def _is_ranked(value: Any) -> bool:
     """Whether a value holds several answers, each with its verdict."""
     if isinstance(value, dict):
         return {"chosen", "rejected"} <= set(map(role_of, value))
-    if not isinstance(value, list) or len(value) < 2 or not isinstance(first := value[0], dict):
+    if not isinstance(value, list) or len(value) < 2 or not isinstance(value[0], dict):
         return False
-    roles = set(map(role_of, first))
-    return "response" in roles and "speaker" not in roles and any(_VERDICT.search(normalized(key)) for key in first)
+    roles = set(map(role_of, value[0]))
+    return "response" in roles and "speaker" not in roles and any(_VERDICT.search(normalized(key)) for key in value[0])

@@ -12,7 +12,7 @@ from framework.data.sources.columns import role_of
 from framework.data.sources.records import BadRecord, Record, check_size
 
 _OBJECTS = re.compile(r"""\s*\[?\s*["']?\{""")
-_TELLING_KEY = re.compile(r"""["'](role|from|speaker|author|type)\\?["']\s*:""", re.IGNORECASE)
+_MESSAGE_KEY = re.compile(r"""["'](role|from|speaker|author|type)\\?["']\s*:""", re.IGNORECASE)
 
 
 @dataclass
@@ -39,16 +39,19 @@ class Conversation:
             if len(fields) == 2 and fields.get("role") in ("user", "assistant") and type(fields.get("content")) is str:
                 self.add(fields["role"], fields["content"], learn)  # Most messages need no parsing.
                 continue
-            messages, flag, unknown_keys, notes = parse_message(fields, number)
-            self.notes.update(notes, (f"the unknown key {key!r:.40} on a message" for key in unknown_keys))
+            messages, flag, notes = parse_message(fields, number)
+            self.notes |= notes
             for message in messages:
                 self._append(message, learn and flag is not False)
                 if flag and message["role"] != "assistant":
                     self.notes.add("a loss flag on a turn that is not the assistant's, and is not learned")
 
-    def set_default_system(self, system: str) -> None:
+    def set_default_system(self, system: str | None) -> None:
         """Gives the conversation a system prompt, unless it has one."""
-        if (first := self.messages[0])["role"] != "system":
+        if not system:
+            return
+        first = self.messages[0]
+        if first["role"] != "system":
             self.messages.insert(0, {"role": "system", "content": system})
             self.supervised = [index + 1 for index in self.supervised]
         elif not first["content"].strip():
@@ -58,8 +61,8 @@ class Conversation:
         if self._continues_turn(message, learn):
             message = _joined(self.messages.pop(), message)
         index = len(self.messages)
-        if learn and message["role"] == "assistant" and _says(message) and not self._is_supervised_last(index):
-            if self._is_supervised_last(index - 1):
+        if learn and message["role"] == "assistant" and _has_content(message) and self.supervised[-1:] != [index]:
+            if self.supervised[-1:] == [index - 1]:
                 self.notes.add("two assistant turns in a row, each of which is learned with its stop")
             self.supervised.append(index)
         if message["role"] == "user" and not message["content"].strip():
@@ -68,27 +71,24 @@ class Conversation:
         self._learns_last = learn
 
     def _continues_turn(self, message: Message, learn: bool) -> bool:
-        """Whether no stop comes before an assistant's message: it adds calls to a turn, or follows its reasoning."""
-        if not self.messages or not (before := self.messages[-1])["role"] == message["role"] == "assistant":
+        """Whether a message is part of the previous assistant turn: it adds calls, or follows the turn's reasoning."""
+        if not self.messages or not self.messages[-1]["role"] == message["role"] == "assistant":
             return False
-        if not _says(before) and "reasoning_content" not in before:
+        before = self.messages[-1]
+        if not _has_content(before) and "reasoning_content" not in before:
             return "tool_calls" in message
-        return ("tool_calls" in message or not _says(before)) and self._learns_last == learn
-
-    def _is_supervised_last(self, index: int) -> bool:
-        return self.supervised[-1:] == [index]
+        return ("tool_calls" in message or not _has_content(before)) and self._learns_last == learn
 
 
 def with_conversations(record: Record) -> Record:
-    """Gives each value that spells out messages or content parts as a list of those, whatever its file and column."""
-    return record._replace(fields={column: _spelled_out(value) for column, value in record.fields.items()})
+    """Parses the values that hold messages or content parts, for example as JSON in a cell, into lists of those."""
+    return record._replace(fields={column: _as_messages(value) for column, value in record.fields.items()})
 
 
-def _spelled_out(value: Any) -> Any:
+def _as_messages(value: Any) -> Any:
     first = value[0] if isinstance(value, list) and value else value
-    if not (
-        isinstance(first, dict) or (isinstance(first, str) and _OBJECTS.match(first) and _TELLING_KEY.search(first))
-    ):
+    is_message_text = isinstance(first, str) and _OBJECTS.match(first) and _MESSAGE_KEY.search(first)
+    if not is_message_text and not isinstance(first, dict):
         return value
     try:
         items = as_list(value, "messages")
@@ -100,7 +100,8 @@ def _spelled_out(value: Any) -> Any:
         if len(items) == 1 and isinstance(items[0], dict) and are_messages(items[0].get("messages")):
             return items[0]  # a request, as in OpenAI's preference data
         objects = [parsed(item, "messages") if isinstance(item, str) else item for item in items]
-        if all(map(is_message, objects)) and are_whole_messages(messages := list(flattened(objects))):
+        messages = list(flattened(objects)) if all(map(is_message, objects)) else []
+        if are_whole_messages(messages):
             return messages
     except BadRecord:
         pass
@@ -109,7 +110,7 @@ def _spelled_out(value: Any) -> Any:
 
 def flattened(given: list[Any]) -> Iterator[dict[str, Any]]:
     """Yields a list's messages. An item may also be a question with its answer, as an object or a list of two."""
-    if are_texts(given) and len(given) % 2 == 0 and not given[0].startswith("{"):  # The two speak in turn.
+    if are_texts(given) and len(given) % 2 == 0 and not given[0].startswith("{"):  # user and assistant in turn
         given = [given[start : start + 2] for start in range(0, len(given), 2)]
     for number, item in enumerate(given, start=1):
         if isinstance(item, str) and item.startswith("{"):
@@ -124,9 +125,10 @@ def flattened(given: list[Any]) -> Iterator[dict[str, Any]]:
             yield from ({"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]})
         elif not isinstance(item, dict):
             raise BadRecord(f"has a message {number} that is not an object with a role and a content, nor a pair")
-        elif is_message(item) or "response" not in (roles := {role_of(key): key for key in item}):
+        elif is_message(item) or "response" not in map(role_of, item):
             yield item
         else:
+            roles = {role_of(key): key for key in item}
             keys = [roles[role] for role in ("prompt", "input") if role in roles]
             rest = {key: item[key] for key in item if key not in (*keys, roles["response"], roles.get("system"))}
             if system := item.get(roles.get("system")):
@@ -141,10 +143,10 @@ def _joined(first: Message, second: Message) -> Message:
     for key in "content", "reasoning_content", "thinking":
         if second.get(key, "").strip():
             joined[key] = f"{first[key]}\n\n{second[key]}" if first.get(key, "").strip() else second[key]
-    return joined | (
-        {"tool_calls": first.get("tool_calls", []) + second["tool_calls"]} if "tool_calls" in second else {}
-    )
+    if "tool_calls" in second:
+        joined["tool_calls"] = first.get("tool_calls", []) + second["tool_calls"]
+    return joined
 
 
-def _says(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     return bool(message["content"].strip()) or "tool_calls" in message

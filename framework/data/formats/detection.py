@@ -1,7 +1,7 @@
-"""Detects a file's layout, such as messages or prompt and response, from its first record."""
+"""Detects a file's data format, such as messages or prompt and response, from its first record."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from framework.data.formats.examples import transcript
 from framework.data.formats.messages import are_messages, speaker_of
 from framework.data.formats.values import are_texts, as_flag, as_number
 from framework.data.sources.columns import (
-    NeedsColumns,
+    columns_by_role,
     is_comparative,
     is_rejected_answer,
     listed,
@@ -21,25 +21,33 @@ from framework.data.sources.columns import (
 )
 from framework.data.sources.records import BadRecord
 
-_CONTEXT = "system", "history", "tools", "media"
-_NAMEABLE = "system", "input", "history", "tools"
-"""The context that `data.columns` can name."""
+CONTEXT = "system", "history", "tools", "media"
+CONFIGURABLE_CONTEXT = "system", "input", "history", "tools"
+"""The roles beside the prompt and the answer that `data.columns` can name."""
 _PROMPTS = "messages", "prompt", "input"
-_LAYOUTS = (
+_BESIDE_MESSAGES = "system", "tools", "media"
+_FORMATS = (
     # The name, the roles that it needs, and those that it uses if a record has them.
-    ("messages", ("messages",), ("system", "tools", "media")),
+    ("messages", ("messages",), _BESIDE_MESSAGES),
     ("Self-Instruct", ("prompt", "instances"), ("system", "media")),
-    ("prompt and response", ("prompt", "response"), ("input", *_CONTEXT)),
-    ("prompt and response", ("input", "response"), _CONTEXT),
+    ("prompt and response", ("prompt", "response"), ("input", *CONTEXT)),
+    ("prompt and response", ("input", "response"), CONTEXT),
     ("text", ("text",), ()),
     ("token ids", ("input_ids",), ("label", "mask", "attention_mask", "media")),
 )
 _BESIDE_TEXT = {"text", "media", "input_ids", "attention_mask", "chosen", "rejected"}
-_BESIDE_CHAT = {"system", "tools", "media", "label"}
+
+
+class NeedsColumns(BadRecord):
+    """A record that can be read once `data.columns` names its columns. `suggested` has a column for each role."""
+
+    def __init__(self, message: str, **suggested: str) -> None:
+        super().__init__(message)
+        self.suggested = suggested
 
 
 @dataclass(frozen=True)
-class Layout:
+class DataFormat:
     """A mapping from a file's columns to their roles, such as prompt, response or messages."""
 
     name: str
@@ -55,7 +63,7 @@ class Layout:
         return {normalized(column): role for role, column in self.columns.items()}
 
     def role(self, column: str) -> str | None:
-        """What it reads a column as, if it does."""
+        """Returns the role of a column, or `None` if this format does not use it."""
         return self._roles.get(normalized(column)) or (role_of(column) if role_of(column) in self.optional else None)
 
     def pick(self, fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -76,27 +84,43 @@ class Layout:
         return values, unused
 
 
-def detect_layout(fields: Mapping[str, Any], chosen: Columns) -> Layout:
-    """Returns the layout that a record's column names imply, or the one that `data.columns` sets."""
-    found: dict[str, list[str]] = {}
-    for name in fields:
-        # A beside B is an option, not an answer.
-        if (role := role_of(name)) and (normalized(name) != "a" or "b" not in map(normalized, fields)):
-            found.setdefault(role, []).append(name)
+def detect_format(fields: Mapping[str, Any], configured: Columns) -> DataFormat:
+    """Returns the data format that `data.columns` sets, or else the one that a record's column names imply."""
+    found = columns_by_role(fields)
     if "input_ids" not in found:
         found.pop("mask", None)
-    if chosen.prompt or chosen.response or chosen.messages or chosen.rejected:
-        return _with_context(_configured_layout(fields, found, chosen), fields, chosen)
+    if configured.prompt or configured.response or configured.messages or configured.rejected:
+        base = _configured_format(fields, found, configured)
+    else:
+        base = _format_by_names(fields, found)
+    context = configured_columns(fields, configured, CONFIGURABLE_CONTEXT)
+    optional = tuple(role for role in base.optional if role not in context)
+    return replace(base, columns={**base.columns, **context}, optional=optional)
+
+
+def configured_columns(fields: Mapping[str, Any], configured: Columns, roles: tuple[str, ...]) -> dict[str, str]:
+    """Returns the record's column for each of the `roles` that `data.columns` names, in any letter case."""
+    columns = {}
+    for role in roles:
+        if wanted := getattr(configured, role):
+            if not (matches := [name for name in fields if normalized(name) == normalized(wanted)]):
+                raise BadRecord(f"has no column for data.columns.{role}={wanted}. Its columns are: {listed(fields)}")
+            columns[role] = matches[0]
+    return columns
+
+
+def _format_by_names(fields: Mapping[str, Any], found: dict[str, list[str]]) -> DataFormat:
     if _is_preference(fields, found):
-        return _with_context(_preference_layout(fields, found), fields, chosen)
-    if any(map(is_rejected_answer, fields)) and len(own := found.get("response") or found.get("messages", [])) == 1:
-        others = {role: names for role, names in found.items() if names != own}
-        return _with_context(_preference_layout(fields, others | {"chosen": own}), fields, chosen)
+        return _preference_format(fields, found)
+    answers = found.get("response") or found.get("messages", [])
+    if any(map(is_rejected_answer, fields)) and len(answers) == 1:
+        others = {role: names for role, names in found.items() if names != answers}
+        return _preference_format(fields, others | {"chosen": answers})
     if "response" not in found:
-        refuse_comparisons(fields, has_layout="messages" in found or "text" in found)
-    elif len(found["response"]) == 1 and "messages" in found and _awaits_answer(fields[found["messages"][0]]):
+        refuse_comparisons(fields, has_known_format="messages" in found or "text" in found)
+    elif len(found["response"]) == 1 and "messages" in found and _ends_with_user(fields[found["messages"][0]]):
         found["prompt"] = found.pop("messages")[:1]
-    for name, needed, optional in _LAYOUTS:
+    for name, needed, optional in _FORMATS:
         # `text` beside a label or half a pair is more likely a task than a document.
         if not all(role in found for role in needed) or (name == "text" and found.keys() - _BESIDE_TEXT):
             continue
@@ -105,99 +129,83 @@ def detect_layout(fields: Mapping[str, Any], chosen: Columns) -> Layout:
                 raise _needs_columns(f"has several columns that could be the {role}: {listed(found[role])}.", fields)
         # A later record of token ids that lacked its mask would be learned in full.
         masks = [role for role in ("label", "mask") if role in found and role in optional]
-        return _with_context(
-            Layout(name, {role: found[role][0] for role in (*needed, *masks)}, optional), fields, chosen
-        )
-    if len(chats := [name for name in fields if are_messages(fields[name])]) == 1 and found.keys() <= _BESIDE_CHAT:
-        return _with_context(Layout("messages", {"messages": chats[0]}, _LAYOUTS[0][2]), fields, chosen)
+        return DataFormat(name, {role: found[role][0] for role in (*needed, *masks)}, optional)
+    chats = [name for name in fields if are_messages(fields[name])]
+    if len(chats) == 1 and found.keys() <= {*_BESIDE_MESSAGES, "label"}:
+        return DataFormat("messages", {"messages": chats[0]}, _BESIDE_MESSAGES)
     if "speaker" in found and "text" in found:
         raise BadRecord('is a single message. Put the messages of each conversation in one record: {"messages": [...]}')
-    raise _needs_columns(f"is in no layout that Horseshoe knows. Its columns are: {listed(fields)}.", fields)
-
-
-def is_pair(fields: Mapping[str, Any]) -> bool:
-    return any(map(is_rejected_answer, fields)) or any(role_of(name) == "chosen" and fields[name] for name in fields)
+    raise _needs_columns(f"is in no data format that Horseshoe knows. Its columns are: {listed(fields)}.", fields)
 
 
 def _is_preference(fields: Mapping[str, Any], found: Mapping[str, list[str]]) -> bool:
     """Whether a record has a chosen answer, as opposed to a column such as `accepted` that is true or false."""
     if "chosen" not in found:
         return False
-    value = fields[column := found["chosen"][0]]
+    column = found["chosen"][0]
+    value = fields[column]
     if not isinstance(value, list | dict) and as_number(value) is not None:
         is_flag = str(value).casefold() in ("true", "false") or ("messages" in found and as_flag(value) is not None)
         if is_flag or found.keys() & {"response", "text"}:
             return False
-    if not is_comparative(column) and (own := found.get("response") or found.get("text")):
-        return any(fields[own[0]] == fields[name] != "" for name in found.get("rejected", ()))
+    answers = found.get("response") or found.get("text")
+    if answers and not is_comparative(column):
+        return any(fields[answers[0]] == fields[name] != "" for name in found.get("rejected", ()))
     if "rejected" not in found or not is_comparative(column):
-        refuse_comparisons(fields, has_layout=True)
+        refuse_comparisons(fields, has_known_format=True)
     return "rejected" in found or ("response" not in found and "chosen" in normalized(column))
 
 
-def _awaits_answer(messages: Any) -> bool:
+def _ends_with_user(messages: Any) -> bool:
     return are_messages(messages) and speaker_of(messages[-1]) == "user"
 
 
-def _preference_layout(fields: Mapping[str, Any], found: Mapping[str, list[str]]) -> Layout:
-    """Without a prompt column, the chosen one must hold the whole conversation, or be all the text that there is."""
-    columns = {role: found[role][0] for role in [*[role for role in _PROMPTS if role in found][:1], "chosen"]}
-    answer = transcript(fields[columns["chosen"]])
-    if len(columns) == 1 and not (isinstance(answer, list) and len(answer) > 1):
+def _preference_format(fields: Mapping[str, Any], found: Mapping[str, list[str]]) -> DataFormat:
+    """The format of preference data. With no prompt column, the chosen one must be a conversation or the only text."""
+    chosen = found["chosen"][0]
+    prompts = [role for role in _PROMPTS if role in found]
+    answer = transcript(fields[chosen])
+    if not prompts and not (isinstance(answer, list) and len(answer) > 1):
         others = [name for name in fields if role_of(name) not in ("chosen", "rejected") and normalized(name) != "id"]
         if any(isinstance(fields[name], str | list) for name in others):
             raise _needs_columns("is preference data, with no column that is known as a prompt.", fields)
-        if not is_comparative(better := columns["chosen"]):
-            problem = f"has no prompt. If {better!r} is a correction of {found['rejected'][0]!r}, add:"
-            raise NeedsColumns(problem, prompt=found["rejected"][0], response=better)
-    return Layout("preference", columns, ("rejected", *_PROMPTS, *_CONTEXT))
+        if not is_comparative(chosen):
+            problem = f"has no prompt. If {chosen!r} is a correction of {found['rejected'][0]!r}, add:"
+            raise NeedsColumns(problem, prompt=found["rejected"][0], response=chosen)
+    prompt = {role: found[role][0] for role in prompts[:1]}
+    return DataFormat("preference", prompt | {"chosen": chosen}, ("rejected", *_PROMPTS, *CONTEXT))
 
 
-def _configured_layout(fields: Mapping[str, Any], found: Mapping[str, list[str]], chosen: Columns) -> Layout:
-    if chosen.messages and (chosen.prompt or chosen.response):
+def _configured_format(fields: Mapping[str, Any], found: Mapping[str, list[str]], configured: Columns) -> DataFormat:
+    if configured.messages and (configured.prompt or configured.response):
         raise BadRecord("cannot have data.columns.messages beside data.columns.prompt or .response. Set only one")
-    if (chosen.prompt or chosen.rejected) and not (chosen.response or chosen.messages):
-        given = "prompt" if chosen.prompt else "rejected"
+    if not (configured.response or configured.messages):
+        given = "prompt" if configured.prompt else "rejected"
         raise BadRecord(f"needs data.columns.response beside data.columns.{given}. Its columns are: {listed(fields)}")
-    key = "messages" if chosen.messages else "response"
-    learned = find_column(fields, key, getattr(chosen, key))
-    if role_of(learned) == "rejected" and (others := found.get("chosen") or found.get("response")):
-        raise BadRecord(
-            f"is preference data, and data.columns.{key}={learned} would learn the rejected answers. The better "
-            f"ones are in {others[0]!r}"
-        )
-    if role_of(learned) == "rejected" and "reject" in normalized(learned) and as_number(fields[learned]) is None:
-        raise BadRecord(f"would have its rejected answers learned. If data.columns.{key}={learned} is right, rename it")
-    refuse_comparisons(fields, has_layout=True, learned=learned)
-    prompt = {"prompt": find_column(fields, "prompt", chosen.prompt)} if chosen.prompt else {}
-    if chosen.rejected:
-        answers = {"chosen": learned, "rejected": find_column(fields, "rejected", chosen.rejected)}
-        return Layout("preference", prompt | answers, ("tools", "media") if prompt else (*_PROMPTS, *_CONTEXT))
+    key = "messages" if configured.messages else "response"
+    named = configured_columns(fields, configured, (key, "prompt", "rejected"))
+    learned = named[key]
+    if role_of(learned) == "rejected":
+        if better := found.get("chosen") or found.get("response"):
+            raise BadRecord(
+                f"is preference data, and data.columns.{key}={learned} would learn the rejected answers. The better "
+                f"ones are in {better[0]!r}"
+            )
+        if "reject" in normalized(learned) and as_number(fields[learned]) is None:
+            raise BadRecord(f"has rejected answers in data.columns.{key}={learned}. To learn them, rename that column")
+    refuse_comparisons(fields, has_known_format=True, learned=learned)
+    prompt = {"prompt": named["prompt"]} if configured.prompt else {}
+    if configured.rejected:
+        answers = {"chosen": learned, "rejected": named["rejected"]}
+        return DataFormat("preference", prompt | answers, ("tools", "media") if prompt else (*_PROMPTS, *CONTEXT))
     if (role_of(learned) == "chosen" and "rejected" in found) or any(map(is_rejected_answer, fields)):
-        return Layout(
-            "preference",
-            prompt | {"chosen": learned},
-            ("rejected", "media", *(("tools",) if prompt else ("system", "tools"))),
-        )
-    if chosen.messages or (not prompt and _holds_turns(fields[learned])):
-        return Layout("messages", {"messages": learned}, _LAYOUTS[0][2])
-    if not prompt:
-        return Layout("text", {"text": learned}, ())
-    return Layout("prompt and response", prompt | {"response": learned}, ("media",))
-
-
-def _with_context(layout: Layout, fields: Mapping[str, Any], chosen: Columns) -> Layout:
-    named = {role: find_column(fields, role, column) for role in _NAMEABLE if (column := getattr(chosen, role))}
-    return Layout(
-        layout.name, {**layout.columns, **named}, tuple(role for role in layout.optional if role not in named)
-    )
-
-
-def find_column(fields: Mapping[str, Any], role: str, wanted: str) -> str:
-    """Returns the column that `data.columns.ROLE` names, in any letter case."""
-    if match := [name for name in fields if normalized(name) == normalized(wanted)]:
-        return match[0]
-    raise BadRecord(f"has no column for data.columns.{role}={wanted}. Its columns are: {listed(fields)}")
+        context = ("tools", "media") if prompt else _BESIDE_MESSAGES
+        return DataFormat("preference", prompt | {"chosen": learned}, ("rejected", *context))
+    if prompt:
+        return DataFormat("prompt and response", prompt | {"response": learned}, ("media",))
+    if configured.messages or _holds_turns(fields[learned]):
+        return DataFormat("messages", {"messages": learned}, _BESIDE_MESSAGES)
+    return DataFormat("text", {"text": learned}, ())
 
 
 def _holds_turns(value: Any) -> bool:
@@ -225,9 +233,10 @@ def _needs_columns(problem: str, fields: Mapping[str, Any]) -> BadRecord:
     names.sort(key=lambda name: not isinstance(fields[name], str))
     questions = [name for name in names if role_of(name) in ("prompt", "text", "input")]
     prompt = next(iter([*questions, *(name for name in names if name not in answers[:1]), *names]))
-    names.sort(key=lambda name: role_of(name) in ("input", *_CONTEXT))
+    names.sort(key=lambda name: role_of(name) in ("input", *CONTEXT))
     if not (others := [name for name in [*answers, *names] if name != prompt]):
         return NeedsColumns(f"{problem} If it is plain text to learn in full, add:", response=prompt)
-    context = {role: name for name in names if (role := role_of(name)) in _NAMEABLE and name not in (prompt, others[0])}
+    rest = [name for name in names if name not in (prompt, others[0])]
+    context = {role: name for role in CONFIGURABLE_CONTEXT for name in rest if role_of(name) == role}
     condition = f"If {prompt!r:.40} holds the prompt and {others[0]!r:.40} the answer, add:"
     return NeedsColumns(f"{problem} {condition}", prompt=prompt, response=others[0], **context)

@@ -1,4 +1,4 @@
-"""Converts a record of any layout to a conversation or to plain text."""
+"""Converts a record of any data format to a conversation or to plain text."""
 
 import itertools
 import re
@@ -33,13 +33,15 @@ def to_example(values: Mapping[str, Any], default_system: str | None = None) -> 
     is_bare = values.keys() <= {"chosen", "rejected"} and isinstance(transcript(values["chosen"]), str)
     is_bare = is_bare and not are_messages(values.get("rejected"))
     if "text" in values or is_bare:  # A chosen text with no prompt beside it is a document.
-        if not (text := _text(values["chosen" if is_bare else "text"], set())).strip():
+        text = _text(values["chosen" if is_bare else "text"], set())
+        if not text.strip():
             raise Dropped("empty text")
         check_size(characters=len(text))
         return text
-    if isinstance(request := values.get("input"), dict) and "messages" in request and "chosen" in values:
+    request = values.get("input")
+    if isinstance(request, dict) and "messages" in request and "chosen" in values:
         values = {**values, "input": None, "prompt": request["messages"], "tools": request.get("tools")}  # OpenAI's
-    conversation = _opening(values)
+    conversation = _start_conversation(values)
     if "chosen" in values:
         _add_preferred(conversation, values)
     elif "messages" in values:
@@ -49,14 +51,13 @@ def to_example(values: Mapping[str, Any], default_system: str | None = None) -> 
     if not conversation.supervised:
         raise Dropped("no answer")
     check_size(sum(len(message["content"]) for message in conversation.messages), len(conversation.messages))
-    if default_system:
-        conversation.set_default_system(default_system)
+    conversation.set_default_system(default_system)
     return conversation
 
 
 def to_prompt(values: Mapping[str, Any], default_system: str | None) -> Conversation:
-    """Converts a record's values to a conversation that awaits an answer. One that it ends with is left out."""
-    conversation = _opening(values)
+    """Converts a record's values to a prompt for generation, without any answer at its end."""
+    conversation = _start_conversation(values)
     if "messages" in values:
         conversation.extend(as_list(values["messages"], "messages"))
     else:
@@ -65,17 +66,17 @@ def to_prompt(values: Mapping[str, Any], default_system: str | None) -> Conversa
         conversation.messages.pop()
     if all(message["role"] == "system" for message in conversation.messages):
         raise Dropped("no prompt")
-    if default_system:
-        conversation.set_default_system(default_system)
+    conversation.set_default_system(default_system)
     return conversation
 
 
-def _opening(values: Mapping[str, Any]) -> Conversation:
+def _start_conversation(values: Mapping[str, Any]) -> Conversation:
     """A conversation with the record's tools and its system prompt."""
     if values.get("media") not in (None, "", [], "[]", {}, 0):  # A table has "[]" for an empty list.
         raise UnsupportedContent
     conversation = Conversation(tools=list(_tools(as_list(values.get("tools"), "tools"))) or None)
-    if are_whole_messages(system := values.get("system")):
+    system = values.get("system")
+    if are_whole_messages(system):
         conversation.extend([system[0] | {"role": "system"}] if len(system) == 1 else system, learn=False)
     elif isinstance(system, dict) and "parts" in system:  # Gemini's
         conversation.extend([system | {"role": "system"}])
@@ -89,11 +90,9 @@ def _opening(values: Mapping[str, Any]) -> Conversation:
 def _add_pair(conversation: Conversation, values: Mapping[str, Any]) -> None:
     if "history" in values:
         conversation.extend(as_list(values["history"], "history"))
-    prompt, response = values.get("prompt"), values["response"]
-    if isinstance(prompt, str) and isinstance(response, str) and prompt.strip() and not values.get("input"):
-        conversation.add("user", prompt)  # the usual record, which needs none of what follows
-        conversation.add("assistant", response)
-    elif are_texts(prompt) and are_texts(response) and len(prompt) == len(response) and not values.get("input"):
+    prompt = values.get("prompt")
+    response = values["response"]
+    if are_texts(prompt) and are_texts(response) and len(prompt) == len(response) and not values.get("input"):
         conversation.extend(list(map(list, zip(prompt, response, strict=True))))
         conversation.notes.add("lists of prompts and responses, which are read as the turns of one conversation")
     else:
@@ -104,7 +103,8 @@ def _add_preferred(conversation: Conversation, values: Mapping[str, Any]) -> Non
     """Adds the chosen answer of a preference record. The turns that lead to it were not judged, and are context."""
     chosen, rejected = (_answer(transcript(values.get(key)), conversation.notes) for key in ("chosen", "rejected"))
     if not any(map(values.get, ("messages", "prompt", "input"))):
-        chosen, rejected = _with_prompt_of(chosen, rejected), _with_prompt_of(rejected, chosen)
+        chosen = _with_prompt_of(chosen, rejected)
+        rejected = _with_prompt_of(rejected, chosen)
     if chosen == rejected:
         raise Dropped("the chosen answer is also the rejected one")
     if (messages := as_list(values.get("messages"), "messages")) == chosen:
@@ -112,32 +112,35 @@ def _add_preferred(conversation: Conversation, values: Mapping[str, Any]) -> Non
         return
     conversation.extend(as_list(values.get("history"), "history"), learn=False)
     if prompt := list(flattened(messages)):
-        prompt = prompt[:-1] if _gist(prompt[-1])[0] == "assistant" else prompt
+        prompt = prompt[:-1] if _identity(prompt[-1])[0] == "assistant" else prompt
     elif values.get("prompt") or values.get("input") or len(chosen) == 1:
         prompt = _prompt(values, conversation.notes)
-    _add_answer(conversation, prompt, chosen, unjudged=min(_shared(chosen, rejected), len(chosen) - 1))
+    _add_answer(conversation, prompt, chosen, context=min(_shared(chosen, rejected), len(chosen) - 1))
 
 
 def _with_prompt_of(side: list[Any], other: list[Any]) -> list[Any]:
-    """A bare answer beside a whole conversation replaces all after its last user turn, as ms-swift has it."""
+    """Gives a bare answer the other side's conversation through its last user turn, as ms-swift does."""
     own, others = ([n for n, message in enumerate(each) if speaker_of(message) == "user"] for each in (side, other))
     is_empty = side == [{"role": "assistant", "content": ""}]
     return other[: others[-1] + 1] + side if others and not own and not is_empty else side
 
 
-def _add_answer(conversation: Conversation, prompt: list[Any], answer: list[Any], unjudged: int = 0) -> None:
-    """Adds a prompt and its answer, which may repeat the prompt. Its first `unjudged` messages are not learned."""
+def _add_answer(conversation: Conversation, prompt: list[Any], answer: list[Any], context: int = 0) -> None:
+    """Adds a prompt and its answer, which may repeat the prompt. Its first `context` messages are not learned."""
     check_size(messages=max(len(prompt), len(answer)))
-    if len(answer) > 1 and (asked := [_gist(message) for message in prompt if _gist(message)[0] != "system"]):
-        gists = [_gist(message) for message in answer]
-        if repeated := [end for end in range(len(asked), len(gists)) if gists[end - len(asked) : end] == asked]:
-            has_system = gists[0][0] == "system"
-            prompt = [message for message in prompt if _gist(message)[0] == "system" and not has_system]
-            unjudged = max(unjudged, repeated[0])
-        elif asked[-1][0] == "user" and gists[0][0] in ("system", "user"):
+    asked = [each for each in map(_identity, prompt) if each[0] != "system"] if len(answer) > 1 else []
+    if asked:
+        identities = [_identity(message) for message in answer]
+        if repeated := [
+            end for end in range(len(asked), len(identities)) if identities[end - len(asked) : end] == asked
+        ]:
+            has_system = identities[0][0] == "system"
+            prompt = [message for message in prompt if _identity(message)[0] == "system" and not has_system]
+            context = max(context, repeated[0])
+        elif asked[-1][0] == "user" and identities[0][0] in ("system", "user"):
             conversation.notes.add("a response that starts a conversation of its own, after the prompt")
-    conversation.extend(prompt + answer[:unjudged], learn=False)
-    conversation.extend(answer[unjudged:])
+    conversation.extend(prompt + answer[:context], learn=False)
+    conversation.extend(answer[context:])
 
 
 def _prompt(values: Mapping[str, Any], notes: set[str]) -> list[Any]:
@@ -161,22 +164,23 @@ def _answer(response: Any, notes: set[str]) -> list[Any]:
 
 def transcript(value: Any) -> Any:
     """Splits a dialogue that is written as `Human: …` and `Assistant: …`, as in preference data, into messages."""
-    if not isinstance(value, str) or not (start := _TRANSCRIPT_TURN.match(value)) or start[1] != "Human":
+    start = _TRANSCRIPT_TURN.match(value) if isinstance(value, str) else None
+    if not start or start[1] != "Human":
         return value
     _, *pieces = _TRANSCRIPT_TURN.split(value)
     turns = zip(pieces[::2], pieces[1::2], strict=True)
     return [{"role": role, "content": text} for role, text in turns if text.strip()]
 
 
-def _gist(given: Mapping[str, Any]) -> tuple[str, str, Any]:
-    """What makes two messages the same, however each is spelled."""
+def _identity(given: Mapping[str, Any]) -> tuple[str, str, Any]:
+    """A message's role, text and tool calls, by which messages of different formats are compared."""
     message = parse_message(given, 1).messages[-1]
     return message["role"], message["content"].strip(), message.get("tool_calls")
 
 
 def _shared(messages: list[Any], others: list[Any]) -> int:
     pairs = zip(messages, others, strict=False)
-    return len(list(itertools.takewhile(lambda pair: _gist(pair[0]) == _gist(pair[1]), pairs)))
+    return len(list(itertools.takewhile(lambda pair: _identity(pair[0]) == _identity(pair[1]), pairs)))
 
 
 def _text(value: Any, notes: set[str]) -> str:
@@ -192,7 +196,8 @@ def _text(value: Any, notes: set[str]) -> str:
 def _tools(given: list[Any]) -> Iterator[dict[str, Any]]:
     """Yields tools in OpenAI's format, also from bare functions and from Anthropic's and Gemini's formats."""
     for tool in given:
-        if not isinstance(tool := parsed(tool, "tools") if isinstance(tool, str) else tool, dict):
+        tool = parsed(tool, "tools") if isinstance(tool, str) else tool
+        if not isinstance(tool, dict):
             raise BadRecord("has a tool that is not an object")
         if declared := tool.get("functionDeclarations"):
             yield from _tools(as_list(declared, "tools"))

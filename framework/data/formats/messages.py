@@ -35,12 +35,11 @@ class ParsedMessage(NamedTuple):
     messages: list[Message]
     learn: bool | None
     """What its loss flags say, if it has any."""
-    unknown_keys: list[str]
     notes: set[str]
 
 
 class Arguments(dict[str, Any]):
-    """A tool call's arguments that the record has as `text`, as OpenAI's format does."""
+    """A tool call's arguments, with the JSON `text` in which the record has them, as in OpenAI's format."""
 
     def __init__(self, arguments: Mapping[str, Any], text: str) -> None:
         super().__init__(arguments)
@@ -75,10 +74,8 @@ def are_whole_messages(value: Any) -> TypeGuard[list[Message]]:
 
 
 def parse_message(given: Mapping[str, Any], number: int) -> ParsedMessage:
-    """Raises `BadRecord` with the message's `number`. Unknown keys are passed on, since the template may read them."""
-    named = {
-        snake if (snake := snake_case(key)) in _KNOWN_KEYS else key.strip().casefold(): given[key] for key in given
-    }
+    """Converts the message at position `number`. Unknown keys are passed on, since the template may read them."""
+    named = {snake_case(key) if snake_case(key) in _KNOWN_KEYS else key.strip().casefold(): given[key] for key in given}
     fields = {key: value for key, value in named.items() if value is not None}
     speaker = fields.pop(next((key for key in _SPEAKER_KEYS if key in fields), "role"), None)
     if (role := _SPEAKERS.get(str(speaker).strip().casefold())) is None:
@@ -89,20 +86,26 @@ def parse_message(given: Mapping[str, Any], number: int) -> ParsedMessage:
     content = next((fields[key] for key in CONTENT_KEYS if key in fields), None)
     calls = as_list(fields.get("tool_calls", fields.get("function_call")), "tool calls")
     if role == "call":
-        role, content, calls = "assistant", None, as_list(content, "tool calls")
+        role = "assistant"
+        calls = as_list(content, "tool calls")
+        content = None
     elif unknown and not calls and named.keys().isdisjoint(CONTENT_KEYS):
         raise BadRecord(f"has no content in message {number}, only: {', '.join(map(repr, given))}")
 
-    learn, parts, notes = _loss_flag(fields, number), Parts(), set()
+    learn = _loss_flag(fields, number)
+    parts = Parts()
+    notes = set()
     if role != "tool" and isinstance(content, dict) and are_parts([content], strictly=True):
         content = [content]
     elif "parts" in fields and isinstance(content, list):
         content = [{"text": part} if isinstance(part, str) else part for part in content]
     if isinstance(content, list) and _holds_parts(role, content):
         parts = Parts(content)
-        if len(flags := {_loss_flag(part, number) is not False for part in content}) > 1:
+        flags = {_loss_flag(part, number) is not False for part in content}
+        if len(flags) > 1:
             raise BadRecord(f"has loss flags on some parts of message {number}. A turn is learned whole or not at all")
-        content, learn = "".join(parts.texts), False if flags == {False} else learn
+        content = "".join(parts.texts)
+        learn = False if flags == {False} else learn
     elif isinstance(content, list | dict) and role != "tool":
         notes.add(WRITTEN_AS_JSON)
 
@@ -112,17 +115,15 @@ def parse_message(given: Mapping[str, Any], number: int) -> ParsedMessage:
         message |= {"reasoning_content": reasoning, "thinking": reasoning}
     if calls := list(map(_call, calls + parts.calls)):
         message["tool_calls"] = calls
-        if any(_has_null(call["function"]["arguments"]) for call in calls):
+        arguments = [call["function"]["arguments"] for call in calls]
+        if any(type(each) is dict and None in each.values() for each in arguments):
             notes.add("a null among a tool call's arguments, as exports from Parquet add them, which is learned")
-    is_used_up = parts.results and not message["content"] and not calls
+    has_only_results = parts.results and not message["content"] and not calls
     if parts.results and role == "assistant":
         raise BadRecord(f"has a tool result inside the assistant's message {number}. Give it a message of its own")
-    return ParsedMessage(
-        parts.results + ([] if is_used_up else [message]),
-        learn,
-        [*unknown, *(key for key in parts.other_keys if key not in _FLAGS)],
-        notes,
-    )
+    unknown_keys = [*unknown, *(key for key in parts.other_keys if key not in _FLAGS)]
+    notes.update(f"the unknown key {key!r:.40} on a message" for key in unknown_keys)
+    return ParsedMessage(parts.results if has_only_results else [*parts.results, message], learn, notes)
 
 
 def _holds_parts(role: str, content: list[Any]) -> bool:
@@ -131,27 +132,23 @@ def _holds_parts(role: str, content: list[Any]) -> bool:
     return are_parts(content, strictly=role == "tool") and not is_data
 
 
-def _has_null(arguments: Any) -> bool:
-    return type(arguments) is dict and None in arguments.values()
-
-
-def spellings(messages: list[Message]) -> Iterator[tuple[list[Message], list[str]]]:
+def tool_call_forms(messages: list[Message]) -> Iterator[tuple[list[Message], list[str]]]:
     """Yields a conversation in each form in which a template may want its tool calls, the usual one first.
 
-    With each come the texts that show that a template has printed as a Python object what the record had as JSON.
+    Each form comes with texts that must not be in its rendering: JSON arguments, printed as a Python object.
     """
     arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
     if not arguments:
         yield messages, []
         return
     printed = [str(each) for each in arguments if each and isinstance(each, Arguments)][:1]
-    signs = [text for text in printed if not any(text in message["content"] for message in messages)]
+    forbidden = [text for text in printed if not any(text in message["content"] for message in messages)]
     for no_content in "", None:
         for as_string in False, True:
-            yield [_respelled(message, as_string, no_content) for message in messages], [] if as_string else signs
+            yield [_in_form(message, as_string, no_content) for message in messages], [] if as_string else forbidden
 
 
-def _respelled(message: Message, as_string: bool, no_content: str | None) -> Message:
+def _in_form(message: Message, as_string: bool, no_content: str | None) -> Message:
     if "tool_calls" not in message:
         return message
     calls = []
@@ -184,8 +181,12 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord("has a tool call without a name")
     arguments: Any = next(filter(None, map(function.get, ("arguments", "input", "args", "parameters"))), {})
-    if isinstance(text := arguments, str) and isinstance(arguments := parsed(text, "tool call arguments"), dict):
-        is_json = text.lstrip("{ \n").startswith('"')
-        arguments = Arguments(arguments, text if is_json else json.dumps(arguments, ensure_ascii=False))
-    identity = {"id": given} if (given := call.get("id") or call.get("toolUseId")) else {}
+    if isinstance(arguments, str):
+        text = arguments
+        arguments = parsed(text, "tool call arguments")
+        if isinstance(arguments, dict):
+            is_json = text.lstrip("{ \n").startswith('"')
+            arguments = Arguments(arguments, text if is_json else json.dumps(arguments, ensure_ascii=False))
+    call_id = call.get("id") or call.get("toolUseId")
+    identity = {"id": call_id} if call_id else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -22,7 +22,7 @@ _PART_KINDS = {
 
 
 def are_parts(value: Any, strictly: bool = False) -> bool:
-    """Whether a value is a list of content parts. `strictly`, each has a known type, or it could be any data."""
+    """Whether a value is a list of content parts. With `strictly`, each must have a known `type`."""
     if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
         return False
     if strictly:
@@ -43,7 +43,7 @@ class Parts:
         self.calls: list[Any] = []
         self.results: list[dict[str, Any]] = []
         self.other_keys: list[str] = []
-        """Those that a part of text has beside its text."""
+        """The unknown keys of text parts."""
         for part in parts:
             name = _part_type(part)
             keys = (*CONTENT_KEYS, *REASONING_KEYS, name)
@@ -66,7 +66,7 @@ class Parts:
 
 
 def _part_type(part: Mapping[str, Any]) -> str:
-    """Gemini's and Bedrock's parts have no `type`, but one key that names it."""
+    """Returns a part's `type`. Gemini's and Bedrock's parts have none, but one key that names it."""
     return str(part.get("type") or next((key for key in part if key not in _SIDE_KEYS), None))
 
 
@@ -77,10 +77,12 @@ def _joined(value: Any) -> str:
 
 def _result(part: Mapping[str, Any], value: Any) -> dict[str, Any]:
     if isinstance(value, dict) and {"name", "response"} <= value.keys():  # Gemini's
-        part, value = value, value["response"]
+        part = value
+        value = value["response"]
     elif "toolResult" in part and isinstance(value, dict):  # Bedrock's
         blocks = as_list(value.get("content"), "a tool result")
         texts = (block.get("text", block.get("json")) if isinstance(block, dict) else block for block in blocks)
-        part, value = {"tool_use_id": value.get("toolUseId")}, "".join(map(as_text, texts))
+        part = {"tool_use_id": value.get("toolUseId")}
+        value = "".join(map(as_text, texts))
     identity = {"name": part.get("name"), "tool_call_id": part.get("tool_use_id", part.get("tool_call_id"))}
     return {"role": "tool", "content": _joined(value), **{key: given for key, given in identity.items() if given}}

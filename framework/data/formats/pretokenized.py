@@ -11,11 +11,12 @@ from framework.data.sources.records import MAX_RECORD_CHARACTERS, BadRecord, Uns
 
 
 def to_sample(values: Mapping[str, Any], vocab_size: int) -> Sample:
-    """A token is supervised if the labels and every mask say so. What `attention_mask` hides is removed."""
+    """Builds a sample without padding. A token is supervised if the labels and every mask say so."""
     if values.get("media"):
         raise UnsupportedContent
     tokens = _integers(values["input_ids"], "input_ids")
-    if len(outside := tokens[(tokens < 0) | (tokens >= vocab_size)]):
+    outside = tokens[(tokens < 0) | (tokens >= vocab_size)]
+    if len(outside):
         raise BadRecord(
             f"has the token id {outside[0]}, and this model's tokenizer has {vocab_size:,} tokens. Tokenize the "
             "data with that tokenizer"
@@ -28,9 +29,9 @@ def to_sample(values: Mapping[str, Any], vocab_size: int) -> Sample:
         kept = _flags(values["attention_mask"], "attention_mask", len(tokens))
     if "label" in values:
         mask &= _labeled(tokens, np.where(kept, _integers(values["label"], "labels", len(tokens)), IGNORED))
-    tokens, mask = tokens[kept].astype(np.int32), mask[kept]
+    mask = mask[kept]
     mask[:1] = False
-    return Sample(tokens, mask)
+    return Sample(tokens[kept].astype(np.int32), mask)
 
 
 def _labeled(tokens: np.ndarray, labels: np.ndarray) -> np.ndarray:

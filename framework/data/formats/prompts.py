@@ -5,16 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.settings import Columns, DataSettings
-from framework.data.formats.conversations import Conversation
-from framework.data.formats.detection import find_column
+from framework.data.formats.conversations import Conversation, with_conversations
+from framework.data.formats.detection import CONFIGURABLE_CONTEXT, CONTEXT, configured_columns
 from framework.data.formats.examples import to_prompt
-from framework.data.formats.reading import read_all_columns
 from framework.data.sources.columns import listed, role_of
-from framework.data.sources.readers import format_of
+from framework.data.sources.readers import file_type, read_file
 from framework.data.sources.records import BadRecord, Dropped, Record, Unrenderable
 from framework.errors import UserError
-
-_CONTEXT = "system", "history", "tools", "media"
 
 
 def read_prompts(path: Path, settings: DataSettings, system: str | None) -> Iterator[tuple[Record, Conversation]]:
@@ -30,8 +27,8 @@ def read_prompts(path: Path, settings: DataSettings, system: str | None) -> Iter
 
 def _records(path: Path, settings: DataSettings) -> Iterator[Record]:
     line_number = 0
-    for record in read_all_columns(path, settings):
-        if format_of(path) == "text" and record.fields.keys() == {"text"}:
+    for record in map(with_conversations, read_file(path, settings.encoding, settings.columns)):
+        if file_type(path) == "text" and record.fields.keys() == {"text"}:
             for line in record.fields["text"].split("\n"):
                 line_number += 1
                 if line.strip():
@@ -42,14 +39,12 @@ def _records(path: Path, settings: DataSettings) -> Iterator[Record]:
 
 def _values(fields: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     """The record's values by role. A `text` is the prompt only if nothing else is."""
-    values = {role: value for name, value in reversed(list(fields.items())) if (role := role_of(name)) and value}
-    named = {
-        role: fields[find_column(fields, role, column)]
-        for role in ("prompt", "messages", "system", "input", "history", "tools")
-        if (column := getattr(columns, role))
-    }
+    filled = [name for name in fields if fields[name]]
+    values = {role: fields[name] for name in reversed(filled) if (role := role_of(name))}
+    configured = configured_columns(fields, columns, ("prompt", "messages", *CONFIGURABLE_CONTEXT))
+    named = {role: fields[name] for role, name in configured.items()}
     if columns.prompt or columns.messages:
-        return {role: values[role] for role in _CONTEXT if role in values} | named
+        return {role: values[role] for role in CONTEXT if role in values} | named
     if not values.keys() & {"messages", "prompt", "input", "text"}:
         raise BadRecord(f"has no prompt, or an empty one. data.columns.prompt can name any of: {listed(fields)}")
     return ({} if values.keys() & {"prompt", "input"} else {"prompt": values.get("text")}) | values | named

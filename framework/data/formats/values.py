@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from framework.data.formats.python_repr import repr_to_json
 from framework.data.sources.json_reader import parse_json
-from framework.data.sources.records import BadRecord, TypedFloat, UnsupportedContent
+from framework.data.sources.records import BadRecord, FloatWithText, UnsupportedContent
 
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -17,7 +17,7 @@ def as_text(value: Any) -> str:
     match value:
         case str():
             return value
-        case TypedFloat():
+        case FloatWithText():
             return value.text
         case None:
             return ""
@@ -55,8 +55,9 @@ def as_flag(value: Any) -> bool | None:
 
 def as_number(value: Any) -> float | None:
     """Returns a finite number, also from a table's cell or from true or false, and anything else as `None`."""
+    flag = as_flag(value)
     try:
-        number = float(value if (flag := as_flag(value)) is None else flag)
+        number = float(value if flag is None else flag)
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None

@@ -1,15 +1,14 @@
 """Applies a tokenizer's chat template, with fixed arguments and on a fixed date."""
 
 import contextlib
-import datetime
 import re
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
 from framework.data.formats.messages import Message
 from framework.data.rendering.markers import PLACEHOLDER, Markers
+from framework.data.rendering.text_format import TextFormat
 from framework.data.sources.records import Unrenderable
 from framework.errors import UserError
 from framework.model.hf.tokenizer import Tokenizer
@@ -19,7 +18,8 @@ Tools = list[Any] | None
 _RESERVED = "messages", "tools", "tokenize", "chat_template", "add_generation_prompt"
 # `transformers` hands a template no functions, so its clock is replaced by a table of the formats that it asks for.
 _FIXED_CLOCK = "{% set strftime_now = formatted_dates.get %}\n"
-_GENERATION_TAG, _BLOCK_EDGE = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}"), "\ufdd3"
+_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
+_BLOCK_EDGE = "\ufdd3"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
 _PROBE_TOOLS = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}]
 
@@ -27,11 +27,12 @@ _PROBE_TOOLS = [{"type": "function", "function": {"name": "f", "description": "f
 class ChatTemplate:
     """A chat template whose output has aliases in place of its turn markers. See `markers`."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, arguments: Mapping[str, Any], date: datetime.date | None, stop_tokens: Sequence[int]
-    ) -> None:
-        self._tokenizer, self._arguments, self.source = tokenizer, dict(arguments), template_source(tokenizer)
-        for name in arguments:
+    def __init__(self, tokenizer: Tokenizer, text_format: TextFormat) -> None:
+        self._tokenizer = tokenizer
+        self._arguments = dict(text_format.template_args)
+        self.source = template_source(tokenizer)
+        date = text_format.template_date
+        for name in self._arguments:
             if name in _RESERVED or not re.search(rf"\b{re.escape(name)}\b", self.source):
                 raise UserError(f"data.template_args.{name} is not an argument that the chat template takes.")
         self._preamble = _FIXED_CLOCK if date else ""
@@ -41,13 +42,13 @@ class ChatTemplate:
                 self._arguments["formatted_dates"] = {text: date.strftime(text) for text in literals if "%" in text}
             turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
             self._wants_parts = False
-            if not self._shows_text():
+            if not self._shows_text():  # A template of a multimodal model may take only lists of content parts.
                 self._wants_parts = True
                 self._wants_parts = self._shows_text()
             self.markers = Markers(tokenizer, self._probe(turns, True) or self.source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja: {error.message}. Check data.template.") from None
-        stops = [tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(list(stop_tokens))]
+        stops = [tokenizer.eos_token, *tokenizer.convert_ids_to_tokens(list(text_format.stop_tokens))]
         self.stops = [self.markers.unescape(token) for token in stops if token]
         """The tokens at which the model stops generating."""
 
@@ -66,7 +67,6 @@ class ChatTemplate:
         return self.markers.unescape("".join(self._probe(messages, False, source).split(_BLOCK_EDGE)[1::2]))
 
     def _shows_text(self) -> bool:
-        """A template of a multimodal model may take only lists of content parts."""
         turns = [{"role": "user", "content": PLACEHOLDER}, {"role": "assistant", "content": PLACEHOLDER}]
         return self._probe(turns, False).count(PLACEHOLDER) >= 2
 
@@ -103,7 +103,3 @@ def template_source(tokenizer: Tokenizer) -> str:
     """The text of the chat template, or of all of them where a tokenizer has several."""
     template = tokenizer.chat_template
     return "\n".join(template.values()) if isinstance(template, dict) else template
-
-
-def writes_date(tokenizer: Tokenizer) -> bool:
-    return "strftime_now" in template_source(tokenizer)

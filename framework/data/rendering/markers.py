@@ -17,7 +17,9 @@ import numpy as np
 from framework.data.sources.records import BadRecord
 from framework.model.hf.tokenizer import Tokenizer
 
-_ALIAS, _BREAK, PLACEHOLDER = "\ufdd0", "\ufdd1", "\ufdd2"
+_ALIAS = "\ufdd0"
+_BREAK = "\ufdd1"
+PLACEHOLDER = "\ufdd2"
 MARKER = rf"{_ALIAS}\d+{_ALIAS}"
 """The pattern of an alias."""
 _FORBIDDEN = re.compile("[\ufdd0-\ufdd2\ud800-\udfff]")
@@ -32,19 +34,12 @@ class Encoding(NamedTuple):
     offsets: Callable[[int], tuple[int, int]]
     """Returns the characters of the token at an index. A mask needs few of them, so they are not listed."""
 
-    def token_at(self, position: int) -> int:
-        """Returns the index of the first token that starts at or after a character."""
-        return bisect.bisect_left(range(len(self.ids)), (position, 0), key=self.offsets)
-
     def tokens_in(self, start: int, end: int) -> slice:
         """Returns the tokens that overlap a range of characters."""
-        first = self.token_at(start)
+        first, stop = (bisect.bisect_left(range(len(self.ids)), (edge, 0), key=self.offsets) for edge in (start, end))
         while first and self.offsets(first - 1)[1] > start:
             first -= 1
-        return slice(first, self.token_at(end))
-
-    def part(self, start: int, stop: int | None = None) -> "Encoding":
-        return Encoding(self.ids[start:stop], lambda index: self.offsets(start + index))
+        return slice(first, stop)
 
 
 class Markers:
@@ -60,7 +55,8 @@ class Markers:
                 token["content"] = self._aliases[name] = f"{_ALIAS}{token['id']}{_ALIAS}"
                 markers.append(token)
         self._ids = np.array([token["id"] for token in markers])
-        self._backend, self._literal_backend = _Backend(config, len(tokenizer)), None
+        self._backend = _Backend(config, len(tokenizer))
+        self._literal_backend = None
         # A token that is matched after normalization, or as a whole word, goes unseen where it touches other text.
         if any((token["normalized"] and config["normalizer"]) or token["single_word"] for token in markers):
             for token in markers:
@@ -68,7 +64,8 @@ class Markers:
             self._literal_backend = _Backend(config, len(tokenizer))
 
         names = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
-        self._marker, self._marker_start = re.compile(names), re.compile(f"(?=(?:{names}))(.)", re.DOTALL)
+        self._marker = re.compile(names)
+        self._marker_start = re.compile(f"(?=(?:{names}))(.)", re.DOTALL)
 
     def escape(self, value: Any, typed: set[str] | None) -> Any:
         """Breaks up the markers typed in a sample's text, or in any nesting of it, until `unescape` rejoins them.
@@ -78,7 +75,8 @@ class Markers:
         if isinstance(value, str):
             if found := _FORBIDDEN.search(value):
                 raise BadRecord(f"holds U+{ord(found[0]):04X}, which is not a character. Its text is damaged")
-            if typed is None or not (found := self._marker.search(value)):
+            found = self._marker.search(value)
+            if typed is None or not found:
                 return value
             typed.add(found[0])
             return self._marker_start.sub(rf"\1{_BREAK}", value)
@@ -128,7 +126,7 @@ def final_marker(text: str) -> int | None:
 
 
 def common_prefix(text: str, other: str) -> int:
-    """Returns the length of the start that two texts share, short of any marker or `<tag>` in which they part."""
+    """Returns the length of the start that two texts share, short of any marker or `<tag>` in which they differ."""
     shared = os.path.commonprefix([text, other])  # noqa: RUF071
     if shared.count(_ALIAS) % 2:
         return shared.rindex(_ALIAS)

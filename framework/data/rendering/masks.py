@@ -1,21 +1,19 @@
 """Renders conversations and plain text, and tokenizes them into samples with a loss mask.
 
-Each assistant turn is learned after the very prompt that it gets at inference (see `turns`). Turns share a sample
+Each assistant turn is learned after exactly the prompt that it gets at inference (see `turns`). Turns share a sample
 for as long as each prompt continues the turn before. Where the template rewrites that turn, a new sample starts.
 """
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from framework.data.formats.conversations import Conversation
-from framework.data.formats.messages import Message, spellings
+from framework.data.formats.messages import Message, tool_call_forms
 from framework.data.rendering.chat_template import ChatTemplate, Tools
-from framework.data.rendering.long_texts import encode_all
 from framework.data.rendering.markers import Encoding, final_marker
 from framework.data.rendering.omissions import OmissionCheck
 from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
@@ -27,7 +25,9 @@ from framework.data.sources.records import Unrenderable
 from framework.model.hf.tokenizer import Tokenizer
 
 SHORT_CHAT_MESSAGES = 24
-"""Up to here, each turn is rendered after all the messages before it."""
+"""Up to this many messages, each turn is rendered after all the messages before it."""
+_TEXTS_AT_ONCE = 32
+"""A long chat can become hundreds of passages, and a tokenizer needs hundreds of bytes for each token."""
 _REWRITTEN = "a turn rewritten by the template"
 
 
@@ -52,43 +52,47 @@ class Rendered:
 
 
 class Renderer:
-    """Turns examples into samples. Of a conversation it does little more than what fits into `max_length` tokens."""
+    """Turns conversations and texts into training samples, and conversations into prompts for generation.
+
+    It stops rendering a conversation soon after `max_length` tokens.
+    """
 
     def __init__(self, tokenizer: Tokenizer, text_format: TextFormat, max_length: int = sys.maxsize) -> None:
-        tokenizer.chat_template, self.text_format = text_format.template, text_format
-        self._template = ChatTemplate(
-            tokenizer, text_format.template_args, text_format.template_date, text_format.stop_tokens
-        )
-        self._markers, self.max_length = self._template.markers, max_length
-        self._turns, self._omissions = TurnFinder(self._template), OmissionCheck(self._template)
-        self._parse_special_tokens = text_format.parse_special_tokens
-        stop = self._turns.stop_token if self._parse_special_tokens else None
+        tokenizer.chat_template = text_format.template
+        self.tokenizer = tokenizer
+        self.text_format = text_format
+        self.max_length = max_length
+        self._template = ChatTemplate(tokenizer, text_format)
+        self._markers = self._template.markers
+        self._turns = TurnFinder(self._template)
+        self._omissions = OmissionCheck(self._template)
+        stop = self._turns.stop_token if text_format.parse_special_tokens else None
         self._typed_stop = "" if stop is None else tokenizer.convert_ids_to_tokens(stop)
-        self._text_start = [tokenizer.bos_token_id] * adds_bos(tokenizer)
+        self._text_start = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self._text_end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def end_of_turn(self) -> int | None:
         """Returns the id of the token that ends an assistant turn, if the template has one."""
         return self._turns.stop_token
 
-    def remarks(self) -> list[str]:
-        """Warnings about the template."""
+    def warnings(self) -> list[str]:
         if self._turns.agrees_with_generation_blocks():
             return []
         return [
-            "The chat template's {% generation %} blocks mark other text than a model has to generate after the "
-            "generation prompt. The latter is what is learned."
+            "The chat template's {% generation %} blocks are ignored. They mark other text than the model has to "
+            "generate after the generation prompt."
         ]
 
-    def render(self, example: Conversation | str) -> Rendered:
-        typed: set[str] | None = None if self._parse_special_tokens else set()
+    def render(self, example: Conversation | str, as_prompt: bool = False) -> Rendered:
+        """Applies the pseudonyms and the chat template. `as_prompt` gives the prompt for a conversation's next turn."""
+        typed: set[str] | None = None if self.text_format.parse_special_tokens else set()
         found: list[Replacement] = []
         if self.text_format.pseudonymizer:
             example = self.text_format.pseudonymizer.replace_in(example, found)
         if isinstance(example, str):
             rendered = Rendered([Passage(self._markers.unescape(self._markers.escape(example, typed)), None)])
         else:
-            rendered = self._in_any_spelling(example, typed)
+            rendered = self._render_conversation(example, typed, as_prompt)
             rendered.notes |= example.notes
         if typed:
             rendered.notes.add(
@@ -99,58 +103,53 @@ class Renderer:
         return rendered
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        """The tokens after which the model is to answer, as it would have had them in training."""
-        if self.text_format.system:
-            conversation.set_default_system(self.text_format.system)
-        if self.text_format.pseudonymizer:
-            conversation = self.text_format.pseudonymizer.replace_in(conversation, [])
-        typed: set[str] | None = None if self._parse_special_tokens else set()
-        tools, failures = self._markers.escape(conversation.tools, typed), []
-        for messages, signs_of_misspelling in self._spellings(conversation, typed):
-            try:
-                text = self._template.render(messages, tools, add_generation_prompt=True)
-                if not any(sign in text for sign in signs_of_misspelling):
-                    return [int(token) for part in next(encode_all(self._markers, [text])) for token in part.ids]
-            except Unrenderable as failure:
-                failures.append(failure)
-        raise failures[0]
+        """Returns the tokens after which the model is to answer, as it would have had them in training."""
+        conversation.set_default_system(self.text_format.system)
+        (sample,) = self.encode([self.render(conversation, as_prompt=True)])
+        return sample.tokens.tolist()
 
     def encode(self, batch: Sequence[Rendered]) -> list[Sample]:
         """Returns a sample for each passage. A conversation over `max_length` may lack its end, but is still over."""
         passages = [passage for rendered in batch for passage in rendered.passages]
-        encoded = encode_all(self._markers, (passage.text for passage in passages))
-        return [self._sample(passage, parts) for passage, parts in zip(passages, encoded, strict=True)]
+        samples: list[Sample] = []
+        for start in range(0, len(passages), _TEXTS_AT_ONCE):
+            some = passages[start : start + _TEXTS_AT_ONCE]
+            samples += map(self._sample, some, self._markers.encode([passage.text for passage in some]))
+        return samples
 
-    def _in_any_spelling(self, conversation: Conversation, typed: set[str] | None) -> Rendered:
-        """Tries each spelling of the tool calls. Of the failures, one that names the part at fault is raised first."""
-        tools, failures = self._markers.escape(conversation.tools, typed), []
-        for messages, signs_of_misspelling in self._spellings(conversation, typed):
+    def _render_conversation(self, conversation: Conversation, typed: set[str] | None, as_prompt: bool) -> Rendered:
+        """Tries each form of the tool calls. If all fail, it prefers the error that names the part at fault."""
+        tools = self._markers.escape(conversation.tools, typed)
+        failures = []
+        for form, forbidden in tool_call_forms(conversation.messages):
+            messages = [self._prepared(message) for message in self._markers.escape(form, typed)]
             whole = None
             try:
-                whole = self._template.render(messages, tools)
-                if not any(sign in whole for sign in signs_of_misspelling):
-                    return self._passages(messages, tools, conversation.supervised, whole)
+                whole = self._template.render(messages, tools, add_generation_prompt=as_prompt)
+                if any(text in whole for text in forbidden):
+                    continue
+                if as_prompt:
+                    return Rendered([Passage(whole, [])])
+                return self._passages(messages, tools, conversation.supervised, whole)
             except Unrenderable as failure:
                 failures.append((whole is None, failure))
         raise min(failures, key=lambda failure: failure[0])[1]
 
-    def _spellings(self, conversation: Conversation, typed: set[str] | None) -> Iterator[tuple[list[Message], Any]]:
-        """Yields the messages as the template gets them, for each of `spellings`."""
-        for spelled, signs_of_misspelling in spellings(conversation.messages):
-            messages = list(map(self._turns.reasoning.as_template_reads_it, self._markers.escape(spelled, typed)))
-            yield list(map(self._without_stop, messages)) if self._typed_stop else messages, signs_of_misspelling
-
-    def _without_stop(self, message: Message) -> Message:
-        """Removes a stop that is typed at the end of an answer, since the template adds its own."""
-        if message["role"] != "assistant" or not (text := (message["content"] or "").rstrip()).endswith(
-            self._typed_stop
-        ):
-            return message
-        return message | {"content": text.removesuffix(self._typed_stop)}
+    def _prepared(self, message: Message) -> Message:
+        """Puts reasoning where the template reads it. Removes a typed stop token, since the template adds its own."""
+        message = self._turns.reasoning.as_template_reads_it(message)
+        if self._typed_stop and message["role"] == "assistant":
+            text = (message["content"] or "").rstrip()
+            if text.endswith(self._typed_stop):
+                return message | {"content": text.removesuffix(self._typed_stop)}
+        return message
 
     def _passages(self, messages: list[Message], tools: Tools, supervised: list[int], whole: str) -> Rendered:
-        rendered, previous, next_count = Rendered(), -1, self.max_length
-        passages, failure = rendered.passages, None
+        rendered = Rendered()
+        passages = rendered.passages
+        previous = -1
+        next_count = self.max_length
+        failure = None
         for index in supervised:
             so_far = passages[-1].text if passages else None
             try:
@@ -168,8 +167,8 @@ class Renderer:
                 spans[:0] = passages.pop().spans or ()
             passages.append(Passage(turn.text, spans))
             previous = index
-            if len(turn.prompt) > next_count:  # Counting only at each doubling keeps its cost linear.
-                if len(self._enough_of(next(encode_all(self._markers, [turn.prompt]))).ids) >= self.max_length:
+            if len(turn.prompt) > next_count:  # Counting tokens only when the text has doubled keeps the cost linear.
+                if len(self._markers.encode([turn.prompt])[0].ids) >= self.max_length:
                     break
                 next_count = 2 * len(turn.prompt)
         if failure and not passages:
@@ -217,34 +216,23 @@ class Renderer:
         content = message["content"].strip()
         return text.rfind(content) >= 0 or text.rfind(self._markers.unescape(content)) >= 0
 
-    def _sample(self, passage: Passage, parts: Iterable[Encoding]) -> Sample:
+    def _sample(self, passage: Passage, encoding: Encoding) -> Sample:
         if passage.spans is None:
-            tokens = self._as_document(np.concatenate([part.ids for part in parts]))
+            tokens = self._as_document(encoding.ids)
             mask = np.ones(len(tokens), bool)
         else:
-            encoding = self._enough_of(parts)
-            tokens, mask = encoding.ids, np.zeros(len(encoding.ids), bool)
+            tokens = encoding.ids
+            mask = np.zeros(len(tokens), bool)
             for span in passage.spans:
                 mask[encoding.tokens_in(*span)] = True
         mask[:1] = False  # Nothing comes before it from which to predict it.
         return Sample(tokens, mask)
 
-    def _enough_of(self, parts: Iterable[Encoding]) -> Encoding:
-        """Joins the parts of a text until they are over `max_length`."""
-        taken, count = [], 0
-        for part in parts:
-            taken.append(part)
-            if (count := count + len(part.ids)) > self.max_length:
-                break
-        if len(taken) == 1:
-            return taken[0]
-        offsets = [part.offsets(index) for part in taken for index in range(len(part.ids))]
-        return Encoding(np.concatenate([part.ids for part in taken]), offsets.__getitem__)
-
     def _as_document(self, tokens: np.ndarray) -> np.ndarray:
         """Adds BOS and EOS to plain text, unless they were typed into it and parsed."""
-        start = [] if self._parse_special_tokens and tokens[:1].tolist() == self._text_start else self._text_start
-        end = [] if self._parse_special_tokens and tokens[-1:].tolist() == self._text_end else self._text_end
+        is_parsed = self.text_format.parse_special_tokens
+        start = [] if is_parsed and tokens[:1].tolist() == self._text_start else self._text_start
+        end = [] if is_parsed and tokens[-1:].tolist() == self._text_end else self._text_end
         return np.concatenate([np.array(start, np.int32), tokens, np.array(end, np.int32)])
 
 

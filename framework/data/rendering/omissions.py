@@ -1,4 +1,4 @@
-"""Finds the parts of a conversation that a chat template leaves out without a word."""
+"""Finds the parts of a conversation that a chat template leaves out silently."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ from framework.data.rendering.chat_template import ChatTemplate, Tools
 from framework.data.rendering.markers import PLACEHOLDER
 from framework.data.sources.records import Unrenderable
 
-_TEXT_MARK, _CALL_MARK = f"{PLACEHOLDER}{PLACEHOLDER}", f"{PLACEHOLDER}_"
+_TEXT_MARK = f"{PLACEHOLDER}{PLACEHOLDER}"
+_CALL_MARK = f"{PLACEHOLDER}_"
 
 
 class OmissionCheck:
     """Marks a message's text and calls, and looks for the marks in the rendering. Each shape is tried once.
 
-    Marking changes no role, order or id. If the template objects all the same, it has at least read the part.
+    Marking changes no role, order or id. If the template still fails, it has at least read the part.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -28,9 +29,9 @@ class OmissionCheck:
         kind = first == 0, bool(tools), *map(_kind, messages[first:])
         if kind not in self._notes:
             notes = self._check_tools(messages, tools) if tools else set()
-            # Of like messages, such as the results of many calls, the first and the last stand for all.
-            likes = [(_kind(messages[index]), index) for index in range(first, len(messages))]
-            for index in sorted({*dict(likes).values(), *dict(reversed(likes)).values()}):
+            # Of similar messages, such as the results of many calls, the first and the last stand for all.
+            kinds = [(_kind(messages[index]), index) for index in range(first, len(messages))]
+            for index in sorted({*dict(kinds).values(), *dict(reversed(kinds)).values()}):
                 notes |= self._check_message(messages, tools, index)
             self._notes[kind] = notes
         return self._notes[kind]
@@ -44,7 +45,9 @@ class OmissionCheck:
 
     def _check_message(self, messages: list[Message], tools: Tools, index: int) -> set[str]:
         message = messages[index]
-        role, text, calls = message["role"], message["content"], message.get("tool_calls", [])
+        role = message["role"]
+        text = message["content"]
+        calls = message.get("tool_calls", [])
         marked = message | ({"content": text + _TEXT_MARK} if text else {})
         if calls:
             marked["tool_calls"] = [
@@ -55,7 +58,8 @@ class OmissionCheck:
         later = [] if role == "assistant" else messages[index + 1 : -1]
         if (rendered := self._try([*messages[:index], marked, *later], tools, role != "assistant")) is None:
             return set()
-        lacks_text, shown_calls = text and _TEXT_MARK not in rendered, rendered.count(_CALL_MARK)
+        lacks_text = text and _TEXT_MARK not in rendered
+        shown_calls = rendered.count(_CALL_MARK)
         if calls and not shown_calls:
             raise Unrenderable("tool calls")
         if lacks_text and not calls:
@@ -71,6 +75,6 @@ class OmissionCheck:
 
 
 def _kind(message: Message) -> tuple[Any, ...]:
-    """What decides how a template treats a message, in any of its spellings."""
+    """What decides how a template treats a message, in any form of its tool calls."""
     calls = [type(call["function"]["arguments"]) for call in message["tool_calls"]] if "tool_calls" in message else ()
     return message["role"], message["content"] and True, *calls

@@ -1,4 +1,4 @@
-"""Makes a pair of samples, a chosen and a rejected one, of a preference record."""
+"""Turns a preference record into a pair of samples: a chosen and a rejected one."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,18 +8,11 @@ import numpy as np
 from framework.data.formats.values import as_list
 from framework.data.rendering.masks import Rendered
 from framework.data.samples import Sample, SampleGroup
-from framework.data.sources.records import BadRecord, Dropped
-
-NO_PAIRS = (
-    "is not preference data, which this objective needs. Put the answers in columns 'chosen' and 'rejected', or name "
-    "them in data.columns.response and data.columns.rejected"
-)
+from framework.data.sources.records import Dropped
 
 
 def both_sides(values: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Returns a record's values, by role, as they are and with its answers swapped."""
-    if "chosen" not in values:
-        raise BadRecord(NO_PAIRS)
     if values.get("rejected") in (None, "", [], {}):
         raise Dropped("no rejected answer")
     if "messages" in values and as_list(values["messages"], "messages") == values["chosen"]:  # a copy for SFT
@@ -39,7 +32,7 @@ def side_by_side(chosen: Rendered, rejected: Rendered) -> Rendered:
 
 
 def to_pair(sides: Sequence[Sample], are_documents: bool, notes: set[str]) -> SampleGroup:
-    """Joins the two samples that are left after truncation. What two documents start with is their prompt."""
+    """Joins the two samples that are left after truncation. The common start of two plain texts is their prompt."""
     if len(sides) < 2:
         raise Dropped("an answer that is too long, or that starts too late")
     chosen, rejected = sides

@@ -15,9 +15,11 @@ class Reasoning:
 
     def __init__(self, template: ChatTemplate) -> None:
         named = _TAG.search(template.source)
-        self._is_known, self._unescape = bool(named), template.markers.unescape
+        self._is_known = bool(named)
+        self._unescape = template.markers.unescape
         tag = named[1] if named else "think"
-        self._open, self._close = self._unescape(f"<{tag}>"), self._unescape(f"</{tag}>")
+        self._open = self._unescape(f"<{tag}>")
+        self._close = self._unescape(f"</{tag}>")
         typed = {"role": "assistant", "content": f"<{tag}>a</{tag}>a"}
         answer = template.probe([{"role": "user", "content": PLACEHOLDER}, typed]).partition(PLACEHOLDER)[2]
         self._needs_own_key = answer.count(self._close) > 1
@@ -36,7 +38,7 @@ class Reasoning:
 
     def of(self, message: Message) -> str:
         """Returns a message's reasoning as it stands in rendered text."""
-        return self._unescape(thought) if (thought := self._as_given(message)) else ""
+        return self._unescape(self._as_given(message))
 
     def without(self, message: Message) -> Message:
         _, is_closed, answer = (message["content"] or "").rpartition(self._close)

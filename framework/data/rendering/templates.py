@@ -70,10 +70,11 @@ def choose_template(tokenizer: Tokenizer, choice: str | None) -> str:
     if name in BUILT_IN:
         tokenizer.chat_template = ("{{- bos_token }}\n" if adds_bos(tokenizer) else "") + BUILT_IN[name]
         return name
-    path, others = Path(name).expanduser(), ", ".join([*BUILT_IN, *named])
+    path = Path(name).expanduser()
     try:
         tokenizer.chat_template = chat_template_in(path) if path.is_dir() else path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
+        others = ", ".join([*BUILT_IN, *named])
         raise UserError(f"data.template={name} is not {others} or a readable Jinja file: {error}") from None
     if not tokenizer.chat_template:
         raise UserError(f"data.template={name} holds no chat template.")

@@ -18,8 +18,10 @@ from framework.data.rendering.markers import MARKER, PLACEHOLDER, common_prefix,
 from framework.data.rendering.reasoning import Reasoning
 from framework.data.sources.records import Unrenderable
 
-_QUESTION, _ANSWER = f"{PLACEHOLDER}?{PLACEHOLDER}", f"{PLACEHOLDER}!{PLACEHOLDER}"
-_USER, _ASSISTANT = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
+_QUESTION = f"{PLACEHOLDER}?{PLACEHOLDER}"
+_ANSWER = f"{PLACEHOLDER}!{PLACEHOLDER}"
+_USER = {"role": "user", "content": _QUESTION}
+_ASSISTANT = {"role": "assistant", "content": _ANSWER}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": "x"}}}
 _CALLER = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "x", "name": "f", "tool_call_id": _CALL["id"]}
@@ -40,7 +42,8 @@ class TurnFinder:
     """Splits assistant turns into prompt and completion. It first learns how the template opens and closes one."""
 
     def __init__(self, template: ChatTemplate) -> None:
-        self._template, self.reasoning = template, Reasoning(template)
+        self._template = template
+        self.reasoning = Reasoning(template)
         asked, prompt = (template.probe([_USER], flag).partition(_QUESTION)[2] for flag in (False, True))
         opening, _, closing = template.probe([_USER, _ASSISTANT]).partition(_QUESTION)[2].partition(_ANSWER)
         shared = common_prefix(prompt, opening)
@@ -53,7 +56,8 @@ class TurnFinder:
         """The header of a template that has no generation prompt, which its users have to add themselves."""
 
         to_user = template.probe([_USER, _ASSISTANT, _USER]).partition(_ANSWER)[2]
-        called, answered = template.probe([_USER, _CALLER]), template.probe([_USER, _CALLER, _RESULT])
+        called = template.probe([_USER, _CALLER])
+        answered = template.probe([_USER, _CALLER, _RESULT])
         self._end_of_turn = _through_stop(closing, to_user, template.stops)
         self._trailer = closing.removeprefix(self._end_of_turn)
         """What follows the last turn without being generated, such as a line break."""
@@ -68,7 +72,7 @@ class TurnFinder:
         return final_marker(self._end_of_turn or self._next_headers["user"])
 
     def agrees_with_generation_blocks(self) -> bool:
-        """Whether a plain answer's `{% generation %}` blocks, if there are any, are its completion but for space."""
+        """Whether any `{% generation %}` blocks mark a plain answer's completion, apart from white space."""
         if (marked := self._template.generation_blocks([_USER, _ASSISTANT])) is None:
             return True
         return marked.strip() == (self._lead.removeprefix(self._header) + _ANSWER + self._end_of_turn).strip()
@@ -89,7 +93,8 @@ class TurnFinder:
         else:
             completion = self._realign(messages, tools, prompt, rendered)
         if completion.startswith(self._header):
-            prompt, completion = prompt + self._header, completion.removeprefix(self._header)
+            prompt += self._header
+            completion = completion.removeprefix(self._header)
         return Turn(prompt, self._until_stop(self.reasoning.restore(prompt, completion, message), next_role))
 
     def _realign(self, messages: list[Message], tools: Tools, prompt: str, rendered: str) -> str:
@@ -136,4 +141,5 @@ def _through_stop(closing: str, to_user: str, stops: Collection[str]) -> str:
 
 def _first_marker(text: str) -> str:
     """Returns the start of a text through its first marker, if only white space comes before that."""
-    return found[0] if (found := re.match(rf"\s*{MARKER}", text)) else ""
+    found = re.match(rf"\s*{MARKER}", text)
+    return found[0] if found else ""

@@ -1,15 +1,12 @@
-"""The column names that Horseshoe knows, and how an error advises which columns to use."""
+"""The column names that Horseshoe knows, and the role of each, such as prompt or response."""
 
 import functools
 import re
-import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
+
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from framework.config.settings import Columns
-from framework.data.sources.records import BadRecord
-
-ColumnCounter = Callable[[list[str], Columns], int]
-"""Counts how many of these names the best data format needs, given `data.columns`. It finds a table's header."""
 
 _SYNONYMS = {
     "messages": "messages conversations conversation dialog dialogue chat turns",
@@ -49,21 +46,6 @@ _SPLITS = {
 }
 
 
-class NeedsColumns(BadRecord):
-    """A record that can be read once its columns are named. The message ends where the settings are to follow."""
-
-    def __init__(self, message: str, **columns: str) -> None:
-        super().__init__(message)
-        self._columns = columns
-
-    def advice(self, as_entry: bool) -> str:
-        """Ends in the overrides that name the columns: for all files, or `as_entry` for one among others."""
-        if as_entry:
-            named = ",".join(f"{role}:{_quoted(name)}" for role, name in self._columns.items())
-            return f"{self} this entry in place of the file's path: {{path:PATH,columns:{{{named}}}}}"
-        return " ".join([str(self), *(f"data.columns.{role}={_quoted(name)}" for role, name in self._columns.items())])
-
-
 @functools.lru_cache(maxsize=1024)
 def normalized(column: str) -> str:
     return re.sub(r"[\s-]+", "_", column.strip().casefold())
@@ -79,6 +61,29 @@ def role_of(column: str) -> str | None:
     """Returns what a column of this name holds, such as the `prompt`, or `None` for an unknown name."""
     judged = (role for role, pattern in _JUDGED.items() if pattern.fullmatch(snake_case(column)))
     return _ROLES.get(normalized(column)) or next(judged, None)
+
+
+def columns_by_role(names: Collection[str]) -> dict[str, list[str]]:
+    """Groups the known column names by their role."""
+    has_options = "b" in map(normalized, names)  # A column A beside a column B is an option, not an answer.
+    found: dict[str, list[str]] = {}
+    for name in names:
+        role = role_of(name)
+        if role and not (has_options and normalized(name) == "a"):
+            found.setdefault(role, []).append(name)
+    return found
+
+
+def header_score(names: Collection[str], columns: Columns) -> int:
+    """Rates a table's line as a header: 2 if it names a prompt and an answer, 1 for a column such as `text`, or 0."""
+    if configured := [name for name in (columns.prompt, columns.response, columns.messages, columns.rejected) if name]:
+        has_all = set(map(normalized, configured)) <= set(map(normalized, names))
+        return min(len(configured), 2) if has_all else 0
+    roles = columns_by_role(names).keys()
+    is_pair = roles & {"prompt", "input", "messages"} and roles & {"response", "instances", "chosen"}
+    if is_pair or ("input_ids" in roles and roles & {"label", "mask"}):
+        return 2
+    return 1 if roles & {"messages", "text", "input_ids", "chosen"} else 0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,7 +112,7 @@ def is_rejected_answer(column: str) -> bool:
 
 
 def is_comparative(column: str) -> bool:
-    """Whether a name such as `chosen` tells of a comparison. One such as `positive` is also used in other data."""
+    """Whether a name implies a comparison, as `chosen` does. A name such as `positive` is also used in other data."""
     return not re.search(_GOOD, snake_case(column))
 
 
@@ -120,15 +125,8 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
 
 
-def as_value(text: str) -> str:
-    """Quotes a path for the shell, and within that for Hydra."""
-    if re.fullmatch(r"[\w/.:-]+", text, re.ASCII):
+def quoted(text: str) -> str:
+    """Quotes a text for a Hydra override, where that is needed. For the shell, apply `shlex.quote` to the result."""
+    if re.fullmatch(r"(?!(?i:null|true|false|inf|nan)$)[A-Za-z_/][\w/.:-]*", text, re.ASCII):
         return text
-    return f"\"'{text}'\"" if re.fullmatch(r"[\w/.:, ()-]+", text) else shlex.quote(repr(text))
-
-
-def _quoted(name: str) -> str:
-    """Quotes a column name for the shell and for Hydra. A name that quotes cannot make harmless becomes NAME."""
-    if re.fullmatch(r"(?!(?i:null|true|false|inf|nan)$)[A-Za-z_]\w*", name, re.ASCII):
-        return name
-    return f"\"'{name}'\"" if re.fullmatch(r"[\w .,:()/?#%&+-]{1,60}", name) else "NAME"
+    return QuotedString(text.replace("${", "\\${"), Quote.double).with_quotes()

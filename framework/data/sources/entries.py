@@ -15,13 +15,14 @@ PATH_KEYS = {"train": "path", "val": "val_path", "test": "test_path"}
 
 @dataclass(frozen=True)
 class Entry(DataEntry):
-    """An entry whose gaps are filled from the `data` section."""
+    """An item of a path setting. What it does not set is taken from the `data` section."""
 
     columns: Columns = field(default_factory=Columns)
     filter: dict[str, Any] = field(default_factory=dict)
+    encoding: str = "auto"
     number: int = 0
     """Its position among the entries of its split."""
-    has_company: bool = False
+    is_one_of_several: bool = False
     """Whether `data.columns` would also apply to other entries, or to the training data."""
     is_held_out: bool = False
     """Whether it is validation or test data."""
@@ -30,11 +31,9 @@ class Entry(DataEntry):
 
 
 def read_entries(settings: DataSettings, split: str, value: Any) -> list[Entry]:
-    """`value` is a path, an entry, a list of those, or a mapping from names to any of these."""
+    """Returns a split's entries. `value` is a path, an entry, a list of those, or a mapping from names to these."""
     key = f"data.{PATH_KEYS[split]}"
-    if value in ([], {}):
-        raise UserError(f"{key} is an empty list. Name at least one file.")
-    if isinstance(value, dict) and "path" not in value:
+    if value and isinstance(value, dict) and "path" not in value:
         given = [each for name, paths in value.items() for each in _entries(paths, f"{key}.{name}", str(name))]
     else:
         given = _entries(value, key, None)
@@ -47,31 +46,31 @@ def read_entries(settings: DataSettings, split: str, value: Any) -> list[Entry]:
         own: dict[str, Any] = {"columns": settings.columns, "system": settings.system, "revision": settings.revision}
         own["filter"] = settings.filter if split == "train" else without_splits(settings.filter)
         own |= {name: setting for name, setting in vars(entry).items() if setting is not None}
-        own |= {"has_company": len(given) > 1 or split != "train", "is_held_out": split != "train"}
-        entries.append(Entry(**own, number=number, setting=f"{key}={entry.path}"))
+        own |= {"is_one_of_several": len(given) > 1 or split != "train", "is_held_out": split != "train"}
+        entries.append(Entry(**own, encoding=settings.encoding, number=number, setting=f"{key}={entry.path}"))
     return entries
 
 
-def without_splits(kept: Mapping[str, Any]) -> dict[str, Any]:
-    """What held-out data takes of the training data's filter: all but the choice of the training split."""
-    listed = {column: values if isinstance(values, list) else [values] for column, values in flatten(kept).items()}
-    of_splits = [
-        column
-        for column, values in listed.items()
-        if any(is_split_name(each) and split_of(each) == "train" for each in values)
-    ]
-    return {column: values for column, values in flatten(kept).items() if column not in of_splits}
+def without_splits(training_filter: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the filter for held-out data: the training data's, without the choice of the training split."""
+
+    def chooses_training(values: Any) -> bool:
+        listed = values if isinstance(values, list) else [values]
+        return any(is_split_name(each) and split_of(each) == "train" for each in listed)
+
+    return {column: values for column, values in flatten(training_filter).items() if not chooses_training(values)}
 
 
 def _entries(value: Any, key: str, name: str | None) -> list[DataEntry]:
-    items = {f"{key}.{n}": item for n, item in enumerate(value)} if isinstance(value, list) else {key: value}
-    if not items:
+    if value in ([], {}):
         raise UserError(f"{key} is an empty list. Name at least one file.")
+    items = {f"{key}.{n}": item for n, item in enumerate(value)} if isinstance(value, list) else {key: value}
     entries = []
     for item_key, item in items.items():
         item = {"name": name} | (item if isinstance(item, dict) else {"path": item})
         _check_keys(item, DataEntry, item_key)
-        if isinstance(columns := item.get("columns"), dict):
+        columns = item.get("columns")
+        if isinstance(columns, dict):
             _check_keys(columns, Columns, f"{item_key}.columns")
         entries.append(checked(DataEntry, item, item_key))
     return entries

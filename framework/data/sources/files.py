@@ -7,14 +7,14 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple
 
 from framework.config.settings import DataSettings
-from framework.data.sources.columns import ColumnCounter, split_of
+from framework.data.sources.columns import split_of
 from framework.data.sources.entries import PATH_KEYS, Entry, read_entries, without_splits
 from framework.data.sources.folders import files_by_split
 from framework.data.sources.hub import HUB_ID, HubDataset, load_from_hub
-from framework.data.sources.readers import format_of, read_file, without_sheet
+from framework.data.sources.readers import file_type, read_file, without_sheet
 from framework.data.sources.records import Record
 from framework.errors import UserError
 from framework.runs.schemas import revision_key
@@ -24,24 +24,11 @@ _BUNDLED_FOLDER = Path(__file__).parents[1] / "bundled"
 _HUB_SPLITS = {"train": "train", "val": "validation", "test": "test"}
 
 
-class Source(Protocol):
-    """Where records come from: a `File` or a `HubDataset`."""
-
-    @property
-    def entry(self) -> Entry:
-        """The entry of the settings that names it."""
-
-    def fingerprint(self) -> str:
-        """A cache key that changes whenever the records do."""
-
-    def records(self, settings: DataSettings, count_known_columns: ColumnCounter) -> Iterator[Record]: ...
-
-
 @dataclass(frozen=True)
 class File:
     path: Path
     entry: Entry
-    remark: str | None = None
+    warning: str | None = None
     """A warning about how the file was chosen."""
 
     def __str__(self) -> str:
@@ -52,24 +39,28 @@ class File:
         path, sheet = without_sheet(self.path)
         try:
             with path.open("rb") as file:
-                return f"{format_of(path)} {hashlib.file_digest(file, 'sha256').hexdigest()}{sheet or ''}"
+                return f"{file_type(path)} {hashlib.file_digest(file, 'sha256').hexdigest()}{sheet or ''}"
         except OSError as error:
             raise UserError(f"{self.path} cannot be read: {error.strerror}.") from None
 
-    def records(self, settings: DataSettings, count_known_columns: ColumnCounter) -> Iterator[Record]:
-        own_settings = replace(settings, columns=self.entry.columns, filter=self.entry.filter)
-        return read_file(self.path, own_settings, count_known_columns)
+    def records(self) -> Iterator[Record]:
+        return read_file(self.path, self.entry.encoding, self.entry.columns)
+
+
+Source = File | HubDataset
+"""Where records come from. Its `fingerprint` changes whenever they do."""
 
 
 def find_sources(settings: DataSettings, revisions: Mapping[str, str] | None = None) -> dict[str, list[Source]]:
     """Returns the sources of the `train` split and, where there are any, of `val` and `test`.
 
-    `revisions` are the `hub_revisions` of an earlier start. A Hub dataset stays there while its setting is the same.
+    `revisions` are the `hub_revisions` of an earlier start. A Hub dataset keeps that commit.
     """
     splits = {}
     for split, key in PATH_KEYS.items():
-        if (value := getattr(settings, key)) == "auto" and split != "train":
-            sources = [] if split == "val" and settings.val_fraction else _beside_training(settings, split)
+        value = getattr(settings, key)
+        if value == "auto" and split != "train":
+            sources = [] if split == "val" and settings.val_fraction else _held_out_files(settings, split)
         else:
             entries = [] if value is None else read_entries(settings, split, value)
             sources = [source for entry in entries for source in _find(entry, split, revisions or {})]
@@ -99,22 +90,24 @@ def _check(settings: DataSettings, splits: Mapping[str, Sequence[Source]]) -> No
         raise UserError("data.columns.score and data.min_score work only together. Set both, or neither.")
 
 
-def _beside_training(settings: DataSettings, split: str) -> list[Source]:
+def _held_out_files(settings: DataSettings, split: str) -> list[Source]:
     """Returns the `val` or `test` files of the bundled task, or of the folders, that `data.path` names."""
     sources: list[Source] = []
     for entry in read_entries(settings, "train", settings.path):
         own = replace(entry, name=None, weight=None, max_samples=None, is_held_out=True)
         own = replace(own, filter=without_splits(entry.filter))
+        folder = _folder_of(entry)
         if isinstance(settings.path, str) and entry.path.startswith(BUNDLED):
             sources += _find(own, split, {})
-        elif (folder := _folder_of(entry)) and not folder["split"]:
-            splits = files_by_split(Path(folder["path"]).expanduser(), folder["subset"], entry.setting)
+        elif folder and not folder.split:
+            splits = files_by_split(folder.path, folder.subset, entry.setting)
             sources += [File(file, own) for name in _splits_for(split, splits) for file in splits[name]]
     return sources
 
 
 def _find(entry: Entry, split: str, revisions: Mapping[str, str]) -> list[Source]:
-    if (name := entry.path).startswith(BUNDLED):
+    name = entry.path
+    if name.startswith(BUNDLED):
         tasks = sorted(folder.name for folder in _BUNDLED_FOLDER.iterdir())
         if (task := name.removeprefix(BUNDLED)) not in tasks:
             known = ", ".join(BUNDLED + task for task in tasks)
@@ -130,27 +123,35 @@ def _find(entry: Entry, split: str, revisions: Mapping[str, str]) -> list[Source
     if files := [match for match in matches if match.is_file()]:
         root = os.path.commonpath([file.parent for file in files])
         held = [file for file in files if split == "train" and split_of(str(file.relative_to(root))) in ("val", "test")]
-        remark = f"{entry.setting} also matches {_names(held)}, which is trained on despite its name."
-        return [File(file, entry, remark if 0 < len(held) < len(files) else None) for file in files]
-    if (hub := HUB_ID.fullmatch(name)) and not format_of(path) and not path.parent.is_dir():
+        warning = f"{entry.setting} also matches {first_names(held)}, which is trained on despite its name."
+        return [File(file, entry, warning if 0 < len(held) < len(files) else None) for file in files]
+    hub = HUB_ID.fullmatch(name)
+    if hub and not file_type(path) and not path.parent.is_dir():
         revision = revisions.get(revision_key("datasets", hub["id"], entry.revision), entry.revision)
         return [load_from_hub(entry, hub["id"], hub["subset"], hub["split"] or _HUB_SPLITS[split], revision)]
     raise UserError(f"{entry.setting}: there is no such file. A relative path starts from {Path.cwd()}.")
 
 
-def _folder_of(entry: Entry) -> dict[str, Any] | None:
-    """Reads a path as FOLDER[:SUBSET][@SPLIT], if it is that."""
-    for pattern in "(?P<path>.+)", r"(?P<path>.+?)(:(?P<subset>[\w.-]+))?(@(?P<split>[\w.]+))?":
-        if (match := re.fullmatch(pattern, entry.path)) and Path(match["path"]).expanduser().is_dir():
-            return dict.fromkeys(("subset", "split")) | match.groupdict()
+class _Folder(NamedTuple):
+    path: Path
+    subset: str | None
+    split: str | None
+
+
+def _folder_of(entry: Entry) -> _Folder | None:
+    """Parses a path as FOLDER[:SUBSET][@SPLIT]. Returns `None` if there is no such folder."""
+    if Path(entry.path).expanduser().is_dir():
+        return _Folder(Path(entry.path).expanduser(), None, None)
+    match = re.fullmatch(r"(.+?)(?::([\w.-]+))?(?:@([\w.]+))?", entry.path)
+    if match and Path(match[1]).expanduser().is_dir():
+        return _Folder(Path(match[1]).expanduser(), match[2], match[3])
     return None
 
 
-def _in_folder(entry: Entry, split: str, given: Mapping[str, Any]) -> list[Source]:
-    """Validation or test data may also be a folder with just one split, or with just the other held-out one."""
-    folder = Path(given["path"]).expanduser()
-    splits = files_by_split(folder, given["subset"], entry.setting)
-    names = [given["split"]] if given["split"] else _splits_for(split, splits)
+def _in_folder(entry: Entry, split: str, folder: _Folder) -> list[Source]:
+    """Returns a split's files. For validation or test, a folder's only split or its other held-out split will do."""
+    splits = files_by_split(folder.path, folder.subset, entry.setting)
+    names = [folder.split] if folder.split else _splits_for(split, splits)
     if not names and split != "train":
         names = list(splits) if len(splits) == 1 else _splits_for("test" if split == "val" else "val", splits)
     if len(names) != 1 or names[0] not in splits:
@@ -159,11 +160,10 @@ def _in_folder(entry: Entry, split: str, given: Mapping[str, Any]) -> list[Sourc
             f"{entry.path.partition('@')[0]}@SPLIT, or name the files."
         )
     taken = set(splits[names[0]])
-    others = [
-        file for file in sorted(folder.rglob("[!.]*")) if format_of(file) not in (None, "text") and file not in taken
-    ]
-    remark = f"Not in the split {names[0]}, and so not trained on: {_names(others)}." if others else None
-    return [File(file, entry, remark) for file in splits[names[0]]]
+    visible = sorted(folder.path.rglob("[!.]*"))
+    others = [file for file in visible if file_type(file) not in (None, "text") and file not in taken]
+    warning = f"Not in the split {names[0]}, and so not trained on: {first_names(others)}." if others else None
+    return [File(file, entry, warning) for file in splits[names[0]]]
 
 
 def _splits_for(split: str, names: Collection[str]) -> list[str]:
@@ -171,5 +171,7 @@ def _splits_for(split: str, names: Collection[str]) -> list[str]:
     return [_HUB_SPLITS[split]] if _HUB_SPLITS[split] in names else [name for name in names if split_of(name) == split]
 
 
-def _names(files: Sequence[Path]) -> str:
-    return ", ".join(map(str, files[:4])) + f" and {len(files) - 4:,} more" * (len(files) > 4)
+def first_names(files: Sequence[Path | str], most: int | None = 4) -> str:
+    """Lists the first files, and says how many more there are."""
+    shown = [str(file) for file in files[:most]]
+    return ", ".join(shown) + (f" and {len(files) - len(shown):,} more" if len(files) > len(shown) else "")

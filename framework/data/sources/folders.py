@@ -2,12 +2,13 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 
 import yaml
 
-from framework.data.sources.columns import as_value, split_of
-from framework.data.sources.readers import format_of
+from framework.data.sources.columns import quoted, split_of
+from framework.data.sources.readers import file_type
 from framework.errors import UserError
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|_SUCCESS|~\$.*", re.IGNORECASE)
@@ -20,16 +21,16 @@ def files_by_split(folder: Path, subset: str | None, setting: str) -> dict[str, 
         resolved, is_declared = _resolved(folder, subset, setting)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise UserError(
-            f"{setting} is a folder whose splits `datasets` cannot resolve. Mend any README.md in it, or name the "
+            f"{setting} is a folder whose splits `datasets` cannot resolve. Fix any README.md in it, or name the "
             f"files with a pattern or a list. {type(error).__name__}: {error}"
         ) from None
     splits = {split: [file for file in files if _may_be_data(file)] for split, files in resolved.items()}
     files = [file for each in splits.values() for file in each]
-    usable = ({format_of(file) for file in files} - {"text", None}) or {"text"}  # Among records, text is a note.
-    if not (data := [file for file in files if format_of(file) in usable]):
+    usable = ({file_type(file) for file in files} - {"text", None}) or {"text"}  # Among records, text is a note.
+    if not (data := [file for file in files if file_type(file) in usable]):
         raise UserError(f"{setting} is a folder without data files.")
     held_out = {file for file in data if split_of(str(file.relative_to(folder))) in ("val", "test")}
-    if strays := [file for file in files if format_of(file) not in usable]:
+    if strays := [file for file in files if file_type(file) not in usable]:
         problem = f"holds {strays[0].name}, which does not look like data. Move it"
     elif len(usable) > 1:
         problem = "has files of several formats, of which `datasets` would read only one. Convert them"
@@ -40,21 +41,23 @@ def files_by_split(folder: Path, subset: str | None, setting: str) -> dict[str, 
     example = next((file for file in data if file not in held_out), data[0])
     raise UserError(
         f"{setting} {problem}, or name the files with a pattern or a list, such as "
-        f"{setting.partition('=')[0]}={as_value(str(example))}"
+        f"{setting.partition('=')[0]}={shlex.quote(quoted(str(example)))}"
     )
 
 
 def _resolved(folder: Path, subset: str | None, setting: str) -> tuple[dict[str, list[Path]], bool]:
-    """Also returns whether the dataset card lists the files."""
+    """Returns the files of each split, and whether the dataset card lists them."""
     from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
     from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCard, DatasetCardData
 
-    readme, own_file = folder / "README.md", folder / ".huggingface.yaml"
+    readme = folder / "README.md"
+    own_file = folder / ".huggingface.yaml"
     card = DatasetCard(readme.read_text("utf-8-sig")).data.to_dict() if readme.exists() else {}
     card |= (yaml.safe_load(own_file.read_bytes()) or {}) if own_file.exists() else {}
     configs = MetadataConfigs.from_dataset_card_data(DatasetCardData(**card))
-    if (configs or subset) and (subset := subset or configs.get_default_config_name()) not in configs:
+    subset = subset or configs.get_default_config_name()
+    if (configs or subset) and subset not in configs:
         raise UserError(f"{setting} needs one of the folder's subsets, as in {folder}:NAME. It has: {list(configs)}.")
     config = configs.get(subset, {})
     base = (folder / config.get("data_dir", "")).resolve().as_posix()
@@ -64,9 +67,8 @@ def _resolved(folder: Path, subset: str | None, setting: str) -> tuple[dict[str,
         if "://" in pattern:
             raise ValueError(f"{pattern} is not in the folder")
         try:
-            splits[split] += [
-                folder / os.path.relpath(file, folder.resolve()) for file in resolve_pattern(pattern, base)
-            ]
+            files = resolve_pattern(pattern, base)
+            splits[split] += [folder / os.path.relpath(file, folder.resolve()) for file in files]
         except FileNotFoundError:
             if "*" not in pattern:
                 raise

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.config.settings import DataSettings
 from framework.data.sources.arrow_reader import arrow_record
-from framework.data.sources.columns import ColumnCounter
 from framework.data.sources.entries import Entry
 from framework.data.sources.records import Record
 from framework.errors import UserError
@@ -31,7 +29,7 @@ class HubDataset:
     def fingerprint(self) -> str:
         return f"hub {self.commit} {self.dataset._fingerprint}"
 
-    def records(self, settings: DataSettings, count_known_columns: ColumnCounter) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         for row, fields in enumerate(self.dataset, start=1):
             yield arrow_record(f"{self.name}, row {row}", fields)
 
@@ -52,7 +50,7 @@ def load_from_hub(entry: Entry, name: str, subset: str | None, split: str, revis
     commit = next(filter(_COMMIT.fullmatch, folders), None)
     if revision and commit and _COMMIT.fullmatch(revision) and commit != revision:
         raise UserError(
-            f"{entry.setting} cannot be had{at}: without the Hub, `datasets` gives the commit {commit}. Connect to "
+            f"{entry.setting} is not available{at}: without the Hub, `datasets` gives the commit {commit}. Connect to "
             f"the Hub, or set data.revision={commit}."
         )
     return HubDataset(f"{name}@{split}", dataset, entry, name, commit)

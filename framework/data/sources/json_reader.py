@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from framework.data.sources.columns import normalized, role_of
-from framework.data.sources.records import MAX_NESTING, MAX_RECORD_CHARACTERS, BadRecord, Record, TypedFloat
+from framework.data.sources.records import MAX_NESTING, MAX_RECORD_CHARACTERS, BadRecord, FloatWithText, Record
 from framework.errors import UserError
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]+")  # with the marks that joined files and old editors leave behind
@@ -20,21 +20,29 @@ def read_json(text: IO[str], name: str) -> Iterator[Record]:
 
     `json` cannot stream, so it decodes one record at a time from a buffer that holds more than the largest record.
     """
-    buffer, start, line, in_array = "", 0, 1, False
+    buffer = ""
+    start = 0
+    line = 1
+    in_array = False
     try:
         while True:
-            while len(buffer) - start <= MAX_RECORD_CHARACTERS + 16 and (more := text.read(MAX_RECORD_CHARACTERS // 2)):
-                buffer, start = buffer[start:] + more, 0
+            while len(buffer) - start <= MAX_RECORD_CHARACTERS + 16:
+                if not (more := text.read(MAX_RECORD_CHARACTERS // 2)):
+                    break
+                buffer = buffer[start:] + more
+                start = 0
             if start == len(buffer):
                 break
             if gap := _BETWEEN_RECORDS.match(buffer, start):
                 end = gap.end()
             elif buffer[start] == ("]" if in_array else "["):
-                end, in_array = start + 1, not in_array
+                end = start + 1
+                in_array = not in_array
             else:
                 value, end = _decode(buffer, start, line)
                 yield from _records(value, f"{name}, line {line}")
-            start, line = end, line + buffer.count("\n", start, end)
+            line += buffer.count("\n", start, end)
+            start = end
         if in_array:
             raise BadRecord("ends without the closing ]")
     except BadRecord as error:
@@ -90,20 +98,22 @@ def _records(value: Any, where: str) -> list[Record]:
 
 
 def _row_numbers(value: dict[str, Any]) -> list[str]:
-    """Returns the rows of a table as `DataFrame.to_json` writes it by default: an object of them for each column."""
-    if not isinstance(first := next(iter(value.values())), dict) or not all(map(str.isdigit, first)):
+    """Returns the row labels, if this is what `DataFrame.to_json` writes by default: {column: {row: cell}}."""
+    first = next(iter(value.values()))
+    if not isinstance(first, dict) or not all(map(str.isdigit, first)):
         return []
     return list(first) if all(isinstance(each, dict) and each.keys() == first.keys() for each in value.values()) else []
 
 
 def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) < len(pairs):
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise BadRecord(f"has the key {repeated!r} twice")
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=TypedFloat, object_pairs_hook=_reject_duplicate_keys)
+_DECODER = json.JSONDecoder(parse_float=FloatWithText, object_pairs_hook=_reject_duplicate_keys)
 
 
 def _within_limits(value: Any, text: str) -> Any:

@@ -18,40 +18,40 @@ _STRFTIME = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "dddd": "%A", 
 
 
 def formatted(value: Any, number_format: str) -> str | None:
-    """Returns `None` for a format that is not implemented, such as a fraction."""
+    """Returns a cell's text, or `None` for a number format that is not implemented, such as a fraction."""
     if isinstance(value, bool):
         return str(value).upper()
     sections = _BY_REGION.get(number_format, number_format).split(";")
     is_number = isinstance(value, int | float)
-    wanted = (1 if value < 0 else 2 if value == 0 else 0) if is_number else 0
-    section = sections[wanted if wanted < len(sections) else 0]
+    is_negative = is_number and value < 0
+    section = sections[0]  # A format may have a second section for negative numbers, and a third for zero.
+    if is_negative and len(sections) > 1:
+        section = sections[1]
+    elif value == 0 and len(sections) > 2:
+        section = sections[2]
     tokens = list(_TOKEN.finditer(section))
     codes = [token["code"].lower() for token in tokens if token["code"]]
-    if (
-        any(token["unknown"] for token in tokens)
-        or _OTHER_LANGUAGE.search(section)
-        or re.search(r"[#0],+(?![#0,])", section)
-    ):
+    is_in_thousands = re.search(r"[#0],+(?![#0,])", section)
+    if is_in_thousands or _OTHER_LANGUAGE.search(section) or any(token["unknown"] for token in tokens):
         return None
-    if not (texts := _number(abs(value), codes) if is_number else _date(value, codes)) and codes:
+    texts = _number(abs(value), codes) if is_number else _date(value, codes)
+    if codes and not texts:
         return None
     filled = iter(texts)
-    text = "".join(
-        next(filled) if token["code"] else token[token.lastgroup] if token.lastgroup else "" for token in tokens
-    )
-    return ("-" if wanted == 1 and len(sections) == 1 else "") + text.strip()
+    text = "".join(next(filled) if token["code"] else token[token.lastgroup] for token in tokens if token.lastgroup)
+    return ("-" if is_negative and len(sections) == 1 else "") + text.strip()
 
 
 def _number(value: float, codes: list[str]) -> list[str]:
-    if len(digits := [code for code in codes if code != "%"]) != 1 or digits[0][0] not in "#0.g@":
+    digits = [code for code in codes if code != "%"]
+    if len(digits) != 1 or digits[0][0] not in "#0.g@":
         return []
     number = Decimal(f"{value:.15g}") * 100 ** codes.count("%")
     if digits[0] in ("general", "@"):
         return [code if code == "%" else f"{number:f}" for code in codes]
     whole, point, decimals = digits[0].partition(".")
-    before, _, after = (
-        f"{number.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP):{',' if ',' in whole else ''}f}".partition(".")
-    )
+    rounded = number.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP)
+    before, _, after = format(rounded, ",f" if "," in whole else "f").partition(".")
     text = before.lstrip("0").zfill(whole.count("0")) + point + after.rstrip("0").ljust(decimals.count("0"), "0")
     return [code if code == "%" else text for code in codes]
 

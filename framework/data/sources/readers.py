@@ -1,4 +1,4 @@
-"""Opens a data file, decompresses and decodes it, and passes it to the reader of its format."""
+"""Opens a data file, decompresses and decodes it, and passes it to the reader of its file type."""
 
 import gzip
 import io
@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from framework.config.settings import DataSettings
+from framework.config.settings import Columns
 from framework.data.sources.arrow_reader import read_arrow
-from framework.data.sources.columns import ColumnCounter
 from framework.data.sources.json_reader import read_json
 from framework.data.sources.records import Record
-from framework.data.sources.table_reader import CountKnown, is_header, read_table
+from framework.data.sources.table_reader import is_header, read_table
 from framework.data.sources.workbook_reader import read_workbook
 from framework.errors import UserError
 
@@ -41,31 +40,24 @@ def without_sheet(path: Path) -> tuple[Path, str | None]:
     return (Path(match[1]), match[2]) if match else (path, None)
 
 
-def format_of(path: Path) -> str | None:
-    """Returns a file's format by its suffix, ignoring `.gz`, or `None` if there is no reader for it."""
+def file_type(path: Path) -> str | None:
+    """Returns a file's type by its suffix, ignoring `.gz`, or `None` if there is no reader for it."""
     return SUFFIXES.get(Path(without_sheet(path)[0].name.lower().removesuffix(".gz")).suffix)
 
 
-def read_file(
-    path: Path, settings: DataSettings, count_known_columns: ColumnCounter, all_columns: bool = False
-) -> Iterator[Record]:
-    """Of a Parquet file, it reads the columns that training has no use for only with `all_columns`."""
+def read_file(path: Path, encoding: str, columns: Columns) -> Iterator[Record]:
+    """Yields a file's records. `columns` helps to find the header of a table."""
     path, sheet = without_sheet(path)
-    if (kind := format_of(path)) is None:
+    if (kind := file_type(path)) is None:
         raise UserError(f"{path} is not in a format that Horseshoe reads. Save it as one of: {', '.join(SUFFIXES)}.")
-
-    def count_known(names: list[str]) -> int:
-        return count_known_columns(names, settings.columns)
-
     try:
         with _open(path) as raw:
             if kind in ("parquet", "arrow"):
-                records = read_arrow(raw, str(path), kind, settings, all_columns)
+                yield from read_arrow(raw, str(path), kind)
             elif kind in ("xlsx", "ods"):
-                records = read_workbook(raw, str(path), kind, sheet, settings.columns, count_known)
+                yield from read_workbook(raw, str(path), kind, sheet, columns)
             else:
-                records = _read_encoded(raw, path, kind, settings, count_known)
-            yield from records
+                yield from _read_encoded(raw, path, kind, encoding, columns)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
 
@@ -76,15 +68,13 @@ def _open(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
-def _read_encoded(
-    raw: IO[bytes], path: Path, kind: str, settings: DataSettings, count_known: CountKnown
-) -> Iterator[Record]:
+def _read_encoded(raw: IO[bytes], path: Path, kind: str, encoding: str, columns: Columns) -> Iterator[Record]:
     """Decodes a file in `data.encoding` and reads it as JSON, a table or plain text."""
     head = raw.read(4)
     raw.seek(0)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook or a zip archive, despite its name. Rename, export or unpack it.")
-    encoding = json.detect_encoding(head) if settings.encoding == "auto" else settings.encoding
+    encoding = json.detect_encoding(head) if encoding == "auto" else encoding
     try:
         text = io.TextIOWrapper(raw, encoding, newline=None)  # Line ends become \n, also inside a table's cells.
     except LookupError:
@@ -92,8 +82,8 @@ def _read_encoded(
     try:
         if kind == "json":
             yield from read_json(_rewound(text), str(path))
-        elif kind == "table" or is_header(_rewound(text).readline(4096), count_known):  # Excel saves TSV as .txt.
-            yield from read_table(_rewound(text), str(path), count_known)
+        elif kind == "table" or is_header(_rewound(text).readline(4096), columns):  # Excel saves TSV as .txt.
+            yield from read_table(_rewound(text), str(path), columns)
         else:
             yield from _read_text(_rewound(text), path)
     except UnicodeError:

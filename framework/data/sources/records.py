@@ -16,8 +16,8 @@ class Record(NamedTuple):
     fields: Mapping[str, Any]
     dropped: str | None = None
     """The reason to drop it, if the reader already knows that it is not data."""
-    remark: str | None = None
-    """A warning about the file, for the user."""
+    warning: str | None = None
+    """A warning about the file."""
 
 
 class BadRecord(Exception):
@@ -39,12 +39,12 @@ class UnsupportedContent(Unrenderable):
         super().__init__(part)
 
 
-class TypedFloat(float):
+class FloatWithText(float):
     """A float that keeps its source text, so that an answer of 1.50 does not become 1.5."""
 
     text: str
 
-    def __new__(cls, text: str) -> "TypedFloat":
+    def __new__(cls, text: str) -> "FloatWithText":
         number = super().__new__(cls, text)
         number.text = text
         return number

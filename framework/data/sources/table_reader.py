@@ -3,32 +3,32 @@
 import csv
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
+from framework.config.settings import Columns
+from framework.data.sources.columns import header_score
 from framework.data.sources.records import MAX_RECORD_CHARACTERS, BadRecord, Record
 from framework.errors import UserError
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES, _TITLE_LINES = 30, 5
-
-CountKnown = Callable[[list[str]], int]
-"""Counts the columns that a data format would need, among the cells of a line that may be the header."""
+HEADER_WITHIN_LINES = 30
+_TITLE_LINES = 5
 
 
-def read_table(text: IO[str], name: str, count_known: CountKnown) -> Iterator[Record]:
+def read_table(text: IO[str], name: str, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = _lines(text, name)
-    head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
+    head = list(itertools.islice(lines, HEADER_WITHIN_LINES))
     if not "".join(head).strip():
         return
     readings = {(n, each): _cells(line, each) for n, line in enumerate(head) for each in _DELIMITERS}
-    start, delimiter = _find_header(readings, count_known)
+    start, delimiter = _find_header(readings, columns)
     spaced = f"{delimiter} " in head[start]  # typed by hand, as in: question, answer
     rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start + 1
     titles = sum(bool(above.strip(f"{delimiter} \n")) for above in head[:start])
-    remark = f"Skipped {titles} line(s) above the header of {name}." if titles else None
+    warning = f"Skipped {titles} line(s) above the header of {name}." if titles else None
     try:
         header = _header(next(rows), f"{name}, line {line}")
         needed = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
@@ -40,7 +40,7 @@ def read_table(text: IO[str], name: str, count_known: CountKnown) -> Iterator[Re
                         f"has {len(row)} cells, but the header has {needed}. Put quotes around a cell that "
                         f"holds {delimiter!r} or a line break, and remove notes below the table"
                     )
-                yield _record(f"{name}, line {line}", header, row, remark)
+                yield _record(f"{name}, line {line}", header, row, warning)
             line = start + rows.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -51,15 +51,15 @@ def read_table(text: IO[str], name: str, count_known: CountKnown) -> Iterator[Re
         raise UserError(f"{name}, line {line} {error}.") from None
 
 
-def read_sheet(rows: Iterator[tuple[int, list[Any]]], name: str, count_known: CountKnown) -> Iterator[Record]:
+def read_sheet(rows: Iterator[tuple[int, list[Any]]], name: str, columns: Columns) -> Iterator[Record]:
     """Reads the rows of a workbook that are not empty. Cells under no heading are left out."""
-    head = list(itertools.islice(rows, _HEADER_WITHIN_LINES))
+    head = list(itertools.islice(rows, HEADER_WITHIN_LINES))
     names = {(n, ""): [text for cell in row if (text := str(cell).strip())] for n, (_, row) in enumerate(head)}
-    start, _ = _find_header(names, count_known)
-    remark = f"Skipped {start} row(s) above the header of {name}." if start else None
+    start, _ = _find_header(names, columns)
+    warning = f"Skipped {start} row(s) above the header of {name}." if start else None
     header = _header(head[start][1], f"{name}, row {head[start][0]}")
     for number, row in itertools.chain(head[start + 1 :], rows):
-        yield _record(f"{name}, row {number}", header, row + [""] * (len(header) - len(row)), remark)
+        yield _record(f"{name}, row {number}", header, row + [""] * (len(header) - len(row)), warning)
 
 
 def _header(cells: Sequence[Any], where: str) -> list[str]:
@@ -69,10 +69,10 @@ def _header(cells: Sequence[Any], where: str) -> list[str]:
     return header
 
 
-def _record(where: str, header: list[str], row: Sequence[Any], remark: str | None) -> Record:
+def _record(where: str, header: list[str], row: Sequence[Any], warning: str | None) -> Record:
     fields = {column: cell for column, cell in zip(header, row, strict=False) if column}
     repeat = [str(cell).strip(" \ufeff") for cell in row] == header  # where two files were joined
-    return Record(where, fields, "a repeat of the header" if repeat else None, remark)
+    return Record(where, fields, "a repeat of the header" if repeat else None, warning)
 
 
 def _lines(text: IO[str], name: str) -> Iterator[str]:
@@ -82,25 +82,25 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def is_header(line: str, count_known: CountKnown) -> bool:
+def is_header(line: str, columns: Columns) -> bool:
     """Whether a tab-separated line names both a prompt column and a response column."""
-    return count_known(_cells(line, "\t")) > 1
+    return header_score(_cells(line, "\t"), columns) == 2
 
 
-def _find_header(cells: Mapping[tuple[int, str], list[str]], count_known: CountKnown) -> tuple[int, str]:
-    """Returns the index of the header line, and the delimiter, from the `cells` that each gives the first lines.
+def _find_header(cells: Mapping[tuple[int, str], list[str]], columns: Columns) -> tuple[int, str]:
+    """Returns the header's line index and the delimiter. `cells` has the first lines, split by each delimiter.
 
-    The header is the first line that names both a prompt and a response. One familiar word could just as well be
-    data, so failing that, it is the first line if that has a layout, or else the top line with the most cells.
+    The header is the first line that names both a prompt and a response. One known name alone could be data, so it
+    counts only in the top line. If there is neither, the header is the line with the most cells among the top ones.
     """
     for candidate, names in cells.items():
-        if count_known(names) > 1:
+        if header_score(names, columns) == 2:
             return candidate
-    # Of each line, the reading that gives the most cells.
+    # For each line, the delimiter that gives the most cells.
     by_line = itertools.groupby(cells, key=lambda reading: reading[0])
     readings = [max(each, key=lambda reading: len(cells[reading])) for _, each in by_line]
     top = [reading for reading in readings if cells[reading]][:_TITLE_LINES]
-    return top[0] if count_known(cells[top[0]]) else max(top, key=lambda reading: len(cells[reading]))
+    return top[0] if header_score(cells[top[0]], columns) else max(top, key=lambda reading: len(cells[reading]))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

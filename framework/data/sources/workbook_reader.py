@@ -2,39 +2,39 @@
 
 import io
 import itertools
+import shlex
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
 
 from framework.config.settings import Columns
-from framework.data.sources.columns import as_value, role_of
+from framework.data.sources.columns import quoted, role_of
 from framework.data.sources.number_formats import formatted
 from framework.data.sources.records import BadRecord, Record
-from framework.data.sources.table_reader import CountKnown, read_sheet
+from framework.data.sources.table_reader import HEADER_WITHIN_LINES, read_sheet
 from framework.errors import UserError
 
 Rows = Iterator[tuple[int, list[Any]]]
 """A sheet's rows with their numbers. A cell that cannot be read is a `BadRecord`, which is raised if it is used."""
 
 
-def read_workbook(
-    raw: IO[bytes], name: str, kind: str, sheet: str | None, columns: Columns, count_known: CountKnown
-) -> Iterator[Record]:
+def read_workbook(raw: IO[bytes], name: str, kind: str, sheet: str | None, columns: Columns) -> Iterator[Record]:
     try:
         sheets = _xlsx_sheets(raw) if kind == "xlsx" else _ods_sheets(raw)
-        heads = {title: list(itertools.islice(_filled(rows()), 30)) for title, rows in sheets.items()}
+        heads = {
+            title: list(itertools.islice(_non_empty(read()), HEADER_WITHIN_LINES)) for title, read in sheets.items()
+        }
         with_data = [title for title, head in heads.items() if len(head) > 1]
         if sheet is None:
             with_data = [title for title in with_data if not _is_note(heads[title], columns)] or with_data
         if sheet not in with_data and (sheet or len(with_data) > 1):
-            ways = "".join(f"\n  {as_value(f'{name}:{title}')}" for title in with_data)
+            paths = "".join("\n  " + shlex.quote(quoted(f"{name}:{title}")) for title in with_data)
             problem = f"has no sheet {sheet!r} with data" if sheet else "has several sheets of data"
-            raise UserError(f"{name} {problem}. In place of its path, name one of them, or several in a list:{ways}")
+            raise UserError(f"{name} {problem}. In place of its path, name one of them, or several in a list:{paths}")
         if with_data:
-            yield from read_sheet(
-                _filled(sheets[sheet or with_data[0]]()), f"{name}:{sheet}" if sheet else name, count_known
-            )
+            rows = _non_empty(sheets[sheet or with_data[0]]())
+            yield from read_sheet(rows, f"{name}:{sheet}" if sheet else name, columns)
     except UserError:
         raise
     except Exception as error:  # The libraries raise errors of many unrelated types.
@@ -47,14 +47,14 @@ def _is_note(head: list[tuple[int, list[Any]]], columns: Columns) -> bool:
     return not any(len(row) > 1 or role_of(row[0]) or row[0] in vars(columns).values() for row in rows)
 
 
-def _filled(rows: Rows) -> Rows:
+def _non_empty(rows: Rows) -> Rows:
     return ((number, cells) for number, cells in rows if any(str(cell).strip() for cell in cells))
 
 
 def _xlsx_sheets(raw: IO[bytes]) -> dict[str, Callable[[], Rows]]:
     import openpyxl
 
-    with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it would not save again
+    with warnings.catch_warnings(action="ignore"):  # It warns of styles that it could not save again.
         values, formulas = (openpyxl.load_workbook(raw, read_only=True, data_only=each) for each in (True, False))
     visible = (sheet for sheet in values.worksheets if sheet.sheet_state == "visible")
     return {sheet.title: partial(_xlsx_rows, sheet, formulas[sheet.title]) for sheet in visible}

@@ -16,9 +16,12 @@ class Mixture:
 
     def __init__(self, entries: np.ndarray, weights: Sequence[float], seed: int, shuffle: bool) -> None:
         self._members = members_by_entry(entries, len(weights))
-        self._weights, self._seed, self._shuffle = weights, seed, shuffle
+        self._weights = weights
+        self._seed = seed
+        self._shuffle = shuffle
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
-        self._position, self._draws = 0, interleave(weights)
+        self._position = 0
+        self._draws = interleave(weights)
 
     def sample_numbers(self, positions: range) -> list[int]:
         if positions.start != self._position:  # Starting anew takes time for each entry.

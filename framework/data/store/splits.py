@@ -1,4 +1,4 @@
-"""Derives a run's splits from the tokenized entries: limits them, holds out, weighs and names."""
+"""Derives a run's splits from the tokenized entries: applies `max_samples`, `val_fraction`, weights and names."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,12 +17,13 @@ SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 def split_name(split: str) -> str:
     """Names a split for people: `val` is "validation", and `val/math` is "validation (math)"."""
     kind, _, name = split.partition("/")
-    return SPLIT_NAMES[kind] + f" ({name})" * bool(name)
+    return f"{SPLIT_NAMES[kind]} ({name})" if name else SPLIT_NAMES[kind]
 
 
 def derive_splits(
     tokenized: Mapping[str, TokenizedSamples], entries: Mapping[str, Sequence[Entry]], settings: DataSettings
 ) -> dict[str, TokenizedSamples]:
+    """Returns the splits by name. `entries` has the entry of each file, so an entry may occur several times."""
     splits = {}
     for split, samples in tokenized.items():
         weights = {entry.number: entry.weight or 1.0 for entry in entries[split]}

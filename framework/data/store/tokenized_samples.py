@@ -105,9 +105,11 @@ def write_samples(folder: Path, records: Iterable[tuple[int, Sequence[Sample]]])
         start = 0
         for number, (entry, samples) in enumerate(records):
             for sample in samples:
-                tokens, mask = sample.tokens, sample.mask
+                tokens = sample.tokens
+                mask = sample.mask
                 boundary = len(sample.sequences[0].tokens) if isinstance(sample, SampleGroup) else 0
-                data, answer = tokens.astype("<i4", copy=False).tobytes(), int(mask.argmax())
+                data = tokens.astype("<i4", copy=False).tobytes()
+                answer = int(mask.argmax())
                 digest = _digest(data)
                 prompt_digest = _digest(data[: 4 * answer]) if answer > 1 else digest
                 row = start, len(tokens), np.count_nonzero(mask), digest, prompt_digest, number, entry, boundary

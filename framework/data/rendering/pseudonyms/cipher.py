@@ -26,15 +26,17 @@ def alphabet_of(character: str) -> str:
 
 
 def cycle(key: bytes, text: str, alphabets: Sequence[str], backwards: bool) -> Iterator[str]:
-    """Yields what the permutation makes of `text`, then what it makes of that, and so on without end.
+    """Applies the permutation to `text` again and again, and yields each result (cycle walking).
 
     Taking the first that meets a condition permutes the strings that meet it. Positions with only one choice
     play no part, so a number gets the same digits however it is punctuated.
     """
     free = [position for position, alphabet in enumerate(alphabets) if len(alphabet) > 1]
-    halves, characters = (free[: len(free) // 2], free[len(free) // 2 :]), list(text)
+    halves = free[: len(free) // 2], free[len(free) // 2 :]
+    characters = list(text)
     shape = str([len(alphabets[position]) for position in free])
-    sizes, numbers = [math.prod(len(alphabets[position]) for position in half) for half in halves], [0, 0]
+    sizes = [math.prod(len(alphabets[position]) for position in half) for half in halves]
+    numbers = [0, 0]
     for side, half in enumerate(halves):
         for position in half:
             numbers[side] = numbers[side] * len(alphabets[position]) + alphabets[position].index(text[position])

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
 
-_SHOWN, _REMEMBERED = 3, 10_000
+_SHOWN = 3
+_REMEMBERED = 10_000
 
 
 class ReplacementCounts:
@@ -18,7 +19,8 @@ class ReplacementCounts:
     def add(self, replacements: Iterable[Replacement]) -> None:
         for replacement in replacements:
             self.totals[replacement.kind] += 1
-            (seen := self._seen[replacement.kind])[replacement] += 1
+            seen = self._seen[replacement.kind]
+            seen[replacement] += 1
             if len(seen) > _REMEMBERED:
                 self._seen[replacement.kind] = Counter(dict(seen.most_common(_REMEMBERED // 10)))
 

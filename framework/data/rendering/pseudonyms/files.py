@@ -59,7 +59,7 @@ def _read_key(file: Path, create: bool) -> bytes:
 
 
 def _create_key(file: Path) -> None:
-    """Only its owner can read it. Of several jobs that start together, one makes it and all use that."""
+    """Writes a key that only its owner can read. Of several jobs that start together, all use the first one's."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft, contextlib.suppress(FileExistsError):
         print(secrets.token_hex(_SHORTEST_KEY), file=draft, flush=True)

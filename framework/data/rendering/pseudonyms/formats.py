@@ -1,4 +1,4 @@
-"""The identifiers that are known by their form: e-mail addresses, IBANs, and card and telephone numbers."""
+"""The identifiers that are recognized by their form: e-mail addresses, IBANs, and card and telephone numbers."""
 
 import functools
 import re
@@ -28,7 +28,8 @@ class Format:
 def _substitute(form: Format, key: bytes, text: str, backwards: bool) -> str | None:
     if (is_valid := form.is_valid(text)) is None:
         return None
-    kept = range(*found.span()) if (found := form.kept.search(text)) else ()
+    found = form.kept.search(text)
+    kept = range(*found.span()) if found else ()
     alphabets = [each if position in kept else alphabet_of(each) for position, each in enumerate(text)]
     candidates = cycle(key, text, alphabets, backwards)
     return next(each for each in candidates if form.is_valid(each) == is_valid and form.regex.fullmatch(each))
@@ -58,7 +59,7 @@ _IBAN_COUNTRIES = {
     **{25: "LY PT ST", 26: "IS TR", 27: "BI DJ FR GR IT MC MR SM", 28: "AL AZ BY CY DO GT HN HU LB NI PL SV"},
     **{29: "BR EG PS QA UA", 30: "JO KW MU YE", 31: "MT SC", 32: "LC", 33: "RU"},
 }
-"""By the length of their IBANs, which tells where one ends."""
+"""The countries by the length of their IBANs, which tells where an IBAN ends."""
 _GAP = r" \u00a0\u2009\u202f\u2010-\u2013\-"
 _LETTER = r"A-Za-z\u00c0-\u024f\u0370-\u04ff"
 _EMAIL = (

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from framework.data.rendering.pseudonyms.cipher import keyed_number
 
-_CONSONANTS, _VOWELS, _ENDINGS = "bdfglmnprstv", "aeiou", "kxz"
-"""Few real words are three such syllables and an ending, so a stand-in can be told from the text around it."""
+# Few real words are three such syllables and an ending, so a stand-in can be told from the text around it.
+_CONSONANTS = "bdfglmnprstv"
+_VOWELS = "aeiou"
+_ENDINGS = "kxz"
 _STAND_IN = re.compile(f"(?:[{_CONSONANTS}][{_VOWELS}]){{3,8}}[{_ENDINGS}]", re.IGNORECASE | re.ASCII)
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 """Thai, Lao, Japanese, Chinese and Korean, in which a name need not have spaces around it."""
@@ -39,7 +41,8 @@ class Names:
         self._originals: dict[str, str] = {}
         for word, spelling in sorted(spellings.items()):
             stand_in = next(each for each in _invented(key, word) if each not in self._originals)
-            self._stand_ins[word], self._originals[stand_in] = stand_in, spelling
+            self._stand_ins[word] = stand_in
+            self._originals[stand_in] = spelling
         self._unspaced_lengths = sorted({len(word) for word in spellings if _UNSPACED_RUN.match(word)}, reverse=True)
 
     def edits(self, text: str, backwards: bool) -> Iterator[Edit]:
@@ -74,7 +77,8 @@ class Names:
 def words_of(name: str) -> list[str]:
     """The words of a name that are replaced: all but initials, and particles such as "van"."""
     name = unicodedata.normalize("NFC", name)
-    words, runs = _word().findall(name), _UNSPACED_RUN.findall(name)
+    words = _word().findall(name)
+    runs = _UNSPACED_RUN.findall(name)
     if not name.islower():
         words = [word for word in words if not word.islower() or len(word) > _LONGEST_PARTICLE]
     return [word for word in dict.fromkeys([*words, *runs, "".join(runs)]) if len(word) > 1]
@@ -99,7 +103,8 @@ def _invented(key: bytes, word: str) -> Iterator[str]:
     """Yields a word's possible stand-ins. They get longer, so that even a huge list finds free ones."""
     for attempt in itertools.count():
         alphabets = [_CONSONANTS, _VOWELS] * (3 + attempt // 3) + [_ENDINGS]
-        number, letters = keyed_number(key, f"name {attempt} {word}", 1 << 64), []
+        number = keyed_number(key, f"name {attempt} {word}", 1 << 64)
+        letters = []
         for alphabet in alphabets:
             number, index = divmod(number, len(alphabet))
             letters.append(alphabet[index])

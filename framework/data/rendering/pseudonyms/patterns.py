@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from framework.data.rendering.pseudonyms.cipher import alphabet_of, cycle
 from framework.data.sources.records import BadRecord
 
-_LONGEST, _CONTEXT, _TRIES = 256, 100, 1000
+_LONGEST = 256
+_CONTEXT = 100
+_TRIES = 1000
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,12 @@ class Pattern:
 
     def substitute(self, key: bytes, match: re.Match[str], backwards: bool) -> str | None:
         """Returns the stand-in of a match or, `backwards`, what it stands for."""
-        if not any(map(str.isalnum, text := match[0])):
+        text = match[0]
+        if not any(map(str.isalnum, text)):
             return None
         start, end = match.span()
-        before, after = match.string[max(0, start - _CONTEXT) : start], match.string[end : end + _CONTEXT]
+        before = match.string[max(0, start - _CONTEXT) : start]
+        after = match.string[end : end + _CONTEXT]
 
         def fits(candidate: str) -> bool:
             found = self.regex.match(before + candidate + after, len(before))
@@ -38,9 +42,10 @@ class Pattern:
             problem = f"is longer than {_LONGEST} characters. Narrow the pattern"
         else:
             problem = "has no stand-in that the pattern would match too. List fixed words in data.pseudonyms.names"
-            if max(map(len, alphabets := choices(text))) > 1:
+            alphabets = choices(text)
+            if max(map(len, alphabets)) > 1:
                 for candidate in itertools.islice(cycle(key, text, alphabets, backwards), _TRIES):
-                    if fits(candidate) and choices(candidate) == alphabets:  # or the way back would be another
+                    if fits(candidate) and choices(candidate) == alphabets:  # or it could not be restored
                         return candidate
         if backwards:
             return None

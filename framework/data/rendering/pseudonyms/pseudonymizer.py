@@ -19,7 +19,7 @@ NAME = "name"
 _CLAIMED = "\0"
 """Hides from later rules the characters that an earlier one has replaced."""
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
-"""As in a tool's JSON result, where its letter is no part of the word that follows."""
+"""An escape in JSON text, such as a tool's result. Its letter is not part of the word that follows."""
 _STRUCTURE = "role", "type"
 
 Example = TypeVar("Example", bound=Conversation | str)
@@ -63,7 +63,7 @@ class Pseudonymizer:
         return self._substitute(text, [] if found is None else found, backwards=True)
 
     def replace_in(self, example: Example, found: list[Replacement]) -> Example:
-        """Treats plain text, or all that a conversation hands to the chat template: messages, calls and tools."""
+        """Replaces the identifiers in plain text, or in a conversation's messages, tool calls and tools."""
         if isinstance(example, str):
             return cast(Example, self.replace(example, found))
         messages = [self._in_message(message, found) for message in example.messages]
@@ -76,7 +76,7 @@ class Pseudonymizer:
         return treated | {"thinking": treated["reasoning_content"]}
 
     def _in_value(self, value: Any, found: list[Replacement], is_data: bool = False) -> Any:
-        """In a call's arguments, which are data, keys and whole numbers may be identifiers too."""
+        """Replaces at any depth. In a call's arguments (`is_data`), keys and whole numbers may be identifiers too."""
         if isinstance(value, str):
             return self.replace(value, found)
         if isinstance(value, list):

@@ -23,9 +23,10 @@ class RecordCounts:
     dropped: dict[str, int] = field(default_factory=Counter)
     notes: dict[str, int] = field(default_factory=Counter)
     """Counts of the records that were used with a warning, such as a truncation."""
-    layouts: list[str] = field(default_factory=list)
+    data_formats: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """Those about whole files, or about the chat template."""
     first_seen: dict[str, Location] = field(default_factory=dict)
     """The first record of each reason in `dropped` and of each note, without the name of its file, which may change."""
     stop_tokens: list[int] = field(default_factory=list)
@@ -49,17 +50,20 @@ class RecordCounts:
             self._remember(note, location)
 
     def summary(self) -> dict[str, Any]:
-        left_out = "first_seen", "stop_tokens", "most_replaced", *(() if self.replaced else ["replaced"])
-        return {key: value for key, value in vars(self).items() if key not in left_out}
+        """The counts under their keys in `summary.json`."""
+        counts = {key: getattr(self, key) for key in ("records", "used", "truncated", "dropped", "notes")}
+        counts |= {"layouts": self.data_formats, "unused_columns": self.unused_columns, "remarks": self.warnings}
+        return counts | {"replaced": self.replaced} if self.replaced else counts
 
     def _remember(self, reason: str, location: Location) -> None:
         if reason not in self.first_seen:
             source, where = location
-            self.first_seen[reason] = source, position[0] if (position := _POSITION.search(where)) else ""
+            position = _POSITION.search(where)
+            self.first_seen[reason] = source, position[0] if position else ""
 
 
 def add_new(listed: list[Any], more: Iterable[Any]) -> None:
-    """Adds what a list lacks, for as long as it is short enough to show."""
+    """Appends the items that a list does not have yet, up to a length that can be shown."""
     for item in more:
         if item not in listed and len(listed) < _MOST_LISTED:
             listed.append(item)
