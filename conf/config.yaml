@@ -21,7 +21,7 @@ seed: 0  # of the data order, of random initial weights, and of dropout
 trainer:
   steps: null  # Set steps or epochs. With neither, the run takes one epoch.
   epochs: null
-  batch_size: 8  # samples a step
+  batch_size: 8  # samples per step
   skip_train: false  # only evaluate
   resume: null  # a run folder, one checkpoint, or auto: this run's folder, if it has one
   checkpoint_dir: null  # each run gets a folder in it; null: checkpoints/ in the run folder
@@ -33,6 +33,9 @@ trainer:
   threads: auto  # of each rank; auto shares the cores by the ranks' work
   peak_tflops: null  # of one rank's device, for perf/mfu; null: measured at the start
 
+optimizer:  # These hold for every optimizer, also for one of your own.
+  groups: []  # each with a pattern of names, and any of lr_ratio, weight_decay and frozen; the first match counts
+
 link:  # between the edge and the cloud
   site: both  # both starts the two sites here; edge or cloud starts one
   cloud_may_read: null  # text, or pseudonyms, which turns data.pseudonyms on; an edge sends nothing until it is set
@@ -42,7 +45,7 @@ link:  # between the edge and the cloud
   streams: auto  # the TCP connections that the edge opens; auto takes up to 8 on a fast line, and 1 with link.site=both
   stay: false  # the cloud waits for the next job for ever, and not only within a sweep
   noise: 0.0  # on what the edge sends, as a multiple of each token's root mean square
-  max_frame_mb: 256  # the largest tensor that is let in
+  max_frame_mb: 256  # the largest tensor that a site accepts
   delay_ms: 0  # one way; this and the next emulate a slow link
   mbit_per_s: null  # each way
 

@@ -6,4 +6,4 @@ score:
   before: true  # also before the first step
   count: 100  # prompts, spread evenly over the validation data; null: all
   max_tokens: 256  # of an answer
-  batch_size: 32  # the answers under way on one replica
+  batch_size: 32  # the answers that one replica generates at a time

@@ -1,4 +1,4 @@
-# A ticket is triaged rightly if its team and its priority are. Its issue can be worded in many ways.
+# A ticket is triaged correctly if its team and its priority are right. Its issue can be worded in many ways.
 defaults: [score, _self_]
 
 score:

@@ -4,4 +4,3 @@ betas: [0.9, 0.95]
 eps: 1.0e-8
 weight_decay: 0.01  # never on norms and biases
 fused: true
-groups: []  # each with a pattern of names, and any of lr_ratio, weight_decay and frozen; the first match counts

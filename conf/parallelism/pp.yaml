@@ -1,4 +1,4 @@
-# 1F1B: one stage a rank.
+# 1F1B: one stage per rank.
 defaults:
   - single
   - _self_

@@ -9,7 +9,7 @@ tp: 1  # tensor-parallel ranks
 sequence_parallel: false  # they also shard the tokens, for the norms and the residual stream
 cp: 1  # context-parallel ranks, which split the tokens of each microbatch
 dp: 1  # data-parallel replicas
-ep: 1  # expert parallelism: so many replicas have the experts between them; must divide dp
+ep: 1  # expert parallelism: this many replicas share the experts; must divide dp
 zero_stage: 0  # the dp x cp ranks shard 1: the optimizer's state, 2: also the gradients, 3: also the weights
 optimizer_replicas: 1  # whole copies of the sharded state
 elastic: false  # continue with fewer replicas when one dies

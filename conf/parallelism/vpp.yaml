@@ -5,4 +5,4 @@ defaults:
 
 _target_: framework.schedules.Interleaved
 pp: 2
-chunks: 2  # stages a rank
+chunks: 2  # stages per rank

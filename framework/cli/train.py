@@ -1,6 +1,5 @@
 """`horseshoe train`: Hydra's command line, with one job or a sweep behind it."""
 
-import argparse
 import contextlib
 import os
 import re
@@ -17,14 +16,14 @@ from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from framework.cli.errors import report_error
 from framework.cli.requeue import earlier_folder
-from framework.cli.sweep import finish_sweep, job_identity, watching_sweeps
-from framework.config.command import CONF, Command, allowing_new_keys
-from framework.config.composition import choices, explain, preferring_options_in, remember_command, resolve
+from framework.cli.sweep import check_launcher, finish_sweep, job_identity, watching_sweeps
+from framework.config.command import CONF, as_typed, remember_command
+from framework.config.composition import allowing_new_keys, choices, explain, preferring_options_in, resolve
 from framework.config.references import with_references
 from framework.errors import HorseshoeError, Stopped, UserError
 from framework.launch.cluster.scheduler import job_id, under_torchrun
@@ -42,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
     if "--version" in arguments:
         console().print(version_line())
         return exit_codes.FINISHED
-    launchers, arguments = find_launcher_group(), _without_local_rank(arguments)
+    launchers = find_launcher_group()
     for_hydra = allowing_new_keys(arguments)
     try:
         if launchers.is_leader:
@@ -100,24 +99,28 @@ def _run_hydra(arguments: Sequence[str]) -> int:
 
 
 def _run_job(config: DictConfig) -> tuple[int, float | None]:
-    details, launchers = HydraConfig.get(), find_launcher_group()
+    details = HydraConfig.get()
+    launchers = find_launcher_group()
     folder = RunFolder(Path(details.runtime.output_dir))
-    in_sweep, command, stored = details.mode == RunMode.MULTIRUN, Command.of(details), {}
-    identity = (
-        job_identity(details, command.overrides) if in_sweep else Identity(folder.path.name, None, command.overrides)
-    )
-    remember_command(config, command)
+    in_sweep = details.mode == RunMode.MULTIRUN
+    overrides = as_typed(details.overrides.task)
+    identity = job_identity(details, overrides) if in_sweep else Identity(folder.path.name, None, overrides)
+    remember_command(config, details)
     if in_sweep and launchers.is_leader:
         console().print(printable(f"\nJob {details.job.num}: {identity.name}"), style="bold")
+    stored = {}
     try:
         with launchers.together():
             stored = with_references(config, resolve(config))
         identity.choices.update(choices(stored))
+        if in_sweep:
+            check_launcher(details)
         if launchers.world_size and stored.get("parallelism", {}).get("elastic"):
             _check_restartable(resolve(config), details)
         summary = launch(config, folder, identity)
     except Stopped as stopped:
-        stopped.folder, stopped.in_sweep = folder.path, in_sweep
+        stopped.folder = folder.path
+        stopped.in_sweep = in_sweep
         raise
     except Exception as error:
         if in_sweep and not folder.has_run:
@@ -138,7 +141,8 @@ def _run_job(config: DictConfig) -> tuple[int, float | None]:
 def _resume_command(arguments: Sequence[str], stopped: Stopped) -> str:
     script = (CONF.parent / "run.py").resolve()
     program = ["python", short_path(script)] if script == _PROGRAM else ["horseshoe", "train"]
-    key, folder = ("hydra.sweep.dir", stopped.folder.parent) if stopped.in_sweep else ("hydra.run.dir", stopped.folder)
+    key = "hydra.sweep.dir" if stopped.in_sweep else "hydra.run.dir"
+    folder = stopped.folder.parent if stopped.in_sweep else stopped.folder
     kept = [word for word in arguments if word.partition("=")[0] not in ("trainer.resume", key)]
     rest = shlex.join([*kept, f"{key}={_quoted(folder)}", "trainer.resume=auto"])
     return f"torchrun ... run.py {rest}" if under_torchrun() else f"{shlex.join(program)} {rest}"
@@ -151,20 +155,12 @@ def _quoted(path: Path) -> str:
 
 
 def _check_restartable(config: dict[str, Any], details: HydraConf) -> None:
-    section: Any = details.sweep if details.mode == RunMode.MULTIRUN else details.run
-    unresolved = str(OmegaConf.to_container(section))
+    unresolved = str(as_typed(details.sweep if details.mode == RunMode.MULTIRUN else details.run))
     if config["trainer"]["resume"] != "auto" or "${now:" in unresolved:
         raise UserError(
             "Under torchrun, parallelism.elastic=true resumes by repeating this command. Give it trainer.resume=auto, "
             "and a hydra.run.dir (in a sweep, hydra.sweep.dir) that all machines share and that has no time in it."
         )
-
-
-def _without_local_rank(arguments: Sequence[str]) -> list[str]:
-    """Drops the flag that `torch.distributed.launch` and DeepSpeed add. The environment says the same."""
-    parser = argparse.ArgumentParser("horseshoe train", add_help=False, allow_abbrev=False)
-    parser.add_argument("--local-rank", "--local_rank", type=int)
-    return parser.parse_known_args(arguments)[1]
 
 
 def _options_first(arguments: Sequence[str]) -> list[str]:

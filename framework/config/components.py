@@ -107,13 +107,10 @@ def _explain(error: ValidationError, annotation: Any, root: Any, root_key: str) 
     lines: list[str] = []
     expected: dict[str, list[str]] = {}
     for problem in error.errors():
-        key, value, siblings = root_key, root, []
-        for part in problem["loc"]:
-            if isinstance(value, dict) and part in value:
-                key, value, siblings = _join(key, str(part)), value[part], [k for k in value if k != part]
-            elif isinstance(value, list) and part in range(len(value)) and isinstance(value[int(part)], dict):
-                key, value = f"{key}.{part}", value[int(part)]
+        key, value = _locate(problem["loc"], root, root_key)
         if problem["type"] == "unexpected_keyword_argument":
+            _, section = _locate(problem["loc"][:-1], root, root_key)
+            siblings = section.keys() - {problem["loc"][-1]} if isinstance(section, dict) else ()
             lines.append(unknown_key(key, _field_names(annotation, problem["loc"][:-1]) or siblings))
         elif problem["type"] == "missing" and isinstance(value, dict):
             lines.append(f"{_join(key, str(problem['loc'][-1]))} is missing.")
@@ -123,6 +120,17 @@ def _explain(error: ValidationError, annotation: Any, root: Any, root_key: str) 
             expected.setdefault(setting, []).append(str(requirement).removeprefix("Input should be "))
     lines += [f"{setting} must be {', or '.join(dict.fromkeys(each))}." for setting, each in expected.items()]
     return "\n".join(lines)
+
+
+def _locate(path: Sequence[int | str], value: Any, key: str) -> tuple[str, Any]:
+    """Follows pydantic's path to a key and its value. The path also names the members of unions, which are skipped."""
+    for part in path:
+        is_key = isinstance(value, dict) and part in value
+        is_entry = isinstance(value, list) and part in range(len(value)) and isinstance(value[int(part)], dict)
+        if is_key or is_entry:
+            key = _join(key, str(part))
+            value = value[part]
+    return key, value
 
 
 def _field_names(annotation: Any, path: Sequence[int | str]) -> list[str]:

@@ -16,13 +16,21 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from framework.config.command import CONF, Command, allowing_new_keys
+from framework.config.command import CONF, remember_command
 from framework.config.components import checked, unknown_key
 from framework.config.references import resolved
-from framework.config.settings import OptimizerSettings, ParallelismSettings, Settings, flatten
+from framework.config.settings import OptimizerSettings, ParallelismSettings, PrecisionSettings, Settings, flatten
 from framework.errors import UserError
 
 _CONFIG_DIR: ContextVar[str | Path | None] = ContextVar("config_dir", default=None)
+
+
+def _if_scale_invariant(optimizer: object, then: float, otherwise: float) -> float:
+    """Chooses a default in `conf/` by whether the optimizer makes up for a gradient's scale."""
+    return then if "Adam" in str(optimizer) or "Muon" in str(optimizer) else otherwise
+
+
+OmegaConf.register_new_resolver("if_scale_invariant", _if_scale_invariant, replace=True)
 
 
 class _GroupOptions(FileConfigSource):
@@ -40,11 +48,14 @@ class _UserOptionsFirst(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         if (config_dir := _CONFIG_DIR.get()) is not None:
             search_path.prepend("config-dir", f"options://{Path(config_dir).resolve()}", anchor="main")
+            search_path.append("config-dir", f"file://{Path(config_dir).resolve()}")
 
 
 @contextlib.contextmanager
 def preferring_options_in(config_dir: str | Path | None) -> Iterator[None]:
     """Makes the options in `config_dir` win over shipped ones of the same name. Hydra alone searches it last."""
+    if config_dir is not None and not Path(config_dir).is_dir():
+        raise UserError(f"--config-dir={config_dir} is not a folder.")
     for plugin in _GroupOptions, _UserOptionsFirst:
         Plugins.instance().register(plugin)
     token = _CONFIG_DIR.set(config_dir)
@@ -56,32 +67,42 @@ def preferring_options_in(config_dir: str | Path | None) -> Iterator[None]:
 
 def compose(overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> DictConfig:
     """Composes the config that `horseshoe train` would make of these overrides and this `--config-dir`."""
-    search = [] if config_dir is None else [f"hydra.searchpath=['file://{Path(config_dir).resolve()}']"]
     try:
         with preferring_options_in(config_dir), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            config = hydra.compose("config", [*search, *allowing_new_keys(overrides)], return_hydra_config=True)
+            config = hydra.compose("config", allowing_new_keys(overrides), return_hydra_config=True)
+            with open_dict(config):
+                details = config.pop("hydra")
+            remember_command(config, details)
     except (HydraException, OmegaConfBaseException) as error:
         raise explain(error) from None
-    remember_command(config, Command.of(config.hydra))
-    with open_dict(config):
-        del config["hydra"]
     return config
 
 
-def remember_command(config: DictConfig, command: Command) -> None:
-    """Keeps the command in the config's cache, which its copies share and its settings do not show."""
-    OmegaConf.get_cache(config)["horseshoe"]["command"] = command
+def allowing_new_keys(arguments: Sequence[str]) -> list[str]:
+    """Lets a command name keys that Hydra does not know yet: a filter's columns, and those of a run that it resumes.
 
-
-def command_of(config: DictConfig) -> Command | None:
-    """What a config was composed from. One that was built in another way has nothing, and sets all its keys itself."""
-    return OmegaConf.get_cache(config)["horseshoe"].get("command")
+    The schema still refuses a wrong one.
+    """
+    resumes = any(each.startswith("trainer.resume=") and each != "trainer.resume=null" for each in arguments)
+    allowed = []
+    for argument in arguments:
+        key, has_value, _ = argument.partition("=")
+        section, has_dot, _ = key.removeprefix("~").partition(".")
+        may_be_stored = resumes and has_dot and section.isidentifier() and section != "hydra"
+        if key.startswith("~"):
+            if may_be_stored and not has_value:
+                allowed.append(f"++{key[1:]}=0")  # Hydra deletes only what it has.
+        elif has_value and (may_be_stored or key.startswith("data.filter.")):
+            argument = f"++{argument}"
+        allowed.append(argument)
+    return allowed
 
 
 def explain(error: BaseException) -> UserError:
     """Converts a Hydra error to a `UserError`, without Hydra's search path and its advice to add a key with `+`."""
     cause = error.__cause__
-    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and (key := cause.full_key):
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.full_key:
+        key = cause.full_key
         parent = getattr(cause, "parent_node", None)
         hint = " To add a template argument, put + before it." if key.startswith("data.template_args") else ""
         return UserError(unknown_key(key, map(str, parent) if isinstance(parent, DictConfig) else ()) + hint)
@@ -112,10 +133,11 @@ def read_settings(config: dict[str, Any]) -> Settings:
         "parallelism": _nest_component(config.get("parallelism"), ParallelismSettings, "schedule"),
         "optimizer": _nest_component(config.get("optimizer"), OptimizerSettings, "algorithm"),
     }
-    if isinstance(data := config.get("data"), dict) and not isinstance(given := data.get("pseudonyms", {}), dict):
+    data = config.get("data")
+    if isinstance(data, dict) and not isinstance(data.get("pseudonyms", {}), dict):
         raise UserError(
-            f"data.pseudonyms={given} is a section, with the keys kinds, names, patterns and key_file. Start with "
-            "data.pseudonyms.kinds=all."
+            f"data.pseudonyms={data['pseudonyms']} is a section, with the keys kinds, names, patterns and key_file. "
+            "Start with data.pseudonyms.kinds=all."
         )
     settings = checked(Settings, config | sections, "")
     trainer = settings.trainer
@@ -124,7 +146,11 @@ def read_settings(config: dict[str, Any]) -> Settings:
             f"trainer.steps={trainer.steps} and trainer.epochs={trainer.epochs:g} both set the length of the "
             "run. Set one of them to null."
         )
-    precision = settings.precision
+    _check_precision(settings.precision)
+    return settings
+
+
+def _check_precision(precision: PrecisionSettings) -> None:
     if precision.param_dtype not in ("float32", precision.dtype):
         raise UserError(
             f"precision.param_dtype={precision.param_dtype} must be float32, or the dtype of autocast, which is "
@@ -134,14 +160,15 @@ def read_settings(config: dict[str, Any]) -> Settings:
         raise UserError(
             f"precision.fp8=true needs bfloat16, and not precision.dtype={precision.dtype}. Choose precision=fp8."
         )
-    if (scale := precision.loss_scale).initial < scale.minimum:
+    scale = precision.loss_scale
+    if scale.initial < scale.minimum:
         raise UserError(f"precision.loss_scale.initial={scale.initial:g} is under its minimum of {scale.minimum:g}.")
-    return settings
 
 
 def choices(config: dict[str, Any]) -> dict[str, str]:
     """Returns, for each config group, the shipped option with the component's `_target_`, or else its class name."""
-    flat, named = flatten(config), {}
+    flat = flatten(config)
+    named = {}
     for group in "objective", "parallelism", "optimizer", "optimizer/clip", "optimizer/lr_schedule", "link/codec":
         prefix = f"{group.replace('/', '.')}."
         own = {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}

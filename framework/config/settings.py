@@ -1,4 +1,7 @@
-"""The types of a run's settings. Their defaults and descriptions live in `conf/`."""
+"""The types of a run's settings. Their defaults and descriptions are in `conf/`.
+
+A field has a default here only if `conf/` has no place for it, or if code builds its class without a config.
+"""
 
 import datetime
 from collections.abc import Mapping
@@ -10,7 +13,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, with_config
 Count = Annotated[int, Field(ge=1, le=10**9, strict=True)]
 CountOrZero = Annotated[int, Field(ge=0, strict=True)]
 Pieces = Annotated[Count, Field(le=4096)]
-"""A count of ranks, layers or the like, for each of which something is built. Such bounds catch a slip at once."""
+"""A count of ranks, layers or the like, for each of which something is built. The bound catches a typo early."""
 Size = Annotated[Count, Field(le=2**24)]
 """A width, or a count of tokens that are held at once."""
 Positive = Annotated[float, Field(gt=0, le=1e30, allow_inf_nan=False)]
@@ -134,15 +137,15 @@ class DataSettings:
     unrenderable: Literal["refuse", "drop"]
     corrupt_steps: list[Count]
     cache_dir: Text | None
-    revision: Text | None = None
-    max_samples: Count | None = None
-    system: Text | None = None
-    min_score: Annotated[float, Field(allow_inf_nan=False)] | None = None
-    template_date: datetime.date | None = None
-    parse_special_tokens: bool = False
-    on_change: Literal["refuse", "resume"] = "refuse"
-    pseudonyms: PseudonymSettings = field(default_factory=PseudonymSettings)
-    filter: dict[Text, Any] = field(default_factory=dict)
+    revision: Text | None
+    max_samples: Count | None
+    system: Text | None
+    min_score: Annotated[float, Field(allow_inf_nan=False)] | None
+    template_date: datetime.date | None
+    parse_special_tokens: bool
+    on_change: Literal["refuse", "resume"]
+    pseudonyms: PseudonymSettings
+    filter: dict[Text, Any]
 
     def with_length_rule(self) -> "DataSettings":
         """Fills in `too_long`, and the length at which samples are cut or dropped if only that is asked for."""
@@ -167,8 +170,8 @@ class TrainerSettings:
     device: Literal["auto", "cpu", "cuda"]
     threads: Pieces | Literal["auto"]
     peak_tflops: Positive | None
-    kernels: Literal["auto", "reference", "fast"] = "auto"
-    share_gpus: bool = False
+    kernels: Literal["auto", "reference", "fast"]
+    share_gpus: bool
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,9 @@ class ParallelismSettings:
     recompute: bool
     tp: Pieces
     sequence_parallel: bool
+    cp: Pieces
     dp: Pieces
+    ep: Pieces
     zero_stage: Annotated[int, Field(ge=0, le=3, strict=True)]
     optimizer_replicas: Pieces
     elastic: bool
@@ -189,8 +194,6 @@ class ParallelismSettings:
     edge_tp: Pieces = 1  # Only a schedule with a link has the edge's sizes.
     edge_dp: Pieces = 1
     edge_cp: Pieces = 1
-    cp: Pieces = 1
-    ep: Pieces = 1
 
 
 @dataclass(frozen=True)
@@ -208,7 +211,7 @@ class OptimizerSettings:
     algorithm: Component
     clip: Component
     lr_schedule: Component
-    groups: list[ParameterGroup] = field(default_factory=list)
+    groups: list[ParameterGroup]
 
 
 @dataclass(frozen=True)
@@ -224,7 +227,7 @@ class PrecisionSettings:
     param_dtype: DType
     lower_precision_safe_modules: list[str]
     loss_scale: LossScaleSettings
-    fp8: bool = False
+    fp8: bool
 
     def resolved(self, has_bf16: bool) -> "PrecisionSettings":
         """Resolves `dtype=auto` to bfloat16 if the site's GPUs have it, and else to float32."""
@@ -257,9 +260,9 @@ class LinkSettings:
     max_frame_mb: Annotated[Positive, Field(le=10**6)]
     delay_ms: Annotated[NonNegative, Field(le=10**6)]
     mbit_per_s: Positive | None
-    peer_name: Text | None = None
-    streams: Annotated[int, Field(ge=1, le=32, strict=True)] | Literal["auto"] = "auto"
-    cloud_may_read: Literal["text", "pseudonyms"] | None = None
+    peer_name: Text | None
+    streams: Annotated[int, Field(ge=1, le=32, strict=True)] | Literal["auto"]
+    cloud_may_read: Literal["text", "pseudonyms"] | None
 
 
 class Sampling(NamedTuple):
@@ -282,8 +285,8 @@ class RankSettings:
     optimizer: OptimizerSettings
     precision: PrecisionSettings
     link: LinkSettings
+    objective: Component
     worker_callbacks: dict[str, Component] = field(default_factory=dict, kw_only=True)
-    objective: Component = field(kw_only=True)
 
 
 @with_config(ConfigDict(extra="forbid"))

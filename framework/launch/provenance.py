@@ -31,8 +31,10 @@ def describe_start(
 
 def version_line() -> str:
     """What `horseshoe --version` prints."""
-    found, commit = versions(), own_commit()
-    own = f"horseshoe {found.pop('horseshoe', 'not installed')}{f', commit {commit}' if commit else ''}"
+    found = versions()
+    own = f"horseshoe {found.pop('horseshoe', 'not installed')}"
+    if commit := own_commit():
+        own += f", commit {commit}"
     return f"{own}\n{', '.join(f'{package} {number}' for package, number in found.items())}"
 
 
@@ -52,4 +54,7 @@ def git_commit(folder: Path) -> str | None:
 
 def earlier_revisions(folder: RunFolder, resume: Resume) -> dict[str, str]:
     """The Hub revisions of the run's last start, or else those of the checkpoint from which it resumes."""
-    return folder.revisions() if folder.starts() else resume.newest_metadata().get("revisions", {})
+    if folder.starts():
+        return folder.revisions()
+    of_origin = resume.origin.revisions() if resume.origin else {}
+    return of_origin | resume.newest_metadata().get("revisions", {})

@@ -9,7 +9,8 @@ from framework.system import disk
 
 def list_export(run_folder: Path, export: Path, names: Sequence[str]) -> Exports:
     """Lists an export that lies in the run folder. Only the weights are hashed, since users do edit the configs."""
-    run_folder, export = run_folder.resolve(), export.resolve()
+    run_folder = run_folder.resolve()
+    export = export.resolve()
     files = [export / name for name in sorted(names)] if export.is_relative_to(run_folder) else []
     return {
         str(file.relative_to(run_folder)): disk.digest(file) if file.suffix == ".safetensors" else None

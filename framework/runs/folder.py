@@ -6,7 +6,7 @@ import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,19 +16,22 @@ from framework.config.references import comparable
 from framework.errors import StorageError, UserError
 from framework.runs import schemas
 from framework.runs.metrics import cap_of, figures
-from framework.runs.migration import upgraded, upgraded_choices
+from framework.runs.migration import upgraded, upgraded_run
 from framework.system import backlog, disk
 from framework.system.terminal import print_warning_once, short_path
 
 FORMAT = 1
 SAMPLES = "samples.json"
-_RUN, _CONFIG, _METRICS, _SUPERSEDED = "run.json", "config.yaml", "metrics.jsonl", "metrics.superseded.jsonl"
+_RUN = "run.json"
+_CONFIG = "config.yaml"
+_METRICS = "metrics.jsonl"
+_SUPERSEDED = "metrics.superseded.jsonl"
 WRITTEN = (
     *(_RUN, _CONFIG, _METRICS, _SUPERSEDED, "config.superseded.yaml", "ranks.json", "summary.json"),
     *("tensor_norms.jsonl", "reference.safetensors", SAMPLES, "scores.jsonl", "report.html", "timeline.json"),
     *("timeline.png", "checkpoints.json", "checkpoints/step-*", "checkpoints/rescue-*", "hf/[!.]*", "adapter/[!.]*"),
 )
-"""Patterns of all that a run may overwrite or delete. A folder that has any of it becomes no run's."""
+"""Patterns of all that a run may overwrite or delete. A new run refuses a folder that has any of it."""
 
 
 class DamagedFile(UserError):
@@ -99,15 +102,16 @@ class RunFolder:
                     for name in () if self.has_run else (_RUN, _CONFIG):
                         (self.path / name).unlink()
                 raise UserError(
-                    f"The run folder {self.path} cannot be written: {error}. Mend that, or set hydra.run.dir."
+                    f"The run folder {self.path} cannot be written: {error}. Fix that, or set hydra.run.dir."
                 ) from None
             yield
 
     def _write_start(
         self, identity: Identity, config: Mapping[str, Any], start: schemas.Start | None, private: bool
     ) -> None:
-        if self.has_run and (earlier := self._read(_CONFIG)) and not self.has_config(config, start):
-            superseded = (self._read("config.superseded.yaml") or b"") + b"---\n" + earlier
+        earlier = self._read(_CONFIG)
+        if earlier and self.has_run and not self.has_config(config, start):
+            superseded = b"---\n".join([self._read("config.superseded.yaml") or b"", earlier])
             disk.write(self.path / "config.superseded.yaml", superseded, private=True)
         settings = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
         disk.write(self.path / _CONFIG, settings.encode(), private)
@@ -141,7 +145,7 @@ class RunFolder:
             raise self._busy() from None
 
     def _busy(self) -> UserError:
-        return UserError(f"The run in {self.path} is still going. Stop it first.")
+        return UserError(f"The run in {self.path} is still running. Stop it first.")
 
     def taken(self) -> UserError:
         return UserError(
@@ -151,19 +155,19 @@ class RunFolder:
     def identity(self) -> Identity:
         if (version := self._load(_RUN, schemas.Versioned)["format"]) > FORMAT:
             raise UserError(f"{self.path} is of format {version}, from a newer Horseshoe than this one.")
-        fields = self._load(_RUN, schemas.Run)
-        fields["choices"] = upgraded_choices(fields["choices"])
-        return Identity(*(fields[key] for key in ("name", "sweep", "overrides", "choices", "id", "resumes")))
+        run = upgraded_run(self._load(_RUN, schemas.Run), self.path)
+        return Identity(**{each.name: run[each.name] for each in fields(Identity)})
 
     def starts(self) -> list[schemas.Start]:
         """The software and the inputs that the run has been started with, oldest first."""
         with suppress(DamagedFile):
-            return self._load(_RUN, schemas.Run).get("starts", [])
+            return upgraded_run(self._load(_RUN, schemas.Run), self.path)["starts"]
         return []
 
     def revisions(self) -> dict[str, str]:
-        """Those of the last start."""
-        return starts[-1]["revisions"] if (starts := self.starts()) else {}
+        """The Hub revisions of the last start."""
+        starts = self.starts()
+        return starts[-1]["revisions"] if starts else {}
 
     def config(self) -> dict[str, Any]:
         """The settings of the last start, with today's keys, and with references for what the environment gave."""
@@ -179,9 +183,10 @@ class RunFolder:
 
     def has_config(self, config: Mapping[str, Any], start: schemas.Start | None) -> bool:
         """Whether a `start` with this config has the settings of the last one."""
-        digests = [each.get("environment", {}) if each else {} for each in ([None, *self.starts()][-1], start)]
+        starts = self.starts()
+        stored_digests = starts[-1]["environment"] if starts else {}
         with suppress(DamagedFile):
-            stored, given = comparable(self.config(), digests[0], config, digests[1])
+            stored, given = comparable(self.config(), stored_digests, config, start["environment"] if start else {})
             return stored == given
         return False
 
@@ -192,7 +197,7 @@ class RunFolder:
         backlog.append(self.path / _METRICS, _json(metrics))
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Reads the sound rows of metrics.jsonl. A number that was not finite is `None`."""
+        """Reads the undamaged rows of metrics.jsonl. A number that was not finite is `None`."""
         return self._rows(_METRICS)
 
     def furthest_step(self, ever: bool = False) -> int:
@@ -202,8 +207,8 @@ class RunFolder:
 
     def rewind(self, step: int, past: "RunFolder") -> None:
         """Replaces the metrics by those of `past` before `step`. Rows of steps to be repeated are set aside."""
-        rows, own = [row for row in past.metrics() if row["step"] < step], self.metrics()
-        if later := [row for row in own if row["step"] > step or not step]:
+        rows = [row for row in past.metrics() if row["step"] < step]
+        if later := [row for row in self.metrics() if row["step"] > step or not step]:
             backlog.append(self.path / _SUPERSEDED, b"".join(map(_json, later)))
         if rows or self._read(_METRICS):
             backlog.write(self.path / _METRICS, b"".join(map(_json, rows)))
@@ -240,7 +245,8 @@ class RunFolder:
 
     def remove_exports(self) -> None:
         """Deletes the files that the summary lists as exported, unless someone has changed or linked any since."""
-        summary, summary_file = self.summary() or {}, self.path / "summary.json"
+        summary = self.summary() or {}
+        summary_file = self.path / "summary.json"
         files = [self.path / name for name in summary.get("exports") or ()]
         with suppress(OSError):
             for file in files:
@@ -267,7 +273,7 @@ class RunFolder:
         try:
             return backlog.read(self.path / name)
         except OSError as error:
-            raise UserError(f"{self.path / name} cannot be read: {error.strerror}. Mend that and try again.") from None
+            raise UserError(f"{self.path / name} cannot be read: {error.strerror}. Fix that and try again.") from None
 
     def _load(self, name: str, schema: Any, parse: Callable[[bytes], Any] = json.loads) -> Any:
         try:
@@ -285,7 +291,8 @@ class RunFolder:
 
     def _rows(self, name: str) -> list[dict[str, Any]]:
         """Reads a JSONL file of metrics. A last line without its end may still be being written."""
-        rows, lines = [], (self._read(name) or b"").split(b"\n")[:-1]
+        lines = (self._read(name) or b"").split(b"\n")[:-1]
+        rows = []
         for line in lines:
             with suppress(ValueError):
                 rows.append(schemas.metrics_row(json.loads(line)))
@@ -295,7 +302,7 @@ class RunFolder:
 
 
 def _lock(file: IO[str]) -> None:
-    """Locks `file` for as long as it is open. Some network file systems have no locks, and go without."""
+    """Locks `file` for as long as it is open. On a network file system without locks, it does nothing."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

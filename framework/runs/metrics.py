@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-_SPIKE_SIGMAS, _SPIKE_FEWEST = 6, 10
+_SPIKE_SIGMAS = 6
+_SPIKE_MIN_STEPS = 10
 _MEDIAN_CHANGE_IN_SIGMAS = 0.954  # between two draws of a normal distribution
 
 
@@ -20,7 +21,8 @@ def figures(metrics: Sequence[Mapping[str, Any]], cap: float | None = None) -> d
     steps = [row for row in metrics if "clip/zero_grad_flag" in row]
     last_step = max((row["step"] for row in metrics), default=0)
     speeds = [row["perf/tokens_per_second"] for row in steps]
-    clipped, dropped = (sum(map(was, steps)) for was in (was_clipped, was_dropped))
+    clipped = sum(map(was_clipped, steps))
+    dropped = sum(map(was_dropped, steps))
     return {
         "steps": steps[-1]["step"] if steps else 0,
         "clipped_steps": clipped,
@@ -53,7 +55,7 @@ def spike_score(losses: Sequence[float | None]) -> float | None:
     which neither a falling curve nor the spikes themselves move much.
     """
     values = np.array([loss for loss in losses if loss is not None])
-    if len(values) < _SPIKE_FEWEST:
+    if len(values) < _SPIKE_MIN_STEPS:
         return None
     changes = np.pad(np.abs(np.diff(values)), (25, 24), mode="symmetric")
     sigmas = np.median(sliding_window_view(changes, 50), axis=1) / _MEDIAN_CHANGE_IN_SIGMAS
@@ -69,9 +71,10 @@ def cap_of(config: Mapping[str, Any]) -> float | None:
 
 def global_divisor(row: Mapping[str, Any]) -> float:
     """What all gradients of a step were divided by, before any single tensor was."""
-    norm, threshold = row.get("clip/max_grad_norm"), row.get("clip/max_norm")
     if not row.get("clip/clipped_tensors"):
         return row.get("clip/clip_coef", 1) or math.inf  # Infinity is logged as null.
+    norm = row.get("clip/max_grad_norm")
+    threshold = row.get("clip/max_norm")
     return max(1.0, norm / threshold) if norm and threshold else 1.0
 
 

@@ -1,8 +1,15 @@
-"""Upgrades the config of a run that an earlier release stored. No other code knows which keys came later."""
+"""Upgrades what an earlier release has stored in a run folder. No other code knows of earlier releases."""
 
 import copy
-from collections.abc import Mapping
+import datetime
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+import yaml
+
+from framework.config.command import CONF
+from framework.runs.schemas import TEMPLATE_DATE, Exports, Start
 
 _LATER_SECTIONS: dict[str, dict[str, Any]] = {
     "peft": {"method": "none"},
@@ -41,7 +48,7 @@ _LATER_KEYS: dict[str, dict[str, Any]] = {
     "data.columns.prompt": dict.fromkeys(("messages", "score", "rejected", "input", "history", "tools")),
     "parallelism.pp": {"cp": 1, "ep": 1},
     "parallelism.edge_tp": {"edge_cp": 1},
-    "optimizer.lr": {"groups": []},
+    "optimizer._target_": {"groups": []},
     "precision.dtype": {"fp8": False},
     "callbacks.checkpoint.keep": {"monitor": "val/loss", "mode": "auto"},
     "callbacks.export.dtype": {"merged": True, "best": False, "data_text": False},
@@ -63,8 +70,50 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
-def upgraded_choices(stored: Mapping[str, str]) -> dict[str, str]:
-    return {"objective": "sft", **stored}
+def upgraded_run(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns the content of a folder's run.json with today's keys."""
+    run = copy.deepcopy(dict(stored))
+    run["choices"].setdefault("objective", "sft")
+    if "starts" not in run:
+        run["starts"] = [_unrecorded_start(folder)] if (folder / "metrics.jsonl").exists() else []
+    for start in run["starts"]:
+        start.setdefault("environment", {})
+        if "options" not in start:
+            start["options"] = options_chosen_by(run["overrides"])
+    return run
+
+
+def _unrecorded_start(folder: Path) -> Start:
+    """Rebuilds the start of a run, of which only the day is known: run.json was written on it."""
+    day = datetime.date.fromtimestamp((folder / "run.json").stat().st_mtime)
+    return Start(versions={}, git={}, revisions={TEMPLATE_DATE: day.isoformat()}, inputs={}, scheduler_job=None)
+
+
+def options_chosen_by(overrides: Sequence[str]) -> dict[str, str]:
+    """Returns the option of each section, for a run that has stored only its overrides."""
+    given = dict(override.lstrip("+").split("=", 1) for override in overrides if "=" in override)
+    experiments = [file for file in CONF.glob("exp/*.yaml") if file.stem == given.get("exp")]
+    options: dict[str, str] = {}
+    for file in CONF / "config.yaml", *experiments:
+        for entry in yaml.safe_load(file.read_text())["defaults"]:
+            if isinstance(entry, dict):
+                options |= {group.removeprefix("override /"): option for group, option in entry.items()}
+    groups = [group for group, option in options.items() if isinstance(option, str) and "hydra" not in group]
+    return {group.replace("/", "."): given.get(group, options[group]) for group in groups}
+
+
+def listed_exports(
+    summary: Mapping[str, Any], config: Mapping[str, Any], in_sweep: bool, is_exportable: bool
+) -> Exports | None:
+    """Returns the files that a finished run has exported. If its summary has no list, its config tells them."""
+    if "exports" in summary:
+        return summary["exports"]
+    export = config.get("callbacks", {}).get("export")
+    if not export or not is_exportable or (in_sweep and not export.get("in_sweeps")):
+        return None
+    has_adapters = config["peft"]["method"] != "none"
+    written = {"adapter/adapter_config.json": has_adapters, "hf/config.json": export.get("merged") or not has_adapters}
+    return {file: None for file, is_written in written.items() if is_written}
 
 
 def _section_with(config: dict[str, Any], key: str) -> dict[str, Any] | None:

@@ -29,7 +29,7 @@ class Monitor(NamedTuple):
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any], mode: Mode = "auto") -> "Monitor":
-        """That of a run's `checkpoint` callback. A `mode` other than `auto` replaces its own."""
+        """The monitor of a run's `checkpoint` callback. A `mode` other than `auto` replaces its own."""
         callback = config.get("callbacks", {}).get("checkpoint", {})
         return cls.of(callback.get("monitor", "val/loss"), callback.get("mode", "auto") if mode == "auto" else mode)
 
@@ -42,11 +42,10 @@ class Monitor(NamedTuple):
         return other is None or (value < other - by if self.mode == "min" else value > other + by)
 
     def best_step(self, metrics_by_step: Mapping[int, Mapping[str, Any]]) -> int | None:
-        """Of equally good steps it returns the first."""
-        values = {
-            step: value for step, row in sorted(metrics_by_step.items()) if (value := self.value(row)) is not None
-        }
-        return (min if self.mode == "min" else max)(values, key=values.__getitem__, default=None)
+        """Returns the step with the best value, and of equally good steps the first."""
+        steps = [step for step in sorted(metrics_by_step) if self.value(metrics_by_step[step]) is not None]
+        best = min if self.mode == "min" else max
+        return best(steps, key=lambda step: metrics_by_step[step][self.metric], default=None)
 
 
 def usual_mode(metric: str) -> Literal["min", "max"] | None:

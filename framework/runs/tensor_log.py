@@ -32,11 +32,13 @@ class TensorLog:
         backlog.append(self.folder / _FILE, self._lines(step, norms, clip_coefs))
 
     def read(self) -> dict[int, TensorStep]:
-        """The sound lines, by step."""
-        steps, names = {}, []
+        """The undamaged lines, by step."""
+        steps = {}
+        names = []
         for line in (backlog.read(self.folder / _FILE) or b"").splitlines():
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                if "names" in (row := json.loads(line)):
+                row = json.loads(line)
+                if "names" in row:
                     names = row["names"]
                     continue
                 columns = (
@@ -46,8 +48,9 @@ class TensorLog:
         return steps
 
     def rewind(self, step: int, past: "TensorLog") -> None:
-        """Replaces the log by that of `past`, up to and with `step`."""
-        if (earlier := past.read()) or backlog.read(self.folder / _FILE):
+        """Replaces the log by that of `past`, up to and including `step`."""
+        earlier = past.read()
+        if earlier or backlog.read(self.folder / _FILE):
             self._names = None
             kept = (self._lines(number, *row) for number, row in earlier.items() if number <= step)
             backlog.write(self.folder / _FILE, b"".join(kept))

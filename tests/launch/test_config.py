@@ -1,14 +1,17 @@
 """Every overlay composes with every option, and every promised key can be set without a +."""
 
+import re
+
 import pytest
 import transformers
 from omegaconf import OmegaConf
 
 import framework
 from framework.config.composition import CONF, choices, compose, read_settings, resolve
-from framework.config.settings import flatten
+from framework.config.settings import Lora, ModelSettings, PseudonymSettings, flatten
 from framework.launch.checks.settings import check_settings
 from framework.runs.folder import RunFolder
+from tests.helpers import ROOT
 
 OVERLAYS = [[], *([f"+exp={file.stem}"] for file in sorted(CONF.glob("exp/*.yaml")))]
 GROUPS = {
@@ -36,7 +39,8 @@ optimizer.clip.max_norm link.delay_ms link.mbit_per_s"""
 def divisible(tmp_path_factory):
     """The config of a model that every overlay's sizes divide."""
     shape = {"hidden_size": 64, "num_hidden_layers": 8, "num_attention_heads": 16, "num_experts": 8}
-    transformers.Qwen3MoeConfig(**shape).save_pretrained(folder := tmp_path_factory.mktemp("divisible"))
+    folder = tmp_path_factory.mktemp("divisible")
+    transformers.Qwen3MoeConfig(**shape).save_pretrained(folder)
     return folder
 
 
@@ -51,8 +55,35 @@ def test_every_overlay_composes_with_every_option(overlay, mix, divisible):
     assert all(mix[group].replace("default", "tensorwise").startswith(name) for group, name in choices(config).items())
 
 
-def test_every_public_name_imports():
+PUBLIC = """Action AdaptiveGradClipInfo BadState Callback ClipPolicy Codec Costs Kind LrSchedule ModelFamily Objective
+RankView RunFailed Schedule StepSummary SupervisedTokens Trainer UserError WorkerCallback compose train"""
+
+
+def test_the_public_names_import_and_are_those_that_the_manual_lists():
     assert [getattr(framework, name).__name__ for name in framework.__all__] == framework.__all__
+    assert set(PUBLIC.split()) <= set(framework.__all__)
+    page = (ROOT / "docs/extending.md").read_text()
+    assert [name for name in framework.__all__ if not re.search(rf"`(framework\.)?{name}`", page)] == []
+
+
+def test_the_defaults_of_classes_that_code_builds_are_those_in_conf():
+    settings = read_settings(resolve(compose(["peft=lora"])))
+    peft = settings.peft
+    assert settings.model == ModelSettings(settings.model.path, None)
+    assert settings.data.pseudonyms == PseudonymSettings()
+    assert peft == Lora("lora", peft.rank, peft.alpha, peft.target_modules, peft.lr_ratio)
+
+
+def test_an_optimizer_of_ones_own_needs_only_its_arguments(tmp_path):
+    (tmp_path / "optimizer").mkdir()
+    (tmp_path / "optimizer/sgd.yaml").write_text("_target_: torch.optim.SGD\nlr: 0.1\n")
+    optimizer = read_settings(resolve(compose(["optimizer=sgd"], tmp_path))).optimizer
+    assert (optimizer.algorithm, optimizer.groups) == ({"_target_": "torch.optim.SGD", "lr": 0.1}, [])
+
+
+def test_a_config_folder_that_does_not_exist_is_refused(tmp_path):
+    with pytest.raises(framework.UserError, match=r"config-dir=.*nowhere"):
+        compose([], tmp_path / "nowhere")
 
 
 @pytest.fixture

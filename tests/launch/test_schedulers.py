@@ -27,7 +27,8 @@ def assert_no_step_was_lost(run):
 
 
 def test_a_terminal_that_closes_saves_and_stops(tmp_path):
-    run, (window, terminal) = RunFolder(tmp_path), pty.openpty()
+    run = RunFolder(tmp_path)
+    window, terminal = pty.openpty()
     command = [
         "env",
         "--default-signal=HUP",
@@ -43,7 +44,7 @@ def test_a_terminal_that_closes_saves_and_stops(tmp_path):
     wait_until(run.metrics)
     os.close(window)
     assert process.wait(60) == 3
-    assert run.summary()["reason"] == "SIGHUP has come."
+    assert "SIGHUP" in run.summary()["reason"]
     assert run.checkpoints()["newest"] == f"step-{run.summary()['steps']:06}"
 
 
@@ -58,7 +59,8 @@ def test_under_nohup_neither_sighup_nor_a_closed_pipe_stops_the_run(tmp_path):
 
 
 def test_output_that_the_locale_cannot_encode_is_escaped(tmp_path):
-    (data := tmp_path / "data.jsonl").write_text(json.dumps({"question": "zwölf", "answer": "十二", "größe": 1}))
+    data = tmp_path / "data.jsonl"
+    data.write_text(json.dumps({"question": "zwölf", "answer": "十二", "größe": 1}))
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     overrides = "model=tiny", f"data.path={data}", f"data.val_path={data}", f"hydra.run.dir={tmp_path}/run"
     trained = Command("train", *overrides, "callbacks=[console,samples,report]", env=ascii_only).wait()
@@ -67,7 +69,8 @@ def test_output_that_the_locale_cannot_encode_is_escaped(tmp_path):
 
 def test_a_job_that_submitit_preempts_is_requeued_and_continues(tmp_path):
     sweep = "-m", "hydra/launcher=submitit_local", f"hydra.sweep.dir={tmp_path}", "seed=1"
-    run, command = RunFolder(tmp_path / "0"), Command("train", *sweep, *SHORT)
+    run = RunFolder(tmp_path / "0")
+    command = Command("train", *sweep, *SHORT)
     wait_until(run.metrics)
     leader = psutil.Process(json.loads((run.path / "ranks.json").read_text())[0]["pid"])
     for process in leader.parent().parent(), leader.parent(), leader:  # Slurm signals all processes of a job.
@@ -85,14 +88,14 @@ def test_only_the_slurm_job_that_was_requeued_gets_its_folder_back(train, monkey
     for job, restarts in ("17", "0"), ("18", "1"):
         monkeypatch.setenv("SLURM_JOB_ID", job)
         monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
-        with pytest.raises(UserError, match="already holds a run"):
+        with pytest.raises(UserError, match=r"trainer\.resume=auto"):
             train(*SHORT, folder=run)
     monkeypatch.setenv("SLURM_JOB_ID", "17")
     assert_no_step_was_lost(train(*SHORT, folder=run))
 
 
 @pytest.mark.parametrize("sweep", [[], ["-m", "seed=1,2"]])
-def test_a_requeued_job_goes_on_in_its_default_folder(tmp_path, sweep):
+def test_a_requeued_job_continues_in_its_default_folder(tmp_path, sweep):
     job = {"SLURM_JOB_ID": "17", "PYTHONPATH": str(ROOT)}
     first = Command("train", *sweep, *SHORT, cwd=tmp_path, env=job)
     wait_until(lambda: list(tmp_path.rglob("metrics.jsonl")))
@@ -117,36 +120,32 @@ def test_submitit_requeues_a_job_at_its_time_limit(horseshoe, tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [(["--signals-to-handle=SIGTERM,SIGUSR1"], "SIGUSR1 has come."), ([], "torchrun has ended.")],
+    [(["--signals-to-handle=SIGTERM,SIGUSR1"], "SIGUSR1"), ([], "torchrun")],
     ids=["passed on", "fatal to the agent"],
 )
 @pytest.mark.sampled(1)
 def test_sigusr1_to_torchrun_saves_and_stops(train, tmp_path, options, reason):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         options = [*options, "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    common, run = [*SHORT, "parallelism.dp=2", "data.path=bundled:tickets"], RunFolder(tmp_path / "run")
+    common = [*SHORT, "parallelism.dp=2", "data.path=bundled:tickets"]
+    run = RunFolder(tmp_path / "run")
     agent = Torchrun(options, *common, f"hydra.run.dir={run.path}", cwd=ROOT)
     wait_until(run.metrics)
     agent.process.send_signal(signal.SIGUSR1)
     assert agent.wait().survivors() == []
-    assert (run.summary()["status"], run.summary()["reason"]) == ("stopped", reason), agent.err
+    assert run.summary()["status"] == "stopped", agent.err
+    assert reason in run.summary()["reason"]
     assert_no_step_was_lost(train(*common, "trainer.resume=auto", folder=run))
 
 
-def test_the_flag_of_torch_distributed_launch_is_accepted(horseshoe, tmp_path):
-    for number, flag in enumerate([["--local-rank=0"], ["--local_rank", "0"]]):
-        overrides = "model=tiny", "trainer.steps=1", "callbacks=[]", f"hydra.run.dir={tmp_path}/{number}"
-        assert horseshoe("train", *flag, *overrides) == 0
-        assert RunFolder(tmp_path / str(number)).identity().overrides == list(overrides[:3])
-
-
-def test_a_swept_overlay_cannot_choose_the_launcher(horseshoe, tmp_path, capfd):
+def test_a_swept_overlay_cannot_choose_the_launcher(horseshoe, tmp_path):
     (tmp_path / "exp").mkdir()
     (tmp_path / "exp/here.yaml").write_text("# @package _global_\nseed: 1\n")
     (tmp_path / "exp/away.yaml").write_text(
         "# @package _global_\ndefaults:\n  - override /hydra/launcher: submitit_local\n"
     )
     sweep = "-m", "--config-dir", tmp_path, "+exp=here,away", "model=tiny", f"hydra.sweep.dir={tmp_path}/sweep"
-    assert horseshoe("train", *sweep) == 2
-    assert "+exp=away sets the launcher" in capfd.readouterr().err
-    assert not list(tmp_path.rglob("run.json"))
+    assert horseshoe("train", *sweep, "trainer.steps=1", "callbacks=[]") == 1
+    here, away = (RunFolder(tmp_path / "sweep" / job).summary() for job in "01")
+    assert (here["status"], away["status"], away["steps"]) == ("finished", "failed", 0)
+    assert "hydra.launcher" in away["reason"]

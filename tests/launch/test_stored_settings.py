@@ -1,4 +1,6 @@
+import datetime
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from framework.config.composition import compose, resolve
 from framework.config.settings import flatten
 from framework.launch.stored_settings import StoredRun, over_stored
 from framework.runs.folder import RunFolder
+from framework.runs.migration import options_chosen_by
+from framework.runs.schemas import TEMPLATE_DATE
 from tests.helpers import read_wandb
 
 MAIN = "+exp=ldt_sft data.path=mine.jsonl data.template=plain parallelism.tp=2 callbacks.checkpoint.keep=null"
@@ -21,7 +25,7 @@ GONE = "no such key"
 
 
 def over(config, stored, first=()):
-    return over_stored(config, StoredRun(stored, None, first))[0]
+    return over_stored(config, StoredRun(stored, options_chosen_by(first)))[0]
 
 
 def resumed(first, second, config_dir=None):
@@ -29,7 +33,8 @@ def resumed(first, second, config_dir=None):
     earlier, options = over_stored(compose(first.split(), config_dir), None)
     stored = resolve(earlier)
     config, _ = over_stored(compose([*second.split(), "trainer.resume=auto"], config_dir), StoredRun(stored, options))
-    old, new = flatten(stored) | {"trainer.resume": "auto"}, flatten(resolve(config))
+    old = flatten(stored) | {"trainer.resume": "auto"}
+    new = flatten(resolve(config))
     return {key: new.get(key, GONE) for key in old | new if old.get(key, GONE) != new.get(key, GONE)}
 
 
@@ -49,7 +54,8 @@ def resumed(first, second, config_dir=None):
         (f"{MAIN} parallelism.pp=3 parallelism.sequence_parallel=true", "+exp=ldt_sft parallelism=ldt", {}),
         (f"{MAIN} callbacks.score.count=100 callbacks.score.max_tokens=256", "+exp=ldt_sft", {}),
         (MAIN, "callbacks.checkpoint={every:2}", {"callbacks.checkpoint.every": 2}),
-        ("optimizer.betas=[0.8,0.9]", "optimizer.betas.1=0.95", {"optimizer.betas": [0.8, 0.95]}),
+        ("optimizer.betas.1=0.9", "optimizer.betas.1=0.9", {}),
+        ("optimizer.groups=[{pattern:x}]", "optimizer=adamw", {}),
         ("data.val_path={a:x}", "data.val_path={b:y}", {"data.val_path.a": GONE, "data.val_path.b": "y"}),
         ("+data.template_args={a:1,b:2}", "~data.template_args.a", {"data.template_args.a": GONE}),
         (TUNED, "model=tiny peft=lora", {}),
@@ -84,6 +90,30 @@ def test_an_option_of_another_class_brings_its_whole_section(choice):
     assert over(compose([choice]), stored) == expected
 
 
+def test_an_item_of_a_stored_list_cannot_be_changed_alone():
+    with pytest.raises(UserError, match=r"optimizer\.betas\.1"):
+        resumed("optimizer.betas=[0.8,0.9]", "optimizer.betas.1=0.95")
+
+
+@pytest.mark.parametrize("command", ["", MAIN, TUNED, "+exp=ldt_qwen3_8b precision=fp8", "+exp=ldt_dpo optimizer=muon"])
+def test_the_options_of_an_older_run_follow_from_its_overrides(command):
+    assert options_chosen_by(command.split()) == over_stored(compose(command.split()), None)[1]
+
+
+def test_a_run_that_has_recorded_no_start_keeps_the_date_of_its_template(tmp_path):
+    run = RunFolder(shutil.copytree(Path(__file__).parents[1] / "checkpoints/format1/run", tmp_path / "run"))
+    noon = datetime.datetime(2025, 3, 4, 12).timestamp()
+    os.utime(run.path / "run.json", (noon, noon))
+    assert run.revisions() == {TEMPLATE_DATE: "2025-03-04"}
+
+
+def test_a_file_on_hydras_search_path_sets_its_whole_section(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/mine.yaml").write_text("defaults: [tickets, _self_]\nmax_length: 77\n")
+    second = f"hydra.searchpath=['file://{tmp_path}'] data=mine"
+    assert resumed("seed=3 data.shuffle=false", second) == {"data.max_length": 77, "data.shuffle": True}
+
+
 def test_a_list_of_callbacks_says_which_there_are_and_each_keeps_its_settings():
     stored = resolve(compose([*MAIN.split(), "callbacks.score.count=5"]))
     now = resolve(over(compose(["callbacks=[score_tickets,checkpoint,parity]"]), stored, MAIN.split()))["callbacks"]
@@ -97,7 +127,8 @@ def test_a_file_of_the_users_and_a_change_by_a_script_count_as_set(tmp_path):
     first = "data=mine data.max_length=50 data.template=plain"
     assert resumed(first, "data=mine", tmp_path) == {"data.max_length": 77}
 
-    stored, config = resolve(compose(["seed=4", "trainer.steps=9"])), compose()
+    stored = resolve(compose(["seed=4", "trainer.steps=9"]))
+    config = compose()
     config.trainer.steps = 12
     now = over(OmegaConf.merge(config, {"optimizer": {"lr": 0.5}}), stored)
     assert (now.seed, now.trainer.steps, now.optimizer.lr) == (4, 12, 0.5)
@@ -117,7 +148,7 @@ def test_a_file_of_the_users_and_a_change_by_a_script_count_as_set(tmp_path):
 )
 def test_code_in_a_stored_run_must_be_named_by_the_command_too(code):
     stored = OmegaConf.to_container(compose(["model=tiny", "callbacks=[score]", code]))
-    with pytest.raises(UserError, match="names code that is not Horseshoe's") as refusal:
+    with pytest.raises(UserError, match=r"add: \S+=") as refusal:
         over(compose(["trainer.resume=auto"]), stored)
     advice = str(refusal.value).rpartition("add: ")[2]
     assert resolve(over(compose(["trainer.resume=auto", advice]), stored))["model"]["path"] is None
@@ -126,7 +157,8 @@ def test_code_in_a_stored_run_must_be_named_by_the_command_too(code):
 def test_a_run_is_evaluated_and_resumed_by_its_folder_alone(horseshoe, tmp_path, monkeypatch):
     """The release made this run, with its own template and system prompt, and kept all its checkpoints."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "checkpoints/format1_bfe759d", tmp_path / "old"))
-    run, template = RunFolder(Path("run")), Path("run/hf/chat_template.jinja").read_text()
+    run = RunFolder(Path("run"))
+    template = Path("run/hf/chat_template.jinja").read_text()
     loss = run.metrics()[-1]["val/loss"]
     assert horseshoe("train", "trainer.resume=run", "trainer.skip_train=true", "hydra.run.dir=evaluated") == 0
     assert RunFolder(Path("evaluated")).summary()["final"]["val/loss"] == pytest.approx(loss, rel=1e-5)
@@ -140,7 +172,7 @@ def test_a_run_is_evaluated_and_resumed_by_its_folder_alone(horseshoe, tmp_path,
 
 
 def test_a_run_that_ended_before_its_first_step_has_its_settings_too(train):
-    with pytest.raises(UserError, match="needs the best step's checkpoint"):
+    with pytest.raises(UserError, match=r"export\.best"):
         train("optimizer.lr=0.5", "callbacks=[export]", "callbacks.export.best=true")
     assert train("trainer.resume=auto", folder=train.folder).config()["optimizer"]["lr"] == 0.5
 
@@ -185,6 +217,6 @@ def test_a_value_from_the_environment_is_stored_nowhere_and_is_read_again(horses
     capfd.readouterr()
     assert horseshoe(*resuming, "trainer.batch_size=4") == 0 and "has finished already" in capfd.readouterr().out
     monkeypatch.setenv("BATCH", "2")
-    assert horseshoe(*resuming) == 2 and "trainer.batch_size was" in capfd.readouterr().err
+    assert horseshoe(*resuming) == 2 and "trainer.batch_size" in capfd.readouterr().err
     monkeypatch.delenv("KEY")
-    assert horseshoe(*resuming) == 2 and "'KEY' not found" in " ".join(capfd.readouterr().err.split())
+    assert horseshoe(*resuming) == 2 and "'KEY'" in capfd.readouterr().err

@@ -1,6 +1,5 @@
 """Decides before launch whether a run may resume, and whether there is anything left for it to do."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from framework.errors import UserError
 from framework.launch.cluster import scheduler
 from framework.runs.exports import export_fault
 from framework.runs.folder import DamagedFile, Identity, RunFolder
+from framework.runs.migration import listed_exports
 from framework.system.terminal import print_warning, short_path
 from framework.trainer.job import Job
 
@@ -57,38 +57,31 @@ def find_resume_point(all_settings: Settings, folder: RunFolder, identity: Ident
 
 def finished_summary(job: Job) -> dict[str, Any] | None:
     """Returns the summary of a run that has finished with these settings and inputs, and still has its exports."""
-    folder, summary = job.folder, job.folder.summary()
+    folder = job.folder
+    summary = folder.summary()
     if not summary or summary["status"] != "finished" or not folder.has_config(job.stored_config, job.start):
         return None
     finished = f"{short_path(folder.path)} had finished"
+    exports = listed_exports(summary, job.config, bool(job.identity.sweep), bool(job.ranks.source.family))
     if changed := [name for name, before in _earlier_inputs(job).items() if job.start["inputs"].get(name) != before]:
         what = " and ".join("the model's weights" if name == "model" else f"the {name} samples" for name in changed)
         if {"model", "train"} & set(changed) or not folder.checkpoints():
             raise UserError(f"{finished}, but {what} have changed since. Choose another hydra.run.dir for a new run.")
         print_warning(f"{finished}, but {what} have changed since, so it is evaluated again.")
-    elif fault := export_fault(folder.path, summary.get("exports", _exports_by_config(job))):
-        print_warning(f"{finished}, but {fault}, so it is made again.")
+    elif fault := export_fault(folder.path, exports):
+        print_warning(f"{finished}, but {fault}, so it is exported again.")
     else:
         return summary
     return None
 
 
-def _earlier_inputs(job: Job) -> Mapping[str, str]:
-    """A run folder from before they were recorded has only its checkpoints' fingerprint of the training samples."""
-    if starts := job.folder.starts():
+def _earlier_inputs(job: Job) -> dict[str, str]:
+    """The fingerprints of the last start. If run.json is damaged, a checkpoint has that of the training samples."""
+    starts = job.folder.starts()
+    if starts and starts[-1]["inputs"]:
         return starts[-1]["inputs"]
     newest, _ = _newest_checkpoint(job)
     return {"train": newest.content["data"]} if newest else {}
-
-
-def _exports_by_config(job: Job) -> dict[str, str | None]:
-    """What the `export` callback has written, for a summary from before they listed it."""
-    export, source = job.settings.callbacks.get("export"), job.ranks.source
-    if not export or not source.family or (job.identity.sweep and not export.get("in_sweeps")):
-        return {}
-    has_adapters = source.param_index.is_frozen
-    written = {"adapter/adapter_config.json": has_adapters, "hf/config.json": export.get("merged") or not has_adapters}
-    return dict.fromkeys(file for file, is_written in written.items() if is_written)
 
 
 def check_resume(job: Job, in_place: bool) -> None:
@@ -119,7 +112,7 @@ def check_resume(job: Job, in_place: bool) -> None:
 
 
 def _newest_checkpoint(job: Job) -> tuple[CheckpointMetadata | None, list[Exception]]:
-    """Also returns the faults of the newer ones."""
+    """Returns the newest readable checkpoint, and the faults of those that are newer."""
     faults: list[Exception] = []
     for _, record in job.resume.checkpoints(job.ranks.placement.grid.site(0)):
         if isinstance(record, CheckpointMetadata):
