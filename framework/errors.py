@@ -29,7 +29,7 @@ class PeerGone(LinkError):
 
 
 class EdgeRestarted(PeerGone):
-    """The edge has died without a word, and has dialed again for a new job."""
+    """The edge has died without notice, and has dialed again for a new job."""
 
 
 class Refused(LinkError, UserError):
@@ -82,4 +82,5 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, reason: str, summary: dict[str, Any]) -> None:
         super().__init__(reason)
         self.summary = summary
-        self.folder, self.in_sweep = Path(), False  # The command line sets these, to say how to resume.
+        self.folder = Path()  # The command line sets these two, to say how to resume.
+        self.in_sweep = False

@@ -1,7 +1,7 @@
 """Checks this machine: each fast kernel against its reference, and a round of collectives between its devices.
 
-With link.address, it checks the way to a waiting cloud instead: name, proxy, TLS, versions, delay and rate.
-It exits with 1 if a result is wrong, or the collectives or the link fail. A kernel that cannot run here is no fault.
+With link.address, it checks the connection to a waiting cloud instead: name, proxy, TLS, versions, delay and rate.
+It exits with 1 if a result is wrong, or the collectives or the link fail. A kernel that cannot run here is no failure.
 """
 
 import os
@@ -10,7 +10,6 @@ import shutil
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -36,8 +35,8 @@ from framework.reports.tables import amount, table
 from framework.runs import exit_codes
 from framework.system.devices import gpu_bytes, is_gpu_with_bf16
 from framework.system.terminal import console, print_error, print_warning, printable
+from framework.system.versions import versions
 
-_PACKAGES = "horseshoe", "torch", "triton", "megatron-core", "transformers"
 _DEFAULTS = ["trainer.timeout_s=90"]
 _LINK_TIMEOUT_S = 15.0
 _DEFAULT_MODEL = ["model=qwen3_0.6b", "model.path=null"]
@@ -47,65 +46,67 @@ _DEFAULT_MODEL = ["model=qwen3_0.6b", "model.path=null"]
 def main(arguments: Sequence[str]) -> int:
     options = parser_with_overrides("doctor", __doc__).parse_intermixed_args(arguments)
     names_a_model = any(each.partition("=")[0] in ("model", "model.path", "+exp") for each in options.overrides)
-    options.overrides = [*_DEFAULTS, *_DEFAULT_MODEL * (not names_a_model), *options.overrides]
+    options.overrides = [*_DEFAULTS, *([] if names_a_model else _DEFAULT_MODEL), *options.overrides]
     settings = settings_from(options)
     if settings.link.address or settings.link.certs:
         return _show_link(settings)
     model = find_model(settings.model).param_index
     check_device(settings.trainer)
     start_fork_server()
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * (settings.trainer.device != "cpu"))]
+    gpus = [] if settings.trainer.device == "cpu" else [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = gpus or ["cpu"]
 
-    say, kinds = console().print, {_describe(torch.device(device)): device for device in reversed(devices)}
-    say(printable(", ".join(_versions())), end="\n\n")
-    say(table(["device", "kind"], [(device, _describe(torch.device(device))) for device in devices]))
-    if gpus and (missing := _missing_for_triton()):
-        print_warning(f"Triton compiles the fused kernels, and cannot find {' or '.join(missing)}.")
+    console().print(printable(_versions()), end="\n\n")
+    console().print(table(["device", "kind"], [(device, _describe(torch.device(device))) for device in devices]))
+    if gpus:
+        _check_triton()
+    kinds = {_describe(torch.device(device)): device for device in reversed(devices)}
     comparisons = [each for device in kinds.values() for each in _show_kernels(model, settings, torch.device(device))]
     wrong = [f"the fast {each.operation}" for each in comparisons if each.status is Status.MISMATCH]
     wrong += _show_collectives(devices * 2 if len(devices) == 1 else devices, settings.trainer.timeout_s)
     if wrong:
         print_error(f"Wrong results came from {', '.join(wrong)}. A run replaces such a kernel, but no collective.")
         return exit_codes.FAILED
-    say("\nEverything that can run here is right.")
+    console().print("\nAll checks passed.")
     return exit_codes.FINISHED
 
 
 def _show_link(settings: Settings) -> int:
-    check_link(link := replace(settings.link, site="edge"), has_link=True)
+    link = replace(settings.link, site="edge")
+    check_link(link, has_link=True)
     try:
-        for hurdle, finding in diagnose(read_access(link), min(settings.trainer.timeout_s, _LINK_TIMEOUT_S)):
-            console().print(printable(f"{hurdle:<9} {finding}"))
+        for check, finding in diagnose(read_access(link), min(settings.trainer.timeout_s, _LINK_TIMEOUT_S)):
+            console().print(printable(f"{check:<9} {finding}"))
     except Refused as error:
         print_error(error)
         return exit_codes.FAILED
-    console().print("\nThe way to the cloud is clear.")
+    console().print("\nThe connection to the cloud works.")
     return exit_codes.FINISHED
 
 
-def _versions() -> list[str]:
-    installed = {each.name: each.version for each in metadata.distributions() if each.name in _PACKAGES}
-    versions = {"Python": platform.python_version()} | {name: installed.get(name) for name in _PACKAGES}
+def _versions() -> str:
+    found = versions("triton")
     if torch.cuda.device_count():
-        versions |= {"CUDA": torch.version.cuda, "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
-    return [f"{name} {version}" for name, version in versions.items() if version]
+        found |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+    return ", ".join(f"{name} {version}" for name, version in found.items())
 
 
-def _missing_for_triton() -> list[str]:
-    """It builds a Python extension for each kernel's launch."""
+def _check_triton() -> None:
+    """Warns if Triton lacks what it needs to build a Python extension, as it does for each kernel's launch."""
     needs = {
         "a C compiler (install gcc, or set CC)": "CC" in os.environ or shutil.which("gcc") or shutil.which("clang"),
         "Python.h (install python3-dev)": Path(sysconfig.get_path("include"), "Python.h").exists(),
     }
-    return [need for need, is_there in needs.items() if not is_there]
+    if missing := [need for need, is_there in needs.items() if not is_there]:
+        print_warning(f"Triton compiles the fused kernels, and cannot find {' or '.join(missing)}.")
 
 
 def _describe(device: torch.device) -> str:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         return f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}, {amount(gpu_bytes(device), 'B')}"
-    cores, memory = len(os.sched_getaffinity(0)), amount(psutil.virtual_memory().total, "B")
+    cores = len(os.sched_getaffinity(0))
+    memory = amount(psutil.virtual_memory().total, "B")
     return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {cores} cores, {memory}"
 
 
@@ -113,20 +114,22 @@ def _show_kernels(model: ParameterIndex, settings: Settings, device: torch.devic
     """Compares and times the model's kernels, and also those for fp8 and for experts."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    say, precision = console().print, Precision(settings.precision.resolved(is_gpu_with_bf16(device)))
+    say = console().print
+    precision = Precision(settings.precision.resolved(is_gpu_with_bf16(device)))
     tokens = CHECK_TOKENS[device.type]
     inputs = TrialInputs(model, settings.parallelism.tp, 0, tokens, precision.dtype, precision.param_dtype, device)
     peak = amount(peak_flops(device, precision.dtype), "FLOP/s")
     say(f"\nKernels on {device} in {precision.settings.name}, whose products reach {peak}.")
     say(f"Times are forward and backward, for {tokens:,} tokens of width {inputs.model.hidden_size:,}.\n", style="dim")
 
-    comparisons, rows = [], []
+    comparisons = []
+    rows = []
     with console(stderr=True).status("") as progress:
         for operation in dict.fromkeys([*operations_of(inputs, fp8=True), "grouped_linear"]):
             progress.update(f"Compiling and comparing {operation}")
             given = replace(inputs, dtype=torch.bfloat16) if operation == "fp8_linear" else inputs
-            comparisons.append(comparison := compare(operation, given))
-            rows.append(_row(comparison, given))
+            comparisons.append(compare(operation, given))
+            rows.append(_row(comparisons[-1], given))
     say(table(["operation", "fast", "error", "reference ms", "fast ms", "speed-up"], rows))
     for comparison in comparisons:
         if comparison.status is not Status.OK:
@@ -136,7 +139,8 @@ def _show_kernels(model: ParameterIndex, settings: Settings, device: torch.devic
 
 def _row(comparison: Comparison, inputs: TrialInputs) -> list[str]:
     def milliseconds(kernels: Kernels) -> float:
-        implementation, trials = getattr(kernels, comparison.operation), TRIALS[comparison.operation](inputs)
+        implementation = getattr(kernels, comparison.operation)
+        trials = TRIALS[comparison.operation](inputs)
         return 1e3 * sum(fastest(lambda trial: trial(implementation)[-1].flatten(), trial) for trial in trials)
 
     reference = milliseconds(REFERENCE)
@@ -149,12 +153,12 @@ def _row(comparison: Comparison, inputs: TrialInputs) -> list[str]:
 
 def _show_collectives(devices: Sequence[str], timeout_s: float) -> list[str]:
     """Runs and prints the collectives, and returns the names of those with wrong results."""
-    say, backend = console().print, "gloo" if devices[0] == "cpu" else "NCCL"
-    say(f"\nCollectives by {backend}, between ranks on {', '.join(devices)}.\n")
+    backend = "gloo" if devices[0] == "cpu" else "NCCL"
+    console().print(f"\nCollectives by {backend}, between ranks on {', '.join(devices)}.\n")
     collectives = try_collectives(devices, timeout_s)
     rows = [
         (each.name, Status.OK if each.is_right else Status.MISMATCH, f"{each.bytes_per_second / 1e9:.2f}")
         for each in collectives
     ]
-    say(table(["collective", "result", "GB/s"], rows))
+    console().print(table(["collective", "result", "GB/s"], rows))
     return [each.name for each in collectives if not each.is_right]

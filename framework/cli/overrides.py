@@ -22,6 +22,7 @@ def settings_from(options: argparse.Namespace) -> Settings:
 
 def picture(text: str) -> Path:
     """Parses an argument that names an image file to be written."""
-    if (file := Path(text)).suffix not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
+    file = Path(text)
+    if file.suffix not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
         raise argparse.ArgumentTypeError("must end in .png, .svg or .pdf, and be in a folder that exists")
     return file

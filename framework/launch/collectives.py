@@ -1,16 +1,17 @@
 """Tests and times collectives between this machine's devices for `horseshoe doctor`, in real ranks."""
 
-import multiprocessing
+import json
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection, wait
+from itertools import starmap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException, start_processes
 
 from framework.distributed.site import Site, share_gpu
 from framework.errors import HorseshoeError
@@ -18,6 +19,7 @@ from framework.launch.cluster.rendezvous import LocalRendezvous
 from framework.launch.rank.fork_server import start_fork_server
 from framework.launch.rank.process import bind_device
 from framework.protocol.job import DeviceAssignment
+from framework.system import disk
 from framework.system.compat import all_gather_single, reduce_scatter_single
 from framework.system.devices import synchronize
 
@@ -34,64 +36,48 @@ class CollectiveResult(NamedTuple):
 def try_collectives(devices: Sequence[str], timeout_s: float) -> list[CollectiveResult]:
     """Runs each collective on one rank per device; `devices` may repeat. A failure or hang is a `HorseshoeError`."""
     start_fork_server()
-    context, processes, pipes = multiprocessing.get_context("forkserver"), [], []
     with tempfile.TemporaryDirectory() as folder:
+        arguments = devices, Path(folder), timeout_s
+        ranks = start_processes(_run_rank, arguments, nprocs=len(devices), join=False, start_method="forkserver")
+        deadline = time.monotonic() + timeout_s
         try:
-            for rank in range(len(devices)):
-                ours, theirs = context.Pipe(duplex=False)
-                process = context.Process(target=_run_rank, args=(devices, rank, Path(folder), timeout_s, theirs))
-                process.start()
-                theirs.close()
-                processes.append(process)
-                pipes.append(ours)
-            reports = _await_reports(pipes, timeout_s)
+            while len(list(Path(folder).glob("*.json"))) < len(devices):
+                if time.monotonic() > deadline:
+                    raise HorseshoeError(f"The collectives did not end within trainer.timeout_s={timeout_s:g}.")
+                ranks.join(timeout=0.1, grace_period=0)
+        except (ProcessExitedException, ProcessRaisedException) as error:
+            raise HorseshoeError(f"In the collectives, rank {error.error_index} failed: {str(error).strip()}") from None
         finally:
-            for process in processes:
+            for process in ranks.processes:
                 process.kill()
                 process.join()
+        reports = [starmap(CollectiveResult, json.loads(file.read_bytes())) for file in Path(folder).glob("*.json")]
     return [
         CollectiveResult(each[0].name, all(r.is_right for r in each), min(r.bytes_per_second for r in each))
         for each in zip(*reports, strict=True)
     ]
 
 
-def _await_reports(pipes: Sequence[Any], timeout_s: float) -> list[list[CollectiveResult]]:
-    deadline = time.monotonic() + timeout_s
-    reports: dict[int, list[CollectiveResult]] = {}
-    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in reports]:
-        if not (ready := wait(waiting, deadline - time.monotonic())):
-            raise HorseshoeError(f"The collectives did not end within trainer.timeout_s={timeout_s:g}.")
-        rank = pipes.index(ready[0])
-        try:
-            report = pipes[rank].recv()
-        except EOFError:
-            report = "died"
-        if isinstance(report, str):
-            raise HorseshoeError(f"In the collectives, rank {rank} {report}")
-        reports[rank] = report
-    return list(reports.values())
-
-
-def _run_rank(devices: Sequence[str], rank: int, folder: Path, timeout_s: float, pipe: Connection) -> None:
-    try:
-        bind_device(DeviceAssignment(devices[rank], threads=1), seed=0)
-        ranks, device = range(len(devices)), torch.device(devices[rank])
-        site = Site(ranks, rank, LocalRendezvous(folder, timeout_s).store("doctor"), device, timeout_s)
-        if len(set(devices)) < len(devices):
-            share_gpu(rank)
-        pipe.send(_run_collectives(site, site.device_group(ranks)))
-    except Exception as error:
-        pipe.send(f"raised {type(error).__name__}: {error}")
+def _run_rank(rank: int, devices: Sequence[str], folder: Path, timeout_s: float) -> None:
+    bind_device(DeviceAssignment(devices[rank], threads=1), seed=0)
+    store = LocalRendezvous(folder, timeout_s).store("doctor")
+    site = Site(range(len(devices)), rank, store, torch.device(devices[rank]), timeout_s)
+    if len(set(devices)) < len(devices):
+        share_gpu(rank)
+    disk.write(folder / f"{rank}.json", json.dumps(_run_collectives(site, site.device_group(site.ranks))).encode())
     time.sleep(timeout_s)  # Its peers may still need it. It is killed once all have reported.
 
 
 def _run_collectives(site: Site, group: dist.ProcessGroup) -> list[CollectiveResult]:
     """Runs the collectives. Each rank holds its own multiple of one pattern, so every result is known exactly."""
-    rank, size = site.rank, len(site.ranks)
+    rank = site.rank
+    size = len(site.ranks)
     pattern = (torch.arange(size * _SHARD_NUMBERS, device=site.device) % 251).float()
     multiples = torch.arange(1, size + 1, device=site.device)
-    own, total = pattern * (rank + 1), pattern * multiples.sum()
-    scattered, gathered = total.view(size, -1)[rank], (pattern.view(size, -1) * multiples[:, None]).flatten()
+    own = pattern * (rank + 1)
+    total = pattern * multiples.sum()
+    scattered = total.view(size, -1)[rank]
+    gathered = (pattern.view(size, -1) * multiples[:, None]).flatten()
 
     def ring_exchange(received: Tensor) -> None:
         sending = dist.P2POp(dist.isend, own, (rank + 1) % size, group)

@@ -23,10 +23,11 @@ class Background:
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
     def submit(self, task: Callable[[], Any], after_queued_work: bool = True) -> Outcome:
-        """`after_queued_work` makes its kernels and copies wait for those that the default stream has by now."""
+        """Queues a task. With `after_queued_work`, its kernels wait for those that the default stream has by now."""
         if self._thread.ident is None:
             self._thread.start()
-        self._tasks.put((task, self.stream.mark() if after_queued_work else None, outcome := Outcome()))
+        outcome = Outcome()
+        self._tasks.put((task, self.stream.mark() if after_queued_work else None, outcome))
         return outcome
 
     def check(self) -> None:
@@ -45,12 +46,13 @@ class Background:
             result = task()
             self.stream.synchronize()
         except Exception as error:
-            result = self._failure = error
+            self._failure = error
+            result = error
         outcome.put(result)
 
 
 def returned(outcome: Any) -> Any:
-    """Takes what an `Outcome` has got, and raises it if it is an error."""
+    """Returns the value that was taken from an `Outcome`, or raises it if it is an error."""
     if isinstance(outcome, Exception):
         raise outcome
     return outcome

@@ -71,7 +71,7 @@ def flush() -> dict[Path, OSError]:
                 if file.parent not in _warned_of:
                     _warned_of.add(file.parent)
                     print_warning(
-                        f"{short_path(file)} cannot be written: {error.strerror}. The run goes on, and keeps its "
+                        f"{short_path(file)} cannot be written: {error.strerror}. The run continues, and keeps its "
                         "metrics in memory until there is room."
                     )
     return failures

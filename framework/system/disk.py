@@ -15,7 +15,7 @@ from framework.errors import StorageError
 def write(file: Path, content: bytes, private: bool = False) -> None:
     """Writes a file atomically: a reader sees the old content or the new, and never half of it.
 
-    A `private` one is its owner's alone, as each must be that may hold text from the data.
+    Only its owner can read a `private` file. Every file that may hold text from the data must be private.
     """
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.partial")
@@ -55,7 +55,7 @@ def digest(file: Path) -> str:
 
 
 def is_full(error: BaseException) -> bool:
-    """Whether an error comes of a full disk, a quota or a limit on the size of files."""
+    """Whether an error comes from a full disk, a quota or a limit on the size of files."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -38,7 +38,8 @@ class LossyOutput:
     def _discard_buffer(self) -> None:
         """Flushes into /dev/null, or Python would fail at its exit. Later output is tried: a disk may have room."""
         descriptor = self._stream.fileno()
-        own, null = os.dup(descriptor), os.open(os.devnull, os.O_WRONLY)
+        own = os.dup(descriptor)
+        null = os.open(os.devnull, os.O_WRONLY)
         os.dup2(null, descriptor)
         self._stream.flush()
         os.dup2(own, descriptor)

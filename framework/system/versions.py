@@ -7,9 +7,9 @@ from importlib.metadata import PackageNotFoundError, version
 _PACKAGES = "horseshoe", "torch", "megatron-core", "transformers", "tokenizers", "datasets", "numpy", "hydra-core"
 
 
-def versions() -> dict[str, str]:
+def versions(*more_packages: str) -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in (*_PACKAGES, *more_packages):
         with contextlib.suppress(PackageNotFoundError):
             found[package] = version(package)
     return found

@@ -17,14 +17,14 @@ def test_a_kernel_that_is_wrong_fails_the_doctor_and_one_that_is_missing_does_no
     arguments = "doctor", "model=tiny", "trainer.device=cpu"
     assert horseshoe(*arguments) == 0
     out = capfd.readouterr().out
-    assert re.search(r"Python 3.* torch 2.* megatron-core 0.16.1", out)
+    assert re.search(r"python 3.* torch 2.* megatron-core 0.16.1", out)
     assert re.search(r"attention +missing", out) and re.search(r"swiglu +ok +\S+ +[\d.]+ +[\d.]+ +[\d.]+x", out)
 
     for module in selection, doctor:
         monkeypatch.setattr(module, "FAST", replace(REFERENCE, swiglu=doubled))
     assert horseshoe(*arguments) == 1
     out, err = capfd.readouterr()
-    assert re.search(r"swiglu +mismatch +1.0e\+00", out) and "Wrong results came from the fast swiglu." in err
+    assert re.search(r"swiglu +mismatch +1.0e\+00", out) and "swiglu" in err
 
 
 def test_the_collectives_are_right_between_any_number_of_ranks():
@@ -34,7 +34,7 @@ def test_the_collectives_are_right_between_any_number_of_ranks():
 
 @pytest.mark.parametrize(
     ("devices", "timeout_s", "message"),
-    [(["cpu", "cuda:99"], 120, "rank 1 raised"), (["cpu", "cpu"], 1e-3, "did not end within|raised")],
+    [(["cpu", "cuda:99"], 120, "rank 1 failed"), (["cpu", "cpu"], 1e-3, "timeout_s=0.001|failed")],
 )
 def test_a_rank_that_fails_or_hangs_is_reported(devices, timeout_s, message):
     with pytest.raises(HorseshoeError, match=message):

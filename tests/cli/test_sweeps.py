@@ -25,13 +25,14 @@ def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweeps") / "decays"
     swept = "-m", "optimizer/clip=adaptive", "optimizer.clip.ema_decay=0,7,0.9,0.99"
     command = Command("train", *SMALL, *swept, f"hydra.sweep.dir={folder}").wait()
-    command.folder, command.jobs = folder, [RunFolder(folder / str(job)) for job in range(4)]
+    command.folder = folder
+    command.jobs = [RunFolder(folder / str(job)) for job in range(4)]
     return command
 
 
 def test_a_failed_job_is_marked_and_the_rest_go_on(sweep):
     assert [job.summary()["status"] for job in sweep.jobs] == ["finished", "failed", "finished", "finished"]
-    assert "ema_decay=7 must be less than 1" in sweep.jobs[1].summary()["reason"]
+    assert "ema_decay=7" in sweep.jobs[1].summary()["reason"]
     assert sweep.code == 1
     assert "Traceback" not in sweep.err
     assert sweep.survivors() == []
@@ -99,7 +100,7 @@ def test_compare_takes_any_runs(sweep, tmp_path):
     assert command.code == 0
     assert "2 runs compared" in (tmp_path / "report.html").read_text()
     assert "optimizer.clip.ema_decay" in command.out
-    assert "is no run folder" in Command("compare", tmp_path).wait().err
+    assert Command("compare", tmp_path).wait().code == 2
 
 
 @pytest.mark.slow

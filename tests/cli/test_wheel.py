@@ -21,7 +21,8 @@ class AtSeven(framework.ClipPolicy):
 def test_the_main_job_runs_from_a_wheel_with_a_policy_of_ones_own(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     (wheel,) = tmp_path.glob("*.whl")
-    venv.create(home := tmp_path / "venv")
+    home = tmp_path / "venv"
+    venv.create(home)
     install = ["--python", home / "bin/python", "install", "--quiet", "--no-index", "--no-deps", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     (packages,) = home.glob("lib/python*/site-packages")
@@ -34,7 +35,8 @@ def test_the_main_job_runs_from_a_wheel_with_a_policy_of_ones_own(tmp_path):
     (tmp_path / "mine.py").write_text(POLICY)
     overrides = "+exp=ldt_sft", "model=tiny", "trainer.steps=2", "callbacks.samples.max_tokens=2"
     overrides += "model.architecture.num_layers=3", "optimizer/clip=mine", "--config-dir=my_conf"
-    (option := tmp_path / "my_conf/optimizer/clip/mine.yaml").parent.mkdir(parents=True)
+    option = tmp_path / "my_conf/optimizer/clip/mine.yaml"
+    option.parent.mkdir(parents=True)
     option.write_text("_target_: mine.AtSeven")
     job = Command("train", *overrides, cwd=tmp_path, env={"PYTHONPATH": ""}, program=[home / "bin/horseshoe"]).wait()
     assert job.code == 0, job.err

@@ -12,9 +12,11 @@ from framework.layout.placement import Workload
 
 def assignments(overrides, gpus, cores=8, device="auto"):
     settings = read_settings(resolve(compose(["model=tiny", *overrides.split()])))
-    checked, workload = check_settings(settings), Workload(10, 0.01)
+    checked = check_settings(settings)
+    workload = Workload(10, 0.01)
     placement = place(checked.model.param_index, checked.schedule.topology, settings.parallelism, workload)
-    ranks, gpus = placement.grid.ranks, gpus if isinstance(gpus, list) else [gpus]
+    ranks = placement.grid.ranks
+    gpus = gpus if isinstance(gpus, list) else [gpus]
     each = len(ranks) // len(gpus)
     machines = [Machine(ranks[index * each :][:each], range(count), cores) for index, count in enumerate(gpus)]
     return assign_devices(placement, workload, replace(settings.trainer, device=device), machines)
@@ -48,7 +50,7 @@ def test_a_site_takes_the_gpus_of_its_machines(overrides, gpus, devices):
     ],
 )
 def test_too_few_gpus_are_refused_with_the_ways_out(overrides, gpus, has, device):
-    with pytest.raises(UserError, match=f"2 ranks, and their machine has {has}.*share_gpus=true.*trainer.device=cpu"):
+    with pytest.raises(UserError, match=f"2 ranks.* {has}\\..*share_gpus=true.*trainer.device=cpu"):
         assignments(overrides, gpus, device=device)
     assert {assignment.device for assignment in assignments(overrides, gpus, device="cpu")} == {"cpu"}
 

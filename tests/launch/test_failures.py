@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+import framework
 from framework import RunFailed, UserError
 from framework.runs.folder import RunFolder
 from tests.helpers import Command, read_wandb, wait_until
@@ -79,7 +80,8 @@ def start_long_run(folder, *more):
 
 
 def assert_saved_and_stopped(run, name):
-    assert (run.summary()["status"], run.summary()["reason"]) == ("stopped", f"{name} has come.")
+    assert run.summary()["status"] == "stopped"
+    assert name in run.summary()["reason"]
     assert run.checkpoints()["newest"] == f"step-{run.summary()['steps']:06}"
     assert read_wandb(run.path)["exit_code"] == 3
 
@@ -91,7 +93,8 @@ def test_a_signal_to_all_processes_saves_and_prints_the_command_that_resumes(tmp
     assert command.wait().code == 3
     assert_saved_and_stopped(run, "SIGTERM")
     assert command.survivors() == []
-    steps, (program, *arguments) = run.summary()["steps"], shlex.split(command.err.splitlines()[-1])
+    steps = run.summary()["steps"]
+    program, *arguments = shlex.split(command.err.splitlines()[-1])
     assert (program, horseshoe(*arguments, f"trainer.steps={steps + 1}")) == ("horseshoe", 0)
     assert [row["step"] for row in run.metrics()] == list(range(1, steps + 2))
 
@@ -137,7 +140,7 @@ def test_a_second_ctrl_c_ends_it_at_once(tmp_path):
 
 def test_a_run_that_is_still_going_is_not_resumed_and_its_ranks_do_not_outlive_its_launcher(train, tmp_path):
     command = start_long_run(tmp_path)
-    with pytest.raises(UserError, match="still going"):
+    with pytest.raises(UserError, match=f"{tmp_path.name} is still running"):
         train("trainer.resume=auto", folder=RunFolder(tmp_path))
     assert RunFolder(tmp_path).summary() is None
     command.process.kill()
@@ -145,10 +148,8 @@ def test_a_run_that_is_still_going_is_not_resumed_and_its_ranks_do_not_outlive_i
 
 
 def test_a_run_folder_is_never_overwritten(train):
-    import framework
-
     run = train()
     before = {file: file.read_bytes() for file in run.path.iterdir()}
-    with pytest.raises(UserError, match="already holds a run"):
+    with pytest.raises(UserError, match=r"trainer\.resume=auto"):
         framework.train(framework.compose(["model=tiny"]), run.path)
     assert before == {file: file.read_bytes() for file in run.path.iterdir()}

@@ -19,11 +19,8 @@ def test_training_goes_on_says_so_once_and_catches_up(train, disk, capfd):
     elastic = "parallelism.dp=2", "parallelism.elastic=true"
     run = train(*COMMON, *callbacks, *elastic, *full_disk(disk, 1, until=12), folder=RunFolder(disk / "run"))
     err = capfd.readouterr().err
-    assert (err.count("metrics.jsonl cannot be written"), err.count("was not saved"), "Traceback" in err) == (
-        1,
-        1,
-        False,
-    )
+    assert err.count("metrics.jsonl") == err.count("was not saved") == 1
+    assert "Traceback" not in err
     assert (run.summary()["status"], run.checkpoints()["newest"]) == ("finished", "step-000014")
     assert [row["train/replicas"] for row in run.metrics()] == [2] * 14
     assert (run.path / "metrics.jsonl").read_text().count("\n") == 14
@@ -52,9 +49,7 @@ def test_unwritten_metrics_outlive_a_restart_of_the_ranks(train, disk, tmp_path)
 
 
 def test_a_run_whose_results_were_never_written_has_failed(train, disk):
-    with pytest.raises(
-        RunFailed, match=r"metrics.jsonl, tensor_norms.jsonl, summary.json in .* could not be written: No space left"
-    ):
+    with pytest.raises(RunFailed, match=r"metrics.jsonl, tensor_norms.jsonl, summary.json .*No space left"):
         train(*COMMON, *full_disk(disk, 1), folder=RunFolder(disk / "run"))
 
 

@@ -48,7 +48,8 @@ def behind_a_stalled_device(pipe):
 def test_a_rank_whose_device_stalls_is_not_taken_for_the_culprit_and_times_out():
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    (process := context.Process(target=behind_a_stalled_device, args=(theirs,))).start()
+    process = context.Process(target=behind_a_stalled_device, args=(theirs,))
+    process.start()
     try:
         messages = [ours.recv()]
         while not isinstance(messages[-1], Failure):
@@ -56,4 +57,5 @@ def test_a_rank_whose_device_stalls_is_not_taken_for_the_culprit_and_times_out()
     finally:
         process.kill()
     assert messages[0].location and messages[-2] == Heartbeat(None, None)
-    assert (messages[-1].rank, "its GPU has finished nothing for 2 s" in messages[-1].description) == (3, True)
+    assert messages[-1].rank == 3
+    assert "trainer.timeout_s" in messages[-1].description

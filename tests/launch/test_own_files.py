@@ -31,7 +31,8 @@ def put(folder, *names):
     ["hf/model.gguf", "config.yaml", "run.json", "config.yaml metrics.jsonl", "checkpoints/step-000001/weights.pt"],
 )
 def test_a_folder_in_which_a_run_would_overwrite_something_is_refused(train, tmp_path, names, resume):
-    put(folder := tmp_path / "mine", *names.split())
+    folder = tmp_path / "mine"
+    put(folder, *names.split())
     before = contents(folder)
     with pytest.raises(UserError, match=r"hydra\.run\.dir"):
         train("callbacks=[checkpoint,export]", f"trainer.resume={resume}", folder=RunFolder(folder))
@@ -39,7 +40,8 @@ def test_a_folder_in_which_a_run_would_overwrite_something_is_refused(train, tmp
 
 
 def test_the_list_of_what_a_run_writes_is_whole_and_other_files_may_lie_beside_those(train, pairs, tmp_path):
-    put(folder := tmp_path / "mine", "notes.txt", "slurm-1.out")
+    folder = tmp_path / "mine"
+    put(folder, "notes.txt", "slurm-1.out")
     everything = "callbacks=[evaluate,samples,score,timeline,checkpoint,export,report]", *SHORT_ANSWERS
     settings = "objective=dpo", "peft=lora", f"data.path={pairs}/train.jsonl", f"data.val_path={pairs}/val.jsonl"
     train(*everything, *settings, folder=RunFolder(folder))
@@ -58,8 +60,10 @@ def test_exporting_again_keeps_the_users_files_and_drops_outdated_weights(train)
 
 
 def test_a_link_in_place_of_hf_is_followed_only_to_an_empty_folder_or_an_export(train, models, tmp_path):
-    (elsewhere := tmp_path / "elsewhere").mkdir()
-    (run := RunFolder(tmp_path / "run")).path.mkdir()
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    run = RunFolder(tmp_path / "run")
+    run.path.mkdir()
     (run.path / "hf").symlink_to(elsewhere)
     for steps in 1, 2:
         train("callbacks=[checkpoint,export]", f"trainer.steps={steps}", "trainer.resume=auto", folder=run)
@@ -68,18 +72,18 @@ def test_a_link_in_place_of_hf_is_followed_only_to_an_empty_folder_or_an_export(
     (run.path / "hf").unlink()
     (run.path / "hf").symlink_to(models["tied"])
     before = contents(models["tied"])
-    with pytest.raises(UserError, match="files that Horseshoe has not written"):
+    with pytest.raises(UserError, match=r"/hf|/tied"):
         train("callbacks=[checkpoint,export]", "trainer.steps=3", "trainer.resume=auto", folder=run)
     assert contents(models["tied"]) == before
 
 
 def test_a_page_or_a_picture_replaces_only_one_of_ours(train, horseshoe, tmp_path):
-    run, planning = train(), ["plan", "model=tiny", "--device=h100"]
+    run = train()
     for name, command in {
         "a.html": ["compare", run.path],
         "a.png": ["replay", run.path],
         "a.svg": ["replay", run.path],
-        "a.pdf": planning,
+        "a.pdf": ["plan", "model=tiny", "--device=h100"],
     }.items():
         put(tmp_path, name)
         assert horseshoe(*command, "--to", tmp_path / name) == 2 and (tmp_path / name).read_text() == "mine: true\n"
@@ -90,7 +94,8 @@ def test_a_page_or_a_picture_replaces_only_one_of_ours(train, horseshoe, tmp_pat
 
 
 def test_text_is_its_owners_an_export_follows_the_umask_and_nothing_is_left_in_the_temporary_folder(uneven, tmp_path):
-    (scratch := tmp_path / "tmp").mkdir()
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
     data = f"data.path={uneven}/train.jsonl", f"data.val_path={uneven}/val.jsonl", "data.system=zwölf"
     callbacks = "callbacks=[wandb,samples,score,checkpoint,export,report]", "callbacks.report.data_text=true"
     settings = "model=tiny", "trainer.steps=1", "trainer.device=cpu", "callbacks.wandb.samples=true", *SHORT_ANSWERS

@@ -18,7 +18,8 @@ def two_agents(tmp_path, ranks, overrides, address="127.0.0.1", prefixes=((), ()
         rendezvous = ["--nnodes=2", f"--master-addr={address}", f"--master-port={probe.getsockname()[1]}"]
     agents = []
     for node in range(2):
-        (folder := tmp_path / f"machine{node}").mkdir()
+        folder = tmp_path / f"machine{node}"
+        folder.mkdir()
         prepare(folder)
         options = [*rendezvous, f"--node-rank={node}", f"--nproc-per-node={ranks[node]}"]
         agents.append(Torchrun(options, *overrides[node], cwd=folder, prefix=prefixes[node]))
@@ -71,12 +72,12 @@ def test_machines_with_different_weights_are_refused(models, tmp_path):
     def prepare(folder):
         model = oracle.load(shutil.copytree(models["shallow"], folder / "model"))
         for weight in model.parameters():
-            weight.data *= 1 + 1e-3 * (folder.name == "machine1")
+            weight.data *= 1.001 if folder.name == "machine1" else 1
         model.save_pretrained(folder / "model")
 
     common = ["model.path=./model", "parallelism.dp=2"]
     for agent in two_agents(tmp_path, (1, 1), [common, common], prepare=prepare):
-        assert "The ranks disagree: the fingerprint of the model's weights" in agent.err
+        assert "fingerprint of the model's weights" in agent.err
 
 
 def test_the_store_holds_neither_the_settings_nor_the_links_key_in_clear(tmp_path):

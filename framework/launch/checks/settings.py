@@ -41,7 +41,7 @@ class Checked:
 
 
 def check_settings(settings: Settings, with_data: bool = True, revisions: Mapping[str, str] | None = None) -> Checked:
-    """The quick checks, which need no torch, no tokenizer and no weights. `revisions` are those of an earlier start."""
+    """Runs the checks that need no torch, no tokenizer and no weights. `revisions` are those of an earlier start."""
     _check_usual_numbers(settings.optimizer.algorithm)
     build(ClipPolicy, settings.optimizer.clip, "optimizer.clip")
     build(LrSchedule, settings.optimizer.lr_schedule, "optimizer.lr_schedule")
@@ -49,7 +49,8 @@ def check_settings(settings: Settings, with_data: bool = True, revisions: Mappin
     build_worker_callbacks(settings.worker_callbacks)
 
     schedule = build_schedule(settings.parallelism)
-    topology, batch_size = schedule.topology, settings.trainer.batch_size
+    topology = schedule.topology
+    batch_size = settings.trainer.batch_size
     check_link(settings.link, topology.has_link)
     check_replicas(settings.parallelism, topology)
     check_microbatches(settings.parallelism, schedule, batch_size)
@@ -57,11 +58,13 @@ def check_settings(settings: Settings, with_data: bool = True, revisions: Mappin
     check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
 
     data = find_sources(settings.data, revisions) if with_data else {}
-    revisions, key = revisions or {}, revision_key("models", settings.model.path, settings.model.revision)
-    model = find_model(replace(settings.model, revision=revisions.get(key, settings.model.revision)), settings.peft)
-    if model.adapter and isinstance(peft := model.adaptation.peft, Lora):
+    key = revision_key("models", settings.model.path, settings.model.revision)
+    revision = (revisions or {}).get(key, settings.model.revision)
+    model = find_model(replace(settings.model, revision=revision), settings.peft)
+    peft = model.adaptation.peft
+    if model.adapter and isinstance(peft, Lora):
         adapters = f"{len(peft.target_modules)} modules, at rank {peft.rank} and alpha {peft.alpha:g}"
-        print_warning(f"Training goes on from the stored adapter, which overrides peft's settings: {adapters}.")
+        print_warning(f"Training continues from the stored adapter, which overrides peft's settings: {adapters}.")
     if model.adapter and model.adapter.nf4 and settings.peft.method in ("lora", "lu_lora"):
         print_warning(
             "The adapter was trained on a base in NF4, and now gets the unrounded one. peft=qlora keeps that."
@@ -81,8 +84,9 @@ def _check_usual_numbers(optimizer: Component) -> None:
 
 
 def check_consent(settings: Settings) -> None:
-    """An edge must be told what the cloud may learn, before it sends anything."""
-    link, pseudonyms = settings.link, settings.data.pseudonyms
+    """Checks that the user has said what the cloud may read, before an edge sends anything."""
+    link = settings.link
+    pseudonyms = settings.data.pseudonyms
     if link.site == "edge" and link.cloud_may_read is None:
         raise UserError(
             "Whoever runs the cloud can recover nearly all of your text from what the edge sends. `horseshoe audit` "
@@ -103,7 +107,7 @@ def check_device(settings: TrainerSettings) -> None:
 
 
 def check_with_torch(settings: Settings) -> None:
-    """The checks of the device, the precision, the codec and the optimizer, which take seconds of imports."""
+    """Checks the device, the precision, the codec and the optimizer. That takes seconds of imports."""
     check_device(settings.trainer)
 
     from framework.distributed.precision import Precision
@@ -120,17 +124,19 @@ def checked_objective(settings: Settings, model: ModelSource) -> "Objective":
     from framework.objectives import Objective
     from framework.objectives.trial import try_objective
 
-    try_objective(objective := build(Objective, settings.objective, "objective"))
-    shape, peft = model.architecture, settings.peft
+    objective = build(Objective, settings.objective, "objective")
+    try_objective(objective)
+    shape = model.architecture
     if objective.takes_pairs and shape.mtp_num_layers and shape.mtp_loss_scaling_factor:
         raise UserError(
             "Multi-token prediction would learn the rejected answers too. Set model.architecture.mtp_num_layers=0."
         )
     rates = {f"+model.architecture.{key}": getattr(shape, key) for key in TRAINING_ONLY if key.endswith("dropout")}
-    rates["peft.dropout"] = peft.dropout if isinstance(peft, Lora) else 0
-    if objective.needs_reference and (noisy := " ".join(f"{key}=0" for key, rate in rates.items() if rate)):
+    rates["peft.dropout"] = settings.peft.dropout if isinstance(settings.peft, Lora) else 0
+    noisy = " ".join(f"{key}=0" for key, rate in rates.items() if rate)
+    if objective.needs_reference and noisy:
         print_warning(
-            f"The reference has no dropout, so the model's is noise in every reward. To train without: {noisy}"
+            f"The reference model has no dropout, so dropout adds noise to rewards. To train without: {noisy}"
         )
     return objective
 

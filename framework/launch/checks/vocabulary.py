@@ -17,7 +17,8 @@ from framework.model.spec.architecture import HEAD
 from framework.model.spec.peft import adapters_of
 from framework.system.terminal import print_warning
 
-_SURVEYED_SAMPLES, _ROWS_AT_ONCE = 2000, 8192
+_SURVEYED_SAMPLES = 2000
+_ROWS_AT_ONCE = 8192
 _UNTRAINED_DISTANCE = 0.05
 """A row counts as untrained if another is nearer to it than this fraction of the typical distance between rows.
 
@@ -26,8 +27,10 @@ For `<|im_end|>` that fraction is 0.016 in SmolLM2-135M, and 0.15 in its instruc
 
 
 def check_vocabulary(dataset: Dataset, tokenizer: Tokenizer, source: ModelSource, files: WeightFiles | None) -> None:
-    index, size = source.param_index, source.architecture.vocab_size
-    if len(tokenizer) > size and (token := max(each.largest_token() for each in dataset.splits.values())) >= size:
+    index = source.param_index
+    size = source.architecture.vocab_size
+    token = max(each.largest_token() for each in dataset.splits.values()) if len(tokenizer) > size else 0
+    if token >= size:
         name = json.dumps(tokenizer.convert_ids_to_tokens(token))
         raise UserError(
             f"The data has the token {name}, for which the model has no row. Add 'model.new_tokens=[{name}]'"
@@ -40,22 +43,21 @@ def check_vocabulary(dataset: Dataset, tokenizer: Tokenizer, source: ModelSource
     if untrained := untrained_rows(InitialWeights(source, files, seed=0)(index.head), supervised):
         names = [json.dumps(name) for name in tokenizer.convert_ids_to_tokens(untrained)]
         print_warning(
-            f"The model is to write {', '.join(names)}, but its frozen head cannot tell that from other tokens that it "
-            f"was never trained on. To train the row, add 'model.new_tokens=[{','.join(names)}]'"
+            f"The model cannot learn to write {', '.join(names)}: the base model was never trained on that token, and "
+            f"its head is frozen. To train the token's row, add 'model.new_tokens=[{','.join(names)}]'"
         )
 
 
 def untrained_rows(head: Tensor, tokens: Sequence[int]) -> list[int]:
-    """Those of the tokens whose row has a near twin. Tokens that never occurred all drift to the same place."""
+    """Returns the tokens whose row is nearly equal to another. Tokens that never occurred all drift together."""
     rows = head[list(tokens)].float()
     distances = torch.cat([torch.cdist(rows, block.float()) for block in head.split(_ROWS_AT_ONCE)], dim=1)
     to_nearest = distances.topk(2, dim=1, largest=False).values[:, 1]  # The first is the row itself.
-    has_twin = to_nearest < _UNTRAINED_DISTANCE * distances.median(dim=1).values
-    return [token for token, is_untrained in zip(tokens, has_twin.tolist(), strict=True) if is_untrained]
+    is_near = to_nearest < _UNTRAINED_DISTANCE * distances.median(dim=1).values
+    return [token for token, is_untrained in zip(tokens, is_near.tolist(), strict=True) if is_untrained]
 
 
 def _supervised(samples: TokenizedSamples, tokens: Collection[int]) -> list[int]:
     surveyed = (samples[number] for number in range(0, len(samples), 1 + len(samples) // _SURVEYED_SAMPLES))
-    return (
-        np.intersect1d(np.concatenate([each.tokens[each.mask] for each in surveyed]), list(tokens)).astype(int).tolist()
-    )
+    supervised = np.concatenate([each.tokens[each.mask] for each in surveyed])
+    return np.intersect1d(supervised, list(tokens)).astype(int).tolist()

@@ -25,7 +25,8 @@ def this_machine(ranks: Iterable[int]) -> Machine:
 
     gpus = torch.cuda.device_count()  # asks the driver's management library, and does not initialize CUDA
     cores = len(os.sched_getaffinity(0))
-    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    if limit.isdigit():
         cores = max(1, int(limit)) * int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Under torchrun, it is for each rank.
     return Machine(list(ranks), list(range(gpus)), cores)
 
@@ -48,9 +49,8 @@ def assign_devices(
     separate worlds, so the edge may share a GPU with the cloud. With `share_gpus`, any ranks may. Ranks on the CPU get
     threads in proportion to their work.
     """
-    grid, flops = placement.grid, placement.rank_flops(workload)
-    devices, threads = dict.fromkeys(grid.ranks, ELSEWHERE), dict.fromkeys(grid.ranks, 1)
-    devices |= {rank: "cpu" for machine in machines for rank in machine.ranks}
+    grid = placement.grid
+    devices = {rank: "cpu" for machine in machines for rank in machine.ranks}
     free = [itertools.cycle(machine.gpus) for machine in machines]
     for site in reversed(grid.sites.values()):
         local_ranks = [[rank for rank in machine.ranks if rank in site] for machine in machines]
@@ -62,15 +62,19 @@ def assign_devices(
                 raise UserError(
                     f"This layout needs a GPU for each of {len(ranks)} ranks, and their machine has "
                     f"{len(machine.gpus)}. Lower parallelism.pp, .dp, .cp or .tp; or set trainer.share_gpus=true to "
-                    "try the layout out on the GPUs that there are; or set trainer.device=cpu to train without them."
+                    "test the layout on the GPUs that you have; or set trainer.device=cpu to train without them."
                 )
             devices |= {rank: f"cuda:{next(gpus)}" for rank in ranks}
 
+    flops = placement.rank_flops(workload)
+    threads = dict.fromkeys(grid.ranks, 1)
     for machine in machines:
-        work = {rank: flops[grid.position(rank).pp_rank] * (devices[rank] == "cpu") for rank in machine.ranks}
+        work = {rank: flops[grid.position(rank).pp_rank] for rank in machine.ranks if devices[rank] == "cpu"}
         total = sum(work.values()) or 1
         threads |= {rank: max(1, math.floor(machine.cores * share / total + 0.4)) for rank, share in work.items()}
     return tuple(
-        DeviceAssignment(devices[rank], threads[rank] if settings.threads == "auto" else settings.threads)
+        DeviceAssignment(
+            devices.get(rank, ELSEWHERE), threads[rank] if settings.threads == "auto" else settings.threads
+        )
         for rank in grid.ranks
     )

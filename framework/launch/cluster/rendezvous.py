@@ -51,7 +51,7 @@ class StoreRendezvous:
     """The address at which the other machines reach this one."""
     timeout_s: float
     key: str = field(repr=False)
-    """The launchers' key, for what must not lie in the store in clear."""
+    """The launchers' key, for what must not be in the store as plain text."""
 
     def store(self, site: str) -> dist.Store:
         _bind_gloo(self.address)
@@ -70,7 +70,8 @@ def _connect_link(store: dist.Store, wire: Wire, site: str, host: str, streams: 
     A store that others can read comes with a `cipher`, and then the link has TLS.
     """
     if site == "cloud":
-        (edge, cloud), secret = issue(days=3650) if cipher else (None, None), secrets.token_hex()
+        edge, cloud = issue(days=3650) if cipher else (None, None)
+        secret = secrets.token_hex()
         address = LinkServer(wire, Access(f"{host}:0", cloud, secret)).address
         invitation = json.dumps([address, edge and asdict(edge), secret]).encode()
         store.set("invitation", (cipher.encrypt(invitation) if cipher else invitation).decode())

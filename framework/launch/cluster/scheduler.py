@@ -1,4 +1,4 @@
-"""What the environment tells of the job scheduler that started this process: Slurm, submitit or torchrun."""
+"""Reads from the environment which job scheduler started this process: Slurm, submitit or torchrun."""
 
 import os
 
@@ -9,7 +9,7 @@ def job_id() -> str | None:
 
 
 def is_requeue_of(earlier_job: str | None) -> bool:
-    """Whether this is that job again. One Slurm script may start many runs, but a job of submitit's is one run."""
+    """Whether this is `earlier_job`, requeued. A Slurm script may start many runs, but a submitit job is one run."""
     restarted = under_submitit() or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     return restarted and earlier_job is not None and earlier_job == job_id()
 

@@ -20,7 +20,9 @@ from framework.launch.cluster.launcher_group import LauncherGroup, StoreLost
 from framework.launch.cluster.rendezvous import LOOPBACK, StoreRendezvous, own_address
 from framework.launch.cluster.store_keys import KeyPair
 
-_POLL_S, _HEARTBEAT_S, _SILENCE_S = 0.02, 0.25, 60.0
+_POLL_S = 0.02
+_HEARTBEAT_S = 0.25
+_SILENCE_S = 60.0
 _ARRIVAL_S = 600.0
 """torchrun starts its workers together, so they differ only in how long their imports take."""
 _LEAVE_S = 5.0
@@ -31,12 +33,15 @@ class TorchrunLauncherGroup(LauncherGroup):
 
     def __init__(self) -> None:
         store, self.rank, self.world_size = next(dist.rendezvous("env://"))
-        self._ranks, self._agent = range(self.world_size), os.getppid()
+        self._ranks = range(self.world_size)
+        self._agent = os.getppid()
         self.prints_errors = os.environ["LOCAL_RANK"] == "0"
         generation, self._key = self._find_generation(store)
-        self._prefix, self._cipher = f"horseshoe/{generation}", Fernet(self._key)
+        self._prefix = f"horseshoe/{generation}"
+        self._cipher = Fernet(self._key)
         self._store: Any = dist.PrefixStore(self._prefix, store)
-        self._exchanges = self._attempt = 0
+        self._exchanges = 0
+        self._attempt = 0
         self._last_heartbeat: dict[int, tuple[int, float]] = {}
         self._left = threading.Event()
         self._heartbeat_thread = threading.Thread(target=self._send_heartbeat, name="launcher-heartbeat", daemon=True)
@@ -50,7 +55,7 @@ class TorchrunLauncherGroup(LauncherGroup):
         self._exchanges += 1
         keys = [f"shared/{self._exchanges}/{rank}" for rank in self._ranks]
         with self._store_errors():
-            self._store.set(keys[self.rank], self._sealed(value))
+            self._store.set(keys[self.rank], self._encrypt(value))
             while not self._store.check(keys):
                 if gone := [rank for rank in self._read("left") if not self._store.check([keys[rank]])]:
                     raise UserError(
@@ -61,11 +66,11 @@ class TorchrunLauncherGroup(LauncherGroup):
                 if self._silent_s(absent) > _SILENCE_S:
                     raise RunFailed(f"Rank {absent} is gone: its launcher sent no heartbeat for {_SILENCE_S:g} s.")
                 time.sleep(_POLL_S)
-            return [self._opened(value) for value in self._store.multi_get(keys)]
+            return [self._decrypt(value) for value in self._store.multi_get(keys)]
 
     def post(self, topic: str, notice: Any) -> None:
         with self._store_errors():
-            self._store.append(f"notices/{self._attempt}/{topic}", self._sealed(notice) + "\n")
+            self._store.append(f"notices/{self._attempt}/{topic}", self._encrypt(notice) + "\n")
 
     def notices(self, topic: str) -> list[Any]:
         with self._store_errors():
@@ -75,7 +80,8 @@ class TorchrunLauncherGroup(LauncherGroup):
     def rendezvous(self, timeout_s: float) -> Iterator[StoreRendezvous]:
         self._attempt += 1
         self._store.set_timeout(timedelta(seconds=timeout_s))
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        host = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
         # On the store's own machine, its name often points to a loopback address, which no other can reach.
         others = [address for address in self.all_gather(own_address(host)) if not ip_address(address).is_loopback]
         address = own_address(others[0] if others and ip_address(own_address(host)).is_loopback else host)
@@ -93,11 +99,11 @@ class TorchrunLauncherGroup(LauncherGroup):
         return os.getppid() != self._agent
 
     def leave(self) -> None:
-        """Waits for the leader, whom torchrun would end in mid-report as soon as one of us exits with an error."""
+        """Waits for the leader to finish its report. torchrun ends all workers as soon as one exits with an error."""
         with contextlib.suppress(dist.DistError):
-            self._store.append("left", self._sealed(self.rank) + "\n")
-            _wait(lambda: 0 in self._read("left") or self._silent_s(0) > _LEAVE_S, math.inf)
-            _wait(lambda: len(self._read("left")) == len(self._ranks), _LEAVE_S)
+            self._store.append("left", self._encrypt(self.rank) + "\n")
+            _wait_until(lambda: 0 in self._read("left") or self._silent_s(0) > _LEAVE_S, math.inf)
+            _wait_until(lambda: len(self._read("left")) == len(self._ranks), _LEAVE_S)
         self._left.set()
         self._heartbeat_thread.join()
 
@@ -113,13 +119,13 @@ class TorchrunLauncherGroup(LauncherGroup):
         return time.monotonic() - self._last_heartbeat[rank][1]
 
     def _read(self, key: str) -> list[Any]:
-        return list(map(self._opened, self._store.get(key).splitlines())) if self._store.check([key]) else []
+        return list(map(self._decrypt, self._store.get(key).splitlines())) if self._store.check([key]) else []
 
-    def _sealed(self, value: Any) -> str:
+    def _encrypt(self, value: Any) -> str:
         return self._cipher.encrypt(json.dumps(value).encode()).decode()
 
-    def _opened(self, sealed: bytes) -> Any:
-        return json.loads(self._cipher.decrypt(sealed))
+    def _decrypt(self, encrypted: bytes) -> Any:
+        return json.loads(self._cipher.decrypt(encrypted))
 
     def _find_generation(self, store: dist.Store) -> tuple[str, str]:
         """Returns a name and a key for this start of the workers. torchrun keeps its store's contents over a restart.
@@ -129,23 +135,24 @@ class TorchrunLauncherGroup(LauncherGroup):
         own = KeyPair()
         if not self.is_leader:
             store.set(f"horseshoe/question/{self.rank}", own.public)
-            if _wait(lambda: store.check([f"horseshoe/answer/{own.public}"]), _ARRIVAL_S):
-                generation, leader, sealed_key = store.get(f"horseshoe/answer/{own.public}").decode().split()
+            if _wait_until(lambda: store.check([f"horseshoe/answer/{own.public}"]), _ARRIVAL_S):
+                generation, leader, encrypted_key = store.get(f"horseshoe/answer/{own.public}").decode().split()
                 store.add(f"horseshoe/{generation}/arrived", 1)
-                return generation, own.cipher_with(leader).decrypt(sealed_key).decode()
+                return generation, own.cipher_with(leader).decrypt(encrypted_key).decode()
             raise RunFailed(f"Rank 0 did not start within {_ARRIVAL_S:g} s.")
 
-        generation, key = secrets.token_hex(8), Fernet.generate_key()
+        generation = secrets.token_hex(8)
+        key = Fernet.generate_key()
 
         def answer_all() -> bool:
             for question in (f"horseshoe/question/{rank}" for rank in self._ranks[1:]):
                 if store.check([question]):
                     asker = store.get(question).decode()
-                    sealed_key = own.cipher_with(asker).encrypt(key).decode()
-                    store.set(f"horseshoe/answer/{asker}", f"{generation} {own.public} {sealed_key}")
+                    encrypted_key = own.cipher_with(asker).encrypt(key).decode()
+                    store.set(f"horseshoe/answer/{asker}", f"{generation} {own.public} {encrypted_key}")
             return store.add(f"horseshoe/{generation}/arrived", 0) == len(self._ranks) - 1
 
-        if not _wait(answer_all, _ARRIVAL_S):
+        if not _wait_until(answer_all, _ARRIVAL_S):
             raise RunFailed(f"Not all {len(self._ranks)} ranks started within {_ARRIVAL_S:g} s.")
         return generation, key.decode()
 
@@ -158,8 +165,10 @@ class TorchrunLauncherGroup(LauncherGroup):
             raise StoreLost(f"torchrun's store on {os.environ['MASTER_ADDR']} is gone: {reason}") from None
 
 
-def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
         time.sleep(_POLL_S)
-    return met
+    return True

@@ -15,9 +15,9 @@ from framework.launch.cluster.signals import handling_stops
 _MALLOC = (
     # glibc hands large blocks back to the kernel as soon as they are freed, and every fresh page costs a fault.
     # A step needs the same blocks as the one before, so we keep them.
-    *("mmap_max=0", f"trim_threshold={1 << 60}"),
+    f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 60}:"
     # Aligning a tensor leaves slivers on both sides. Cached, they keep freed tensors from ever merging.
-    *("tcache_count=0", "mxfast=0"),
+    "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 )
 
 
@@ -44,12 +44,13 @@ def use_expandable_segments() -> None:
 def _tuned_allocator() -> Iterator[None]:
     """Sets glibc's malloc tunables for processes started in the block. The user's own come last, and so win."""
     own = os.environ.get("GLIBC_TUNABLES")
-    os.environ["GLIBC_TUNABLES"] = ":".join([*(f"glibc.malloc.{tunable}" for tunable in _MALLOC), *filter(None, [own])])
+    os.environ["GLIBC_TUNABLES"] = f"{_MALLOC}:{own}" if own else _MALLOC
     try:
         yield
     finally:
         del os.environ["GLIBC_TUNABLES"]
-        os.environ.update({} if own is None else {"GLIBC_TUNABLES": own})
+        if own is not None:
+            os.environ["GLIBC_TUNABLES"] = own
 
 
 def _kill(pid: int) -> None:

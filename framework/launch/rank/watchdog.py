@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -34,11 +34,11 @@ class Cause(enum.StrEnum):
     """The kind of a rank's failure, which decides whether state is saved and whether the ranks restart."""
 
     FAULT = "fault"
-    """A rank died, froze or raised. The state of the others is sound."""
+    """A rank died, froze or raised. The state of the others is intact."""
     MISTAKE = "mistake"
     """A `UserError`."""
     STORAGE = "storage"
-    """A disk is full, which neither an emergency checkpoint nor a restart with fewer replicas would mend."""
+    """A disk is full, which neither an emergency checkpoint nor a restart with fewer replicas would fix."""
     BAD_STATE = "bad state"
     # The rest arise only between sites that are started separately. See the errors of the same names.
     OUTAGE = "outage"
@@ -49,8 +49,10 @@ class Cause(enum.StrEnum):
     RESHAPED = "reshaped"
 
 
-SILENT, ABSENT, STUCK = 0.0, 0.5, 1.0
-"""Failure times that sort before all real ones: a rank died or froze, vanished with its launcher, or blocked others."""
+# Failure times that sort before all real ones.
+SILENT = 0.0  # The rank died or froze.
+ABSENT = 0.5  # It vanished with its launcher.
+STUCK = 1.0  # It kept the others waiting.
 
 
 @dataclass(frozen=True, order=True)
@@ -104,21 +106,24 @@ class Unwritten:
     writes: dict[Path, backlog.PendingWrite]
 
 
+@dataclass
 class _StallTimer:
     """Counts how long a rank's device has finished nothing."""
 
-    def __init__(self, rank: int, timeout_s: float) -> None:
-        self.seconds, self._rank, self._timeout_s, self._ticked = 0.0, rank, timeout_s, time.monotonic()
+    rank: int
+    timeout_s: float
+    seconds: float = 0.0
+    _ticked: float = field(default_factory=time.monotonic)
 
     def tick(self) -> Failure | None:
         """Returns a failure once the stall times out. A long gap between ticks is a suspension, and counts little."""
-        ticked, self._ticked = self._ticked, time.monotonic()
-        self.seconds += min(self._ticked - ticked, 2 * _HEARTBEAT_S)
-        if self.seconds <= max(self._timeout_s, _STALLED_S):
+        self.seconds += min(time.monotonic() - self._ticked, 2 * _HEARTBEAT_S)
+        self._ticked = time.monotonic()
+        if self.seconds <= max(self.timeout_s, _STALLED_S):
             return None
-        stalled = f"timed out: its GPU has finished nothing for {self._timeout_s:g} s."
+        stalled = f"timed out: its GPU has finished nothing for {self.timeout_s:g} s."
         advice = "If a step is merely slow, raise trainer.timeout_s."
-        return Failure(time.time(), self._rank, f"{stalled} {advice}", may_be_timeout=True)
+        return Failure(time.time(), self.rank, f"{stalled} {advice}", may_be_timeout=True)
 
 
 class Watchdog:
@@ -130,8 +135,10 @@ class Watchdog:
         self.on_stop: Callable[[], None] = lambda: None
         self.communication_modules: Sequence[ModuleType] = ()
         """A main thread that is inside one of these modules or packages is waiting for a peer, and is not stuck."""
-        self._pipe, self._aborted = pipe, threading.Event()
-        self._sending, self._exiting = threading.Lock(), threading.Lock()
+        self._pipe = pipe
+        self._aborted = threading.Event()
+        self._sending = threading.Lock()
+        self._exiting = threading.Lock()
         self._signal: str | None = None
         self._unwinds = False
         self._stall: _StallTimer | None = None
@@ -159,7 +166,8 @@ class Watchdog:
 
     def watch_device(self, synchronize: Callable[[], None], rank: int, timeout_s: float) -> None:
         """Times out a stalled GPU. Under NCCL, a dead or stuck peer raises nothing, and the host blocks at any line."""
-        self._stall = stall = _StallTimer(rank, timeout_s)
+        stall = _StallTimer(rank, timeout_s)
+        self._stall = stall
 
         def watch() -> None:
             with contextlib.suppress(RuntimeError):  # The main thread gets the device's error too.
@@ -184,7 +192,7 @@ class Watchdog:
         if failure:
             self.send(failure)
             self._aborted.wait()
-        self._exit(int(failure is not None))
+        self._exit(1 if failure else 0)
 
     def _exit(self, code: int) -> NoReturn:
         with self._exiting:
@@ -208,7 +216,7 @@ class Watchdog:
     def _send_heartbeat(self) -> None:
         stall = self._stall
         self.send(Heartbeat(None if stall and stall.seconds > _STALLED_S else self._location(), self._signal))
-        if stall and (failure := stall.tick()):
+        if failure := stall.tick() if stall else None:
             self.send(failure)
 
     def _abort(self, emergency_save: bool) -> None:
@@ -224,7 +232,7 @@ class Watchdog:
             self._exit(1)
 
     def _unwind_main_thread(self) -> None:
-        """Signals it throughout the grace period, since one signal is lost if it comes in an `except` block.
+        """Signals the main thread throughout the grace period, since a signal is lost inside an `except` block.
 
         The main thread ends the process once it has unwound. In a collective that waits for a dead peer, it never does.
         """
@@ -247,6 +255,7 @@ class Watchdog:
 def _remove_temporary_folders() -> None:
     """Libraries such as W&B leave theirs to the interpreter's exit, which a rank skips."""
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        if (alive := finalizer.peek()) and isinstance(alive[0], tempfile.TemporaryDirectory):
+        alive = finalizer.peek()
+        if alive and isinstance(alive[0], tempfile.TemporaryDirectory):
             with contextlib.suppress(OSError):
                 alive[0].cleanup()

@@ -33,7 +33,8 @@ class ElasticReplicas:
         is_replica = grid.replicas > self.full.ep and grid.site(failure.rank) != "edge"
         if not (self.full.elastic and failure.cause == Cause.FAULT and is_replica):
             return False
-        self.lost_replicas, self._since = self.lost_replicas + self.full.ep, time.monotonic()
+        self.lost_replicas += self.full.ep
+        self._since = time.monotonic()
         self.lost_devices.add(ranks.assignments[failure.rank].device)
         return True
 
@@ -41,11 +42,13 @@ class ElasticReplicas:
         """Adopts the cloud's number of replicas at the edge. The cloud decides when to grow."""
         if replicas not in range(self.full.dp, 0, -self.full.ep):
             raise UserError(f"The cloud has {replicas} replicas, but parallelism.dp={self.full.dp} here.")
-        self.lost_replicas, self._since = self.full.dp - replicas, math.inf
+        self.lost_replicas = self.full.dp - replicas
+        self._since = math.inf
 
     def should_regrow(self) -> bool:
         wait_s = self.full.regrow_after_s
         return bool(self.lost_replicas and wait_s and time.monotonic() - self._since >= wait_s)
 
     def regrow(self) -> None:
-        self.lost_replicas, self.lost_devices = 0, set()
+        self.lost_replicas = 0
+        self.lost_devices.clear()

@@ -21,7 +21,8 @@ class RankMonitor:
 
     def __init__(self, spec: RankSpec) -> None:
         context = multiprocessing.get_context("forkserver")
-        self.rank, (self.pipe, theirs) = spec.rank, context.Pipe()
+        self.rank = spec.rank
+        self.pipe, theirs = context.Pipe()
         inherited = theirs, Connection(os.dup(1)), Connection(os.dup(2))
         self.process = context.Process(target=run_rank, args=(spec, *inherited), name=f"rank-{self.rank}")
         self.process.start()
@@ -32,7 +33,8 @@ class RankMonitor:
         self.hellos: set[bool] = set()
         self.heartbeat = Heartbeat(None, None)
         self.silent_s = 0.0
-        self._polled = self._moved = time.monotonic()
+        self._polled = time.monotonic()
+        self._moved = self._polled
 
     @property
     def stuck_s(self) -> float:
@@ -46,7 +48,8 @@ class RankMonitor:
         self._polled = time.monotonic()
         with contextlib.suppress(EOFError, OSError):
             while self.pipe.poll():
-                message, self.silent_s = self.pipe.recv(), 0.0
+                message = self.pipe.recv()
+                self.silent_s = 0.0
                 if isinstance(message, Failure):
                     self.failure = self.failure or message
                 elif isinstance(message, Hello):
@@ -56,7 +59,8 @@ class RankMonitor:
                 elif isinstance(message, Unwritten):
                     backlog.adopt(message.writes)
                 elif message != self.heartbeat:
-                    self.heartbeat, self._moved = message, self._polled
+                    self.heartbeat = message
+                    self._moved = self._polled
         if code and not self.failure:
             self.failure = Failure(SILENT, self.rank, _describe_death(code))
         return code is None

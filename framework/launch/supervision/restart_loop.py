@@ -1,7 +1,7 @@
 """Restarts a run's ranks: after an elastic run loses or regains a replica, and for a cloud's next job."""
 
-import socket
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from framework.errors import RunFailed, Stopped, UserError
@@ -12,19 +12,22 @@ from framework.launch.rank.watchdog import Cause, Failure
 from framework.launch.supervision.elastic import ElasticReplicas
 from framework.launch.supervision.supervisor import Supervisor
 from framework.protocol.job import Interruption, RankJob
-from framework.runs.schemas import RankInfo
 from framework.system import backlog
 from framework.system.terminal import console, print_warning
 from framework.trainer.job import Job
 
 
+@dataclass
 class RestartLoop:
-    """Runs one set of ranks after another under a `Supervisor`, the first with `jobs`, and returns the summary."""
+    """Runs one set of ranks after another under a `Supervisor`, and returns the summary."""
 
-    def __init__(self, preparation: Preparation, launchers: LauncherGroup, jobs: tuple[RankJob, Job | None]) -> None:
-        self.preparation, self.launchers, self.request = preparation, launchers, StopRequest()
-        self.replicas = ElasticReplicas(preparation.settings.parallelism)
-        self._first_jobs: tuple[RankJob, Job | None] | None = jobs
+    preparation: Preparation
+    launchers: LauncherGroup
+    first_jobs: tuple[RankJob, Job | None] | None
+
+    def __post_init__(self) -> None:
+        self.request = StopRequest()
+        self.replicas = ElasticReplicas(self.preparation.settings.parallelism)
         self._has_ended_cleanly = False
 
     def run(self) -> dict[str, Any]:
@@ -38,23 +41,23 @@ class RestartLoop:
 
     def _run_leader_site(self) -> dict[str, Any]:
         """Runs the site that has the leader. Only an elastic run takes more than one attempt."""
-        folder, launchers = self.preparation.folder, self.launchers
+        folder = self.preparation.folder
         failures_at_step: Counter[int] = Counter()
         while True:
             ranks, failure = self._attempt()
             has_finished = (folder.summary() or {}).get("status") == "finished"
             if failure is None:
-                with launchers.together():
+                with self.launchers.together():
                     folder.check_written()
-                summary = launchers.all_gather(folder.summary() if launchers.is_leader else None)[0]
-                stops = self._interruptions("stop") + (obeyed := self._interruptions("stopped"))
-                if final := [stop for stop in stops if stop is not Interruption.REGROW]:
+                summary = self._from_leader(folder.summary() if self.launchers.is_leader else None)
+                obeyed = self._interruptions("stopped")
+                if final := [stop for stop in self._interruptions("stop") + obeyed if stop is not Interruption.REGROW]:
                     raise Stopped(final[0].reason, summary)
                 if not obeyed:
                     return summary
                 self.replicas.regrow()
             elif failure.cause in (Cause.OUTAGE, Cause.INTERRUPTED):
-                if summary := launchers.all_gather(folder.summary() if has_finished else None)[0]:
+                if summary := self._from_leader(folder.summary() if has_finished else None):
                     return summary  # Only the closing messages were lost.
                 raise Stopped(failure.description, self._write_summary("stopped", failure.description))
             elif failure.cause == Cause.RESHAPED:
@@ -62,22 +65,23 @@ class RestartLoop:
             elif self.request.signal or has_finished:
                 raise _error(failure, ranks)
             elif failure.cause == Cause.PEER_GONE and self.replicas.full.elastic:
-                failures_at_step[step := launchers.all_gather(folder.furthest_step())[0]] += 1
-                if (
-                    failures_at_step[step] >= self.replicas.full.dp // self.replicas.full.ep
-                ):  # It has none left to drop.
-                    raise _error(failure, ranks)
-                print_warning(f"{failure.description} Being elastic, it may come back with fewer replicas.")
+                step = self._from_leader(folder.furthest_step())
+                failures_at_step[step] += 1
+                if failures_at_step[step] >= self.replicas.full.dp // self.replicas.full.ep:
+                    raise _error(failure, ranks)  # The cloud has no replica left to drop.
+                print_warning(f"{failure.description} The run is elastic, so it may come back with fewer replicas.")
             elif not self._shrink(failure, ranks):
                 raise _error(failure, ranks)
 
     def _run_cloud(self) -> dict[str, Any]:
         """Runs a separately started cloud, while the edge has more jobs or, with `link.stay`, until a signal."""
-        stays, launchers = self.preparation.settings.link.stay, self.launchers
+        stays = self.preparation.settings.link.stay
         while True:
             ranks, failure = self._attempt()
-            hellos, stops = launchers.all_gather(launchers.notices("hello"))[0], self._interruptions("stop")
-            cause, has_more = failure and failure.cause, stays or any(hellos)
+            hellos = self._from_leader(self.launchers.notices("hello"))
+            has_more = stays or any(hellos)
+            stops = self._interruptions("stop")
+            cause = failure.cause if failure else None
             reasons = [stop.reason for stop in stops if stop is not Interruption.REGROW]
             if failure and cause == Cause.OUTAGE and not stays:
                 reasons.append(failure.description)
@@ -86,48 +90,41 @@ class RestartLoop:
             if stops and cause in (None, Cause.INTERRUPTED):
                 self.replicas.regrow()
 
-            if failure and cause == Cause.EDGE_RESTARTED:
-                print_warning(failure.description)
-                continue
-            if (failure and self._shrink(failure, ranks)) or cause == Cause.INTERRUPTED:
-                continue  # with the same job
             if failure is None or cause == Cause.DISMISSED:
-                if failure and launchers.is_leader:
+                if failure and self.launchers.is_leader:
                     console().print(failure.description)
                 if not has_more:
                     return self._write_summary("finished", None)
+            elif cause == Cause.EDGE_RESTARTED:
+                print_warning(failure.description)
+            elif cause == Cause.INTERRUPTED or self._shrink(failure, ranks):
+                continue  # with the same job
             elif not (hellos and has_more):  # What failed before any edge came would only fail again.
                 raise _error(failure, ranks)
             elif cause != Cause.RESHAPED:
                 print_warning(_error(failure, ranks))
 
     def _attempt(self) -> tuple[RankJob, Failure | None]:
-        preparation, launchers, replicas = self.preparation, self.launchers, self.replicas
-        ranks, job = self._first_jobs or preparation.jobs(replicas.settings, launchers, replicas.lost_devices)
-        self._first_jobs, self._has_ended_cleanly = None, False
-        if launchers.is_leader:
-            preparation.folder.forget_summary()
-
-        def started(pids: dict[int, int]) -> None:
-            if ranks.settings.link.site == "cloud":  # Elsewhere, the leader writes it.
-                precision = ranks.settings.precision.name
-                own = [
-                    RankInfo("cloud", rank, socket.gethostname(), pid, precision)._asdict()
-                    for rank, pid in pids.items()
-                ]
-                everyone = [rank for theirs in launchers.all_gather(own) for rank in theirs]
-                if launchers.is_leader:
-                    preparation.folder.write_ranks(everyone)
-
-        failure = Supervisor(ranks, job, preparation.folder, launchers, self._interruption).run(started)
+        folder = self.preparation.folder
+        replicas = self.replicas
+        ranks, job = self.first_jobs or self.preparation.jobs(replicas.settings, self.launchers, replicas.lost_devices)
+        self.first_jobs = None
+        self._has_ended_cleanly = False
+        if self.launchers.is_leader:
+            folder.forget_summary()
+        failure = Supervisor(ranks, job, folder, self.launchers, self._interruption).run()
         self._has_ended_cleanly = failure is None
         backlog.flush()
         is_ours = failure and failure.cause in (Cause.FAULT, Cause.STORAGE, Cause.BAD_STATE, Cause.MISTAKE)
-        if is_ours and launchers.is_leader and ranks.settings.link.site != "both":
+        if is_ours and self.launchers.is_leader and ranks.sites_are_separate:
             from framework.launch.supervision.shutdown_notices import notify_failure
 
             notify_failure(ranks.settings.link, ranks.session)
         return ranks, failure
+
+    def _from_leader(self, value: Any) -> Any:
+        """Returns the first launcher's `value`, so that all launchers decide alike."""
+        return self.launchers.all_gather(value)[0]
 
     def _interruption(self) -> Interruption | None:
         if self.request.signal:
@@ -137,8 +134,8 @@ class RestartLoop:
         return Interruption.REGROW if self.replicas.should_regrow() else None
 
     def _interruptions(self, topic: str) -> list[Interruption]:
-        """Those that were asked for (`stop`) or that the leader obeyed (`stopped`), as the first launcher saw them."""
-        return list(map(Interruption, self.launchers.all_gather(self.launchers.notices(topic))[0]))
+        """Returns the interruptions that were asked for (`stop`), or that the leader obeyed (`stopped`)."""
+        return list(map(Interruption, self._from_leader(self.launchers.notices(topic))))
 
     def _shrink(self, failure: Failure, ranks: RankJob) -> bool:
         """Drops the failed replica if the run is elastic. Under torchrun, its agent does that."""
@@ -147,8 +144,7 @@ class RestartLoop:
         return shrunk
 
     def _write_summary(self, status: str, reason: str | None) -> dict[str, Any]:
-        summary = self.preparation.write_summary(status, reason) if self.launchers.is_leader else None
-        return self.launchers.all_gather(summary)[0]
+        return self._from_leader(self.preparation.write_summary(status, reason) if self.launchers.is_leader else None)
 
 
 def _error(failure: Failure, ranks: RankJob) -> Exception:

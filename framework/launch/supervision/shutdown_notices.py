@@ -13,7 +13,9 @@ from framework.link.handshake import greet
 from framework.link.server import LinkServer
 from framework.link.wire import Wire
 
-_BRIEF_S, _RESTART_S, _HELLO_BYTES = 2.0, 30.0, 1 << 20
+_BRIEF_S = 2.0
+_RESTART_S = 30.0
+_HELLO_BYTES = 1 << 20
 
 
 def notify_failure(settings: LinkSettings, session: str) -> None:
