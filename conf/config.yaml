@@ -35,6 +35,7 @@ trainer:
 
 optimizer:  # These hold for every optimizer, also for one of your own.
   groups: []  # each with a pattern of names, and any of lr_ratio, weight_decay and frozen; the first match counts
+  works_on: auto  # for a class outside torch.optim: shards if it updates each element by itself, or tensors
 
 link:  # between the edge and the cloud
   site: both  # both starts the two sites here; edge or cloud starts one

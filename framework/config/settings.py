@@ -212,6 +212,7 @@ class OptimizerSettings:
     clip: Component
     lr_schedule: Component
     groups: list[ParameterGroup]
+    works_on: Literal["auto", "shards", "tensors"]
 
 
 @dataclass(frozen=True)

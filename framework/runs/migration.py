@@ -48,7 +48,7 @@ _LATER_KEYS: dict[str, dict[str, Any]] = {
     "data.columns.prompt": dict.fromkeys(("messages", "score", "rejected", "input", "history", "tools")),
     "parallelism.pp": {"cp": 1, "ep": 1},
     "parallelism.edge_tp": {"edge_cp": 1},
-    "optimizer._target_": {"groups": []},
+    "optimizer._target_": {"groups": [], "works_on": "auto"},
     "precision.dtype": {"fp8": False},
     "callbacks.checkpoint.keep": {"monitor": "val/loss", "mode": "auto"},
     "callbacks.export.dtype": {"merged": True, "best": False, "data_text": False},

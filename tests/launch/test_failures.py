@@ -18,6 +18,10 @@ from tests.plugins import callback
 THREE_RANKS = "parallelism=ldt", "parallelism.pp=3", "trainer.steps=50"
 
 
+def own_optimizer(name):
+    return f"optimizer._target_=tests.plugins.{name}", "optimizer.works_on=shards"
+
+
 def assert_failed_cleanly(run, cause):
     assert run.summary()["status"] == "failed"
     assert cause in run.summary()["reason"]
@@ -34,7 +38,7 @@ def test_a_killed_rank_is_named(train, rank, label):
 
 def test_an_exception_in_the_cloud_is_shown_and_not_the_errors_that_it_causes(train):
     with pytest.raises(RunFailed) as caught:
-        train(*THREE_RANKS, "optimizer._target_=tests.plugins.FailsInTheCloud", "callbacks=[wandb]", *callback("Diary"))
+        train(*THREE_RANKS, *own_optimizer("FailsInTheCloud"), "callbacks=[wandb]", *callback("Diary"))
     assert_failed_cleanly(train.folder, "Rank 2 (cloud) raised ArithmeticError: the real cause")
     assert "plugins.py" in caught.value.__notes__[0]
     assert json.loads((train.folder.path / "diary.json").read_text())[-1] == "failed"
@@ -62,7 +66,7 @@ def test_a_frozen_rank_is_named(train):
 
 def test_a_rank_that_is_stuck_is_named_with_its_line(train):
     with pytest.raises(RunFailed, match=r"Rank 2 \(cloud\) has been at .*plugins.py:\d+ for"):
-        train(*THREE_RANKS, "trainer.timeout_s=6", "optimizer._target_=tests.plugins.HangsInTheCloud")
+        train(*THREE_RANKS, "trainer.timeout_s=6", *own_optimizer("HangsInTheCloud"))
 
 
 def test_a_stuck_replica_is_named_and_not_the_one_that_waits_for_its_gradients(train):

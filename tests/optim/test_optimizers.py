@@ -1,88 +1,78 @@
-"""An optimizer is judged by what it does."""
+"""No layout changes what an optimizer learns."""
 
 import pytest
 import torch
 
 from framework import UserError
-from framework.optim.sharding_trial import sharding_differences
+from framework.config.components import imported
+from framework.config.composition import compose, read_settings, resolve
+from framework.launch.checks.optimizer import WORKS_ON, try_optimizer
+from framework.schedules.choice import build_schedule
 from tests import oracle
 
-SPLITS = "stages", "rows", "columns"
+SPLITTING = ["parallelism=ldt", "parallelism=pp", "parallelism.dp=2 parallelism.ep=2"]
+SHARDING = ["parallelism.tp=2", "parallelism.dp=2 parallelism.zero_stage=1", "parallelism=ldt parallelism.edge_tp=2"]
 
 
 class NormalizedSGD(torch.optim.SGD):
-    """Divides the gradients by their norm: of each `row`, of each `tensor`, or of `all`."""
+    """Divides each tensor's gradient by its norm."""
 
-    def __init__(self, params, lr, of, **_):
+    def __init__(self, params, lr, **_):
         super().__init__(params, lr)
-        self.of = of
 
     def step(self):
-        gradients = [weight.grad for group in self.param_groups for weight in group["params"]]
-        whole = torch.nn.utils.get_total_norm(gradients)
-        for each in gradients:
-            by_row = each.norm(dim=1, keepdim=True) if each.ndim > 1 else 1
-            each /= {"row": by_row, "tensor": each.norm(), "all": whole}[self.of]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.grad /= weight.grad.norm()
         super().step()
 
 
-class NoisySGD(torch.optim.SGD):
-    def step(self):
-        for weight in self.param_groups[0]["params"]:
-            weight.grad += torch.randn_like(weight)
-        super().step()
+def movement(target, pieces):
+    """How a matrix moves in five steps, if each of so many blocks of rows has an optimizer of its own."""
+    generator = torch.Generator().manual_seed(0)
+    initial, *gradients = torch.randn(6, 8, 8, generator=generator) * torch.logspace(-1, 0, 8)[:, None]
+    shards = [shard.clone() for shard in initial.chunk(pieces)]
+    optimizers = [imported(target, "target")([shard], lr=0.01) for shard in shards]
+    for gradient in gradients:
+        for shard, optimizer, own in zip(shards, optimizers, gradient.chunk(pieces), strict=True):
+            shard.grad = own.clone()
+            optimizer.step()
+    return torch.cat(shards) - initial
 
 
-class SummingSGD(torch.optim.SGD):
-    def step(self):
-        torch.distributed.barrier()
-
-
-def differences(target, **settings):
-    return sharding_differences({"_target_": target, "lr": 1e-4, **settings}, SPLITS, "cpu")
-
-
-@pytest.mark.parametrize(
-    "name", ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
-)
-def test_elementwise_optimizers_learn_the_same_from_shards(name):
-    assert max(differences(f"torch.optim.{name}").values()) < 1e-5
-
-
-@pytest.mark.parametrize(("of", "wrong"), [("row", SPLITS[2:]), ("tensor", SPLITS[1:]), ("all", SPLITS)])
-def test_each_kind_of_coupling_is_found_where_it_matters(of, wrong):
-    found = differences(f"{__name__}.NormalizedSGD", of=of)
-    assert all(share > 0.05 if split in wrong else share < 1e-5 for split, share in found.items()), found
-
-
-def test_toy_weights_cannot_judge_noise_or_collectives():
-    assert differences(f"{__name__}.NoisySGD") is differences(f"{__name__}.SummingSGD") is None
+@pytest.mark.parametrize("target", [target for target in WORKS_ON if target.startswith("torch.")])
+def test_the_optimizers_that_are_listed_for_shards_learn_the_same_from_them(target):
+    whole = movement(target, pieces=1)
+    difference = (movement(target, pieces=2) - whole).norm() / whole.norm()
+    assert difference < 1e-5 if WORKS_ON[target] == "shards" else difference > 0.05
 
 
 @pytest.mark.parametrize(
-    ("overrides", "message"),
+    ("optimizer", "refused", "named"),
     [
-        ("of=tensor parallelism.tp=2", "works on whole matrices"),
-        ("of=tensor parallelism.dp=2 parallelism.zero_stage=1", "works on whole matrices"),
-        ("of=all parallelism=ldt", "couples different weights"),
+        ("optimizer=muon", [], None),
+        ("optimizer._target_=torch.optim.Adafactor optimizer.works_on=shards", SHARDING, "Adafactor.*tp=1"),
+        ("optimizer._target_=mine.Lion", SPLITTING + SHARDING, "(?s)mine.Lion.*works_on=shards"),
+        ("optimizer._target_=mine.Lion optimizer.works_on=shards", [], None),
+        ("optimizer._target_=mine.Lamb optimizer.works_on=tensors", SHARDING, "mine.Lamb.*zero_stage=0"),
     ],
 )
-def test_a_layout_that_would_change_the_result_is_refused_before_launch(train, overrides, message):
-    with pytest.raises(UserError, match=message):
-        train(f"optimizer._target_={__name__}.NormalizedSGD", *f"+optimizer.{overrides}".split())
-    assert not train.folder.path.exists()
+def test_a_layout_that_may_change_the_result_is_refused(optimizer, refused, named):
+    for layout in "parallelism.dp=2", *SPLITTING, *SHARDING:
+        settings = read_settings(resolve(compose([*optimizer.split(), *layout.split()])))
+        topology = build_schedule(settings.parallelism).topology
+        if layout in refused:
+            with pytest.raises(UserError, match=named):
+                try_optimizer(settings, topology)
+        else:
+            try_optimizer(settings, topology)
 
 
-def test_a_layout_that_keeps_matrices_whole_is_allowed(train):
-    common = f"optimizer._target_={__name__}.NormalizedSGD", "+optimizer.of=tensor", "optimizer.lr=0.1"
-    single, split = (train(*common, *more).metrics()[-1]["train/loss"] for more in ([], ["parallelism=pp"]))
+def test_an_optimizer_of_whole_tensors_learns_the_same_in_a_pipeline(train):
+    common = f"optimizer._target_={__name__}.NormalizedSGD", "optimizer.lr=0.1"
+    single = train(*common).metrics()[-1]["train/loss"]
+    split = train(*common, "parallelism=pp", "optimizer.works_on=tensors").metrics()[-1]["train/loss"]
     assert split == pytest.approx(single, rel=1e-4)
-
-
-def test_an_optimizer_that_cannot_step_is_refused_before_launch(train):
-    with pytest.raises(UserError, match=r"SparseAdam cannot take a step: .*dense gradients"):
-        train("optimizer._target_=torch.optim.SparseAdam", "~optimizer.fused", "~optimizer.weight_decay")
-    assert not train.folder.path.exists()
 
 
 def test_a_resumed_run_keeps_its_moments_when_an_option_adds_state(train):
