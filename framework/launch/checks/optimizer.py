@@ -16,6 +16,8 @@ WORKS_ON = {
 
 def try_optimizer(settings: Settings, topology: Topology) -> None:
     """Raises `UserError` unless the optimizer is known, or declared, to work on what this layout gives each rank."""
+    if settings.trainer.skip_train:
+        return
     target = settings.optimizer.algorithm["_target_"]
     works_on = WORKS_ON.get(target, settings.optimizer.works_on)
     shards_tensors = any(block.tp * block.shards > 1 for block in Grid.of(topology, settings.parallelism).blocks)
