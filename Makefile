@@ -7,7 +7,7 @@ CUDA_TESTS := $(BIN)/python -m tests.simulated_cuda -m pytest $(PARALLEL) -m cud
 # pytest exits with 5 if ARGS leave it no test.
 MAY_CHOOSE_NONE = $(if $(ARGS),|| test $$? = 5)
 
-QUICK := tests/schedules tests/layout/test_placement.py tests/optim/test_clipping.py tests/data/test_layouts.py \
+QUICK := tests/schedules tests/layout/test_placement.py tests/optim/test_clipping.py tests/data/test_formats.py \
 	tests/model/ops/test_attention.py \
 	tests/model/test_tensor_shard.py tests/link/test_what_crosses.py \
 	tests/trainer/test_invariant.py::test_any_norm_under_any_layout

@@ -128,6 +128,24 @@ class Dataset:
         return lines
 
 
+def choose_text_format(
+    settings: DataSettings, tokenizer: Tokenizer, model: ModelSource, pseudonymizer: Pseudonymizer | None = None
+) -> tuple[str, TextFormat]:
+    """Gives the tokenizer its chat template. Returns the template's name, and how the run turns text into tokens."""
+    pseudonymizer = pseudonymizer or load_pseudonymizer(settings.pseudonyms)
+    template = choose_template(tokenizer, settings.template)
+    writes_date = "strftime_now" in template_source(tokenizer)
+    return template, TextFormat(
+        template=tokenizer.chat_template,
+        template_args=settings.template_args,
+        template_date=(settings.template_date or datetime.date.today()) if writes_date else None,
+        system=settings.system,
+        parse_special_tokens=settings.parse_special_tokens,
+        pseudonymizer=pseudonymizer,
+        stop_tokens=tuple(model.stop_tokens),
+    )
+
+
 def load_dataset(
     settings: DataSettings,
     sources: Mapping[str, Sequence[Source]],
@@ -140,18 +158,7 @@ def load_dataset(
 
     A `pseudonymizer` takes the place of the one that the settings describe. `as_pairs` keeps the rejected answers.
     """
-    pseudonymizer = pseudonymizer or load_pseudonymizer(settings.pseudonyms)
-    template = choose_template(tokenizer, settings.template)
-    writes_date = "strftime_now" in template_source(tokenizer)
-    text_format = TextFormat(
-        template=tokenizer.chat_template,
-        template_args=settings.template_args,
-        template_date=(settings.template_date or datetime.date.today()) if writes_date else None,
-        system=settings.system,
-        parse_special_tokens=settings.parse_special_tokens,
-        pseudonymizer=pseudonymizer,
-        stop_tokens=tuple(model.stop_tokens),
-    )
+    template, text_format = choose_text_format(settings, tokenizer, model, pseudonymizer)
     settings = settings.with_length_rule()
     max_length = settings.longest(model.architecture.max_sequence_length)
     key_inputs = [*_cache_key_inputs(settings, tokenizer, text_format), max_length, as_pairs]

@@ -15,10 +15,9 @@ from framework.checkpoints.resume import Resume
 from framework.config.composition import choices, read_settings, resolve
 from framework.config.references import digests, with_references
 from framework.config.settings import DataSettings, ParallelismSettings, Settings
-from framework.data.dataset import Dataset, load_dataset
+from framework.data.dataset import Dataset, choose_text_format, load_dataset
 from framework.data.rendering.masks import Renderer
-from framework.data.rendering.pseudonyms.files import load_pseudonymizer
-from framework.data.rendering.templates import OWN_TEMPLATE, choose_template
+from framework.data.rendering.templates import OWN_TEMPLATE
 from framework.data.rendering.text_format import TextFormat
 from framework.launch.checks.optimizer import try_optimizer
 from framework.launch.checks.resume import find_resume_point
@@ -247,9 +246,7 @@ def _read_inputs(
         template = dataset.template
         text_format = dataset.text_format
     else:
-        template = choose_template(tokenizer, settings.template)
-        pseudonymizer = load_pseudonymizer(settings.pseudonyms)
-        text_format = TextFormat.of(settings, tokenizer, checked.model.stop_tokens, pseudonymizer)
+        template, text_format = choose_text_format(settings, tokenizer, checked.model)
     stops = [Renderer(tokenizer, text_format).end_of_turn(), *(dataset.stop_tokens if dataset else [])]
     model_files = describe(
         checked.model, tokenizer, template == OWN_TEMPLATE, [each for each in stops if each is not None]

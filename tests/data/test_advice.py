@@ -9,7 +9,7 @@ import pytest
 from framework import UserError
 from framework.cli.data import main
 from tests.data.chatml import pair, turn
-from tests.data.test_layouts import CALLS
+from tests.data.test_formats import CALLS
 
 GOOD = {"q": "Q", "a": "good"}
 CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "good"}]

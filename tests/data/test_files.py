@@ -10,7 +10,9 @@ import pyarrow.parquet
 import pytest
 
 from framework import UserError
+from framework.config.settings import Columns
 from framework.data.sources import json_reader, records, table_reader
+from framework.data.sources.readers import read_file
 from tests.data.chatml import pair
 
 PAIRS = [("Größe, bitte?", "1.50"), ('Two\nlines; "quoted"', "007"), ("안녕", "yes")]
@@ -219,3 +221,12 @@ def test_a_title_is_skipped_above_the_columns_that_the_settings_name(load):
 def test_a_table_saved_as_txt_is_never_learned_as_plain_text(load):
     with pytest.raises(UserError, match="'answer', 'solution'"):
         load("question\tanswer\tsolution\nQ\tA\tS\n", "a.txt")
+
+
+def test_of_a_parquet_file_only_the_columns_that_can_matter_are_read(load, tmp_path):
+    long = "x" * 5000
+    fields = {"test_log": long, "page": {"html": long, "usage": "train"}, "extra": json.dumps({"trace": long, "ok": 1})}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"q": "Q", "a": long} | fields]), tmp_path / "a.parquet")
+    (record,) = read_file(tmp_path / "a.parquet", "auto", Columns(), filtered=())
+    assert record.fields == {"q": "Q", "a": long} | fields | {"test_log": "", "page": {"usage": "train"}}
+    assert len(load(name="a.parquet", filter={"page": {"html": long}})) == 1

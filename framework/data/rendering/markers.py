@@ -34,12 +34,19 @@ class Encoding(NamedTuple):
     offsets: Callable[[int], tuple[int, int]]
     """Returns the characters of the token at an index. A mask needs few of them, so they are not listed."""
 
+    def token_at(self, position: int) -> int:
+        """Returns the index of the first token that starts at or after a character."""
+        return bisect.bisect_left(range(len(self.ids)), (position, 0), key=self.offsets)
+
     def tokens_in(self, start: int, end: int) -> slice:
         """Returns the tokens that overlap a range of characters."""
-        first, stop = (bisect.bisect_left(range(len(self.ids)), (edge, 0), key=self.offsets) for edge in (start, end))
+        first = self.token_at(start)
         while first and self.offsets(first - 1)[1] > start:
             first -= 1
-        return slice(first, stop)
+        return slice(first, self.token_at(end))
+
+    def part(self, start: int, stop: int | None = None) -> "Encoding":
+        return Encoding(self.ids[start:stop], lambda index: self.offsets(start + index))
 
 
 class Markers:

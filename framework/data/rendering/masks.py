@@ -6,7 +6,7 @@ for as long as each prompt continues the turn before. Where the template rewrite
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from framework.data.formats.conversations import Conversation
 from framework.data.formats.messages import Message, tool_call_forms
 from framework.data.rendering.chat_template import ChatTemplate, Tools
+from framework.data.rendering.long_texts import encode_all
 from framework.data.rendering.markers import Encoding, final_marker
 from framework.data.rendering.omissions import OmissionCheck
 from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
@@ -26,8 +27,6 @@ from framework.model.hf.tokenizer import Tokenizer
 
 SHORT_CHAT_MESSAGES = 24
 """Up to this many messages, each turn is rendered after all the messages before it."""
-_TEXTS_AT_ONCE = 32
-"""A long chat can become hundreds of passages, and a tokenizer needs hundreds of bytes for each token."""
 _REWRITTEN = "a turn rewritten by the template"
 
 
@@ -111,11 +110,8 @@ class Renderer:
     def encode(self, batch: Sequence[Rendered]) -> list[Sample]:
         """Returns a sample for each passage. A conversation over `max_length` may lack its end, but is still over."""
         passages = [passage for rendered in batch for passage in rendered.passages]
-        samples: list[Sample] = []
-        for start in range(0, len(passages), _TEXTS_AT_ONCE):
-            some = passages[start : start + _TEXTS_AT_ONCE]
-            samples += map(self._sample, some, self._markers.encode([passage.text for passage in some]))
-        return samples
+        encoded = encode_all(self._markers, (passage.text for passage in passages))
+        return [self._sample(passage, parts) for passage, parts in zip(passages, encoded, strict=True)]
 
     def _render_conversation(self, conversation: Conversation, typed: set[str] | None, as_prompt: bool) -> Rendered:
         """Tries each form of the tool calls. If all fail, it prefers the error that names the part at fault."""
@@ -168,7 +164,7 @@ class Renderer:
             passages.append(Passage(turn.text, spans))
             previous = index
             if len(turn.prompt) > next_count:  # Counting tokens only when the text has doubled keeps the cost linear.
-                if len(self._markers.encode([turn.prompt])[0].ids) >= self.max_length:
+                if len(self._enough_of(next(encode_all(self._markers, [turn.prompt]))).ids) >= self.max_length:
                     break
                 next_count = 2 * len(turn.prompt)
         if failure and not passages:
@@ -216,17 +212,32 @@ class Renderer:
         content = message["content"].strip()
         return text.rfind(content) >= 0 or text.rfind(self._markers.unescape(content)) >= 0
 
-    def _sample(self, passage: Passage, encoding: Encoding) -> Sample:
+    def _sample(self, passage: Passage, parts: Iterable[Encoding]) -> Sample:
         if passage.spans is None:
-            tokens = self._as_document(encoding.ids)
+            tokens = self._as_document(np.concatenate([part.ids for part in parts]))
             mask = np.ones(len(tokens), bool)
         else:
+            encoding = self._enough_of(parts)
             tokens = encoding.ids
             mask = np.zeros(len(tokens), bool)
             for span in passage.spans:
                 mask[encoding.tokens_in(*span)] = True
         mask[:1] = False  # Nothing comes before it from which to predict it.
         return Sample(tokens, mask)
+
+    def _enough_of(self, parts: Iterable[Encoding]) -> Encoding:
+        """Joins the parts of a text until they are over `max_length`."""
+        taken = []
+        count = 0
+        for part in parts:
+            taken.append(part)
+            count += len(part.ids)
+            if count > self.max_length:
+                break
+        if len(taken) == 1:
+            return taken[0]
+        offsets = [part.offsets(index) for part in taken for index in range(len(part.ids))]
+        return Encoding(np.concatenate([part.ids for part in taken]), offsets.__getitem__)
 
     def _as_document(self, tokens: np.ndarray) -> np.ndarray:
         """Adds BOS and EOS to plain text, unless they were typed into it and parsed."""

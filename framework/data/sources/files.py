@@ -44,7 +44,7 @@ class File:
             raise UserError(f"{self.path} cannot be read: {error.strerror}.") from None
 
     def records(self) -> Iterator[Record]:
-        return read_file(self.path, self.entry.encoding, self.entry.columns)
+        return read_file(self.path, self.entry.encoding, self.entry.columns, self.entry.filter)
 
 
 Source = File | HubDataset

@@ -5,7 +5,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, cast
 
@@ -45,15 +45,18 @@ def file_type(path: Path) -> str | None:
     return SUFFIXES.get(Path(without_sheet(path)[0].name.lower().removesuffix(".gz")).suffix)
 
 
-def read_file(path: Path, encoding: str, columns: Columns) -> Iterator[Record]:
-    """Yields a file's records. `columns` helps to find the header of a table."""
+def read_file(path: Path, encoding: str, columns: Columns, filtered: Collection[str] | None = None) -> Iterator[Record]:
+    """Yields a file's records. `columns` helps to find the header of a table.
+
+    Given `filtered`, the keys of `data.filter`, it skips the columns of a Parquet file that training has no use for.
+    """
     path, sheet = without_sheet(path)
     if (kind := file_type(path)) is None:
         raise UserError(f"{path} is not in a format that Horseshoe reads. Save it as one of: {', '.join(SUFFIXES)}.")
     try:
         with _open(path) as raw:
             if kind in ("parquet", "arrow"):
-                yield from read_arrow(raw, str(path), kind)
+                yield from read_arrow(raw, str(path), kind, columns, filtered)
             elif kind in ("xlsx", "ods"):
                 yield from read_workbook(raw, str(path), kind, sheet, columns)
             else:
