@@ -6,6 +6,7 @@ from pathlib import Path
 
 from framework.errors import UserError
 from framework.link.certificates import issue, write_credentials
+from framework.system import disk
 from framework.system.terminal import console, printable
 
 
@@ -16,13 +17,12 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     if not 0 < options.days <= 36500:
         parser.error("--days must be over 0, and at most 36500")
-    edge, cloud = options.to / "edge", options.to / "cloud"
+    edge = options.to / "edge"
+    cloud = options.to / "cloud"
     if edge.exists() or cloud.exists():
         raise UserError(f"--to {options.to} holds certificates already. Remove them, or name another folder.")
-    try:
+    with disk.writing(options.to, "Name another folder with --to.", UserError):
         for folder, credentials in zip((edge, cloud), issue(options.days), strict=True):
             write_credentials(folder, credentials)
-    except OSError as error:
-        raise UserError(f"--to {options.to} cannot be written: {error.strerror}.") from None
     console().print(printable(f"Keep {edge} here, and move {cloud} to the cloud. Each is that site's link.certs."))
     return 0

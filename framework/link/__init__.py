@@ -2,6 +2,6 @@
 
 import os
 
-# gRPC reads these as it loads. It would log every stranger that it turns away.
+# gRPC reads these as it loads. It would otherwise log every connection that it rejects.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

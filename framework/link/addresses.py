@@ -1,4 +1,4 @@
-"""Works out from the `link` settings how a site that is started by itself listens or dials."""
+"""Turns the `link` settings into the address, certificates and proxy of a separately started site."""
 
 import ipaddress
 import re
@@ -9,26 +9,19 @@ from urllib.parse import SplitResult, urlsplit
 
 from framework.config.settings import LinkSettings
 from framework.errors import UserError
-from framework.link.certificates import (
-    CLOUD_NAME,
-    EDGE_NAME,
-    Credentials,
-    expiry_warning,
-    loopback_certs,
-    read_credentials,
-)
-from framework.system.terminal import print_warning
+from framework.link.certificates import ROLE_NAMES, Credentials, loopback_certs, read_credentials, warn_of_expiry
 
 PORT = 7443
-_STREAMS, _WIDEN_AT = 8, 2e6
-"""With Linux's default buffers, one TCP connection carries some 3 MB a round trip. But on a line of less than so many
-bytes a second, each of several would take so long over a fragment that its keep-alive would time out."""
+_AUTO_STREAMS = 8
+"""With Linux's default buffers, one TCP connection carries only about 3 MB per round trip."""
+_AUTO_WIDEN_AT = 2e6
+"""Bytes per second. If several streams shared a slower link, their keep-alives would time out behind the fragments."""
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:.]+\])(:(?P<port>\d{1,5}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Access:
-    """The address and the credentials with which a site listens or dials."""
+    """The address and the credentials with which a site listens or connects."""
 
     address: str
     """HOST:PORT. A cloud's port may be 0, for any free one."""
@@ -43,18 +36,15 @@ class Access:
     proxy: SplitResult | None = None
 
     @property
-    def host(self) -> str:
-        return self.address.rpartition(":")[0].strip("[]")
-
-    @property
     def proxy_address(self) -> str | None:
         """The proxy's HOST:PORT, without its credentials."""
         if self.proxy is None:
             return None
-        return self.proxy.netloc.rpartition("@")[2] + ":80" * (self.proxy.port is None)
+        address = self.proxy.netloc.rpartition("@")[2]
+        return address if self.proxy.port else f"{address}:80"
 
     def expected_name(self, peer: str) -> str:
-        return self.peer_name or (EDGE_NAME if peer == "edge" else CLOUD_NAME)
+        return self.peer_name or ROLE_NAMES[peer]
 
 
 def check_link(settings: LinkSettings, has_link: bool) -> None:
@@ -66,19 +56,21 @@ def check_link(settings: LinkSettings, has_link: bool) -> None:
             )
     elif not has_link:
         raise UserError(f"link.site={settings.site} needs a schedule with an edge and a cloud. Choose parallelism=ldt.")
-    elif (credentials := read_access(settings).credentials) and (warning := expiry_warning(credentials)):
-        print_warning(f"In link.certs={settings.certs}, {warning}")
+    elif credentials := read_access(settings).credentials:
+        warn_of_expiry(credentials, settings.certs)
 
 
 def read_access(settings: LinkSettings) -> Access:
     """Validates the settings, and reads this site's certificates. A loopback address has the user's own by default."""
     match = _ADDRESS.fullmatch(settings.address or "")
-    if not match or not 0 < (port := int(match["port"] or PORT)) < 65536:
+    if not match or not 0 < int(match["port"] or PORT) < 65536:
         example = "0.0.0.0" if settings.site == "cloud" else "cloud.example.org"
         raise UserError(
             f"link.address={settings.address or 'null'} must be HOST or HOST:PORT, such as {example}:{PORT}."
         )
-    address, host, peer_name = f"{match['host']}:{port}", match["host"].strip("[]"), settings.peer_name
+    address = f"{match['host']}:{int(match['port'] or PORT)}"
+    host = match["host"].strip("[]")
+    peer_name = settings.peer_name
     if settings.certs is None and (peer_name or not _is_loopback(host)):
         problem = "link.peer_name is set" if peer_name else f"link.address={settings.address} is not on loopback"
         raise UserError(
@@ -90,13 +82,14 @@ def read_access(settings: LinkSettings) -> Access:
     if not credentials.is_for_a_role and not peer_name:
         if settings.site == "cloud":
             raise UserError(
-                f"link.certs={settings.certs} is from your own authority, which may vouch for more than the edge. Set "
+                f"link.certs={settings.certs} is from your own authority, which may also certify other clients. Set "
                 "link.peer_name to the name in the edge's certificate."
             )
         peer_name = host
     proxy = _proxy(host, address) if settings.site == "edge" and not _is_loopback(host) else None
-    streams, widen_at = (_STREAMS, _WIDEN_AT) if settings.streams == "auto" else (settings.streams, 0.0)
-    return Access(address, credentials, "", peer_name, streams, widen_at, proxy)
+    if settings.streams == "auto":
+        return Access(address, credentials, "", peer_name, _AUTO_STREAMS, _AUTO_WIDEN_AT, proxy)
+    return Access(address, credentials, "", peer_name, settings.streams, proxy=proxy)
 
 
 def _proxy(host: str, address: str) -> SplitResult | None:
@@ -114,7 +107,7 @@ def _proxy(host: str, address: str) -> SplitResult | None:
         pass
     raise UserError(  # It is not quoted, since it may hold a password.
         f"{kind}_proxy must be of the form http://[USER:PASSWORD@]HOST:PORT, with the password percent-encoded. To "
-        "dial the cloud directly, add it to no_proxy."
+        "connect directly, add the cloud to no_proxy."
     )
 
 

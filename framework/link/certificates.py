@@ -18,10 +18,13 @@ from filelock import FileLock
 
 from framework.errors import UserError
 from framework.system import disk
+from framework.system.terminal import print_warning
 
-EDGE_NAME, CLOUD_NAME = "edge.horseshoe.invalid", "cloud.horseshoe.invalid"
+CLOUD_NAME = "cloud.horseshoe.invalid"
+ROLE_NAMES = {"edge": "edge.horseshoe.invalid", "cloud": CLOUD_NAME}
 _FILES = {"authority": "authority.pem", "certificate": "certificate.pem", "key": "key.pem"}
-_CLOCK_SKEW, _SOON = timedelta(hours=1), timedelta(days=14)
+_CLOCK_SKEW = timedelta(hours=1)
+_WARNING_PERIOD = timedelta(days=14)
 _PASSWORD = "HORSESHOE_KEY_PASSWORD"
 """The environment variable with an encrypted key's password. A setting would be stored and logged with the run."""
 _USAGES = {"edge": ExtendedKeyUsageOID.CLIENT_AUTH, "cloud": ExtendedKeyUsageOID.SERVER_AUTH}
@@ -32,7 +35,7 @@ class Credentials:
     """What one site needs for mutual TLS, as PEM."""
 
     authority: str
-    """The certificates of the authorities that may vouch for the other site."""
+    """The certificates of the authorities that may sign the other site's certificate."""
     certificate: str
     """Its own certificate, and then those of any intermediate authorities."""
     key: str = field(repr=False)
@@ -44,12 +47,13 @@ class Credentials:
     @property
     def is_for_a_role(self) -> bool:
         """Whether it is from `issue`, and not from an authority of the user's."""
-        return self.chain[0].subject.rfc4514_string() in (f"CN={EDGE_NAME}", f"CN={CLOUD_NAME}")
+        return self.chain[0].subject.rfc4514_string() in (f"CN={name}" for name in ROLE_NAMES.values())
 
 
 def issue(days: float) -> tuple[Credentials, Credentials]:
     """Issues the edge's and the cloud's credentials. The authority's key is discarded, so no third can be made."""
-    authority_key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    authority_key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.now(UTC)
 
     def sign(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> str:
         issuer, subject = (x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, n)]) for n in ("Horseshoe", name))
@@ -62,23 +66,24 @@ def issue(days: float) -> tuple[Credentials, Credentials]:
 
     authority = sign("Horseshoe", authority_key, x509.BasicConstraints(ca=True, path_length=0))
 
-    def for_role(name: str, usage: x509.ObjectIdentifier) -> Credentials:
+    def for_role(site: str) -> Credentials:
         key = ec.generate_private_key(ec.SECP256R1())
-        certificate = sign(name, key, x509.SubjectAlternativeName([x509.DNSName(name)]), x509.ExtendedKeyUsage([usage]))
+        names = x509.SubjectAlternativeName([x509.DNSName(ROLE_NAMES[site])])
+        certificate = sign(ROLE_NAMES[site], key, names, x509.ExtendedKeyUsage([_USAGES[site]]))
         return Credentials(authority, certificate, _plain_pem(key))
 
-    return for_role(EDGE_NAME, ExtendedKeyUsageOID.CLIENT_AUTH), for_role(CLOUD_NAME, ExtendedKeyUsageOID.SERVER_AUTH)
+    return for_role("edge"), for_role("cloud")
 
 
 def write_credentials(folder: Path, credentials: Credentials) -> None:
+    """Writes them to a new folder, which only its owner can read."""
     folder.mkdir(mode=0o700, parents=True)
     for part, name in _FILES.items():
-        with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:  # noqa: PTH123
-            file.write(getattr(credentials, part))
+        disk.write(folder / name, getattr(credentials, part).encode(), private=True)
 
 
 def loopback_certs(site: str) -> Path:
-    """A site's folder of the certificates that this user's sites share on this machine. It makes them at first."""
+    """Returns the folder of a site's default certificates for loopback. They are made once for each user."""
     both = platformdirs.user_config_path("horseshoe") / "loopback-certs"
     with disk.writing(both, "Set link.certs.", UserError):
         both.parent.mkdir(parents=True, exist_ok=True)
@@ -96,11 +101,13 @@ def read_credentials(folder: Path, site: str) -> Credentials:
     remedy = f"It must be the {site}'s folder from `horseshoe certs`, or hold your own {', '.join(_FILES.values())}."
     try:
         found = Credentials(**{part: (folder / name).read_text() for part, name in _FILES.items()})
-        chain, authorities = found.chain, x509.load_pem_x509_certificates(found.authority.encode())
-        if (key := _private_key(found.key, folder)).public_key() != chain[0].public_key():
+        chain = found.chain
+        authorities = x509.load_pem_x509_certificates(found.authority.encode())
+        key = _private_key(found.key, folder)
+        if key.public_key() != chain[0].public_key():
             raise ValueError("the key is not that of the first certificate")
-        # Only with ours does the same authority vouch for both sites.
-        for issued, issuer in itertools.pairwise([*chain, *authorities[: found.is_for_a_role]]):
+        # With a user's certificates, authority.pem may be for the other site alone.
+        for issued, issuer in itertools.pairwise([*chain, authorities[0]] if found.is_for_a_role else chain):
             issued.verify_directly_issued_by(issuer)
     except (OSError, ValueError, TypeError, InvalidSignature) as error:
         raise UserError(
@@ -119,17 +126,16 @@ def read_credentials(folder: Path, site: str) -> Credentials:
     return replace(found, key=_plain_pem(key))
 
 
-def expiry_warning(credentials: Credentials) -> str | None:
-    """Says what expires within two weeks. Of a bundle of authorities, only the one that lasts longest counts."""
+def warn_of_expiry(credentials: Credentials, folder: str | None) -> None:
+    """Warns if a certificate expires within two weeks. Of several authorities, the one that lasts longest counts."""
     authorities = x509.load_pem_x509_certificates(credentials.authority.encode())
     lasting = max(authorities, key=lambda each: each.not_valid_after_utc)
     first = min([*credentials.chain, lasting], key=lambda each: each.not_valid_after_utc)
-    if first.not_valid_after_utc - datetime.now(UTC) > _SOON:
-        return None
-    return (
-        f"{first.subject.rfc4514_string()} expires at {first.not_valid_after_utc:%F %R} UTC. After that, a link that "
-        f"breaks cannot be restored. {_renewal(credentials)}"
-    )
+    if first.not_valid_after_utc - datetime.now(UTC) <= _WARNING_PERIOD:
+        print_warning(
+            f"In link.certs={folder}, {first.subject.rfc4514_string()} expires at {first.not_valid_after_utc:%F %R} "
+            f"UTC. After that, the sites cannot reconnect. {_renewal(credentials)}"
+        )
 
 
 def _renewal(credentials: Credentials) -> str:

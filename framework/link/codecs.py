@@ -61,7 +61,8 @@ class Rotated(Codec):
 
     def encode(self, tensor: Tensor) -> dict[str, Tensor]:
         blocks = F.pad(tensor.float().flatten(), (0, -tensor.numel() % _BLOCK)).view(-1, _BLOCK)
-        groups, middle = (blocks @ _hadamard(tensor.device)).view(-1, self.group_size), (2**self.bits - 1) / 2
+        groups = (blocks @ _hadamard(tensor.device)).view(-1, self.group_size)
+        middle = (2**self.bits - 1) / 2
         scales = (groups.abs().amax(dim=1, keepdim=True) / (middle + 0.5)).bfloat16()
         codes = (groups / scales + middle).nan_to_num_().round_().clamp_(0, 2 * middle).to(torch.uint8)
         return {"codes": codes if self.bits == 8 else codes[:, 0::2] << 4 | codes[:, 1::2], "scales": scales}
@@ -77,7 +78,7 @@ class Rotated(Codec):
 
 
 class Auto(Codec):
-    """Stands for one of the other codecs, which the leader chooses at the start of a run and names to all ranks."""
+    """Uses one of the other codecs. The leader chooses it at the start of a run, and tells all ranks."""
 
     OPTIONS: ClassVar[dict[AutoOption, Codec]] = {
         "none": Plain(),
@@ -101,10 +102,11 @@ def is_auto(settings: RankSettings) -> bool:
 
 
 def choose_codec(settings: RankSettings, width: int, seconds_per_byte: float, token_seconds: float) -> AutoOption:
-    """Chooses for `Auto`, where the busiest rank computes for `token_seconds` a token. Each crosses twice each way."""
-    hidden_bytes = token_seconds / (2 * seconds_per_byte) if seconds_per_byte else math.inf
+    """Returns the most exact codec whose transfers take no longer than the busiest rank's `token_seconds`."""
+    # Each token crosses the link twice in each direction.
+    affordable_bytes = token_seconds / (2 * seconds_per_byte) if seconds_per_byte else math.inf
     sizes = {name: token_bytes(settings, width, name) for name in Auto.OPTIONS}
-    return next((name for name, size in sizes.items() if size <= hidden_bytes), "int4")
+    return next((name for name, size in sizes.items() if size <= affordable_bytes), "int4")
 
 
 def token_bytes(settings: RankSettings, width: int, chosen: AutoOption | None = None) -> float:
@@ -112,7 +114,7 @@ def token_bytes(settings: RankSettings, width: int, chosen: AutoOption | None = 
     sample = torch.linspace(-1, 1, 64 * width).view(64, width).to(getattr(torch, settings.precision.param_dtype))
     codec = Auto.OPTIONS[chosen] if chosen else build(Codec, settings.link.codec, "link.codec")
     sizes: list[int] = [part.nbytes for part in codec.encode(sample).values()]
-    return sum(sizes) / 64
+    return sum(sizes) / len(sample)
 
 
 @functools.cache

@@ -17,7 +17,8 @@ from torch.distributed import ProcessGroup
 
 from framework.errors import LinkError
 
-_HEADER_BYTES, _ALIGNMENT = 8 << 20, 64
+_MAX_HEADER_BYTES = 8 << 20
+_ALIGNMENT = 64
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "C64": torch.cfloat},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
@@ -40,40 +41,44 @@ class Frame:
         """Returns the file in pieces: its header, and the memory of each tensor, which must not change until sent."""
         frame = json.dumps({"kind": self.kind, "fields": self.fields, **envelope}, separators=(",", ":"))
         header: dict[str, Any] = {"__metadata__": {"frame": frame}}
-        pieces, end = [], 0
+        pieces = []
+        end = 0
         for name, tensor in sorted(self.tensors.items(), key=lambda named: -named[1].itemsize):  # All stay aligned.
             if tensor.numel():
                 pieces.append(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            offsets = [end, end := end + tensor.nbytes]
+            offsets = [end, end + tensor.nbytes]
+            end += tensor.nbytes
             header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-(8 + len(text)) % (_ALIGNMENT if pieces else 8))
+        text += b" " * (-(8 + len(text)) % (_ALIGNMENT if pieces else 8))  # Pads it, so that the tensors are aligned.
         return [memoryview(len(text).to_bytes(8, "little") + text), *pieces]
 
 
 def decode(data: Tensor) -> tuple[Frame, dict[str, int]]:
     """Parses a frame's bytes, of which its tensors are views. Also returns the envelope that it was encoded with."""
     try:
-        if (start := 8 + int.from_bytes(data[:8].numpy(), "little")) > _HEADER_BYTES:
+        if (start := 8 + int.from_bytes(data[:8].numpy(), "little")) > _MAX_HEADER_BYTES:
             raise ValueError("the header is too long")  # Parsed, JSON takes many times its size.
-        header, tensors, end = json.loads(data[8:start].numpy().tobytes()), {}, 0
+        header = json.loads(data[8:start].numpy().tobytes())
         envelope = json.loads(header.pop("__metadata__")["frame"])
-        kind, fields = envelope.pop("kind"), envelope.pop("fields")
+        frame = Frame(envelope.pop("kind"), envelope.pop("fields"))
+        end = 0
         for name, entry in sorted(header.items(), key=lambda named: named[1]["data_offsets"]):
             like = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
             if entry["data_offsets"] != [end, end + like.nbytes]:
                 raise ValueError("the tensors do not follow each other")
-            own, end = data[start + end : start + end + like.nbytes], end + like.nbytes
-            tensors[name] = (
-                own.view(like.dtype).view(like.shape) if like.numel() else torch.empty_like(like, device="cpu")
-            )
+            if like.numel():
+                frame.tensors[name] = data[start + end : start + end + like.nbytes].view(like.dtype).view(like.shape)
+            else:
+                frame.tensors[name] = torch.empty_like(like, device="cpu")
+            end += like.nbytes
         if start + end != len(data):
             raise ValueError("the tensors do not end with the frame")
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
         raise LinkError(f"A frame of {len(data)} bytes is malformed: {error!r:.200}") from None
-    if not (isinstance(kind, str) and isinstance(fields, dict) and all(type(n) is int for n in envelope.values())):
+    if (type(frame.kind), type(frame.fields)) != (str, dict) or any(type(n) is not int for n in envelope.values()):
         raise LinkError(f"A frame of {len(data)} bytes has a malformed header.")
-    return Frame(kind, fields, tensors), envelope
+    return frame, envelope
 
 
 def send_frame(frame: Frame, group: ProcessGroup, peer: int) -> None:
@@ -86,7 +91,8 @@ def send_frame(frame: Frame, group: ProcessGroup, peer: int) -> None:
 def receive_frame(group: ProcessGroup, peer: int) -> Frame:
     size = torch.empty(1, dtype=torch.int64)
     torch.distributed.recv(size, group=group, group_src=peer)
-    torch.distributed.recv(data := torch.empty(int(size), dtype=torch.uint8), group=group, group_src=peer)
+    data = torch.empty(int(size), dtype=torch.uint8)
+    torch.distributed.recv(data, group=group, group_src=peer)
     return decode(data)[0]
 
 

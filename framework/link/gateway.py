@@ -33,12 +33,18 @@ class Gateway:
     """Numbers outgoing frames, and validates incoming ones and queues them by lane."""
 
     def __init__(self, wire: Wire, incoming: Iterable[Lane], peer: str) -> None:
-        self.wire, self.peer, self.meter = wire, peer, LinkMeter()
+        self.wire = wire
+        self.peer = peer
+        self.meter = LinkMeter()
         self._inboxes: dict[Lane, queue.SimpleQueue[tuple[Frame, int] | LinkError]] = {
             lane: queue.SimpleQueue() for lane in (CONTROL_LANE, *incoming)
         }
-        self._sending, self._counting = threading.Lock(), threading.Lock()
-        self._sequence = self._bytes_sent = self._bytes_received = self._backlog = 0
+        self._bytes_sent = 0
+        self._bytes_received = 0
+        self._sequence = 0
+        self._backlog = 0
+        self._sending = threading.Lock()
+        self._counting = threading.Lock()
         threading.Thread(target=self._route_incoming, name="link-gateway", daemon=True).start()
 
     @property
@@ -54,7 +60,7 @@ class Gateway:
             self.wire.send(*pieces)
 
     def send_echo(self) -> None:
-        """Has the cloud's gateway answer at once, for the `meter`. The edge calls it while the link is idle."""
+        """Starts a round trip for the `meter`. The edge calls it while the link is idle."""
         self.send(Frame(_ECHO))
 
     def receive(self, lane: Lane = CONTROL_LANE, *, no_timeout: bool = False) -> Frame:
@@ -63,8 +69,10 @@ class Gateway:
         if isinstance(item, LinkError):
             self._inboxes[lane].put(item)
             raise item
-        self._count(-item[1])
-        return item[0]
+        frame, size = item
+        with self._counting:
+            self._backlog -= size
+        return frame
 
     def wait_for(self, inbox: "queue.SimpleQueue[T]", check: Callable[[], None], *, no_timeout: bool = False) -> T:
         """Returns the next item of a queue, and calls `check` meanwhile. Time while the link is down is no timeout."""
@@ -75,7 +83,7 @@ class Gateway:
             check()
             if not no_timeout and self.wire.uptime() - started > self.wire.timeout_s:
                 raise LinkTimeout(
-                    f"The {self.peer} sent nothing for {self.wire.timeout_s:g} s. If it is merely slow, raise "
+                    f"The {self.peer} sent nothing for {self.wire.timeout_s:g} s. If it is only slow, raise "
                     "trainer.timeout_s."
                 )
 
@@ -99,14 +107,18 @@ class Gateway:
                     continue
                 if lane != CONTROL_LANE:
                     self.meter.note_tensor(sent, len(data))
-                if self._count(size := len(data) + _FRAME_OVERHEAD_BYTES) > _BACKLOG_FRAMES * self.wire.frame_bytes:
+                size = len(data) + _FRAME_OVERHEAD_BYTES
+                with self._counting:
+                    self._backlog += size
+                if self._backlog > _BACKLOG_FRAMES * self.wire.frame_bytes:
                     raise LinkError(
-                        f"The {self.peer} has sent {self._backlog:,} bytes that nobody has asked for yet. If that is "
-                        "meant to be, raise link.max_frame_mb."
+                        f"The {self.peer} has sent {self._backlog:,} bytes that no rank has read yet. If that is "
+                        "intended, raise link.max_frame_mb."
                     )
                 self._inboxes[lane].put((frame, size))
         except LinkError as error:
-            self.wire.fail(failure := error)
+            failure = error
+            self.wire.fail(error)
         for inbox in self._inboxes.values():
             inbox.put(failure)
 
@@ -117,8 +129,3 @@ class Gateway:
         else:
             began_us, *theirs = validated(tuple[_Number, _Number, _Number], frame.fields.get("numbers"), "An echo")
             self.meter.note_round_trip(began_us, usage, Usage(*theirs))
-
-    def _count(self, size: int) -> int:
-        with self._counting:
-            self._backlog += size
-            return self._backlog

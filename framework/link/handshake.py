@@ -1,6 +1,5 @@
-"""The first frames on a link, in which the sites exchange and compare the settings that they must agree on."""
+"""The first frames on a link, in which the sites exchange their protocol numbers and their settings."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,25 +16,12 @@ def greet(gateway: Gateway, terms: Mapping[str, Any]) -> dict[str, Any]:
     theirs = gateway.receive().fields
     if (protocol := theirs.pop("protocol", None)) != PROTOCOL:
         gateway.close()
-        raise Refused(other_release(gateway.peer, protocol))
+        raise Refused(protocol_mismatch(gateway.peer, protocol))
     return theirs
 
 
-def other_release(peer: str, protocol: object) -> str:
-    """The message for a site whose protocol is not this one's. Releases with the same protocol work together."""
-    age = "an older" if isinstance(protocol, int) and protocol < PROTOCOL else "a newer"
+def protocol_mismatch(peer: str, protocol: object) -> str:
     return (
-        f"The {peer} runs {age} release of Horseshoe: the link's protocol is {PROTOCOL} here and "
-        f"{protocol!s:.20} there. Install the same one at both sites, as `horseshoe --version` shows it."
+        f"The {peer} runs another release of Horseshoe: the link's protocol is {PROTOCOL} here and "
+        f"{protocol!s:.20} there. Install the same release at both sites; `horseshoe --version` shows it."
     )
-
-
-def compare(gateway: Gateway, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
-    """Raises `Refused` if the terms differ."""
-    ours = json.loads(json.dumps(ours))
-    if different := [key for key in {**ours, **theirs} if theirs.get(key) != ours.get(key)]:
-        gateway.close()  # so that the other site gets our terms, and can say the same
-        details = "; ".join(
-            f"{key:.80} is {ours.get(key)} here and {theirs.get(key)!s:.80} there" for key in different[:6]
-        )
-        raise Refused(f"The edge and the cloud disagree: {details}.")

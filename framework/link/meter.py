@@ -1,4 +1,4 @@
-"""Learns the link's delay and rate from the traffic of the steps themselves."""
+"""Measures the link's delay and rate from the traffic of the training steps."""
 
 import statistics
 import time
@@ -24,7 +24,9 @@ class LinkMeter:
     """
 
     def __init__(self) -> None:
-        self._started, self._last_arrival, self._usage = time.monotonic(), 0, Usage()
+        self._started = time.monotonic()
+        self._last_arrival = 0
+        self._usage = Usage()
         self._transit: int | None = None
         self._round_trips: deque[int] = deque(maxlen=_REMEMBERED_STEPS)
         self._byte_times: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
@@ -33,14 +35,17 @@ class LinkMeter:
         return round((time.monotonic() - self._started) * 1e6)
 
     def note_tensor(self, sent_us: int, size: int) -> None:
-        before, self._last_arrival = self._last_arrival, self.now_us()
+        now = self.now_us()
         if self._transit is not None:
-            busy = max(0, self._last_arrival - max(sent_us + self._transit, before))
+            busy = max(0, now - max(sent_us + self._transit, self._last_arrival))
             self._usage = Usage(self._usage.size + size, self._usage.busy_us + busy)
+        self._last_arrival = now
 
     def note_echo(self, sent_us: int) -> Usage:
-        """Returns the usage since the echo before."""
-        usage, self._usage, self._transit = self._usage, Usage(), self.now_us() - sent_us
+        """Returns the usage since the previous echo."""
+        usage = self._usage
+        self._usage = Usage()
+        self._transit = self.now_us() - sent_us
         return usage
 
     def note_round_trip(self, began_us: int, *directions: Usage) -> None:
@@ -50,10 +55,10 @@ class LinkMeter:
 
     @property
     def delay_s(self) -> float | None:
-        """One way. Only the edge knows it, from its first step on."""
+        """The one-way delay. Only the edge knows it, from its first step on."""
         return statistics.median_low(self._round_trips.copy()) / 2e6 if self._round_trips else None
 
     @property
     def seconds_per_byte(self) -> float | None:
-        """In the slower direction. Only the edge knows it, from its second step on."""
+        """The inverse of the slower direction's rate. Only the edge knows it, from its second step on."""
         return statistics.median_low(self._byte_times.copy()) / 1e6 if self._byte_times else None

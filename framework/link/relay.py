@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from torch.distributed import ProcessGroup
@@ -41,7 +42,7 @@ class Relay:
 
         def outbound() -> None:
             with contextlib.suppress(RuntimeError):
-                while (frame := receive_frame(outward, peer=1)).kind != _END.kind:
+                while (frame := receive_frame(outward, peer=1)) != _END:
                     gateway.send(frame, (lane[1], lane[0]))
 
         self._threads = [threading.Thread(target=job, name="link-relay", daemon=True) for job in (inbound, outbound)]
@@ -54,30 +55,33 @@ class Relay:
             thread.join()
 
 
+@dataclass(eq=False)
 class RelayedGateway:
     """Stands in for the gateway at a rank that a `Relay` serves."""
 
-    def __init__(self, inward: ProcessGroup, outward: ProcessGroup, timeout_s: float) -> None:
-        self._inward, self._outward, self._timeout_s = inward, outward, timeout_s
+    inward: ProcessGroup
+    outward: ProcessGroup
+    timeout_s: float
 
     def send(self, frame: Frame, lane: Lane) -> None:
-        send_frame(frame, self._outward, peer=0)
+        send_frame(frame, self.outward, peer=0)
 
     def receive(self, lane: Lane, *, no_timeout: bool = True) -> Frame:
-        if (frame := receive_frame(self._inward, peer=0)).kind == _END.kind:
+        frame = receive_frame(self.inward, peer=0)
+        if frame.kind == _END.kind:
             raise _ERRORS[frame.fields["error"]](frame.fields["message"])
         return frame
 
     def wait_for(self, inbox: "queue.SimpleQueue[T]", check: Callable[[], None]) -> T:
-        deadline = time.monotonic() + self._timeout_s
+        deadline = time.monotonic() + self.timeout_s
         while time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
                 return inbox.get(timeout=0.2)
             check()
         raise LinkTimeout(
-            f"The link brought nothing for {self._timeout_s:g} s. If it is slow, raise trainer.timeout_s."
+            f"Nothing came over the link for {self.timeout_s:g} s. Raise trainer.timeout_s if it is slow."
         )
 
     def close(self) -> None:
-        send_frame(_END, self._outward, peer=0)
-        receive_frame(self._inward, peer=0)
+        send_frame(_END, self.outward, peer=0)
+        receive_frame(self.inward, peer=0)

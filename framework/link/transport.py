@@ -1,6 +1,7 @@
 """What the two ends of the gRPC transport share: the service's names, the options, and how a channel is opened."""
 
 import base64
+import time
 from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
@@ -12,23 +13,40 @@ from framework.link.wire import FRAGMENT_BYTES, HEADER, LONG_FRAGMENT_BYTES
 SERVICE = "horseshoe.Link"
 EXCHANGE = "Exchange"
 """The method that carries a stream of a wire."""
-DESCRIBE, UPLOAD, DOWNLOAD = "Describe", "Upload", "Download"
-"""The methods with which `horseshoe doctor` tries the way. The first also times a round trip for the edge."""
+DESCRIBE = "Describe"
+"""The method that returns the cloud's protocol and versions."""
+UPLOAD = "Upload"
+DOWNLOAD = "Download"
+"""With these two methods, `horseshoe doctor` measures the rate."""
+
+Metadata = list[tuple[str, str]]
 
 
 def open_channel(access: Access, timeout_s: float) -> grpc.Channel:
     """Opens a channel to the cloud, which has a TCP connection of its own."""
-    settings, credentials = options(timeout_s), access.credentials
+    settings = [*options(timeout_s), ("grpc.enable_http_proxy", 0)]
+    credentials = access.credentials
     if credentials is None:
-        return grpc.insecure_channel(access.address, options=[*settings, ("grpc.enable_http_proxy", 0)])
-    settings += [("grpc.ssl_target_name_override", access.expected_name("cloud")), ("grpc.enable_http_proxy", 0)]
+        return grpc.insecure_channel(access.address, options=settings)
+    settings.append(("grpc.ssl_target_name_override", access.expected_name("cloud")))
     target = access.address
-    if access.proxy:  # gRPC's own reading of the environment takes no `@` in a password, and another `no_proxy`.
+    if access.proxy:  # gRPC's own proxy support allows no `@` in a password, and reads `no_proxy` differently.
         headers = "\n".join(f"{name}:{value}" for name, value in proxy_headers(access).items())
         settings += [("grpc.http_connect_server", target), ("grpc.http_connect_headers", headers)]
         target = str(access.proxy_address)
     pems = (pem.encode() for pem in (credentials.authority, credentials.key, credentials.certificate))
     return grpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), settings)
+
+
+def round_trip_s(channel: grpc.Channel, metadata: Metadata, timeout_s: float) -> float:
+    """Returns the shortest of a few round trips to the cloud."""
+    describe = channel.unary_unary(f"/{SERVICE}/{DESCRIBE}")
+    trips = []
+    for _ in range(5):
+        started = time.perf_counter()
+        describe(b"", timeout_s, metadata)
+        trips.append(time.perf_counter() - started)
+    return min(trips)
 
 
 def proxy_headers(access: Access) -> dict[str, str]:
@@ -65,4 +83,5 @@ def padding() -> Iterator[bytes]:
     """Yields messages of zeros for ever, which grow so that they suit a slow link as well as a fast one."""
     size = 1 << 14
     while True:
-        yield bytes(size := min(FRAGMENT_BYTES, size * 9 // 8))
+        size = min(FRAGMENT_BYTES, size * 9 // 8)
+        yield bytes(size)

@@ -19,20 +19,21 @@ from torch import Tensor
 from framework.config.settings import LinkSettings
 from framework.errors import LinkError, Outage
 
-FRAGMENT_BYTES, LONG_FRAGMENT_BYTES = 1 << 20, 1 << 22
-"""The latter is for a short line, where each message's overhead limits the rate. On a slow one, a keep-alive would
-wait too long behind it."""
+FRAGMENT_BYTES = 1 << 20
+LONG_FRAGMENT_BYTES = 1 << 22
+"""For a low latency, where each message's overhead limits the rate. On a slow link it would delay the keep-alives."""
 HEADER = struct.Struct("<BQQQ")
 """The kind of message, the fragment's number, how many fragments its sender has received, and its frame's size.
 
-Every release has this header, so that two of them get as far as telling each other their protocols.
+It must never change, so that two different releases can still exchange their protocol numbers.
 """
 WINDOW = 256
 """The most fragments that are sent and not acknowledged: enough for 1 GB/s over a round trip of a quarter second."""
 RECONNECT_S = 5.0
 """Within this time, an edge that is alive and can get through has restored a broken connection."""
-_FRAGMENTS_PER_ACK, _FRAMES_AHEAD = 8, 2
-_NOTICEABLE_S = 1.0
+_FRAGMENTS_PER_ACK = 8
+_FRAMES_AHEAD = 2
+_REPORT_OUTAGE_AFTER_S = 1.0
 
 
 class _Kind(enum.IntEnum):
@@ -53,29 +54,46 @@ class Wire:
 
     def __init__(self, settings: LinkSettings, timeout_s: float, frame_bytes: int, pins: bool = False) -> None:
         """With `pins`, hidden states arrive in pinned memory, from which a GPU can copy them."""
-        self.timeout_s, self.frame_bytes = timeout_s, frame_bytes
-        self._pinned_bytes = settings.max_frame_mb * 1e6 * pins
+        self.timeout_s = timeout_s
+        self.frame_bytes = frame_bytes
+        self.fragment_bytes = FRAGMENT_BYTES
+        self._pinned_bytes = settings.max_frame_mb * 1e6 if pins else 0
         self._delay = settings.delay_ms / 1e3
         self._seconds_per_byte = 8 / (settings.mbit_per_s * 1e6) if settings.mbit_per_s else 0.0
-        self._free_at, self.fragment_bytes = 0.0, FRAGMENT_BYTES
+        self._free_at = 0.0  # when the emulated link has sent all that is queued
         self.release: Callable[[], object] = lambda: None
         """Releases the port, if there is one."""
         self.report: Callable[[str], object] = lambda news: None
-        """Is told when the link has gone down, and when it is back."""
+        """Gets a message when the link goes down, and when it is back."""
 
         lock = threading.RLock()
-        self._changed, self._sendable = threading.Condition(lock), threading.Condition(lock)
-        self._kept: deque[_Fragment] = deque()
-        self._first_kept = self._next = self._sent = self._received = self._acked = 0
-        self._early: dict[int, bytes] = {}
-        """The messages that have overtaken earlier ones on other streams, by number."""
-        self._partial: Tensor | None = None
-        self._filled = self.carried_bytes = 0
-        """`carried_bytes` are those that have arrived at either end."""
+        self._changed = threading.Condition(lock)
+        self._sendable = threading.Condition(lock)
+
+        # Sending. Fragments are numbered from 0.
+        self._kept: deque[_Fragment] = deque()  # those that are not acknowledged yet
+        self._first_kept = 0
+        self._next = 0  # the next to send on this connection
+        self._sent = 0  # how many have been sent at least once
+
+        # Receiving
+        self._received = 0
+        self._acked = 0
+        self._early: dict[int, bytes] = {}  # messages that have overtaken earlier ones on other streams
+        self._partial: Tensor | None = None  # the frame that is being assembled
+        self._filled = 0
         self._frames: queue.Queue[Tensor | LinkError | None] = queue.Queue()
-        self._connection, self._answered_connection, self._down_since, self._down_s = 0, -1, 0.0, 0.0
-        self.is_up = self.has_been_up = self.is_closing = self.is_over = False
         self._peer_has_ended = False
+        self.carried_bytes = 0  # those that have arrived at either end
+
+        # The connection
+        self._connection = 0
+        self._answered_connection = -1
+        self._down_since = 0.0
+        self._total_down_s = 0.0
+        self.is_up = False
+        self.has_been_up = False
+        self.is_closing = False
         self.failure: LinkError | None = None
 
     def send(self, *pieces: bytes | memoryview) -> None:
@@ -97,7 +115,13 @@ class Wire:
     def uptime(self) -> float:
         """A clock that stands still while a connection is being restored."""
         with self._changed:
-            return (time.monotonic() if self.is_up or not self.has_been_up else self._down_since) - self._down_s
+            is_down = self.has_been_up and not self.is_up
+            return (self._down_since if is_down else time.monotonic()) - self._total_down_s
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the wire has failed or closed."""
+        return self.failure is not None
 
     @property
     def down_s(self) -> float:
@@ -116,7 +140,7 @@ class Wire:
         return self.has_been_up
 
     def close(self) -> None:
-        """Sends what is queued, and waits for the other site to hang up too."""
+        """Sends what is queued, and waits for the other site to close too."""
         with self._changed:
             self.is_closing = True
             self._kept.append(_Fragment(0.0, _Kind.END, 0, ()))
@@ -136,7 +160,7 @@ class Wire:
     def fail(self, error: LinkError) -> None:
         with self._changed:
             if not self.is_over:
-                self.is_over, self.failure = True, error
+                self.failure = error
                 self._frames.put(error)
                 self._notify_all()
 
@@ -145,7 +169,8 @@ class Wire:
     def connect(self) -> int:
         """Returns the number of a new connection, which ends the one before."""
         with self._changed:
-            self._connection, self._next = self._connection + 1, self._first_kept
+            self._connection += 1
+            self._next = self._first_kept
             self._notify_all()
             return self._connection
 
@@ -154,7 +179,8 @@ class Wire:
             if connection == self._connection:
                 self._connection += 1
                 if self.is_up:
-                    self.is_up, self._down_since = False, time.monotonic()
+                    self._down_since = time.monotonic()
+                    self.is_up = False
                     threading.Thread(target=self._await_reconnect, name="link-outage", daemon=True).start()
                 self._notify_all()
 
@@ -170,8 +196,9 @@ class Wire:
                 return
             self._answered_connection = connection
             if not self.is_up:
-                self._down_s += time.monotonic() - self._down_since if self.has_been_up else 0.0
-                self.is_up = self.has_been_up = True
+                self._total_down_s += self.down_s
+                self.is_up = True
+                self.has_been_up = True
             try:
                 self._process(message)
             except LinkError as error:
@@ -202,7 +229,8 @@ class Wire:
         """Waits for the next message, and returns its pieces. Only one idle stream is woken, and it wakes the next."""
         with self._changed:
             while not self.is_over and connection == self._connection:
-                if (fragment := self._waiting()) and fragment.due <= time.monotonic():
+                fragment = self._waiting()
+                if fragment and fragment.due <= time.monotonic():
                     header = HEADER.pack(fragment.kind, self._next, self._received, fragment.frame_size)
                     pieces: list[bytes | memoryview] = [header, *fragment.pieces]
                     self._next += 1
@@ -229,28 +257,33 @@ class Wire:
             self.carried_bytes += sum(map(len, self._kept.popleft().pieces))
             self._first_kept += 1
         if kind != _Kind.ACK and number >= self._received:
-            self._early[number], self.carried_bytes = message, self.carried_bytes + len(message)
+            self._early[number] = message
+            self.carried_bytes += len(message)
         while self._received in self._early:
             self._assemble(self._early.pop(self._received))
             self._received += 1
 
     def _assemble(self, message: bytes) -> None:
         """Copies the fragment that is due into its frame."""
-        (kind, number, _, size), content = HEADER.unpack_from(message), memoryview(message)[HEADER.size :]
+        kind, number, _, size = HEADER.unpack_from(message)
+        content = memoryview(message)[HEADER.size :]
         if kind == _Kind.END:
             self._peer_has_ended = True
             self._frames.put(None)
             return
         if size > self.frame_bytes:
             raise LinkError(
-                f"A frame of {size:,} bytes is over the limit of {self.frame_bytes:,}. If it is meant to be, raise "
-                "link.max_frame_mb or take more microbatches."
+                f"A frame of {size:,} bytes is over the limit of {self.frame_bytes:,}. If that is intended, raise "
+                "link.max_frame_mb or use more microbatches."
             )
         if self._partial is None:
-            self._partial, self._filled = torch.empty(size, dtype=torch.uint8, pin_memory=size < self._pinned_bytes), 0
-        if size != len(self._partial) or (end := self._filled + len(content)) > size:
+            self._partial = torch.empty(size, dtype=torch.uint8, pin_memory=size < self._pinned_bytes)
+            self._filled = 0
+        end = self._filled + len(content)
+        if size != len(self._partial) or end > size:
             raise LinkError(f"Fragment {number} is malformed: it does not fit a frame of {len(self._partial):,} bytes.")
-        self._partial.numpy()[self._filled : end], self._filled = content, end
+        self._partial.numpy()[self._filled : end] = content
+        self._filled = end
         if end == size:
             self._frames.put(self._partial)
             self._partial = None
@@ -261,10 +294,10 @@ class Wire:
                 return self._changed.wait_for(lambda: self.is_up or self.is_over or self._down_since != since, seconds)
 
         since = self._down_since
-        if ends_within(_NOTICEABLE_S) or (self.is_closing and self._peer_has_ended):
+        if ends_within(_REPORT_OUTAGE_AFTER_S) or (self.is_closing and self._peer_has_ended):
             return
         self.report(f"The link is down. This site waits for it for {self.timeout_s:g} s.")
-        if not ends_within(self.timeout_s - _NOTICEABLE_S):
+        if not ends_within(self.timeout_s - _REPORT_OUTAGE_AFTER_S):
             self.fail(Outage(f"The link has been down for {self.timeout_s:g} s, which is trainer.timeout_s."))
         elif not self.is_over:
             self.report(f"The link is back, after {time.monotonic() - since:.0f} s.")
@@ -272,13 +305,16 @@ class Wire:
 
 def _cut(pieces: Sequence[bytes | memoryview], fragment_bytes: int) -> Iterator[list[memoryview]]:
     """Cuts the bytes of all the pieces into fragments."""
-    fragment, room = [], fragment_bytes
+    fragment = []
+    room = fragment_bytes
     for piece in (memoryview(each) for each in pieces):
         while piece:
             fragment.append(piece[:room])
-            piece, room = piece[room:], room - len(fragment[-1])
+            piece = piece[room:]
+            room -= len(fragment[-1])
             if not room:
                 yield fragment
-                fragment, room = [], fragment_bytes
+                fragment = []
+                room = fragment_bytes
     if fragment:
         yield fragment

@@ -19,7 +19,7 @@ from framework.link.client import LinkClient
 from framework.link.codecs import Plain
 from framework.link.frames import Frame
 from framework.link.gateway import Gateway
-from framework.link.handshake import greet
+from framework.link.handshake import PROTOCOL, greet
 from framework.link.meter import LinkMeter
 from framework.link.noise import Noise
 from framework.link.server import LinkServer
@@ -120,8 +120,9 @@ def test_a_large_frame_is_spread_over_the_streams_and_may_be_longer_than_the_win
     assert sum(size > LIMIT / 100 for size in connect.forward.carried) == 3
 
 
-def test_further_streams_wait_until_the_line_has_shown_its_rate(connect):
-    edge, cloud = connect(streams=3, widen_at=1e6, delay_s=0.002)
+def test_further_streams_wait_until_the_link_has_shown_its_rate(connect, monkeypatch):
+    monkeypatch.setattr("framework.link.client._RATE_WINDOW_S", 1000)  # So 4 MB suffice, however long they take.
+    edge, cloud = connect(streams=3, widen_at=4000, delay_s=0.002)
     assert edge.fragment_bytes == cloud.fragment_bytes == FRAGMENT_BYTES
     for size, connections in (1000, 1), (LIMIT, 3):
         for _ in range(5):
@@ -131,7 +132,7 @@ def test_further_streams_wait_until_the_line_has_shown_its_rate(connect):
         assert connect.forward.connections == connections
 
 
-def test_a_short_line_takes_long_fragments_and_a_stream_for_every_two_cores(connect, monkeypatch):
+def test_a_low_latency_takes_long_fragments_and_a_stream_for_every_two_cores(connect, monkeypatch):
     monkeypatch.setattr("framework.link.client._SHORT_TRIP_S", 10)  # however busy this machine is
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
     (edge, cloud), frame = connect(streams=3, widen_at=1), random.Random(0).randbytes(LIMIT)
@@ -152,7 +153,7 @@ def test_a_connection_that_dies_in_silence_is_replaced_and_a_long_outage_ends_bo
     assert next_frame(cloud) == b"lost at first"
     connect.forward.swallowing = True
     for side in edge, cloud:
-        with pytest.raises(Outage, match="down for 4 s"):
+        with pytest.raises(Outage, match=r"4 s.*trainer\.timeout_s"):
             list(side)
     assert [line[:16] for line in news] == ["The link is down", "The link is back", "The link is down"]
 
@@ -176,8 +177,8 @@ def test_a_rejected_client_does_not_disturb_the_edge(wire):
         rejected(None)
         rejected(clouds)
         rejected(replace(foreign, authority=ours.authority))
-        assert "no certificate that goes with" in str(rejected(foreign))
-        assert "not the one that was invited" in str(rejected(ours, secret="guess"))
+        assert "link.certs" in str(rejected(foreign))
+        assert "secret" in str(rejected(ours, secret="guess"))
         assert isinstance(rejected(ours, abandon=True), PeerGone)
 
     try_everything()
@@ -194,7 +195,7 @@ def test_an_expired_certificate_is_refused_by_tls_itself(wire):
     LinkClient(
         edge := wire(), Access(LinkServer(cloud := wire(), Access("127.0.0.1:0", clouds)).address, edges), "session"
     )
-    with pytest.raises(Refused, match="no certificate that goes with"):
+    with pytest.raises(Refused, match=r"link\.certs"):
         edge.wait_until_up(20)
     assert not cloud.has_been_up
 
@@ -219,7 +220,7 @@ def test_a_frame_out_of_sequence_is_an_error(connect):
 def test_an_oversized_frame_is_refused_at_its_first_fragment(connect):
     edge, cloud = connect()
     edge.send(bytes(LIMIT + 1))
-    with pytest.raises(LinkError, match="4,194,305 bytes is over the limit"):
+    with pytest.raises(LinkError, match=r"4,194,305 .*link\.max_frame_mb"):
         Gateway(cloud, [], "edge").receive()
     assert cloud._partial is None
 
@@ -228,7 +229,7 @@ def test_a_flood_of_valid_frames_is_cut_off(connect):
     edge, cloud = (Gateway(wire, [(0, 1)], "peer") for wire in connect())
     for _ in range(20):
         edge.send(Frame("hidden", {}, {"values": torch.zeros(1_000_000)}), (0, 1))
-    with pytest.raises(LinkError, match="that nobody has asked for"):
+    with pytest.raises(LinkError, match=r"link\.max_frame_mb"):
         cloud.receive()
     assert cloud.bytes < 11 * LIMIT
 
@@ -237,9 +238,7 @@ def test_another_protocol_is_named(connect):
     edge, cloud = (Gateway(wire, [], "peer") for wire in connect())
     cloud.send(Frame("hello", {"protocol": 1}))
     threading.Thread(target=cloud.close).start()
-    with pytest.raises(
-        Refused, match="peer runs an older release of Horseshoe: the link's protocol is 5 here and 1 there"
-    ):
+    with pytest.raises(Refused, match=f"{PROTOCOL} here and 1 there"):
         greet(edge, {})
 
 

@@ -1,4 +1,4 @@
-"""The link as a company deploys it: with its own certificate authority, through a proxy, and tried by the doctor."""
+"""The link as a company deploys it: with its own certificate authority, through a proxy, and checked by the doctor."""
 
 import shutil
 import socket
@@ -107,11 +107,11 @@ def dial(link, cloud):
         edge.fail(LinkError("The test is over."))
 
 
-def test_of_all_that_the_authority_vouches_for_only_the_named_sites_meet(company, cloud):
+def test_an_authoritys_certificate_is_accepted_only_with_the_expected_name(company, cloud):
     wire, port = cloud
-    with pytest.raises(Refused, match=r"lacks the cloud's link\.peer_name"):
+    with pytest.raises(Refused, match=r"link\.peer_name"):
         dial(settings(company, "edge", f"localhost:{port}", folder="printer"), wire)
-    with pytest.raises(Refused, match=r"for the name 127\.0\.0\.1\. If it has another, set link\.peer_name"):
+    with pytest.raises(Refused, match=r"name 127\.0\.0\.1.*link\.peer_name"):
         dial(settings(company, "edge", f"127.0.0.1:{port}"), wire)
     dial(settings(company, "edge", f"localhost:{port}"), wire)
 
@@ -128,16 +128,16 @@ def test_faults_of_the_certificates_are_named_and_an_early_expiry_is_warned_of(c
         (company / "issuing.pem").read_text() + (company / "edge.pem").read_text()
     )
     mistakes = {
-        ("cloud", "cloud"): "Set link.peer_name to the name in the edge's certificate",
-        ("edge", "cloud"): "lacks clientAuth",
-        ("edge", backwards): "the key is not that of the first certificate",
+        ("cloud", "cloud"): "link.peer_name",
+        ("edge", "cloud"): "clientAuth",
+        ("edge", backwards): f"link.certs={backwards}.* key ",
     }
     for arguments, message in mistakes.items():
         with pytest.raises(UserError, match=message):
             check(*arguments)
     for change in lambda name: monkeypatch.setenv(name, "guess"), monkeypatch.delenv:
         change("HORSESHOE_KEY_PASSWORD")
-        with pytest.raises(UserError, match="is encrypted, and HORSESHOE_KEY_PASSWORD is not its password"):
+        with pytest.raises(UserError, match="HORSESHOE_KEY_PASSWORD"):
             check("edge", "edge")
 
 
@@ -163,18 +163,18 @@ def test_all_proxy_is_used_or_refused_and_never_passed_over(company, monkeypatch
     monkeypatch.setenv("all_proxy", "http://127.0.0.1:3128")
     assert read_access(link).proxy_address == "127.0.0.1:3128"
     monkeypatch.setenv("all_proxy", "socks5://127.0.0.1:1080")
-    with pytest.raises(UserError, match="all_proxy must be of the form"):
+    with pytest.raises(UserError, match="all_proxy"):
         read_access(link)
 
 
-def test_the_proxy_needs_its_password_and_no_proxy_goes_round_it(company, cloud, proxy, monkeypatch):
+def test_the_proxy_needs_its_password_and_no_proxy_bypasses_it(company, cloud, proxy, monkeypatch):
     link = settings(company, "edge", f"{HERE}:{cloud[1]}", peer_name="localhost")
     monkeypatch.setenv("https_proxy", "socks5://me:secret@127.0.0.1:1")
-    with pytest.raises(UserError, match="must be of the form") as raised:
+    with pytest.raises(UserError, match="https_proxy") as raised:
         read_access(link)
     assert "secret" not in str(raised.value)
     monkeypatch.setenv("https_proxy", f"me:guess@127.0.0.1:{proxy[0]}")
-    with pytest.raises(Refused, match=f"the proxy at 127.0.0.1:{proxy[0]} wants other credentials"):
+    with pytest.raises(Refused, match=f"127.0.0.1:{proxy[0]} .*credentials"):
         dial(link, cloud[0])
     assert read_access(replace(link, address="localhost")).proxy is None
     assert read_access(replace(link, address="gpu.example.org")).proxy is not None
@@ -185,7 +185,7 @@ def test_the_proxy_needs_its_password_and_no_proxy_goes_round_it(company, cloud,
     dial(link, cloud[0])
 
 
-def test_the_doctor_stops_at_the_first_hurdle(company, cloud, proxy, horseshoe, capsys, monkeypatch):
+def test_the_doctor_stops_at_the_first_check_that_fails(company, cloud, proxy, horseshoe, capsys, monkeypatch):
     def doctor(address, *more):
         code = horseshoe("doctor", f"link.address={address}", *more)
         printed = capsys.readouterr()
@@ -195,12 +195,12 @@ def test_the_doctor_stops_at_the_first_hurdle(company, cloud, proxy, horseshoe, 
     certs, address = f"link.certs={company}/edge", f"localhost:{cloud[1]}"
     cases = [
         (doctor(f"localhost:{free_port()}", certs), ["name"], "Nothing answers"),
-        (doctor(address), ["name", "proxy", "port"], "no certificate that goes with link.certs"),
+        (doctor(address), ["name", "proxy", "port"], "link.certs"),
         (doctor(address, certs, "link.peer_name=other"), ["name", "proxy", "port"], "for the name other"),
-        (doctor(address, f"link.certs={company}/printer"), ["name", "proxy", "port"], "turned this edge away"),
+        (doctor(address, f"link.certs={company}/printer"), ["name", "proxy", "port"], "link.peer_name"),
     ]
     monkeypatch.setattr("framework.link.server.PROTOCOL", 99)
-    cases.append((doctor(address, certs), ["name", "proxy", "port", "TLS"], "runs a newer release"))
+    cases.append((doctor(address, certs), ["name", "proxy", "port", "TLS"], "99 there"))
     monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy[0]}")
     cases.append((doctor(f"{HERE}:{cloud[1]}", certs), ["name"], "407"))
     for (cleared, error), expected, message in cases:
@@ -208,7 +208,7 @@ def test_the_doctor_stops_at_the_first_hurdle(company, cloud, proxy, horseshoe, 
     assert not cloud[0].has_been_up
 
 
-def test_a_cloud_that_the_doctor_has_tried_then_trains_through_the_proxy(
+def test_a_cloud_that_the_doctor_has_checked_then_trains_through_the_proxy(
     company, proxy, train, horseshoe, tmp_path, capfd, monkeypatch
 ):
     monkeypatch.setenv("https_proxy", f"http://me:p%40ss%2Fword@127.0.0.1:{proxy[0]}")

@@ -77,7 +77,7 @@ def weights(run):
 def test_keys_are_for_their_owner_only_and_never_overwritten(certs):
     assert {stat.S_IMODE(file.stat().st_mode) for file in certs.glob("*/key.pem")} == {0o600}
     assert sorted(file.name for file in certs.iterdir()) == ["cloud", "edge"]
-    with pytest.raises(UserError, match="holds certificates already"):
+    with pytest.raises(UserError, match=f"--to {certs}"):
         make_certs(["--to", str(certs)])
 
 
@@ -85,16 +85,16 @@ def test_mistakes_are_named_before_anything_listens_or_dials(train, certs, tmp_p
     certificates.write_credentials(tmp_path / "old", certificates.issue(days=-0.01)[0])
     edge = "parallelism=ldt link.site=edge link.address=127.0.0.1"
     mistakes = {
-        "parallelism=ldt link.site=cloud link.address=0.0.0.0:7443": "so the link needs certificates",
-        "parallelism=ldt link.site=edge link.address=cloud.example.org": "set link.certs=certs/edge",
-        edge: "`horseshoe audit` shows how much",
-        "parallelism=ldt link.site=edge": "link.address=null must be HOST or HOST:PORT",
-        "parallelism=ldt link.address=127.0.0.1": "Set link.site=edge or link.site=cloud",
-        f"{edge} link.peer_name=cloud.example.org": "link.peer_name is set, so the link needs certificates",
-        "link.site=cloud": "Choose parallelism=ldt",
-        f"{edge} link.certs={certs}/cloud": "is for another role",
-        f"{edge} link.certs={certs}": "must be the edge's folder",
-        f"{edge} link.certs={tmp_path}/old": "has expired",
+        "parallelism=ldt link.site=cloud link.address=0.0.0.0:7443": "link.address=0.0.0.0:7443.*link.certs",
+        "parallelism=ldt link.site=edge link.address=cloud.example.org": "link.certs=certs/edge",
+        edge: "link.cloud_may_read",
+        "parallelism=ldt link.site=edge": "link.address=null",
+        "parallelism=ldt link.address=127.0.0.1": "link.address.*link.site=edge",
+        f"{edge} link.peer_name=cloud.example.org": "link.peer_name.*link.certs",
+        "link.site=cloud": "link.site=cloud.*parallelism=ldt",
+        f"{edge} link.certs={certs}/cloud": f"link.certs={certs}/cloud.*clientAuth",
+        f"{edge} link.certs={certs}": f"link.certs={certs} .*authority.pem",
+        f"{edge} link.certs={tmp_path}/old": f"link.certs={tmp_path}/old.*expired",
     }
     for overrides, message in mistakes.items():
         with pytest.raises(UserError, match=message):
@@ -160,7 +160,7 @@ def test_a_long_outage_stops_both_at_a_step_that_they_share(sites, train, capfd)
     sites.forward.swallowing = True  # So the edge takes step 3, and the cloud never hears of it.
     (sites.run.path / "paused").unlink()
     for site in edge, cloud:
-        with pytest.raises(Stopped, match="The link has been down for 6 s"):
+        with pytest.raises(Stopped, match=r"6 s.*trainer\.timeout_s"):
             site.result()
     assert (sites.run.summary()["status"], sites.run.summary()["steps"]) == ("stopped", 3)
     assert [RunFolder(sites.folder / "cloud").summary()[key] for key in ("status", "steps")] == ["stopped", 2]
@@ -202,10 +202,8 @@ def test_a_site_that_fails_tells_the_other_at_once(sites, fault, other):
 def test_a_signal_to_the_cloud_stops_both_with_a_checkpoint(sites):
     cloud = sites.start("cloud", *TINY)
     edge = sites.start("edge", *TINY, *callback("Signal", rank=1, name="SIGTERM"), *callback("Slow"))
-    assert [str(site.exception()) for site in (edge, cloud)] == [
-        "The cloud has been asked to stop.",
-        "SIGTERM has come.",
-    ]
+    assert isinstance(edge.exception(), Stopped) and "cloud" in str(edge.exception())
+    assert "SIGTERM" in str(cloud.exception())
     assert list(sites.folder.glob(f"cloud/checkpoints/*/{sites.run.checkpoints()['newest']}/cloud/*.safetensors"))
 
 
