@@ -9,7 +9,6 @@ from framework.config.components import checked
 from framework.config.references import comparable
 from framework.errors import UserError
 from framework.model.spec.architecture import TRAINING_ONLY, Architecture
-from framework.runs.schemas import TEMPLATE_DATE
 
 _IMMUTABLE = {
     "seed": "the data order",
@@ -23,7 +22,7 @@ _ADAPTER_KEYS = re.compile(
     r"peft\.(method|(rank|alpha)(_pattern.*)?|target_modules|modules_to_save|final_layer_index)|model\.new_tokens"
 )
 _WINDOW_FIELDS = {"sliding_window", "sliding_window_layers"}
-"""A checkpoint from before these has no sample that is longer than its model's window."""
+"""If a checkpoint lacks these, its run had no sample longer than the window, so their values made no difference."""
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -43,7 +42,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
         if value != now["architecture"][key]
         and (trains or key not in TRAINING_ONLY)
-        and key not in _WINDOW_FIELDS - saved["architecture"].keys()
+        and (key in saved["architecture"] or key not in _WINDOW_FIELDS)
     ]
     conflicts += [
         f"{key} was {old.get(key)} and is now {new.get(key)}"
@@ -52,7 +51,8 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
     if saved.get("base") != now.get("base") and not conflicts:
         conflicts.append(f"its adapters belong to the weights {saved['base']}, and these are {now['base']}")
-    if (reference := now.get("reference")) and saved.get("reference", reference) != reference and not conflicts:
+    reference = now.get("reference")
+    if reference and saved.get("reference", reference) != reference and not conflicts:
         conflicts.append(f"its reference model has the weights {saved['reference']}, and these are {reference}")
     other_samples = trains and saved["data"] != now["data"]
     if trains and not other_samples and saved["order"] != now["order"] and not conflicts:
@@ -65,18 +65,17 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     if other_samples and new["data.on_change"] == "refuse":
         raise UserError(
             f"This run cannot resume from its checkpoint: the training samples are not the same {_cause(saved, now)} "
-            "To go on from its weights, optimizer state and step with the present samples, add data.on_change=resume"
+            "To continue from its weights, optimizer state and step with the present samples, add data.on_change=resume"
         )
     if not trains:
         return []
-    different = [key for key in new if key in old and old[key] != new[key]]
-    notes = [f"{key}: {old[key]} -> {new[key]}" for key in different]
+    notes = [f"{key}: {old[key]} -> {new[key]}" for key in new if key in old and old[key] != new[key]]
     sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
     notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
     if other_samples:
         notes.append("the training samples are others, so some may be repeated or skipped in this epoch")
     if not same_validation(saved, now):
-        notes.append("the validation samples are others, so keep_best starts afresh")
+        notes.append("the validation samples have changed, so keep_best starts afresh")
     if not same_policy(saved["config"], now["config"]):
         notes.append("the clipping statistics are reset")
     return notes
@@ -86,25 +85,27 @@ def _configs(saved: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[dict[str
     return comparable(saved["config"], saved.get("environment", {}), now["config"], now.get("environment", {}))
 
 
-def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """Says why the training samples differ. A checkpoint from before masks were corrected has no `data_files`."""
+def _changed_keys(saved: Mapping[str, Any], now: Mapping[str, Any], *sections: str) -> list[str]:
+    """The changed settings in these sections that can affect the samples."""
     old, new = _configs(saved, now)
-    keys = [key for key in new | old if key.startswith(("data.", "model.")) and key not in _NO_EFFECT_ON_SAMPLES]
-    changed = ", ".join(key for key in keys if old.get(key) != new.get(key))
-    if "data_files" not in saved:
-        date = " The chat template also writes the date, which data.template_date sets."
-        return (
-            f"({changed + ' changed' if changed else 'though the settings are'}). It is from an earlier Horseshoe, "
-            "whose loss masks have since been corrected for reasoning, tool calls, loss flags, preference data and "
-            "more: unless the files changed, that may be why. `horseshoe data` shows what is learned now."
-        ) + (date if TEMPLATE_DATE in now["revisions"] else "")
-    if (before := saved.get("pseudonyms")) and (after := now.get("pseudonyms")):
-        if before["key"] != after["key"]:
+    keys = [key for key in new | old if key.startswith(sections) and key not in _NO_EFFECT_ON_SAMPLES]
+    return [key for key in keys if old.get(key) != new.get(key)]
+
+
+def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Says why the training samples differ."""
+    changed = ", ".join(_changed_keys(saved, now, "data.", "model."))
+    if saved.get("pseudonyms") and now.get("pseudonyms"):
+        if saved["pseudonyms"]["key"] != now["pseudonyms"]["key"]:
             return "(the pseudonyms have another key: set data.pseudonyms.key_file to the one that the run began with)."
-        if before["rules"] != after["rules"] and not changed:
+        if saved["pseudonyms"]["rules"] != now["pseudonyms"]["rules"] and not changed:
             return "(the files in data.pseudonyms.names or data.pseudonyms.patterns changed)."
-    if changed or saved["data_files"] != now["data_files"]:
-        return f"({changed or 'the files'} changed)."
+    if changed:
+        return f"({changed} changed)."
+    if saved["data_files"] is None:
+        return "(the files, the tokenizer, the chat template, data.template_date or Horseshoe changed)."
+    if saved["data_files"] != now["data_files"]:
+        return "(the files changed)."
     return "(the files and settings are, so the tokenizer, the chat template, Horseshoe or `transformers` changed)."
 
 
@@ -119,15 +120,10 @@ def same_optimizer_options(saved: Mapping[str, Any], now: Mapping[str, Any]) -> 
 
 
 def same_validation(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether two checkpoints' validation losses compare. One without a fingerprint is judged by its settings."""
+    """Whether the validation samples are the same. A checkpoint with no fingerprint of them is judged by `data`."""
     if "validation" in saved:
         return saved["validation"] == now["validation"]
-    old, new = _configs(saved, now)
-    return all(
-        old.get(key) == new.get(key)
-        for key in old | new
-        if key.startswith("data.") and key not in _NO_EFFECT_ON_SAMPLES
-    )
+    return not _changed_keys(saved, now, "data.")
 
 
 def same_policy(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

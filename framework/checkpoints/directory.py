@@ -31,7 +31,8 @@ class CheckpointDirectory:
 
     def of_run(self, run_ids: Sequence[str]) -> "CheckpointDirectory":
         """Narrows directories that serve many runs to one run. The first id is its own, the rest its ancestors'."""
-        bases, ids = (self.own, *self.others), [_checked(run_id, _RUN_ID) for run_id in run_ids]
+        bases = self.own, *self.others
+        ids = [_checked(run_id, _RUN_ID) for run_id in run_ids]
         own = next((base for base in bases if (base / ids[0]).is_dir()), self.own) / ids[0]
         return CheckpointDirectory(
             own, tuple(base / run_id for base in bases for run_id in ids if (base / run_id).is_dir())
@@ -49,7 +50,8 @@ class CheckpointDirectory:
 
     def commit(self, name: str, site: str) -> None:
         """Renames a site's staging folder into place, so that the checkpoint appears complete or not at all."""
-        final, staging = self.site_folder(name, site), self.staging(name, site)
+        final = self.site_folder(name, site)
+        staging = self.staging(name, site)
         disk.sync(staging)
         _remove_site(final)  # left by an abandoned attempt
         if final.exists():  # It holds files of the user's.
@@ -61,7 +63,7 @@ class CheckpointDirectory:
             disk.sync(folder)
 
     def adopt(self, name: str, takes: Callable[[str], bool]) -> None:
-        """Makes another directory's checkpoint this one's too, for the sites that it `takes`, by links or copies."""
+        """Links or copies a checkpoint from the other directories into this one, for each site that `takes` accepts."""
         own, *others = self.search_paths(name)
         for theirs in (folder for other in others if other != own for folder in other.glob("*/")):
             if theirs.is_dir() and takes(theirs.name) and not (own / theirs.name).exists():
@@ -70,8 +72,9 @@ class CheckpointDirectory:
 
     def write_chunk(self, name: str, site: str, file: str, number: int, chunk: bytes) -> None:
         """Appends a chunk of the other site's shard file to the staging folder. Chunks must come in order."""
-        self.staging(name, site).mkdir(parents=True, exist_ok=True)
-        with (path := self.staging(name, site) / _checked(file, _SHARD_FILE)).open("ab" if number else "wb") as opened:
+        path = self.staging(name, site) / _checked(file, _SHARD_FILE)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab" if number else "wb") as opened:
             opened.write(chunk)
         if len(chunk) < CHUNK_BYTES:
             disk.sync(path)
@@ -96,8 +99,8 @@ class CheckpointDirectory:
 def checkpoints_in(root: Path) -> list[CheckpointFolder]:
     with files.reading(root):
         paths = sorted(root.iterdir()) if root.is_dir() else []
-        named = (folder for path in paths if (folder := CheckpointFolder.parse(path)) and path.is_dir())
-        return [folder for folder in named if not _is_pruned(folder.path)]
+        named = filter(None, map(CheckpointFolder.parse, paths))
+        return [folder for folder in named if folder.path.is_dir() and not _is_pruned(folder.path)]
 
 
 def _is_pruned(folder: Path) -> bool:
@@ -112,7 +115,7 @@ def _is_pruned(folder: Path) -> bool:
 def remove_checkpoint(folder: Path) -> None:
     """Deletes a checkpoint's files. Those that others have put there stay, and so does the folder that holds them."""
     for site in _SITES:
-        with contextlib.suppress(FileNotFoundError):  # Another rank that shares the folder is further on.
+        with contextlib.suppress(FileNotFoundError):  # Another rank has just removed it.
             _remove_site(folder / site)
     with contextlib.suppress(OSError):
         folder.rmdir()

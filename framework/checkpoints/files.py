@@ -15,7 +15,8 @@ from framework.system import disk
 FORMAT = 1
 TRAINER = "trainer.json"
 NAME = re.compile(r"(?:step|rescue-(?P<attempt>[0-9a-f]+))-(?P<step>\d+)")
-_BLANK, _FLOAT = "0" * 64, "$float"
+_BLANK = "0" * 64
+_FLOAT = "$float"
 
 
 class CorruptCheckpoint(HorseshoeError):
@@ -23,7 +24,7 @@ class CorruptCheckpoint(HorseshoeError):
 
 
 class UnreadableCheckpoint(UserError):
-    """A checkpoint cannot be read just now, which says nothing about its content."""
+    """Reading a checkpoint failed, as on an I/O error. Its content may well be intact."""
 
 
 class CheckpointFolder(NamedTuple):
@@ -49,7 +50,8 @@ def emergency_name(attempt: str, step: int) -> str:
 
 
 def is_emergency(name: str) -> bool:
-    return (folder := CheckpointFolder.parse(Path(name))) is not None and folder.is_emergency
+    folder = CheckpointFolder.parse(Path(name))
+    return folder is not None and folder.is_emergency
 
 
 def stamp(attempt: str, step: int) -> str:
@@ -70,7 +72,8 @@ def read_sealed(file: Path) -> dict[str, Any]:
         data = file.read_bytes()
     try:
         content = json.loads(data, object_hook=lambda found: float(found[_FLOAT]) if _FLOAT in found else found)
-        version, checksum = int(content["format"]), str(content.get("checksum"))
+        version = int(content["format"])
+        checksum = str(content.get("checksum"))
     except (ValueError, KeyError, TypeError) as error:
         raise CorruptCheckpoint(f"{file} is damaged ({error})") from None
     if version > FORMAT:
@@ -97,14 +100,14 @@ def find(folder: Path, pattern: str) -> list[Path]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Tells a file that is missing, which makes a checkpoint incomplete, from one that cannot be read just now."""
+    """Raises `CorruptCheckpoint` for a missing file, and `UnreadableCheckpoint` for any other `OSError`."""
     try:
         yield
     except FileNotFoundError:
         raise CorruptCheckpoint(f"{path} is missing") from None
     except OSError as error:
         raise UnreadableCheckpoint(
-            f"{path} cannot be read: {error.strerror}. The checkpoint is left as it is. Mend that and try again, or "
+            f"{path} cannot be read: {error.strerror}. The checkpoint is left as it is. Fix that and try again, or "
             "move it away to resume from the one before."
         ) from None
 

@@ -32,8 +32,7 @@ class CheckpointMetadata:
         file = next(iter(files.find(folder, files.TRAINER)), None)
         if file is None:
             raise CorruptCheckpoint(f"{folder} has no {files.TRAINER}")
-        metadata = cls(file.parent, files.read_sealed(file))
-        metadata.content["config"] = upgraded(metadata.content["config"])
+        metadata = cls(file.parent, _upgraded_metadata(files.read_sealed(file)))
         for name, digest in metadata.content["files"].items():
             files.check_digest(file.parent / name, digest)
         return metadata
@@ -54,16 +53,24 @@ class CheckpointMetadata:
     def model_revision(self) -> str | None:
         """The commit of the model that the run began with, if that came from the Hub."""
         model = from_environment(self.content["config"], "model")["model"]
-        return self.content.get("revisions", {}).get(revision_key("models", model["path"], model["revision"]))
+        return self.content["revisions"].get(revision_key("models", model["path"], model["revision"]))
 
     @property
     def monitor(self) -> Monitor:
         """The metric by which its run chose the best checkpoint."""
-        return Monitor(*self.content.get("monitor", ()))
+        return Monitor(*self.content["monitor"])
 
     @property
     def step(self) -> int:
         return self.content["state"]["step"]
+
+
+def _upgraded_metadata(stored: dict[str, Any]) -> dict[str, Any]:
+    """Adds the entries that the trainer.json of an earlier release lacks."""
+    config = upgraded(stored["config"])
+    later: dict[str, Any] = {"revisions": {}, "monitor": list(Monitor()), "data_files": None, "stored_adapter": False}
+    later |= {"adaptation": {"peft": config["peft"]}, "base_path": config["model"]["path"]}
+    return later | stored | {"config": config}
 
 
 def try_read(folder: Path) -> CheckpointMetadata | CorruptCheckpoint:
@@ -75,13 +82,16 @@ def try_read(folder: Path) -> CheckpointMetadata | CorruptCheckpoint:
 
 def checkpoints_at(path: Path) -> list[Path]:
     """Lists the regular checkpoints at a run folder, a checkpoint directory, a checkpoint or one of its sites."""
-    if (run := RunFolder(path)).has_run:
+    run = RunFolder(path)
+    if run.has_run:
         roots = [run.checkpoint_root, *map(Path, run.checkpoints().get("folders", {}).values())]
         found = [checkpoint.path for root in roots for checkpoint in checkpoints_in(root)]
     elif any(path.glob("rank-*.json")):
         found = [path.resolve().parent]
     else:
-        found = [checkpoint.path for checkpoint in checkpoints_in(path)] or [path] * any(path.glob("*/rank-*.json"))
+        found = [checkpoint.path for checkpoint in checkpoints_in(path)]
+        if not found and any(path.glob("*/rank-*.json")):
+            found = [path]
     if not (found := [checkpoint.resolve() for checkpoint in found if not files.is_emergency(checkpoint.name)]):
         raise UserError(f"{path} is no checkpoint, and holds none.")
     return found
@@ -115,8 +125,9 @@ def best_of(folders: Collection[Path]) -> tuple[CheckpointMetadata, Monitor]:
     """The best of one run's checkpoints, by the monitor and on the validation samples of the newest."""
     if not (found := list(newest_first(folders))):
         raise UserError("There is no complete checkpoint.")
-    newest, monitor = found[0].content, found[0].monitor
-    by_step = {each.step: each for each in found if each.content.get("validation") == newest.get("validation")}
+    monitor = found[0].monitor
+    validation = found[0].content.get("validation")
+    by_step = {each.step: each for each in found if each.content.get("validation") == validation}
     if (step := monitor.best_step({step: each.content["state"]["metrics"] for step, each in by_step.items()})) is None:
         raise UserError(f"None of these checkpoints has {monitor.metric}, so none is the best. Leave out --best.")
     return by_step[step], monitor

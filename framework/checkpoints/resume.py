@@ -33,10 +33,12 @@ class Resume:
 
     def _candidates(self, site: str) -> list[CheckpointFolder]:
         """Lists checkpoints, newest first. At the same step, a regular one comes before an emergency checkpoint."""
-        own, others = self.folders[site].own, self.folders[site].others
-        found = [folder for root in (own, *(() if self.only else others)) for folder in checkpoints_in(root)]
-        found = list(dict.fromkeys([*found, *filter(None, [self.only])]))
-        return sorted(found, key=lambda folder: (-folder.step, folder.is_emergency))
+        found = checkpoints_in(self.folders[site].own)
+        if self.only:
+            found.append(self.only)
+        else:
+            found += [folder for root in self.folders[site].others for folder in checkpoints_in(root)]
+        return sorted(dict.fromkeys(found), key=lambda folder: (-folder.step, folder.is_emergency))
 
     def checkpoints(self, site: str) -> Iterator[tuple[Path, CheckpointMetadata | CorruptCheckpoint]]:
         """Yields each checkpoint of this run or its origin, newest first, with its metadata or its fault."""
@@ -69,17 +71,23 @@ def find_resume(settings: TrainerSettings, folder: RunFolder, identity: Identity
     """Resolves `trainer.resume` for a run about to start. An earlier origin counts until the run has a checkpoint."""
     run_id = identity.id
     given = Path(identity.resumes) if identity.resumes and not folder.checkpoints() else folder.path
-    if (asked := resume_path(settings)) and str(asked) != identity.resumes:
+    asked = resume_path(settings)
+    if asked and str(asked) != identity.resumes:
         given = asked
     required = asked is not None or given != folder.path
-    origin, only, origin_id, known = RunFolder(given), None, run_id, {}
+    origin = RunFolder(given)
+    origin_id = run_id
+    only = None
+    known = {}
     if origin.has_run:
-        origin_id, known = run_id if origin == folder else origin.identity().id, origin.checkpoints().get("folders", {})
+        origin_id = run_id if origin == folder else origin.identity().id
+        known = origin.checkpoints().get("folders", {})
     elif required:
         only, content = _read_given(given)
         homes = (RunFolder(path) for path in (only.path.parent.parent, Path(content["run_folder"])))
         origin = next((run for run in homes if run.has_run and run.identity().id == content["run_id"]), origin)
-        origin_id, known = content["run_id"], content["folders"]
+        origin_id = content["run_id"]
+        known = content["folders"]
         if origin == folder and any(other.step > only.step for other in checkpoints_in(only.path.parent)):
             raise UserError(
                 f"Resuming from {only.path.name} in {folder.path} would overwrite its later checkpoints. Choose "
@@ -103,12 +111,14 @@ def _site_directories(
     def root(base: str | None, run: RunFolder, run_id: str) -> Path:
         return Path(base).expanduser().resolve() / run_id if base else run.checkpoint_root
 
-    on_edge = [*([only.path.parent] if only else []), root(settings.checkpoint_dir, *origin), root(None, *origin)]
+    on_edge = [only.path.parent] if only else []
+    on_edge += [root(settings.checkpoint_dir, *origin), root(None, *origin)]
     on_edge += [Path(path) for site, path in known.items() if site != "cloud"]
     in_cloud = [root(settings.cloud_checkpoint_dir, *origin)] if settings.cloud_checkpoint_dir else []
     in_cloud += [Path(known["cloud"])] if "cloud" in known else []
     home = root(settings.checkpoint_dir, *own)
-    both = cloud = CheckpointDirectory(home, (*on_edge, *in_cloud))
+    both = CheckpointDirectory(home, (*on_edge, *in_cloud))
+    cloud = both
     if settings.cloud_checkpoint_dir:
         cloud = CheckpointDirectory(root(settings.cloud_checkpoint_dir, *own), tuple(in_cloud))
     return {"edge": CheckpointDirectory(home, tuple(on_edge)), "cloud": cloud, "local": both}
@@ -127,16 +137,15 @@ def run_id_in_checkpoints(settings: TrainerSettings, folder: RunFolder) -> str |
 
 
 def cloud_directory(settings: TrainerSettings, folder: RunFolder) -> CheckpointDirectory:
-    """Returns the directories of a cloud that has a command of its own. Each holds a folder for every edge's run.
+    """Returns the directories of a separately started cloud. Each holds a folder for every edge's run.
 
-    That command gets a new run folder each time, so it also looks in the run folders beside its own.
+    Its command gets a new run folder each time, so it also looks in the run folders beside its own.
     """
-    chosen = [
-        Path(base).expanduser().resolve() for base in (settings.cloud_checkpoint_dir, settings.checkpoint_dir) if base
-    ]
-    asked = [RunFolder(path).checkpoint_root for path in filter(None, [resume_path(settings)])]
-    beside = folder.path.parent.glob(f"*/{folder.checkpoint_root.name}")
-    bases = [*chosen, folder.checkpoint_root, *asked, *beside]
+    chosen = settings.cloud_checkpoint_dir, settings.checkpoint_dir
+    bases = [Path(base).expanduser().resolve() for base in chosen if base] + [folder.checkpoint_root]
+    if asked := resume_path(settings):
+        bases.append(RunFolder(asked).checkpoint_root)
+    bases += folder.path.parent.glob(f"*/{folder.checkpoint_root.name}")
     return CheckpointDirectory(bases[0], tuple(bases[1:]))
 
 

@@ -26,7 +26,8 @@ State = dict[str, Any]
 def write_shard(file: Path, stamp: str, tensor_shards: Mapping[str, TensorShard], states: Mapping[str, State]) -> None:
     """Writes a rank's shard of a checkpoint: the safetensors file, then `file`, the JSON that describes it."""
     flat = {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
-    tensors, tensor_file = {key: value for key, value in flat.items() if isinstance(value, Tensor)}, _tensor_file(file)
+    tensors = {key: value for key, value in flat.items() if isinstance(value, Tensor)}
+    tensor_file = file.with_suffix(".safetensors")
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
         save_file({key: tensor.cpu() for key, tensor in tensors.items()}, tensor_file)
@@ -68,12 +69,13 @@ class ShardReader:
         self._tensor_shards: defaultdict[str, list[tuple[TensorShard, _ShardFile]]] = defaultdict(list)
         for file in (file for folder in self._folders for file in files.find(folder, "rank-*.json")):
             try:
-                source = _ShardFile(_tensor_file(file), files.read_sealed(file))
+                source = _ShardFile(file.with_suffix(".safetensors"), files.read_sealed(file))
             except CorruptCheckpoint as error:
                 self._unreadable.append(error)
                 continue
-            for name, axes in source.content["pieces"].items() if source.content["stamp"] == stamp else ():
-                self._tensor_shards[name].append((TensorShard.from_json(axes), source))
+            if source.content["stamp"] == stamp:
+                for name, axes in source.content["pieces"].items():
+                    self._tensor_shards[name].append((TensorShard.from_json(axes), source))
 
     def check(self, name: str, shard: TensorShard) -> dict[TensorShard, _ShardFile]:
         """Returns the stored shards that cover `shard`, with their files. Raises if some are missing."""
@@ -115,7 +117,3 @@ def copy_to_host(states: Mapping[str, State]) -> dict[str, State]:
         name: {key: value.to("cpu", copy=True) if isinstance(value, Tensor) else value for key, value in state.items()}
         for name, state in states.items()
     }
-
-
-def _tensor_file(file: Path) -> Path:
-    return file.with_suffix(".safetensors")

@@ -14,7 +14,7 @@ from framework.checkpoints.shard_files import State
 from framework.system.background import Background, Outcome, returned
 
 _CHUNK_BYTES = 1 << 26
-"""A power of two, to which pinned memory is rounded up. It holds up a copy for the link by a few milliseconds."""
+"""A power of two, since pinned memory is rounded up to one. A chunk delays the link's copies by a few milliseconds."""
 
 
 class _HostCopy(NamedTuple):
@@ -34,7 +34,8 @@ class Snapshots:
     def __init__(self, device: torch.device) -> None:
         self._steps: dict[int, dict[str, State]] = {}
         self._live: dict[int, Callable[[], dict[str, State]]] = {}
-        self._lock, self._copier = threading.Lock(), Background("snapshots", device)
+        self._lock = threading.Lock()
+        self._copier = Background("snapshots", device)
         self._copying: Outcome | None = None
 
     @contextmanager

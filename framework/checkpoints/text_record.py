@@ -35,7 +35,8 @@ def for_export(terms: Mapping[str, Any], data_text: bool) -> dict[str, bytes]:
     """The record as a file of an export. It has the private texts only with `data_text`."""
     record = text_record(terms)
     if not data_text:
-        texts, record = _texts(record), config_without_text(record)
+        texts = _texts(record)
+        record = config_without_text(record)
         for text in (text for text in texts if withheld(text) in _texts(record)):
             with contextlib.suppress(OSError):  # `generate` will then ask for it.
                 disk.write(_kept_texts() / withheld(text), json.dumps(text).encode(), private=True)

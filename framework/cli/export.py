@@ -61,17 +61,17 @@ def main(arguments: Sequence[str]) -> int:
     from framework.model.hf.export import export, merged
 
     if (options.adapter or options.model) and not source.param_index.is_frozen:
-        raise UserError("This checkpoint has no adapters, so --adapter and --model are not for it.")
+        raise UserError("This checkpoint has no adapters, so --adapter and --model do not apply.")
     weights = ((name, reader.read(name, shard, only=WEIGHT)[WEIGHT]) for name, shard in _unsharded(source))
-    model_files = metadata.model_files()
-    model_files |= for_export(metadata.content, options.data_text)
+    model_files = metadata.model_files() | for_export(metadata.content, options.data_text)
     with disk.writing(options.to, "Name another folder with --to.", UserError):
         if options.adapter:
             model = _settings(metadata, options.model)["model"]
-            path = options.model or metadata.content.get("base_path", model["path"])
+            path = options.model or metadata.content["base_path"]
             base = BaseModel(path, None if options.model else metadata.model_revision, model["config_overrides"])
-            if metadata.content.get("stored_adapter"):  # It may hold frozen tensors, which the new one needs too.
-                base = (source := _initial_weights(metadata, options.model, options.family).source).base
+            if metadata.content["stored_adapter"]:  # It may hold frozen tensors, which the new one needs too.
+                source = _initial_weights(metadata, options.model, options.family).source
+                base = source.base
             export_adapter(options.to, source, model_files, dict(weights), dtype, base)
         elif source.param_index.is_frozen:
             whole = merged(source.param_index, _initial_weights(metadata, options.model, options.family), dict(weights))
@@ -89,7 +89,8 @@ def _newest_complete(
 
     clouds = [folder for folder in folders if not any(folder.glob(f"*/{TRAINER}"))]
     for metadata in newest_first(folders):
-        source, same_step = _source(metadata, family), (folder for folder in folders if folder.name == metadata.name)
+        source = _source(metadata, family)
+        same_step = [folder for folder in folders if folder.name == metadata.name]
         reader = ShardReader([*same_step, *clouds], metadata.content["stamp"])
         try:
             for name, shard in _unsharded(source):
@@ -111,7 +112,7 @@ def _source(metadata: CheckpointMetadata, family: str | None) -> ModelSource:
         raise UserError(
             f"This run had a model family of its own. If you trust it, add --family {config['model']['family']}"
         )
-    adaptation = checked(Adaptation, metadata.content.get("adaptation", {"peft": config["peft"]}), "adaptation")
+    adaptation = checked(Adaptation, metadata.content["adaptation"], "adaptation")
     return replace(find_model(ModelSettings(str(metadata.model_folder), None, family=family)), adaptation=adaptation)
 
 
@@ -138,7 +139,7 @@ def _initial_weights(metadata: CheckpointMetadata, moved: str | None, family: st
 
 
 def _settings(metadata: CheckpointMetadata, moved: str | None) -> dict[str, Any]:
-    """The run's settings of its model, with the values of any environment variables. It may have `moved`."""
+    """The run's model settings, with environment variables resolved. `moved` replaces `model.path`."""
     config = metadata.content["config"]
     if moved:
         config = config | {"model": config["model"] | {"path": moved}}

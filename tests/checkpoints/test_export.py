@@ -50,7 +50,7 @@ def test_export_merges_the_shard_files_of_both_sites(train, tmp_path):
     for given, message in mistakes.items():
         with pytest.raises(UserError, match=message):
             main([given, "--to", str(tmp_path / "none")])
-    with pytest.raises(UserError, match="exists already"):
+    with pytest.raises(UserError, match=f"--to {tmp_path}/whole"):
         main([str(run.path), "--to", str(tmp_path / "whole")])
 
 
@@ -129,7 +129,7 @@ def test_the_newest_of_one_run_is_taken_from_any_of_its_folders_and_two_runs_are
     train("callbacks=[checkpoint]", *elsewhere, folder=run)
     main([str(run.path), "--to", str(tmp_path / "hf")])
     assert "Step 3 is in" in capfd.readouterr().out
-    with pytest.raises(UserError, match="are of different runs"):
+    with pytest.raises(UserError, match="different runs"):
         main([str(run.path), str(FORMAT_1 / "run"), "--to", str(tmp_path / "both")])
 
 

@@ -90,7 +90,7 @@ def test_named_templates_are_kept_and_one_can_be_chosen(train, horseshoe, base):
     assert [each.name for each in run.checkpoint_root.iterdir()] == ["step-000003"]
 
     (base / "chat_template.jinja").unlink()
-    with pytest.raises(UserError, match=r"Set data\.template to one of: rag"):
+    with pytest.raises(UserError, match=r"data\.template.*rag"):
         train(f"model.path={base}")
 
 
@@ -101,5 +101,5 @@ def test_an_adapter_beside_its_merged_weights_counts_once_and_a_quantized_base_i
     assert (again.path / "hf/model.safetensors").read_bytes() == (both / "model.safetensors").read_bytes()
 
     (base / "config.json").write_text(json.dumps(read(base, "config.json") | {"quantization_config": {"bits": 4}}))
-    with pytest.raises(UserError, match=r"is an adapter, and its base cannot be loaded\. Set base_model_name_or_path"):
+    with pytest.raises(UserError, match="base_model_name_or_path"):
         train(f"model.path={both}")

@@ -34,7 +34,7 @@ def resumed_after(capfd):
 
 
 def sizes(text):
-    return [f"parallelism{'.' * (size[0] != '=')}{size}" for size in text.split()]
+    return [f"parallelism{size}" if size[0] == "=" else f"parallelism.{size}" for size in text.split()]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,8 @@ def test_dropout_is_on_in_training_only_and_the_same_under_any_pipeline(train):
 def test_each_step_under_another_layout(train, models, uneven, model, layouts, capfd):
     common, run = [*oracle.overrides(models[model], uneven)[:-1], SAVING, "trainer.resume=auto"], None
     for step, layout in enumerate(layouts, start=1):
-        run = train(*common, *sizes(layout), *callback("StopAt", step=step + 9 * (step == len(layouts))), folder=run)
+        stop = callback("StopAt", step=step if step < len(layouts) else 99)
+        run = train(*common, *sizes(layout), *stop, folder=run)
     assert resumed_after(capfd) == list(range(1, len(layouts)))
     oracle.assert_invariant(run, oracle.fine_tune(models[model], uneven))
 
@@ -121,12 +122,12 @@ def test_another_folder_continues_the_wandb_run_and_a_chosen_checkpoint_forks_it
 def test_what_cannot_be_applied_is_refused_before_launch(train, tmp_path):
     run = train("callbacks=[checkpoint]")
     refusals = {
-        "seed=1": "seed was 0 and is now 1",
-        "trainer.batch_size=4": "trainer.batch_size was 8 and is now 4",
-        "model.architecture.num_layers=4": "the model's num_layers was 8 and is now 4",
-        "data.path=bundled:tickets": r"the training samples are not the same \(data.path changed\)",
-        "trainer.steps=1": "The checkpoint is of step 2",
-        f"trainer.resume={tmp_path}": "neither a run folder nor a checkpoint",
+        "seed=1": "seed .*0 .*1",
+        "trainer.batch_size=4": "trainer.batch_size .*8 .*4",
+        "model.architecture.num_layers=4": "num_layers .*8 .*4",
+        "data.path=bundled:tickets": "data.path .*data.on_change",
+        "trainer.steps=1": "step 2",
+        f"trainer.resume={tmp_path}": f"trainer.resume={tmp_path} ",
     }
     for override, message in refusals.items():
         with pytest.raises(UserError, match=message):
@@ -169,7 +170,7 @@ def test_a_damaged_checkpoint_is_named_and_skipped(train, capfd):
 
     record = folder[6] / "edge/trainer.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
-    with pytest.raises(UserError, match="format 2, from a newer Horseshoe"):
+    with pytest.raises(UserError, match=r"trainer\.json .*format 2"):
         train(*common, f"trainer.resume={run.path}")
 
 
@@ -244,6 +245,6 @@ def test_a_stop_holds_until_a_setting_changes(train):
 
 def test_a_folder_that_cannot_be_written_is_found_before_the_first_step(train, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match=r"rank 1 cannot write to .* Set trainer.cloud_checkpoint_dir"):
+    with pytest.raises(UserError, match=r"rank 1 .*trainer\.cloud_checkpoint_dir"):
         train("parallelism=ldt", "callbacks=[checkpoint]", f"trainer.cloud_checkpoint_dir={tmp_path}/file")
     assert train.folder.metrics() == []

@@ -101,7 +101,7 @@ def test_a_checkpoint_that_cannot_be_read_just_now_is_left_alone(train, tmp_path
     file = run.path / "checkpoints/step-000002" / name
     aside = file.rename(tmp_path / "aside")
     file.symlink_to("/proc/self/mem")  # Reading it from its start is an I/O error, even for root.
-    with pytest.raises(UserError, match=f"{name} cannot be read: Input/output error"):
+    with pytest.raises(UserError, match=f"{name} .*Input/output error"):
         train(*common, "trainer.steps=3", folder=run)
     aside.replace(file)
     train(*common, "trainer.steps=3", folder=run)
