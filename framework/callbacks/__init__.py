@@ -1,1 +1,1 @@
-"""The shipped callbacks, one a file. They use the public `Trainer` alone, and import heavy libraries late."""
+"""The shipped callbacks. They use only the public members of `Trainer`, and import heavy libraries late."""

@@ -27,7 +27,7 @@ class BestSoFar:
     value: float | None = None
     values_since: int = 0
     latest_step: int = -1
-    """That of the last value, which is never counted twice."""
+    """The step of the last value, so that none is counted twice."""
     _names: set[str] = field(default_factory=set)
 
     def begin(self, monitor: Monitor, trainer: Trainer) -> None:
@@ -61,10 +61,14 @@ class BestSoFar:
         vars(self).update({key: state[key] for key in _STATE}, monitor=Monitor(*state["monitor"]))
 
     def _take(self, step: int, metrics: Mapping[str, Any]) -> bool:
-        """A value that is not finite counts as no better."""
+        """Records a step's value, and returns whether it was new. One that is not finite counts as no better."""
         if self.monitor.metric not in metrics or step <= self.latest_step:
             return False
-        self.latest_step, self.values_since = step, self.values_since + 1
-        if (value := self.monitor.value(metrics)) is not None and self.monitor.beats(value, self.value, self.min_delta):
-            self.step, self.value, self.values_since = step, value, 0
+        self.latest_step = step
+        self.values_since += 1
+        value = self.monitor.value(metrics)
+        if value is not None and self.monitor.beats(value, self.value, self.min_delta):
+            self.step = step
+            self.value = value
+            self.values_since = 0
         return True

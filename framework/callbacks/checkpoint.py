@@ -36,27 +36,29 @@ class Checkpoint(Callback):
         trainer.checkpoints.saves_best = self.keep_best and self._saves_weights(trainer)
         self._best.observe(trainer)
         trainer.checkpoints.check_directories()
-        self._latest, self._has_saved = time.monotonic(), False
+        self._saved_at = time.monotonic()
+        self._has_saved = False
 
     def after_step(self, trainer: Trainer) -> None:
         self._check_monitor(trainer, has_ended=False)
         due = (
             (self.every and trainer.step % self.every == 0)
-            or (self.every_minutes and time.monotonic() - self._latest >= 60 * self.every_minutes)
+            or (self.every_minutes and time.monotonic() - self._saved_at >= 60 * self.every_minutes)
             or (trainer.checkpoints.saves_best and trainer.checkpoints.would_be_best(trainer.metrics))
         )
         if due and trainer.step < trainer.total_steps and not trainer.stop_reason:  # The last is saved below.
             trainer.save(in_background=True)
-            self._latest, self._has_saved = time.monotonic(), True
+            self._saved_at = time.monotonic()
+            self._has_saved = True
 
     def after_training(self, trainer: Trainer) -> None:
         self._check_monitor(trainer, has_ended=True)
-        has_saved = self._has_saved or trainer.checkpoints.newest()  # That one must not pass for the run's result.
+        has_saved = self._has_saved or trainer.checkpoints.newest()  # An earlier step must not look like the last.
         if trainer.total_steps and (trainer.stop_reason or self._saves_weights(trainer) or self.every or has_saved):
             trainer.save()
 
     def _check_monitor(self, trainer: Trainer, has_ended: bool) -> None:
-        """A run may well lack the default one, and a resumed run may have logged its own before."""
+        """Warns of a monitor that is never logged, unless it is the default or was perhaps logged before a resume."""
         self._best.observe(trainer)
         if self._best.monitor != Monitor() and trainer.resumed.step is None:
             self._best.warn_if_unknown(has_ended)

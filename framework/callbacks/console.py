@@ -22,29 +22,33 @@ if TYPE_CHECKING:
 
 
 class Console(Callback):
-    """Shows who holds which layers, the progress, and what came of the run."""
+    """Prints the layers of each rank, the progress, and the results."""
 
     def __init__(self, every: Count) -> None:
-        self._every, self._console = every, console()
+        self._every = every
+        self._console = console()
         columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
         self._bar = Progress(
             *columns, console=self._console, refresh_per_second=2, disable=not self._console.is_terminal
         )
         self._task = self._bar.add_task("starting", total=None)
-        self._steps_taken, self._seconds_stepping, self._step_line = 0, 0.0, ""
+        self._steps_taken = 0
+        self._seconds_stepping = 0.0
+        self._step_line = ""
 
     def before_training(self, trainer: Trainer) -> None:
-        say, blocks = self._console.print, trainer.placement.grid.blocks
-        samples, layout = trainer.dataset.describe()
+        say = self._console.print
+        samples, data_format = trainer.dataset.describe()
         say(printable(f"Model  {trainer.model.name}"))
-        say(printable(f"Data   {samples}\n       {layout}"))
+        say(printable(f"Data   {samples}\n       {data_format}"))
         for files in trainer.dataset.describe_files():
             say(printable(f"       {files}"))
         for warning in trainer.dataset.warnings():
             say(printable(f"       {warning}"), style="yellow")
-        packing = f", in microbatches of up to about {trainer.microbatch_tokens:,} tokens"
-        packing *= trainer.config["parallelism"]["microbatches"] == "auto"
+        is_auto = trainer.config["parallelism"]["microbatches"] == "auto"
+        packing = f", in microbatches of up to about {trainer.microbatch_tokens:,} tokens" if is_auto else ""
         say(f"Steps  {trainer.total_steps:,} of {trainer.config['trainer']['batch_size']} samples{packing}\n")
+        blocks = trainer.placement.grid.blocks
         columns = {
             "device": [_devices([trainer.ranks[rank] for rank in block.ranks]) for block in blocks],
             "precision": [trainer.ranks[block.first]["precision"] for block in blocks],
@@ -55,16 +59,17 @@ class Console(Callback):
         self._bar.start()
 
     def after_step(self, trainer: Trainer) -> None:
-        metrics, step = trainer.metrics, trainer.step
+        metrics = trainer.metrics
+        step = trainer.step
         self._steps_taken += 1
         self._seconds_stepping += metrics["perf/step_seconds"]
         left = timedelta(seconds=round(self._seconds_stepping / self._steps_taken * (trainer.total_steps - step)))
-        self._step_line = line = (
+        self._step_line = (
             f"loss {metrics['train/loss']:.3f}  norm {metrics['clip/max_grad_norm']:.3g}  "
             f"threshold {number(metrics.get('clip/max_norm'), '.3g')}  "
             f"{metrics['perf/tokens_per_second']:,.0f} tokens/s  {str(left).removeprefix('0:')} left"
         )
-        self._bar.update(self._task, completed=step, description=line)
+        self._bar.update(self._task, completed=step, description=self._step_line)
         cap = cap_of(trainer.config)
         events = {
             "dropped": was_dropped(metrics),
@@ -74,7 +79,7 @@ class Console(Callback):
         notes = [event for event, happened in events.items() if happened]
         if not self._console.is_terminal and (step % self._every == 0 or notes or step == trainer.total_steps):
             notes += ["capped"] if was_capped(metrics, cap) else []
-            self._console.print("  ".join([f"step {step}/{trainer.total_steps}", line, *notes]))
+            self._console.print("  ".join([f"step {step}/{trainer.total_steps}", self._step_line, *notes]))
 
     def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
         line = f"evaluating: {done:,} of {total:,} {split_name(part)} samples"
@@ -84,7 +89,7 @@ class Console(Callback):
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         own = {name.removeprefix("val/"): value for name, value in metrics.items() if name.startswith("val/")}
-        own = _without_twins(own)
+        own = _without_duplicates(own)
         if own and trainer.step < trainer.total_steps:
             shown = {name.removesuffix("/loss"): own[name] for name in own if "/" not in name or name.endswith("/loss")}
             values = "  ".join(f"{name.replace('_', ' ')} {number(value, '.3f')}" for name, value in shown.items())
@@ -115,7 +120,7 @@ class Console(Callback):
 
 def _results(summary: Mapping[str, Any], splits: Sequence[str]) -> Iterator[Table]:
     """Yields a table of each split's loss before and after training, and one of the other validation metrics."""
-    logged = _without_twins(summary["initial"] | summary["final"])
+    logged = _without_duplicates(summary["initial"] | summary["final"])
     losses = {split_name(split): f"{split}/loss" for split in splits if split != "train" and f"{split}/loss" in logged}
     others = {name: name for name in logged if name.startswith("val/") and name not in losses.values()}
     for title, metrics in {"loss": losses, "metric": others}.items():
@@ -127,16 +132,16 @@ def _results(summary: Mapping[str, Any], splits: Sequence[str]) -> Iterator[Tabl
             yield table([title, "before", "after"], rows)
 
 
-def _without_twins(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out a cross-entropy that is also the loss."""
-    twins = {
-        name
-        for name, value in metrics.items()
-        if "cross_entropy" in name and math.isclose(value or 0, metrics.get(name.replace("cross_entropy", "loss")) or 0)
-    }
-    return {name: value for name, value in metrics.items() if name not in twins}
+def _without_duplicates(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out each cross-entropy that equals its loss."""
+    kept = dict(metrics)
+    for name in (name for name in metrics if "cross_entropy" in name):
+        if math.isclose(metrics[name] or 0, metrics.get(name.replace("cross_entropy", "loss")) or 0):
+            del kept[name]
+    return kept
 
 
 def _devices(ranks: Sequence[Mapping[str, Any]]) -> str:
-    devices, threads = dict.fromkeys(rank["device"] for rank in ranks), max(rank["threads"] for rank in ranks)
+    devices = dict.fromkeys(rank["device"] for rank in ranks)
+    threads = max(rank["threads"] for rank in ranks)
     return ELSEWHERE if ELSEWHERE in devices else f"{' '.join(devices)}, {counted(threads, 'thread')}"

@@ -10,7 +10,8 @@ from framework.trainer.callback import Callback
 if TYPE_CHECKING:
     from framework.trainer.trainer import Trainer
 
-_VALIDATIONS, _TIME_SHARE = 10, 0.1
+_VALIDATIONS = 10
+_TIME_SHARE = 0.1
 
 
 @dataclass
@@ -47,15 +48,14 @@ def validation_interval(every: int | Literal["auto"] | None, trainer: Trainer) -
     """Resolves `every` for a run."""
     if every != "auto":
         return every
-    val, step_tokens = trainer.dataset.splits.get("val"), trainer.dataset.workload.sample_tokens
-    step_tokens *= trainer.config["trainer"]["batch_size"]
-    return (
-        auto_interval(trainer.total_steps, step_tokens, val.lengths.sum(), trainer.model.has_adapters) if val else None
-    )
+    if not (val := trainer.dataset.splits.get("val")):
+        return None
+    step_tokens = trainer.dataset.workload.sample_tokens * trainer.config["trainer"]["batch_size"]
+    return auto_interval(trainer.total_steps, step_tokens, val.lengths.sum(), trainer.model.has_adapters)
 
 
 def auto_interval(steps: int, step_tokens: float, val_tokens: float, has_adapters: bool) -> int:
-    """The steps between ten validations, or fewer if they would take over a tenth of the run's time.
+    """The steps between validations: a run validates ten times, or less often if that takes over 10% of its time.
 
     Time is counted in passes over tokens and not by a clock, so that runs validate at the same steps on any machine.
     """

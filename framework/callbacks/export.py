@@ -37,11 +37,11 @@ class Export(Callback):
     def before_training(self, trainer: Trainer) -> None:
         if self.best and not trainer.checkpoints.saves_best:
             raise UserError(
-                "callbacks.export.best=true needs the best step's checkpoint. Have checkpoint in callbacks, with "
+                "callbacks.export.best=true needs the best step's checkpoint. Add checkpoint to callbacks, with "
                 "keep_best=true and, in a sweep, in_sweeps=true."
             )
         for name in "hf", "adapter":  # Either may be a link to another folder.
-            with disk.writing(trainer.folder / name, "Mend the link.", UserError):
+            with disk.writing(trainer.folder / name, "Fix the link.", UserError):
                 claim_export_folder(trainer.folder / name, trainer.folder)
         self._best.begin(trainer.checkpoints.monitor, trainer)
 
@@ -80,18 +80,21 @@ class Export(Callback):
             return trainer.step
         if fault := trainer.checkpoints.fault(best):
             print_warning(f"The best checkpoint cannot be read, so the last step is exported: {fault}.")
-        return trainer.step if fault else best
+            return trainer.step
+        return best
 
     def _verdict(self, trainer: Trainer, step: int) -> str:
-        best, monitor = self._best, self._best.monitor
+        """Says whether the exported step is the best, or else which is."""
+        best = self._best
+        monitor = best.monitor
         value = monitor.value(trainer.metrics if step == trainer.step else trainer.checkpoints.metrics(step))
         if best.step is None or best.value is None or not trainer.step:
             return ""
         if value is not None and not monitor.beats(best.value, value):
             return f", the best by {monitor.metric} ({value:.4g})"
         against = "" if value is None else f" against {value:.4g}"
-        verdict = f". {f'Step {best.step:,}' if best.step else 'The starting model'} was better, with {monitor.metric} "
-        verdict += f"{best.value:.4g}{against}"
+        winner = f"Step {best.step:,}" if best.step else "The starting model"
+        verdict = f". {winner} was better, with {monitor.metric} {best.value:.4g}{against}"
         if best.step != trainer.checkpoints.best_step() or not trainer.checkpoints.newest():
             return verdict
         return f"{verdict}: horseshoe export {shlex.quote(short_path(trainer.folder))} --best --to DIR"

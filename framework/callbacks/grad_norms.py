@@ -22,8 +22,10 @@ class LayerGradNorms(WorkerCallback):
     def after_backward(self, view: RankView) -> dict[str, Tensor]:
         import torch
 
+        if view.step % self.every:
+            return {}
         norms = defaultdict(list)
-        for name, gradient in view.named_gradients() if view.step % self.every == 0 else ():
+        for name, gradient in view.named_gradients():
             module = ".".join(name.removeprefix("decoder.").split(".")[:2]).removesuffix(".weight")
             norms[module].append(gradient.norm(dim=-1).flatten())  # On a CPU, one long sum would lose digits.
         return {module: torch.cat(rows).norm() for module, rows in norms.items()}

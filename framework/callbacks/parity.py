@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from framework.config.settings import Count
 from framework.errors import BadState
+from framework.reports.tables import counted
 from framework.system.terminal import print_warning
 from framework.trainer.callback import Callback
 
@@ -46,22 +47,18 @@ class Parity(Callback):
         faults = [(name, digests) for name, digests in copies if len(set(digests.values())) > 1]
         if faults:
             name, digests = faults[0]
-            camps: defaultdict[str, list[str]] = defaultdict(list)
+            ranks_by_digest = defaultdict(list)
             for rank, digest in digests.items():
-                camps[digest].append(trainer.placement.grid.label(rank))
-            others = len({other for other, _ in faults}) - 1
-            raise BadState(
-                f"At step {trainer.step}, {name} differs between ranks that should hold the same: "
-                f"{' against '.join(' and '.join(camp) for camp in sorted(camps.values(), key=len))}."
-                + f" So do {others} more parameters."
-                * bool(others)
+                ranks_by_digest[digest].append(trainer.placement.grid.label(rank))
+            sides = " against ".join(" and ".join(ranks) for ranks in sorted(ranks_by_digest.values(), key=len))
+            others = len(dict(faults)) - 1
+            more = f" So do {others} more parameters." if others else ""
+            raise BadState(f"At step {trainer.step}, {name} differs between ranks that should agree: {sides}.{more}")
+        if copies:
+            self._steps.add(trainer.step)
+            compared = len(dict(copies))
+            trainer.metrics["parity/parameters"] = compared
+            trainer.results["Parity"] = (
+                f"the copies of {compared} of {len(trainer.model.parameter_names)} parameters agreed at "
+                f"{counted(len(self._steps), 'step')}, the last being {trainer.step}"
             )
-        if not copies:
-            return
-        self._steps.add(trainer.step)
-        trainer.metrics["parity/parameters"] = compared = len({name for name, _ in copies})
-        total = len(trainer.model.parameter_names)
-        trainer.results["Parity"] = (
-            f"the copies of {compared} of {total} parameters agreed at {len(self._steps)} "
-            f"step{'s' * (len(self._steps) > 1)}, the last being {trainer.step}"
-        )

@@ -1,4 +1,4 @@
-"""Asks the model the prompts of samples, for the callbacks that show or score its answers."""
+"""Generates answers to the prompts of samples, for the callbacks that show or score them."""
 
 from __future__ import annotations
 

@@ -24,22 +24,18 @@ class Samples(Callback):
 
     def __post_init__(self) -> None:
         self._before: dict[str, str] = {}
-        self._rows: list[dict[str, str | None]] = []
 
     def before_training(self, trainer: Trainer) -> None:
         if trainer.step == 0:
             self._before = {prompt: answer for prompt, _, answer in self._ask(trainer)}
 
     def after_training(self, trainer: Trainer) -> None:
-        self._rows = [
-            {"prompt": prompt, "expected": expected, "before": self._before.get(prompt), "after": answer}
-            for prompt, expected, answer in self._ask(trainer)
-        ]
-        self._rows = [
-            {key: text and trainer.dataset.text_format.restore(text) for key, text in row.items()} for row in self._rows
-        ]
-        trainer.write_file(SAMPLES, json.dumps(self._rows, indent=2).encode() + b"\n")
-        for row in self._rows:
+        rows = []
+        for prompt, expected, answer in self._ask(trainer):
+            texts = {"prompt": prompt, "expected": expected, "before": self._before.get(prompt), "after": answer}
+            rows.append({key: text and trainer.dataset.text_format.restore(text) for key, text in texts.items()})
+        trainer.write_file(SAMPLES, json.dumps(rows, indent=2).encode() + b"\n")
+        for row in rows:
             console().print()
             for heading, text in row.items():
                 if text is not None:
@@ -52,6 +48,6 @@ class Samples(Callback):
         self._before = state["before"]
 
     def _ask(self, trainer: Trainer) -> list[Answered]:
-        """Without validation data, it takes training samples."""
+        """Answers the first validation prompts, or the first training prompts if there is no validation data."""
         samples = trainer.dataset.splits.get("val") or trainer.dataset.splits["train"]
         return ask(trainer, (samples[number] for number in range(min(self.count, len(samples)))), self.max_tokens)

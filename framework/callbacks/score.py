@@ -21,8 +21,6 @@ from framework.trainer.callback import Callback
 if TYPE_CHECKING:
     from framework.trainer.trainer import Trainer
 
-_FILE = "scores.jsonl"
-
 
 @dataclass
 class Score(Callback):
@@ -72,7 +70,7 @@ class Score(Callback):
         self._initial = state["initial"]
 
     def _interval(self, trainer: Trainer) -> int | None:
-        """Generating costs far more than validating, so `auto` scores in between only if a callback monitors that."""
+        """Resolves `every`. Generating is slow, so `auto` scores during training only if a score is monitored."""
         if self.every != "auto":
             return self.every
         callbacks = trainer.config["callbacks"]
@@ -83,15 +81,16 @@ class Score(Callback):
     def _choose_samples(self, trainer: Trainer) -> list[int]:
         """The numbers of the validation samples to answer. There are none if no answer could be judged."""
         if (samples := trainer.dataset.splits.get("val")) is None:
-            trainer.results["Score"] = "none, for want of validation data"
+            trainer.results["Score"] = "none, as there is no validation data"
             return []
         numbers = np.unique(np.linspace(0, len(samples), self.count or len(samples), endpoint=False, dtype=int))
         expected = [cut(samples[number])[1] for number in numbers]
         texts = (trainer.dataset.text_format.restore(as_text(trainer, each)) for each in expected)
-        if self._pattern and (lacking := sum(not self._pattern.search(text) for text in texts)):
-            if lacking == len(expected):
-                trainer.results["Score"] = "none, as callbacks.score.pattern is in none of the data's answers"
-                return []
+        lacking = sum(not self._pattern.search(text) for text in texts) if self._pattern else 0
+        if lacking == len(expected):
+            trainer.results["Score"] = "none, as callbacks.score.pattern is in none of the data's answers"
+            return []
+        if lacking:
             print_warning(
                 f"callbacks.score.pattern is not in {lacking} of the data's answers. Those are compared whole."
             )
@@ -104,7 +103,8 @@ class Score(Callback):
     def _score(self, trainer: Trainer) -> None:
         if not (numbers := self._numbers):
             return
-        splits, samples = trainer.dataset.splits, trainer.dataset.splits["val"]
+        splits = trainer.dataset.splits
+        samples = splits["val"]
         answered = ask(trainer, (samples[number] for number in numbers), self.max_tokens, self.batch_size)
         answered = [Answered(*(trainer.dataset.text_format.restore(text) for text in each)) for each in answered]
         scores = list(map(self._judge, answered))
@@ -113,39 +113,36 @@ class Score(Callback):
             for name in dict.fromkeys(name for each in own for name in each):
                 trainer.metrics[f"{split}/{name}"] = statistics.fmean(each[name] for each in own if name in each)
         rows = (json.dumps(each._asdict() | score) + "\n" for each, score in zip(answered, scores, strict=True))
-        trainer.write_file(_FILE, "".join(rows).encode())
+        trainer.write_file("scores.jsonl", "".join(rows).encode())
 
         result = _in_words([each["score"] for each in scores])
-        self._initial = result if trainer.step == 0 else self._initial
-        if trainer.step and self._initial:
+        if trainer.step == 0:
+            self._initial = result
+        elif self._initial:
             result += f"; before training, {self._initial}"
         trainer.results["Score"] = result
 
     def _judge(self, answered: Answered) -> dict[str, float]:
         """The `score` of an answer and, for each named group of the pattern, a `NAME_score`."""
         if self._function:
-            return {"score": self._call(self._function, answered)}
-        if self._pattern is None or (wanted := _last_match(self._pattern, answered.expected)) is None:
+            score = self._function(**answered._asdict())
+            if not isinstance(score, int | float | np.number | np.bool_) or not math.isfinite(score):
+                raise UserError(f"callbacks.score.function={self.function} must return a number, not {score!r:.40}.")
+            return {"score": float(score)}
+        if self._pattern is None or not self._pattern.search(answered.expected):
             return {"score": float(answered.answer == answered.expected)}
-        given = _last_match(self._pattern, answered.answer)
-        groups = range(1, self._pattern.groups + 1) or [0]
-        is_same = {group: given is not None and _stripped(given[group]) == _stripped(wanted[group]) for group in groups}
+        wanted = _last_groups(self._pattern, answered.expected)
+        given = _last_groups(self._pattern, answered.answer)
+        is_same = {group: given.get(group) == text for group, text in wanted.items()}
         named = {f"{name}_score": float(is_same[group]) for name, group in self._pattern.groupindex.items()}
         return {"score": float(all(is_same.values())), **named}
 
-    def _call(self, function: Any, answered: Answered) -> float:
-        result = function(**answered._asdict())
-        if not isinstance(result, int | float | np.number | np.bool_) or not math.isfinite(result):
-            raise UserError(f"callbacks.score.function={self.function} must return a number, and gave {result!r:.40}.")
-        return float(result)
 
-
-def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
-    return [None, *pattern.finditer(text)][-1]
-
-
-def _stripped(group: str | None) -> str:
-    return (group or "").strip()
+def _last_groups(pattern: re.Pattern[str], text: str) -> dict[int, str]:
+    """The stripped groups of the last match, by number. Without groups, the whole match is group 0."""
+    if not (matches := list(pattern.finditer(text))):
+        return {}
+    return {group: (matches[-1][group] or "").strip() for group in range(1, pattern.groups + 1) or [0]}
 
 
 def _in_words(scores: Sequence[float]) -> str:

@@ -41,11 +41,13 @@ class Timeline(Callback):
         from framework.reports.timeline import draw_timeline, render_trace
 
         if self._steps:
-            placement, step, picture = trainer.placement, max(self._steps), trainer.folder / "timeline.png"
-            trainer.write_file("timeline.json", render_trace(self._earlier | self._steps, placement), private=False)
-            title = f"Step {step}, as measured"
-            trainer.write_file(picture.name, draw_timeline(self._steps[step], placement, title, "png"), private=False)
-            trainer.results["Timeline"] = f"{short_path(picture)}, and timeline.json for ui.perfetto.dev"
+            trace = render_trace(self._earlier | self._steps, trainer.placement)
+            trainer.write_file("timeline.json", trace, private=False)
+            step = max(self._steps)
+            picture = draw_timeline(self._steps[step], trainer.placement, f"Step {step}, as measured", "png")
+            trainer.write_file("timeline.png", picture, private=False)
+            where = short_path(trainer.folder / "timeline.png")
+            trainer.results["Timeline"] = f"{where}, and timeline.json for ui.perfetto.dev"
 
     def _record(self, trainer: Trainer) -> None:
         if spans := trainer.trace():  # These ranks may not have taken a step.

@@ -40,17 +40,17 @@ class Wandb(WandbSettings, Callback):
         self._id = state["id"]
 
     def before_training(self, trainer: Trainer) -> None:
-        identity, settings = trainer.run, trainer.stored_config
-        if not self.samples:
-            identity, settings = replace(identity, name=name_without_text(identity)), config_without_text(settings)
+        identity = trainer.run
+        name = identity.name if self.samples else name_without_text(identity)
+        settings = trainer.stored_config if self.samples else config_without_text(trainer.stored_config)
         if self._id is None or trainer.resumed.is_fork:
             self._id = identity.id
-        named = replace(self, name=self.name or identity.name, group=self.group or identity.sweep)
+        named = replace(self, name=self.name or name, group=self.group or identity.sweep)
         # W&B draws the runs that share a value as one band, once they are grouped by its key.
-        variant = " ".join(word for word in identity.name.split() if not word.startswith("seed="))
+        variant = " ".join(word for word in name.split() if not word.startswith("seed="))
         config = flatten(settings) | identity.choices | ({"variant": variant} if identity.sweep else {})
         self._tracker = Tracker(named, trainer.folder, "train", config, self._id)
-        self._tracker.submit(lambda run: [run.define_metric(name, summary=each) for name, each in _SUMMARIES.items()])
+        self._tracker.submit(lambda run: [run.define_metric(key, summary=each) for key, each in _SUMMARIES.items()])
 
     def on_metrics(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         if self._tracker and metrics["step"] > trainer.resumed.last_logged_step:  # W&B takes no step twice.
@@ -60,10 +60,11 @@ class Wandb(WandbSettings, Callback):
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
         if self._tracker is None:
             return
-        # A failure's reason stays at home: an error message can quote a sample.
+        # The reason for a failure is not sent: an error message can quote a sample.
         keys = "status", "steps", "clipped_steps", "dropped_steps", "clipped_share", "dropped_share", "spike_score"
         shared = {key: summary[key] for key in (*keys, "capped_steps", "caught_steps", "clipped_tensors")}
-        if self.samples and (rows := RunFolder(trainer.folder).samples()):
+        rows = RunFolder(trainer.folder).samples()
+        if self.samples and rows:
             shared["samples"] = rows
         self._tracker.submit(lambda run: run.summary.update(shared))
         if where := self._tracker.finish(exit_codes.of_status(summary["status"])):

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
         action="append",
         default=[],
         metavar="NAME",
-        help="any logged metric, and as many as you like; the first judges the runs. Default: what they monitor",
+        help="a logged metric to show; repeat it for more. The first ranks the runs. Default: the monitored one",
     )
     parser.add_argument(
         "--mode", choices=["min", "max"], help="whether that is better low or high; default: by its name"

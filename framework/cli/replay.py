@@ -1,7 +1,6 @@
-"""Plays clipping policies over the norms that a run has logged, and shows what each would have clipped."""
+"""Replays clipping policies on the norms that a run has logged, and shows what each would have clipped."""
 
 import argparse
-import functools
 import itertools
 import statistics
 from collections.abc import Iterator, Sequence
@@ -26,9 +25,10 @@ from framework.runs.metrics import was_capped, was_caught, was_dropped
 from framework.runs.tensor_log import TensorLog
 from framework.system.terminal import console, printable, short_path
 
-_GROUP, _PREFIX = "optimizer/clip", "optimizer.clip."
+_GROUP = "optimizer/clip"
+_PREFIX = "optimizer.clip."
 _CAVEAT = "A replay ignores the policies' effect on training: each would have changed the norms that came after it."
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -38,7 +38,8 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--to", type=picture, metavar="FILE", help="the picture; default: replay.png in RUN")
     options = parser.parse_intermixed_args(arguments)
     folder = RunFolder(options.run)
-    if not folder.has_run or not (metrics := [row for row in folder.metrics() if "clip/max_grad_norm" in row]):
+    metrics = [row for row in folder.metrics() if "clip/max_grad_norm" in row] if folder.has_run else []
+    if not metrics:
         raise UserError(f"{options.run} is no run folder, or its run has taken no step.")
 
     own = from_environment(folder.config(), "optimizer")["optimizer"]["clip"]
@@ -46,11 +47,12 @@ def main(arguments: Sequence[str]) -> int:
     replays = {}
     for label, component in _policies(own, options.overrides, options.config_dir):
         policy = build(clipping.ClipPolicy, component, "optimizer.clip")
-        if policy.norm_type != float(logged := own.get("norm_type", policy.norm_type)):
-            raise UserError(f"{label} takes norm_type={policy.norm_type:g}, but the run has logged that of {logged}.")
+        logged = own.get("norm_type", policy.norm_type)
+        if policy.norm_type != float(logged):
+            raise UserError(f"{label} needs norm_type={policy.norm_type:g}, but the run logged norm_type={logged}.")
         if policy.wants_tensor_norms and any(row["step"] not in tensor_steps for row in metrics):
             raise UserError(
-                f"{label} takes each tensor's norm, which a run logs only if its own policy does. Replay a run of "
+                f"{label} needs each tensor's norm, which a run logs only if its own policy does. Replay a run of "
                 "optimizer/clip=tensorwise."
             )
         replays[label] = replay(policy, metrics, tensor_steps)
@@ -68,15 +70,12 @@ def main(arguments: Sequence[str]) -> int:
 
 def _policies(own: Component, overrides: Sequence[str], config_dir: str | None) -> Iterator[tuple[str, Component]]:
     """Yields each combination of the overrides' values, applied to the option that they name or else to `own`."""
-
-    @functools.cache
-    def option(name: str) -> Component:
-        return resolve(compose([f"{_GROUP}={name}"], config_dir))["optimizer"]["clip"]
-
     for combination in itertools.product(*map(_values, overrides)):
         chosen = dict(combination)
         label = " ".join(f"{key.removeprefix(_PREFIX)}={value}" for key, value in combination) or "the run's own"
-        base = option(chosen.pop(_GROUP)) if _GROUP in chosen else own
+        base = own
+        if _GROUP in chosen:
+            base = resolve(compose([f"{_GROUP}={chosen.pop(_GROUP)}"], config_dir))["optimizer"]["clip"]
         settings = {key.removeprefix(_PREFIX): value for key, value in chosen.items()}
         if base is own and "_target_" not in settings and own["_target_"].rpartition(".")[0] != clipping.__name__:
             raise UserError(  # A run folder never makes us run code.
@@ -103,9 +102,7 @@ def _counts(played: Replay) -> list[str]:
     hit = [str(row["step"]) for row in rows if was_caught(row, played.cap) or was_dropped(row)]
     counts = [sum(was(row, played.cap) for row in rows) for was in (was_capped, was_caught)]
     counts.append(sum(map(was_dropped, rows)))
-    listed = ", ".join(hit[:_MOST_LISTED])
-    if len(hit) > _MOST_LISTED:
-        listed += ", ..."
+    listed = ", ".join(hit if len(hit) <= _MAX_LISTED else [*hit[:_MAX_LISTED], "..."])
     tensors = [name in step.clip_coefs for step in played.tensor_steps.values() for name in step.norms]
     return [
         *(f"{count} ({count / max(1, len(rows)):.0%})" for count in counts),

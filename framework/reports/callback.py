@@ -18,7 +18,7 @@ class Report(Callback):
 
     data_text: bool = False
     metrics: list[str] = field(default_factory=list)
-    """Pages read these two from the stored config, so that they also hold for a later comparison."""
+    """Both settings are read from the stored config, so that they also apply to a later comparison."""
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
         from framework.reports.page import render_page

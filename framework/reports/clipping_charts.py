@@ -1,4 +1,4 @@
-"""Draws gradient norms, and what clipping has made of them."""
+"""Draws gradient norms, clipping thresholds, and the steps that were clipped."""
 
 import math
 import re
@@ -22,16 +22,18 @@ from framework.runs.metrics import global_divisor, is_at_cap, was_capped, was_ca
 from framework.runs.tensor_log import TensorLog, TensorStep
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_BLUE, _GREY = "#4c8fd6", "#777777"
+_BLUE = "#4c8fd6"
+_GREY = "#777777"
 
 
 def thresholds_chart(comparison: Comparison, file_format: str) -> bytes:
-    """Overlays what each setting lets through on its gradient norm, as medians over the seeds."""
+    """Draws the gradient norm and the threshold of each setting, as medians over the seeds."""
     labels = [shortened(label) for label in comparison.group_labels]
     kinds = {"gradient norm": (0.7, "-"), "threshold": (1.8, "--"), "norm after single tensors are clipped": (1.8, "-")}
     columns, legend_height = legend_shape([*labels, *kinds])
     with figure(10, 3.9 + legend_height) as drawn:
-        axes, used = drawn.subplots(), set()
+        axes = drawn.subplots()
+        used = set()
         for index, group in enumerate(comparison.groups):
             names = ["clip/max_grad_norm", "clip/max_norm"]
             if any(run.summary["clipped_tensors"] for run in group.runs.values()):
@@ -43,27 +45,19 @@ def thresholds_chart(comparison: Comparison, file_format: str) -> bytes:
                 used.add(kind)
                 median = np.ma.median(values, axis=0).filled(np.nan)
                 is_mostly_cap = dashes == "--" and np.mean(median == group.first.cap) > 0.5
-                in_turns = 3 * index, (3, 3 * len(labels) - 2)  # so that equal caps all show
-                axes.plot(
-                    *thinned(steps, median),
-                    color=color_of(index),
-                    linewidth=width,
-                    linestyle=in_turns if is_mostly_cap else dashes,
-                )
+                staggered = 3 * index, (3, 3 * len(labels) - 2)  # dashes with which equal caps are all visible
+                style = staggered if is_mostly_cap else dashes
+                axes.plot(*thinned(steps, median), color=color_of(index), linewidth=width, linestyle=style)
                 if name == names[0] and len(values) > 1:
                     low, high = np.nanquantile(values.filled(np.nan), [0.25, 0.75], axis=0)
                     axes.fill_between(*envelope(steps, low, high), color=color_of(index), alpha=0.1, linewidth=0)
         seeds = ": medians over the seeds, and the norm's quartiles" if comparison.has_seeds else ""
         axes.set(title=f"Gradient norm and thresholds{seeds}", xlabel="step")
         _scale(axes)
-        handles = [
-            Line2D([], [], color=color_of(index), linewidth=3, label=label) for index, label in enumerate(labels)
-        ]
-        handles += [
-            Line2D([], [], color=_GREY, lw=kinds[kind][0], ls=kinds[kind][1], label=kind)
-            for kind in kinds
-            if kind in used
-        ]
+        handles = [Line2D([], [], color=color_of(index), lw=3, label=label) for index, label in enumerate(labels)]
+        for kind, (width, dashes) in kinds.items():
+            if kind in used:
+                handles.append(Line2D([], [], color=_GREY, lw=width, ls=dashes, label=kind))
         drawn.legend(handles=handles, loc="outside lower left", ncols=columns)
         return render(drawn, file_format)
 
@@ -71,7 +65,7 @@ def thresholds_chart(comparison: Comparison, file_format: str) -> bytes:
 def clipping_chart(run: Run, label: str, file_format: str) -> bytes:
     """Draws one run's gradient norm and, under a per-tensor policy, which layers it clipped when."""
     tensor_steps = TensorLog(run.folder).read()
-    with figure(5, 3.1 + 1.9 * bool(tensor_steps)) as drawn:
+    with figure(5, 5.0 if tensor_steps else 3.1) as drawn:
         _draw_clipping(drawn, run.metrics, tensor_steps, run.cap, label)
         return render(drawn, file_format)
 
@@ -79,11 +73,11 @@ def clipping_chart(run: Run, label: str, file_format: str) -> bytes:
 def replay_chart(replays: Mapping[str, Replay], caption: str, file_format: str) -> bytes:
     """Draws what each policy would have clipped."""
     columns = min(len(replays), 3 if len(replays) > 4 else 2)
-    rows, height = math.ceil(len(replays) / columns), 2.9 + 1.9 * any(each.tensor_steps for each in replays.values())
+    rows = math.ceil(len(replays) / columns)
+    height = 4.8 if any(each.tensor_steps for each in replays.values()) else 2.9
     with figure(5 * columns, height * rows + 0.4) as drawn:
-        for panel, (label, each) in zip(
-            drawn.subfigures(rows, columns, squeeze=False).flat, replays.items(), strict=False
-        ):
+        panels = drawn.subfigures(rows, columns, squeeze=False).flat
+        for panel, (label, each) in zip(panels, replays.items(), strict=False):
             _draw_clipping(panel, each.metrics, each.tensor_steps, each.cap, label)
         drawn.supxlabel(textwrap.fill(caption, 80 * columns), size=9, color="#666666")
         return render(drawn, file_format)
@@ -96,7 +90,7 @@ def _draw_clipping(
     cap: float | None,
     label: str,
 ) -> None:
-    axes, *below = panel.subplots(1 + bool(tensor_steps), sharex=True, squeeze=False).flat
+    axes, *below = panel.subplots(2 if tensor_steps else 1, sharex=True, squeeze=False).flat
     steps = [row for row in metrics if "train/tokens" in row]
     _draw_norms(axes, steps, cap)
     axes.set_title(textwrap.fill(shortened(label), 60))
@@ -113,7 +107,8 @@ def _draw_layers(axes: Axes, tensor_steps: Mapping[int, TensorStep], global_divi
     names = dict.fromkeys(name for row in tensor_steps.values() for name in row.norms)
     layer_of = {name: _layer_of(name) for name in names}
     layers = {layer: index for index, layer in enumerate(dict.fromkeys(layer_of.values()))}
-    first, last = min(tensor_steps), max(tensor_steps)
+    first = min(tensor_steps)
+    last = max(tensor_steps)
     divisors = np.ones((len(layers), last - first + 1))
     for step, row in tensor_steps.items():
         for name, clip_coef in row.clip_coefs.items():
@@ -124,14 +119,9 @@ def _draw_layers(axes: Axes, tensor_steps: Mapping[int, TensorStep], global_divi
     extent = first - 0.5, last + 0.5, len(layers) - 0.5, -0.5
     colors = LogNorm(1, max(2, divisors.max()))
     image = axes.imshow(divisors, "Oranges", colors, aspect="auto", interpolation="nearest", extent=extent)
-    shown = [
-        (index, layer)
-        for layer, index in layers.items()
-        if not layer.isdigit() or int(layer) % math.ceil(len(layers) / 8) == 0
-    ]
-    axes.set_yticks(
-        *zip(*((index, f"layer {layer}" if layer.isdigit() else layer) for index, layer in shown), strict=True), size=7
-    )
+    shown = [layer for layer in layers if not layer.isdigit() or int(layer) % math.ceil(len(layers) / 8) == 0]
+    labels = [f"layer {layer}" if layer.isdigit() else layer for layer in shown]
+    axes.set_yticks([layers[layer] for layer in shown], labels, size=7)
     bar = axes.figure.colorbar(image, ax=axes, label="divided by", format="{x:g}", pad=0.02)
     bar.ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if divisors.max() < 100 else (1,)))
     bar.ax.yaxis.set_minor_formatter(NullFormatter())
@@ -139,16 +129,19 @@ def _draw_layers(axes: Axes, tensor_steps: Mapping[int, TensorStep], global_divi
 
 def _layer_of(tensor: str) -> str:
     """The number of a tensor's layer, or else the name of its outermost module, such as `embed_tokens` or `mtp`."""
-    return match[1] if (match := _LAYER.match(tensor)) else tensor.removeprefix("model.").split(".")[0]
+    match = _LAYER.match(tensor)
+    return match[1] if match else tensor.removeprefix("model.").split(".")[0]
 
 
 def _draw_norms(axes: Axes, steps: Sequence[Mapping[str, Any]], cap: float | None) -> None:
-    """Draws the gradient norm, and each step's threshold as what it was: the cap, or a moving one over its mean."""
+    """Draws the gradient norm and each step's threshold, which is either the cap or a moving threshold."""
 
     def column(name: str) -> np.ndarray:
         return np.array([row.get(f"clip/{name}") for row in steps], float)
 
-    x, norm, threshold = np.array([row["step"] for row in steps]), column("max_grad_norm"), column("max_norm")
+    x = np.array([row["step"] for row in steps])
+    norm = column("max_grad_norm")
+    threshold = column("max_norm")
     axes.plot(*thinned(x, norm), color="#333333", linewidth=1, label="norm")
     at_cap = np.array([is_at_cap(row, cap) for row in steps], bool)
     moving = np.where(at_cap, np.nan, threshold)

@@ -18,7 +18,7 @@ from framework.runs.folder import RunFolder
 from framework.runs.monitor import Mode
 
 _USUAL_BASELINES = ("optimizer/clip", "fixed"), ("optimizer.clip.ema_decay", "0")
-_MOST_PAIRS = 6
+_MAX_PAIRS = 6
 _PER_STEP = {
     "capped": "capped_steps",
     "caught": "caught_steps",
@@ -60,7 +60,8 @@ class Comparison:
 
     def without_text(self) -> "Comparison":
         """The same comparison, with nothing of the data's text in it."""
-        runs, baseline = [run.without_text() for run in self.runs], None
+        runs = [run.without_text() for run in self.runs]
+        baseline = None
         if self.chosen_baseline:
             key, value = self.chosen_baseline
             baseline = key, runs[[run.setting(key) for run in self.runs].index(value)].setting(key)
@@ -72,7 +73,7 @@ class Comparison:
 
     @cached_property
     def differences(self) -> list[str]:
-        """The groups and keys that differ, less the keys that differ only because the options do."""
+        """The config groups and keys that differ, without the keys that differ only because their group does."""
         groups = dict.fromkeys(group for run in self.runs for group in run.choices)
         keys = dict.fromkeys(key for run in self.runs for key in run.settings if not key.endswith("._target_"))
         found: set[str] = set()
@@ -118,16 +119,15 @@ class Comparison:
     @cached_property
     def baseline(self) -> tuple[str, str] | None:
         """The setting that the others are compared with: the chosen one, or fixed clipping, or the first run's."""
-        first = ((key, self.runs[0].setting(key)) for key in self.keys if key != SEED)
-        usual = (
-            pair
-            for pair in _USUAL_BASELINES
-            if pair[0] in self.keys and any(r.setting(pair[0]) == pair[1] for r in self.runs)
-        )
-        return self.chosen_baseline or next(itertools.chain(usual, first), None)
+        if self.chosen_baseline:
+            return self.chosen_baseline
+        for key, value in _USUAL_BASELINES:
+            if key in self.keys and any(run.setting(key) == value for run in self.runs):
+                return key, value
+        return next(((key, self.runs[0].setting(key)) for key in self.keys if key != SEED), None)
 
     def gain(self, group: SeedGroup) -> Estimate:
-        """A group's judged metric less that of the baseline that has its other settings, paired by seed."""
+        """A group's judged metric minus that of the baseline with the same other settings, paired by seed."""
         if self.baseline is None or self.metrics.obstacle or group.first.setting(self.baseline[0]) == self.baseline[1]:
             return Estimate([])
         key, value = self.baseline
@@ -137,7 +137,7 @@ class Comparison:
             is_of_option = other.rpartition(".")[0].replace(".", "/") == key
             if not is_of_option or len({base.first.setting(other) for base in bases}) > 1:
                 bases = [base for base in bases if base.first.setting(other) == group.first.setting(other)]
-        return group.less(bases[0], self.metrics.judged) if bases else Estimate([])
+        return group.minus(bases[0], self.metrics.judged) if bases else Estimate([])
 
     @cached_property
     def values(self) -> list[dict[str, Any]]:
@@ -176,19 +176,23 @@ class Comparison:
 
     @cached_property
     def _cells(self) -> list[dict[str, str]]:
-        has_gains, table = any(row["vs_baseline"] is not None for row in self.values), []
+        """The text of each group's row, by column."""
+        has_gains = any(row["vs_baseline"] is not None for row in self.values)
+        table = []
         for group, row in zip(self.groups, self.values, strict=True):
             cells = {key: str(row[key]) for key in ("run", *(self.keys or ["name"]), "status")}
             steps = sorted({run.summary["steps"] for run in group.ended})
             cells["steps"] = f"{steps[0]} to {steps[-1]}" if len(steps) > 1 else str(steps[0])
             for metric in self.metrics.columns:
-                spread = row[f"{metric}_std"]
-                cells[metric] = _figure(row[metric]) + f" ± {_figure(spread)}" * (spread is not None)
+                cells[metric] = _figure(row[metric])
+                if (spread := row[f"{metric}_std"]) is not None:
+                    cells[metric] += f" ± {_figure(spread)}"
             if self.has_seeds:
-                cells["seeds"] = str(row["seeds"]) + f" of {len(group.runs)}" * (row["seeds"] < len(group.runs))
+                of_all = f" of {len(group.runs)}" if row["seeds"] < len(group.runs) else ""
+                cells["seeds"] = f"{row['seeds']}{of_all}"
             if has_gains:
                 gain, low, high = (_figure(row[f"vs_baseline{part}"], "+") for part in ("", "_low", "_high"))
-                cells["vs baseline"] = gain + f" ({low} to {high}) {row['verdict']}" * bool(row["verdict"])
+                cells["vs baseline"] = f"{gain} ({low} to {high}) {row['verdict']}" if row["verdict"] else gain
             for name in (name for name in _PER_STEP if any(each[f"{name}_per_step"] for each in self.values)):
                 cells[name] = number(row[f"{name}_per_step"], ".1f" if name == "tensors" else ".1%")
             cells["spikes"] = number(row["spike_score"], ".1%")
@@ -201,11 +205,11 @@ class Comparison:
 
     @property
     def notes(self) -> list[str]:
-        """What helps to read the table."""
+        """The notes under the table."""
         lines = [line for key in self.differences if (line := self._without_effect(key))]
         counts = [len(gain.values) for gain in map(self.gain, self.groups) if gain.values]
         if self.baseline and counts:
-            judged = f", and the differences are in {self.metrics.judged}" * (len(self.metrics.columns) > 1)
+            judged = f", and the differences are in {self.metrics.judged}" if len(self.metrics.columns) > 1 else ""
             lines.append(f"The baseline is {'='.join(self.baseline)}{judged}.")
         if any(count > 1 for count in counts):
             lines[-1] += (
@@ -238,11 +242,11 @@ class Comparison:
             return None
         involved = sorted({index for pair in same for index in pair})
         is_all = same == pairs and len(involved) == len(self.runs)
-        listed = ", ".join(f"{i} and {j}" for i, j in same[:_MOST_PAIRS])
-        more = f", and in {counted(len(same) - _MOST_PAIRS, 'more pair')}" * (len(same) > _MOST_PAIRS)
+        listed = ", ".join(f"{i} and {j}" for i, j in same[:_MAX_PAIRS])
+        more = f", and in {counted(len(same) - _MAX_PAIRS, 'more pair')}" if len(same) > _MAX_PAIRS else ""
         where = "" if is_all else f" between runs {listed}{more}"
         untouched = not any(self.runs[index].summary["clipped_steps"] for index in involved)
-        why = ", since no step was clipped" * (untouched and key.replace("/", ".").startswith("optimizer.clip"))
+        why = ", since no step was clipped" if untouched and key.replace("/", ".").startswith("optimizer.clip") else ""
         return f"{key} changed nothing{where}: the losses are the same at every step{why}."
 
 
@@ -255,7 +259,9 @@ def _verdict(gain: Estimate, metrics: ShownMetrics) -> str | None:
     if gain.interval is None:
         return None
     low, high = gain.interval
-    return metrics.verdict(high < 0) if high < 0 or low > 0 else "noise" if any(gain.values) else "equal"
+    if high < 0 or low > 0:
+        return metrics.verdict(is_lower=high < 0)
+    return "noise" if any(gain.values) else "equal"
 
 
 def _described(run: Run, keys: Sequence[str]) -> str:

@@ -51,5 +51,6 @@ def shortened(label: str) -> str:
 
 
 def render(drawn: Figure, file_format: str) -> bytes:
-    drawn.savefig(buffer := io.BytesIO(), format=file_format, dpi=130, metadata={"Creator": SIGNATURE})
+    buffer = io.BytesIO()
+    drawn.savefig(buffer, format=file_format, dpi=130, metadata={"Creator": SIGNATURE})
     return buffer.getvalue()

@@ -1,8 +1,9 @@
-"""Says in a few sentences what a comparison shows: which value is best, or that they tie, or why they must."""
+"""Summarizes a comparison in a few sentences: which setting is best, or that the settings tie, and why."""
 
 from __future__ import annotations
 
 import math
+import statistics
 from typing import TYPE_CHECKING
 
 from framework.reports.intervals import CONFIDENCE, Estimate
@@ -13,11 +14,11 @@ if TYPE_CHECKING:
     from framework.reports.comparison import Comparison
 
 _DECAY = "optimizer.clip.ema_decay"
-_MOST_SEEDS = 1000
+_MAX_SEEDS = 1000
 
 
 def finding(comparison: Comparison) -> str | None:
-    """Returns `None` if there is nothing to compare."""
+    """Returns the summary, or `None` if there is nothing to compare."""
     metrics = comparison.metrics
     groups = [group for group in comparison.groups if group.finals(metrics.judged)]
     if metrics.obstacle:
@@ -29,34 +30,39 @@ def finding(comparison: Comparison) -> str | None:
 
 
 def _runs_left_out(comparison: Comparison) -> str:
-    """Those that have failed or diverged. The seeds that are left flatter their setting."""
-    judged, lost = comparison.metrics.judged, []
+    """Names the runs that failed or diverged, since their setting looks better without them."""
+    judged = comparison.metrics.judged
+    lost = []
     for group in comparison.groups:
-        count = sum(run.final(judged) is None and run.summary["status"] != "unfinished" for run in group.runs.values())
-        if count:
+        ended = [run for run in group.runs.values() if run.summary["status"] != "unfinished"]
+        if count := sum(run.final(judged) is None for run in ended):
             share = f"{count} of {len(group.runs)} with " if len(group.runs) > 1 else ""
             lost.append(share + comparison.name_of(group))
     return f"Runs that ended without a finite {judged} are left out: {_listed(lost)}." if lost else ""
 
 
 def _ranking(comparison: Comparison, groups: list[SeedGroup]) -> str:
-    judged, sign = comparison.metrics.judged, 1 if comparison.metrics.mode == "min" else -1
+    judged = comparison.metrics.judged
+    sign = 1 if comparison.metrics.mode == "min" else -1
 
     def lead(group: SeedGroup, other: SeedGroup) -> Estimate:
-        return Estimate([sign * each for each in other.less(group, judged).values])
+        return Estimate([sign * each for each in other.minus(group, judged).values])
 
     def merit(group: SeedGroup) -> tuple[float, float]:
         """Settings are compared on the seeds that they share, so a lost seed does not move one up."""
-        own = Estimate(list(group.finals(judged).values()))
-        return sum(lead(group, other).mean or 0 for other in groups), -sign * (own.mean or 0)
+        own_mean = statistics.fmean(group.finals(judged).values())
+        return sum(lead(group, other).mean or 0 for other in groups), -sign * own_mean
 
     best, *others = sorted(groups, key=merit, reverse=True)
     leads = [(other, lead(best, other)) for other in others]
     beaten = [(other, each) for other, each in leads if _is_clear(each)]
-    if beaten:
-        tied = [(other, each) for other, each in leads if not _is_clear(each)]
-        return _winner(comparison, best, beaten) + _ties(comparison, tied)
-    return _tie(comparison, best, leads)
+    if not beaten:
+        return _no_winner(comparison, best, leads)
+    text = _winner(comparison, best, beaten)
+    if tied := [(comparison.name_of(other), each) for other, each in leads if not _is_clear(each)]:
+        name, closest = tied[0]
+        text += f" It ties with {_listed([name for name, _ in tied])}.{_seeds_needed(closest, f'it from {name}')}"
+    return text
 
 
 def _is_clear(lead: Estimate) -> bool:
@@ -64,7 +70,7 @@ def _is_clear(lead: Estimate) -> bool:
 
 
 def _winner(comparison: Comparison, best: SeedGroup, beaten: list[tuple[SeedGroup, Estimate]]) -> str:
-    """The lead is over the baseline if that is beaten, and else over the next best that is."""
+    """States the best setting's lead: over the baseline if it beats that, or else over the best that it beats."""
     key, value = comparison.baseline or ("", None)
     other, lead = next((pair for pair in beaten if pair[0].first.setting(key) == value), beaten[0])
     low, high = lead.interval or (0, 0)
@@ -76,16 +82,10 @@ def _winner(comparison: Comparison, best: SeedGroup, beaten: list[tuple[SeedGrou
     )
 
 
-def _ties(comparison: Comparison, tied: list[tuple[SeedGroup, Estimate]]) -> str:
-    if not tied:
-        return ""
-    names = [comparison.name_of(other) for other, _ in tied]
-    return f" It ties with {_listed(names)}.{_seeds_needed(tied[0][1], f' it from {names[0]}')}"
-
-
-def _tie(comparison: Comparison, best: SeedGroup, leads: list[tuple[SeedGroup, Estimate]]) -> str:
-    """The best has no lead beyond noise. Another setting may still differ from the baseline."""
-    judged, leader = comparison.metrics.judged, comparison.name_of(best)
+def _no_winner(comparison: Comparison, best: SeedGroup, leads: list[tuple[SeedGroup, Estimate]]) -> str:
+    """Describes a comparison whose best setting has no lead beyond noise. Another may still beat the baseline."""
+    judged = comparison.metrics.judged
+    leader = comparison.name_of(best)
     worst, lead = max(leads, key=lambda pair: (min(len(pair[1].values), 2), pair[1].mean or 0))
     if not lead.values:
         return f"{leader} has the best {judged}, on other seeds. Sweep the same seeds for all."
@@ -96,7 +96,7 @@ def _tie(comparison: Comparison, best: SeedGroup, leads: list[tuple[SeedGroup, E
     if lead.interval is None:
         advice = " One seed cannot tell that from noise: sweep seed=0,1,2,3,4 too." if can_act else ""
         return f"The largest lead is {gap}.{why}{advice}"
-    noise = f"the largest lead, {gap}, is within noise.{why}{_seeds_needed(lead, '') if can_act else ''}"
+    noise = f"the largest lead, {gap}, is within noise.{why}{_seeds_needed(lead, 'them') if can_act else ''}"
     rows = zip(comparison.groups, comparison.values, strict=True)
     clear = [(group, row["verdict"]) for group, row in rows if row["verdict"] in ("better", "worse")]
     if not clear:
@@ -106,17 +106,17 @@ def _tie(comparison: Comparison, best: SeedGroup, leads: list[tuple[SeedGroup, E
 
 
 def _seeds_needed(lead: Estimate, what: str) -> str:
-    """By the usual rule for finding a difference of this size in four sweeps of five."""
+    """Says how many seeds would detect a difference of this size with a statistical power of 80%."""
     if not lead.mean or not lead.spread:
         return ""
     seeds = max(len(lead.values) + 1, math.ceil((2.8 * lead.spread / lead.mean) ** 2) + 2)
-    if seeds > _MOST_SEEDS:
-        return f" Not even {_MOST_SEEDS:,} seeds would tell{what}."
-    return f" About {seeds} seeds would tell{what}."
+    if seeds > _MAX_SEEDS:
+        return f" Not even {_MAX_SEEDS:,} seeds would distinguish {what}."
+    return f" About {seeds} seeds would distinguish {what}."
 
 
 def _what_limits_the_decay(comparison: Comparison) -> tuple[str, bool]:
-    """Returns a sentence, if any, and whether it can act all the same. It acts only where a moving threshold clips."""
+    """Says why the decay had little effect, if so, and whether it had any. It acts only through a moving threshold."""
     runs = [run for run in comparison.runs if run.settings.get(_DECAY) and run.summary["steps"]]
     if _DECAY not in comparison.keys or "optimizer/clip" in comparison.keys or not runs:
         return "", True

@@ -13,7 +13,7 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class Estimate:
-    """What some values, one from each seed, say about their expectation."""
+    """The mean, spread and confidence interval of some values, one from each seed."""
 
     values: Sequence[float]
 

@@ -22,9 +22,8 @@ def draw_leakage(
     with figure(9, 3.6) as drawn:
         for axes, (title, attacks) in zip(drawn.subplots(1, 2, sharey=True), _PANELS.items(), strict=True):
             for attack in attacks:
-                axes.plot(
-                    cuts, [found[attack] for found in shares.values()], "o-", label=names[attack].partition(", ")[2]
-                )
+                recovered = [found[attack] for found in shares.values()]
+                axes.plot(cuts, recovered, "o-", label=names[attack].partition(", ")[2])
             axes.axhline(control[attacks[0]], color="grey", linestyle=":", label="the most frequent token")
             axes.set(title=title, xlabel="the edge's first + last layers", ylim=(-0.03, 1.03))
             axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -36,7 +36,8 @@ def loss_chart(comparison: Comparison, file_format: str) -> bytes:
 
 def _draw(axes: Axes, group: SeedGroup, metric: str, index: int, count: int, label: str) -> None:
     steps, values = group.series(metric)
-    means, spreads = values.mean(axis=0).filled(np.nan), values.std(axis=0, ddof=1).filled(0)
+    means = values.mean(axis=0).filled(np.nan)
+    spreads = values.std(axis=0, ddof=1).filled(0)
     style: dict[str, Any] = {"label": label, "color": color_of(index), "linewidth": 1.4, "markersize": 3}
     if len(steps) < _FEWEST_FOR_A_LINE:  # A line would claim to know what lies between them.
         beside = steps + (index - (count - 1) / 2) / count * 0.15 * steps.max(initial=0)

@@ -1,4 +1,4 @@
-"""Chooses the metrics that a comparison shows, and the one by which it judges, which must mean the same in all runs."""
+"""Chooses the metrics that a comparison shows, and the one by which it ranks the runs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from framework.errors import UserError
 from framework.reports.run import Run
 from framework.runs.monitor import Mode, Monitor, usual_mode
 
-LOSS, CROSS_ENTROPY = "val/loss", "val/cross_entropy"
+LOSS = "val/loss"
+CROSS_ENTROPY = "val/cross_entropy"
 _USUAL = "val/score", "val/reward_accuracy"
 _OF_TOKENS = "/cross_entropy", "/token_accuracy"
 
@@ -22,7 +23,7 @@ class ShownMetrics:
     columns: Sequence[str] = (LOSS,)
     charts: Sequence[str] = ("train/loss",)
     judged: str = LOSS
-    """The one whose difference from the baseline is given."""
+    """The metric by which runs are ranked."""
     mode: Literal["min", "max"] | None = "min"
     """Whether that is better low or high, if it is known."""
     obstacle: str | None = None
@@ -30,7 +31,7 @@ class ShownMetrics:
 
     @classmethod
     def of(cls, runs: Sequence[Run], chosen: Sequence[str] = (), mode: Mode = "auto") -> "ShownMetrics":
-        """The first of the `chosen` judges, or else what all the runs monitor. Those that the runs ask for follow."""
+        """Chooses them. Runs are ranked by the first `chosen` metric, or else by the one that they all monitor."""
         logged = {name for run in runs for row in run.metrics for name in row} - {"step"}
         if unknown := [name for name in chosen if name not in logged]:
             raise UserError(f"None of these runs has logged {unknown[0]}. They have: {', '.join(sorted(logged))}.")
@@ -46,34 +47,35 @@ class ShownMetrics:
         return cls(columns, ["train/loss", *charts], judged, usual if mode == "auto" else mode, _obstacle(runs, judged))
 
     def verdict(self, is_lower: bool) -> str:
-        """Words a difference from the baseline that is no noise."""
+        """Describes a significant difference from the baseline in one word."""
         if self.mode is None:
             return "lower" if is_lower else "higher"
         return "better" if is_lower == (self.mode == "min") else "worse"
 
 
-def is_the_objectives(metric: str) -> bool:
+def depends_on_objective(metric: str) -> bool:
     """Whether a metric's scale depends on the objective. The loss does, and so do DPO's rewards."""
     return metric.endswith(("/loss", "_margin", "_reward"))
 
 
 def _objectives_differ(runs: Sequence[Run], metric: str) -> bool:
-    """Whether they do so as a metric sees them. SFT evaluates by the plain cross-entropy, whatever its options."""
+    """Whether the runs' objectives define `metric` differently. SFT always evaluates the plain cross-entropy."""
     objectives = [run.config["objective"] for run in runs if run.summary["final"]]
     if all(each["_target_"] == "framework.objectives.Sft" for each in objectives) and not metric.startswith("train/"):
         return False
-    return is_the_objectives(metric) and any(each != objectives[0] for each in objectives)
+    return depends_on_objective(metric) and any(each != objectives[0] for each in objectives)
 
 
 def _obstacle(runs: Sequence[Run], judged: str) -> str | None:
     if _objectives_differ(runs, judged):
-        return f"{judged} is of another objective in each. --metric can name one that they share"
-    split, samples = judged.partition("/")[0], defaultdict(set)
+        return f"their objectives define {judged} differently. --metric can name one that they share"
+    split = judged.partition("/")[0]
+    samples = defaultdict(set)
     for run in (run for run in runs if split in run.inputs):  # Pairs have a fingerprint of their own.
         samples[run.choices["objective"]].add(run.inputs[split])
     if all(len(each) == 1 for each in samples.values()):
         return None
-    if is_the_objectives(judged) or judged.endswith(_OF_TOKENS):
-        return f"{judged} is of other tokens in each, since their data, templates or tokenizers differ"
+    if depends_on_objective(judged) or judged.endswith(_OF_TOKENS):
+        return f"{judged} is measured on different tokens, since their data, templates or tokenizers differ"
     sources = {str(run.settings.get(f"data.{split}_path") or run.settings.get("data.path")) for run in runs}
-    return f"{judged} is of other data in each" if len(sources) > 1 else None
+    return f"{judged} is measured on different data" if len(sources) > 1 else None

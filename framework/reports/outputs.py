@@ -11,7 +11,7 @@ _IN_A_PAGE = " · Horseshoe</title>"
 
 
 def check_output(file: Path) -> None:
-    """Call it before the work too, so that none is lost."""
+    """Refuses a file that Horseshoe has not written. Call it before long work too, to fail early."""
     with disk.writing(file, "Name another file with --to.", UserError):
         content = file.read_bytes() if file.exists() else b""
     if content and not any(mark.encode() in content for mark in (SIGNATURE, _IN_A_PAGE)):

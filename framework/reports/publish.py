@@ -24,11 +24,11 @@ def publish(comparison: Comparison, page: Path, tracking: WandbSettings | None) 
         show(printable(line), style="yellow")
     write_output(page, render_page(comparison), private=comparison.asks_for("callbacks.report.data_text"))
     show(printable(f"Report      {short_path(page)}"))
-    if tracking and (where := _log_to_wandb(comparison, tracking, page.parent)):
-        show(printable(f"W&B         {where}"))
+    if tracking:
+        _log_to_wandb(comparison, tracking, page.parent)
 
 
-def _log_to_wandb(comparison: Comparison, tracking: WandbSettings, folder: Path) -> str | None:
+def _log_to_wandb(comparison: Comparison, tracking: WandbSettings, folder: Path) -> None:
     """Logs the table and the charts, but not the reasons for failures: an error message can quote a sample."""
     import_wandb()
     import PIL.Image
@@ -60,4 +60,5 @@ def _log_to_wandb(comparison: Comparison, tracking: WandbSettings, folder: Path)
 
     tracker = Tracker(tracking, folder, "comparison", {"differences": comparison.differences})
     tracker.submit(log)
-    return tracker.finish(exit_code=0)
+    if where := tracker.finish(exit_code=0):
+        console().print(printable(f"W&B         {where}"))

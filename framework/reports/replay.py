@@ -1,4 +1,4 @@
-"""Plays a clipping policy over the norms that a run has logged."""
+"""Replays a clipping policy on the norms that a run has logged."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,8 +24,10 @@ class Replay:
 
 
 def replay(policy: ClipPolicy, metrics: Sequence[Mapping[str, Any]], tensor_steps: Mapping[int, TensorStep]) -> Replay:
-    """An fp16 overflow never reaches a policy, so it is passed over."""
-    rows, tensors, cap = [], {}, getattr(policy, "max_norm", None)
+    """Gives the policy each logged step, except for fp16 overflows, which never reach a policy."""
+    rows = []
+    tensors = {}
+    cap = getattr(policy, "max_norm", None)
     for row in (row for row in metrics if "clip/max_grad_norm" in row and not row.get("precision/overflow")):
         norm, loss = (math.nan if row[name] is None else row[name] for name in ("clip/max_grad_norm", "train/loss"))
         step = StepSummary(norm, loss, tensor_steps[row["step"]].norms if policy.wants_tensor_norms else {})

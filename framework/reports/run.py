@@ -35,7 +35,9 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
-        identity, metrics, config = folder.identity(), folder.metrics(), folder.config()
+        identity = folder.identity()
+        metrics = folder.metrics()
+        config = folder.config()
         summary = (folder.summary() or {"status": "unfinished", "reason": None}) | figures(metrics, cap_of(config))
         starts = folder.starts()
         return cls(path, identity, config, metrics, summary, starts[-1]["inputs"] if starts else {})
@@ -64,23 +66,25 @@ class Run:
         flat = flatten({name: section for name, section in self.config.items() if name != "callbacks"})
         return flat | ({"trainer.resume": None} if flat.get("trainer.resume") == "auto" else {})
 
-    def series(self, metric: str) -> tuple[list[int], list[float]]:
-        """Returns the steps that have a finite `metric`, and its values."""
-        rows = [row for row in self.metrics if row.get(metric) is not None]
-        return [row["step"] for row in rows], [row[metric] for row in rows]
+    @property
+    def has_ended(self) -> bool:
+        """Whether it finished or was stopped, and so has neither failed nor is still running."""
+        return self.summary["status"] in ("finished", "stopped")
 
     def setting(self, key: str) -> str:
         """Returns a config group's option, or a key's value as it would be typed."""
         value = self.choices.get(key, self.settings.get(key, UNSET))
-        return "null" if value is None else str(value).replace(", ", ",") if isinstance(value, list) else str(value)
+        if value is None:
+            return "null"
+        return str(value).replace(", ", ",") if isinstance(value, list) else str(value)
 
     def owner(self, key: str) -> str | None:
         """Returns the config group option that defines `key`, if the key is a component's."""
         return self.choices.get(key.rpartition(".")[0].replace(".", "/"))
 
     def final(self, metric: str) -> float | None:
-        """A metric's last value, which only a run that came to its end has."""
-        return self.summary["final"].get(metric) if self.summary["status"] in ("finished", "stopped") else None
+        """A metric's last value, if the run has ended."""
+        return self.summary["final"].get(metric) if self.has_ended else None
 
 
 @dataclass(frozen=True)
@@ -96,8 +100,8 @@ class SeedGroup:
 
     @property
     def numbers(self) -> str:
-        first, *_, last = *self.runs, max(self.runs)
-        return f"{first}-{last}" if len(self.runs) == last - first + 1 > 2 else ",".join(map(str, self.runs))
+        is_range = len(self.runs) > 2 and len(self.runs) == max(self.runs) - min(self.runs) + 1
+        return f"{min(self.runs)}-{max(self.runs)}" if is_range else ",".join(map(str, self.runs))
 
     @property
     def status(self) -> str:
@@ -110,9 +114,8 @@ class SeedGroup:
 
     @property
     def ended(self) -> list[Run]:
-        """The runs that a row's numbers are of: those that came to their end, if any did."""
-        runs = list(self.runs.values())
-        return [run for run in runs if run.summary["status"] in ("finished", "stopped")] or runs
+        """The runs that count for the group's numbers: those that have ended, or all if none has."""
+        return [run for run in self.runs.values() if run.has_ended] or list(self.runs.values())
 
     def mean(self, key: str) -> float | None:
         """The mean of an entry of the summaries."""
@@ -125,21 +128,20 @@ class SeedGroup:
 
     def series(self, metric: str) -> tuple[np.ndarray, np.ma.MaskedArray]:
         """The steps at which any run has the metric, and a row of values for each run, masked where it has none."""
-        each = [run.series(metric) for run in self.runs.values()]
-        steps = np.unique(np.concatenate([own for own, _ in each])).astype(int)
-        values = np.full((len(each), len(steps)), np.nan)
-        for row, (own, logged) in zip(values, each, strict=True):
-            row[np.searchsorted(steps, own)] = logged
-        return steps, np.ma.masked_invalid(values)
+        logs = [run.metrics for run in self.runs.values()]
+        by_step = [{row["step"]: row[metric] for row in rows if row.get(metric) is not None} for rows in logs]
+        steps = sorted(set().union(*by_step))
+        values = np.array([[logged.get(step, np.nan) for step in steps] for logged in by_step], float)
+        return np.array(steps, int), np.ma.masked_invalid(values)
 
-    def less(self, other: "SeedGroup", metric: str) -> Estimate:
+    def minus(self, other: "SeedGroup", metric: str) -> Estimate:
         """The differences from another group's last values, seed by seed."""
         others = other.finals(metric)
         return Estimate([value - others[seed] for seed, value in self.finals(metric).items() if seed in others])
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[SeedGroup]:
-    """A run that repeats another's seed is no further sample, and starts a group of its own."""
+    """Groups the runs that differ only in their seed. A run that repeats a seed starts a new group."""
     groups: list[SeedGroup] = []
     for number, run in enumerate(runs):
         fitting = (

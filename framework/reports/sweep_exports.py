@@ -1,4 +1,4 @@
-"""A sweep keeps the export of its best job so far, and of any that it cannot rank against that."""
+"""Keeps the export of a sweep's best job so far, and of each job that cannot be ranked against it."""
 
 import contextlib
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from framework.config.settings import flatten
 from framework.errors import UserError
-from framework.reports.metrics import CROSS_ENTROPY, ShownMetrics, is_the_objectives
+from framework.reports.metrics import CROSS_ENTROPY, ShownMetrics, depends_on_objective
 from framework.reports.run import Run
 from framework.runs.folder import RunFolder
 from framework.runs.metrics import figures
@@ -28,7 +28,7 @@ def is_best_so_far(folder: Path, last_metrics: Mapping[str, float], step: int) -
 
 
 def remove_beaten_exports(sweep: Path, judged: str | None = None) -> None:
-    """`judged` is the metric of the whole sweep, once it has ended. Exports that `in_sweeps` has asked for stay."""
+    """Deletes each export that another beats, unless `in_sweeps` keeps it. `judged` is a finished sweep's metric."""
     with FileLock(sweep / ".exports.lock"):
         runs = exporting_jobs(sweep)
         for run in (run for run in runs if flatten(run.config).get("callbacks.export.in_sweeps") is False):
@@ -46,18 +46,19 @@ def exporting_jobs(sweep: Path) -> list[Run]:
 
 
 def _beats(rival: Run, run: Run, judged: str | None) -> bool:
-    """A later job with another objective would make the cross-entropy the judge, so until the end it must agree."""
+    """Whether `rival` is better. Until the sweep ends, the cross-entropy must agree, since it may yet rank the jobs."""
     if judged:
         return _beats_in(judged, rival, run)
     metric = ShownMetrics.of([rival, run]).judged
-    if is_the_objectives(metric) and _exported_value(run, CROSS_ENTROPY) is not None:
+    if depends_on_objective(metric) and _exported_value(run, CROSS_ENTROPY) is not None:
         return _beats_in(metric, rival, run) and _beats_in(CROSS_ENTROPY, rival, run)
     return _beats_in(metric, rival, run)
 
 
 def _beats_in(metric: str, rival: Run, run: Run) -> bool:
-    """Of two that are equal, the first to have ended stays."""
-    own, theirs = _exported_value(run, metric), _exported_value(rival, metric)
+    """Whether `rival` is better in `metric`. Of two equal jobs, the one that ended first wins."""
+    own = _exported_value(run, metric)
+    theirs = _exported_value(rival, metric)
     if own is None or theirs is None:
         return False
     metrics = ShownMetrics.of([rival, run], [metric])

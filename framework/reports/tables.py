@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from framework.layout.grid import Block
@@ -17,15 +17,10 @@ _NUMBER = re.compile(r"-|[-+]?\d[\d,.e+-]*( ?[A-Za-z%]{1,3})?")
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     """Builds a table in which columns of numbers are right-aligned."""
     rows = list(rows)
-    columns = [
-        Column(
-            Text(printable(name)),
-            justify="right" if all(_NUMBER.fullmatch(row[index]) for row in rows) else "left",
-            overflow="fold",
-        )
-        for index, name in enumerate(header)
-    ]
-    built = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    built = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        is_numeric = all(_NUMBER.fullmatch(row[index]) for row in rows)
+        built.add_column(Text(printable(name)), justify="right" if is_numeric else "left", overflow="fold")
     for row in rows:
         built.add_row(*(Text(printable(cell)) for cell in row))
     return built
@@ -36,24 +31,23 @@ def placement_table(placement: Placement, more: Mapping[str, Sequence[str]]) -> 
     grid = placement.grid
     if len(grid.ranks) > len(grid.blocks):
         more = {"split": [_split(block) for block in grid.blocks], **more}
-    rows = (
-        [
-            f"{block.first}"
-            + f"-{block.ranks[-1]}" * (len(block.ranks) > 1)
-            + f" ({grid.site(block.first)})" * grid.has_link,
-            " | ".join(map(str, placement.stages_of(pp_rank).values())),
-            amount(placement.parameters(pp_rank)),
-            *(column[pp_rank] for column in more.values()),
-        ]
-        for pp_rank, block in enumerate(grid.blocks)
-    )
+    rows = []
+    for pp_rank, block in enumerate(grid.blocks):
+        ranks = f"{block.first}-{block.ranks[-1]}" if len(block.ranks) > 1 else str(block.first)
+        if grid.has_link:
+            ranks += f" ({grid.site(block.first)})"
+        stages = " | ".join(map(str, placement.stages_of(pp_rank).values()))
+        further = [column[pp_rank] for column in more.values()]
+        rows.append([ranks, stages, amount(placement.parameters(pp_rank)), *further])
     return table(["rank", "holds", "parameters", *more], rows)
 
 
 def _split(block: Block) -> str:
     sizes = {"dp": block.dp, "ep": block.ep, "cp": block.cp, "tp": block.tp}
     parts = [f"{kind} {size}" for kind, size in sizes.items() if size > 1]
-    return ", ".join(parts + [f"{block.shards} shards"] * (block.shards > 1)) or "none"
+    if block.shards > 1:
+        parts.append(f"{block.shards} shards")
+    return ", ".join(parts) or "none"
 
 
 def number(value: float | None, style: str) -> str:

@@ -13,7 +13,8 @@ def thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return x, y
     kept = {0, len(x) - 1}
     for stretch in np.array_split(np.arange(len(x)), BUCKETS):
-        if len(finite := stretch[np.isfinite(y[stretch])]):
+        finite = stretch[np.isfinite(y[stretch])]
+        if len(finite):
             kept |= {finite[y[finite].argmin()], finite[y[finite].argmax()]}
         else:
             kept.add(stretch[0])  # The line stays broken there.

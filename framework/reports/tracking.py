@@ -46,7 +46,7 @@ class WandbSettings:
 
 
 def import_wandb() -> None:
-    """Imports it with its reports of errors off, which it would send even offline."""
+    """Imports `wandb` with its error reports turned off, which it would send even offline."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb  # noqa: F401
 
@@ -83,16 +83,14 @@ class Tracker:
         }
         self._arguments = {
             **{key: getattr(tracking, key) for key in ("project", "entity", "group", "name", "tags")},
-            **{
-                "job_type": job_type,
-                "notes": MARK if tracking.samples else None,
-                "id": id,
-                "resume": "allow" if id else None,
-                "dir": folder,
-                "config": dict(config),
-            },
+            "job_type": job_type,
+            "notes": MARK if tracking.samples else None,
+            "id": id,
+            "resume": "allow" if id else None,
+            "dir": folder,
+            "config": dict(config),
         }
-        self._calls: queue.SimpleQueue[Callable[[Any], object] | int] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
         self._where: str | None = None
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._serve, args=(tracking.mode,), name="wandb", daemon=True)
@@ -106,11 +104,12 @@ class Tracker:
 
     def finish(self, exit_code: int) -> str | None:
         """Finishes the run within W&B's timeouts, and returns where to find it or how to upload it."""
-        self._calls.put(exit_code)
+        self._exit_code = exit_code
+        self._calls.put(None)
         self._started.wait(self._timeouts["init_timeout"] + _SLACK_S)
         self._thread.join(self._timeouts["finish_timeout"] + _SLACK_S)
         if self._thread.is_alive():
-            print_warning("W&B does not answer, and is given up.")
+            print_warning("W&B does not respond, so the run ends without waiting for it.")
             _kill_helper()
             self._thread.join(_SLACK_S)
         return self._where
@@ -122,12 +121,12 @@ class Tracker:
             if not run.disabled:
                 upload = f"to upload it: wandb sync {shlex.quote(short_path(Path(run.dir).parent))}"
                 self._where = f"offline; {upload}" if run.offline else f"incomplete; {upload}"
-            while callable(call := self._calls.get()):
+            while (call := self._calls.get()) is not None:
                 call(run)
             url = None if run.disabled or run.offline else run.url
-            run.finish(exit_code=call)
+            run.finish(exit_code=self._exit_code)
             self._where = url or self._where
-        except Exception as error:  # Its helper process dies of Slurm's signal to a job, for one.
+        except Exception as error:  # For example, Slurm's signal to a job kills W&B's helper process.
             print_warning(f"W&B has failed, so the rest is in the run folder only: {error!r}")
         finally:
             self._started.set()

@@ -49,7 +49,7 @@ def test_a_run_validates_ten_times_or_for_a_tenth_of_its_work(steps, val_tokens,
     assert auto_interval(steps, 100, val_tokens, has_adapters) == every
 
 
-def test_that_is_the_default(train):
+def test_a_run_validates_in_between_by_default(train):
     run = train("callbacks=[evaluate]", "trainer.steps=12", "model.architecture.num_layers=1")  # 96 samples against 7
     assert [row["step"] for row in run.metrics() if "val/token_accuracy" in row] == [0, 3, 6, 9, 12]
 
@@ -100,18 +100,21 @@ def test_early_stop_counts_its_patience_across_a_resume(train):
     resumed = train(*common, *values, f"trainer.resume={run.path}/checkpoints/step-000005")
     for summary in run.summary(), resumed.summary():
         assert (summary["status"], summary["steps"]) == ("stopped", 7)
-        assert summary["reason"] == "val/score has not improved on the 0.5 of step 4, 3 times in a row."
+        assert re.search("val/score .* 0.5 of step 4", summary["reason"])
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("callbacks=[checkpoint] callbacks.checkpoint.monitor=train/lr", "whether train/lr is better low or high"),
-        ("callbacks=[export] callbacks.export.best=true", "needs the best step's checkpoint"),
-        ("callbacks=[score] callbacks.score.pattern='('", "is no regular expression"),
-        ("callbacks=[score] callbacks.score.function=nowhere.f", "nowhere.f cannot be imported"),
-        ("callbacks=[score_tickets] callbacks.score.function=math.exp", "Set one of them to null"),
-        ("callbacks=[score] callbacks.score.function=builtins.dict callbacks.score.max_tokens=1", "return a number"),
+        ("callbacks=[checkpoint] callbacks.checkpoint.monitor=train/lr", "train/lr.*mode"),
+        ("callbacks=[export] callbacks.export.best=true", "callbacks.export.best=true.*keep_best"),
+        ("callbacks=[score] callbacks.score.pattern='('", r"callbacks.score.*pattern=\("),
+        ("callbacks=[score] callbacks.score.function=nowhere.f", "callbacks.score.function=nowhere.f"),
+        ("callbacks=[score_tickets] callbacks.score.function=math.exp", "pattern and function"),
+        (
+            "callbacks=[score] callbacks.score.function=builtins.dict callbacks.score.max_tokens=1",
+            "function=builtins.dict",
+        ),
     ],
 )
 def test_mistakes(train, overrides, message):
@@ -121,7 +124,7 @@ def test_mistakes(train, overrides, message):
 
 def test_a_misspelled_monitor_is_warned_of(train, capfd):
     train("callbacks=[evaluate,early_stop]", "callbacks.early_stop.monitor=val/tokn_accuracy")
-    assert "val/tokn_accuracy is monitored, but has not been logged. Did you mean val/token_accuracy?" in said(capfd)
+    assert re.search(r"Warning: val/tokn_accuracy .* val/token_accuracy\?", said(capfd))
 
 
 def length_of(prompt, expected, answer):

@@ -33,7 +33,7 @@ def flip(rank, step, matrix):
 )
 @pytest.mark.sampled(3)
 def test_one_flipped_bit_is_caught_and_nothing_is_made_of_it(train, layout, fault, message):
-    sizes = [f"parallelism{'.' * (size[0] != '=')}{size}" for size in layout.split()]
+    sizes = [f"parallelism{size}" if size[0] == "=" else f"parallelism.{size}" for size in layout.split()]
     with pytest.raises(RunFailed, match=message):
         train(*sizes, *CALLBACKS, "callbacks.evaluate.every=null", "callbacks.parity.every=2", *fault)
     run = train.folder

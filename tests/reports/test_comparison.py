@@ -172,7 +172,7 @@ def test_the_finding_names_the_best_value_its_lead_and_its_ties(add_run, tmp_pat
     publish(comparison := Comparison.of([tmp_path]), tmp_path / "report.html", None)
     assert comparison.finding == (
         "ema_decay=0.99 is best: its val/loss is 0.2 lower than with ema_decay=0 (95% interval 0.18 to 0.22, 3 seeds). "
-        "It ties with ema_decay=0.9. About 787 seeds would tell it from ema_decay=0.9."
+        "It ties with ema_decay=0.9. About 787 seeds would distinguish it from ema_decay=0.9."
     )
     assert capsys.readouterr().out.startswith("ema_decay=0.99 is best")
     page = (tmp_path / "report.html").read_text()
@@ -188,11 +188,11 @@ def test_the_finding_names_the_best_value_its_lead_and_its_ties(add_run, tmp_pat
         ),
         (
             {"clip__max_norm": 1.0, "clip__clipped_tensors": 3},
-            "on single tensors, while the cap was the threshold in 1 of 1 steps. About 40 seeds would tell.",
+            "tensors, while the cap was the threshold in 1 of 1 steps. About 40 seeds would distinguish them.",
         ),
-        ({"clip__clipped_tensors": 3}, "is within noise. About 40 seeds would tell."),
+        ({"clip__clipped_tensors": 3}, "is within noise. About 40 seeds would distinguish them."),
         ({}, "The decay could not act: the moving threshold caught 0 of 1 steps."),
-        ({"clip__max_norm": 0.5, "clip_coef": 4}, "About 40 seeds would tell."),
+        ({"clip__max_norm": 0.5, "clip_coef": 4}, "About 40 seeds would distinguish them."),
     ],
 )
 def test_a_tie_comes_with_its_cause_or_with_the_seeds_that_would_tell(add_run, tmp_path, logged, ending):
@@ -256,7 +256,7 @@ def test_runs_with_other_objectives_are_judged_by_the_plain_cross_entropy(add_ru
 
 def test_losses_on_other_tokens_are_not_ranked(train):
     runs = [train("trainer.steps=1", "callbacks=[evaluate]", f"data.template={name}") for name in ("plain", "chatml")]
-    assert "val/loss is of other tokens in each" in Comparison.of([run.path for run in runs]).finding
+    assert "not ranked: val/loss" in Comparison.of([run.path for run in runs]).finding
     final = runs[0].summary()["final"]
     assert final["val/cross_entropy"] == pytest.approx(final["val/loss"], rel=1e-9)
 
@@ -289,7 +289,7 @@ def test_a_run_that_is_still_writing_is_unfinished(add_run, tmp_path):
 
 def test_a_newer_format_is_refused(add_run, tmp_path):
     (add_run().path / "run.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="newer Horseshoe"):
+    with pytest.raises(UserError, match="format 2"):
         Comparison.of([tmp_path])
 
 
