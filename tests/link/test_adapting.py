@@ -17,10 +17,10 @@ class SlowDown(Callback):
     """Gives the edge's end of the link a long delay after the second step, and logs the delay of each plan."""
 
     def after_step(self, trainer):
-        ((costs, _),) = trainer.planner._orders.values()
+        ((costs, _),) = trainer.training_step.planner._orders.values()
         trainer.metrics["planned_delay_s"] = costs.link_delay
         if trainer.step == 2:
-            trainer.engine._gateway.wire._delay = 0.6
+            trainer.training_step.engine._gateway.wire._delay = 0.6
 
 
 def test_the_delay_and_the_rate_are_logged(train):
