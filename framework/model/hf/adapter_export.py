@@ -12,15 +12,14 @@ from torch import Tensor
 from framework.config.settings import Lora
 from framework.model.hf.adapter_tensors import to_peft
 from framework.model.hf.conversion import read_tensor
-from framework.model.hf.description import write_files
-from framework.model.hf.folders import atomic_folder, write_json
-from framework.model.hf.repository import ADAPTER_CONFIG, GENERATION_CONFIG
+from framework.model.hf.description import files_of_adapter, json_bytes
+from framework.model.hf.folders import write_export
+from framework.model.hf.repository import ADAPTER_CONFIG
 from framework.model.hf.source import BaseModel, ModelSource
 from framework.model.hf.stored_adapter import ADAPTER_WEIGHTS, BASE_CHANGES, PREFIX, TOKEN_ROWS_KEY
-from framework.model.hf.tokenizer import is_tokenizer_file
 from framework.model.spec.architecture import EMBEDDING, HEAD
-from framework.model.spec.parameter_index import NF4_BLOCK, ParameterIndex, expert_of
-from framework.model.spec.peft import TOKEN_ROWS, Adapter, adapters_of
+from framework.model.spec.parameter_index import NF4_BLOCK, expert_of
+from framework.model.spec.peft import TOKEN_ROWS, Adapter, adapters_of, module_of
 from framework.system.terminal import print_warning
 
 
@@ -32,27 +31,28 @@ def export_adapter(
     dtype: str,
     base: BaseModel,
 ) -> list[str]:
-    """Writes all that has `trained`, with the tokenizer and the chat template."""
+    """Writes the `trained` parameters, the tokenizer and the chat template. Returns the files' names."""
     index = source.param_index
     by_module: defaultdict[str, list[Adapter]] = defaultdict(list)  # Each expert has an adapter of its own.
     for adapter in (adapter for name in index for adapter in adapters_of(index, name)):
         by_module[adapter.module].append(adapter)
-    saved = {
-        tensor: trained[name]
-        for name in index.trained
-        if name in source.base_index or name == HEAD
-        for tensor in _tensor_names(index, name)
-    }
-    rows = {
-        index.tensor_names(name)[0].rpartition(".")[0]: trained[name] for name in trained if name.endswith(TOKEN_ROWS)
-    }
+    saved: dict[str, Tensor] = {}
+    for name in index.trained:
+        if name in source.base_index or name == HEAD:
+            saved |= dict.fromkeys(index.tensor_names(name), trained[name])
+        if name == EMBEDDING and HEAD not in index:  # `peft` wraps a tied head and its embedding separately.
+            saved |= dict.fromkeys(index.tensor_names(HEAD), trained[name])
+    rows = {module_of(index, name): trained[name] for name in trained if name.endswith(TOKEN_ROWS)}
     tensors = dict(_matrices(source, by_module, trained)) | saved
     tensors |= {f"{module}.{TOKEN_ROWS_KEY}": each for module, each in rows.items()}
     for name, tensor in source.adapter.whole.items() if source.adapter else ():
         if name not in saved:  # It is frozen, and differs from the base model's.
             module, _, attribute = name.rpartition(".")
-            wrapper = ".token_adapter" * (module in rows) + ".base_layer" * (module in rows or module in by_module)
-            tensors[f"{module}{wrapper}.{attribute}"] = read_tensor(tensor)
+            if module in rows:
+                module += ".token_adapter.base_layer"
+            elif module in by_module:
+                module += ".base_layer"
+            tensors[f"{module}.{attribute}"] = read_tensor(tensor)
 
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base.path}
     config |= _lora_config(source, {module: adapters[0] for module, adapters in by_module.items()})
@@ -62,22 +62,17 @@ def export_adapter(
         "ensure_weight_tying": HEAD not in index and EMBEDDING in trained,
         "trainable_token_indices": dict.fromkeys(rows, index.token_ids),
     }
-    written: list[str] = []
-    with atomic_folder(folder, ADAPTER_CONFIG, written) as staging:
-        cast = {PREFIX + name: each.to(getattr(torch, dtype), copy=True).contiguous() for name, each in tensors.items()}
-        save_file(cast, staging / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-        own = GENERATION_CONFIG, "horseshoe.json"
-        write_files(
-            staging, {name: each for name, each in description.items() if is_tokenizer_file(name) or name in own}
-        )
-        if changes := _base_changes(source, base):
-            write_json(staging / BASE_CHANGES, changes)
-        write_json(staging / ADAPTER_CONFIG, config | {key: value for key, value in optional.items() if value})
-    return written
+    files = files_of_adapter(description) | {ADAPTER_CONFIG: json_bytes(config | _without_empty(optional))}
+    if changes := _base_changes(source, base):
+        files[BASE_CHANGES] = json_bytes(changes)
+    cast = {PREFIX + name: each.to(getattr(torch, dtype), copy=True).contiguous() for name, each in tensors.items()}
+    return write_export(
+        folder, files, ADAPTER_CONFIG, lambda staging: save_file(cast, staging / ADAPTER_WEIGHTS, {"format": "pt"})
+    )
 
 
 def _base_changes(source: ModelSource, base: BaseModel) -> dict[str, Any]:
-    """What `peft` will not know of the base. It warns where `transformers` cannot easily be made to match."""
+    """Returns the changes to the base model that `peft` has no key for, and warns of those that need the user."""
     quantized = {name: spec for name, spec in source.param_index.items() if spec.quantized}
     if base.config_overrides:
         print_warning("The peft library needs this adapter's base loaded with the run's model.config_overrides.")
@@ -88,19 +83,10 @@ def _base_changes(source: ModelSource, base: BaseModel) -> dict[str, Any]:
         )
     if any(expert_of(name) is not None or spec.shape[1] % NF4_BLOCK for name, spec in quantized.items()):
         print_warning(
-            "BitsAndBytesConfig rounds this model otherwise than the run did. The adapter's exact base is the hf/ of "
+            "BitsAndBytesConfig quantizes this model differently from the run. The adapter's exact base is the hf/ of "
             "the same run with trainer.skip_train=true."
         )
-    return {
-        key: value
-        for key, value in {"config_overrides": base.config_overrides, "nf4": bool(quantized)}.items()
-        if value
-    }
-
-
-def _tensor_names(index: ParameterIndex, name: str) -> list[str]:
-    """`peft` wraps a tied head and its embedding apart, so each gets the tensor."""
-    return index.tensor_names(name) + index.tensor_names(HEAD) * (name == EMBEDDING and HEAD not in index)
+    return _without_empty({"config_overrides": base.config_overrides, "nf4": bool(quantized)})
 
 
 def _matrices(
@@ -110,24 +96,28 @@ def _matrices(
     for module, adapters in by_module.items():
         if expert_of(adapters[0].a) is not None:  # `peft` wraps the experts once for each parameter, gate and up first.
             module, _, parameter = module.rpartition(".")
-            module += ".base_layer" * (parameter == "gate_up_proj" and f"{module}.down_proj" in by_module)
+            if parameter == "gate_up_proj" and f"{module}.down_proj" in by_module:
+                module += ".base_layer"
         for letter, names in ("A", [each.a for each in adapters]), ("B", [each.b for each in adapters]):
             values = [trained[name] for name in names]
             yield f"{module}.lora_{letter}.weight", to_peft(values, names[0], source.param_index, source.family)
 
 
 def _lora_config(source: ModelSource, adapters: Mapping[str, Adapter]) -> dict[str, Any]:
-    peft, specs = source.adaptation.peft, {module: source.param_index[each.a] for module, each in adapters.items()}
+    peft = source.adaptation.peft
+    specs = {module: source.param_index[each.a] for module, each in adapters.items()}
     assert isinstance(peft, Lora) and source.family is not None
     of_experts = [module for module, adapter in adapters.items() if expert_of(adapter.a) is not None]
     optional = {
         "target_parameters": of_experts,
         "rank_pattern": {module: spec.shape[0] for module, spec in specs.items() if spec.shape[0] != peft.rank},
         "alpha_pattern": {module: spec.lora_alpha for module, spec in specs.items() if spec.lora_alpha != peft.alpha},
-        "lora_dropout": peft.dropout * (not of_experts),  # `peft` refuses the two together.
+        "lora_dropout": 0 if of_experts else peft.dropout,  # `peft` refuses the two together.
         "fan_in_fan_out": source.family.transposes,
     }
     targets = [module for module in adapters if module not in of_experts]
-    return {"r": peft.rank, "lora_alpha": peft.alpha, "target_modules": targets} | {
-        key: value for key, value in optional.items() if value
-    }
+    return {"r": peft.rank, "lora_alpha": peft.alpha, "target_modules": targets} | _without_empty(optional)
+
+
+def _without_empty(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value}

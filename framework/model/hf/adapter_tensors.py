@@ -13,15 +13,20 @@ from framework.model.spec.peft import Adapter, adapter_scale, adapters_of
 
 
 def from_peft(tensor: Tensor, name: str, param_index: ParameterIndex, family: ModelFamily) -> Tensor:
-    """The value of the LoRA matrix `name`. For experts, `tensor` has all the layer's: A's by expert, B's by rank."""
-    spec, expert, count = param_index[name], expert_of(name), param_index.architecture.num_moe_experts or 1
+    """Converts a tensor of `peft`'s to the LoRA matrix `name`.
+
+    For experts, `tensor` has the matrices of the whole layer. The A's are ordered by expert, and the B's by rank.
+    """
+    spec = param_index[name]
+    expert = expert_of(name)
+    count = param_index.architecture.num_moe_experts or 1
     if spec.lora_matrix == "A":
         return tensor if expert is None else tensor.chunk(count)[expert]
     return from_stored([tensor if expert is None else tensor[:, expert::count]], spec, _layout(name, family))
 
 
 def to_peft(values: Sequence[Tensor], name: str, param_index: ParameterIndex, family: ModelFamily) -> Tensor:
-    """The inverse of `from_peft`, given the matrix of each expert, or else the one."""
+    """The inverse of `from_peft`, given the matrix of each expert, or the only matrix."""
     spec = param_index[name]
     if spec.lora_matrix == "A":
         return torch.cat(list(values))
@@ -36,11 +41,15 @@ def merge(value: Tensor, name: str, param_index: ParameterIndex, matrix: Callabl
     """Adds to the parameter `name` the product of each of its adapters, whose matrices `matrix` returns."""
 
     def merged(weight: Tensor, adapter: Adapter) -> Tensor:
-        a, b = matrix(adapter.a).float(), matrix(adapter.b).float()
+        a = matrix(adapter.a).float()
+        b = matrix(adapter.b).float()
         return torch.addmm(weight.float(), b, a, alpha=adapter_scale(param_index[adapter.a]))
 
-    adapters, spec = {adapter.projection: adapter for adapter in adapters_of(param_index, name)}, param_index[name]
-    if not adapters or None in adapters:
-        return merged(value, adapters[None]) if adapters else value
+    adapters = {adapter.projection: adapter for adapter in adapters_of(param_index, name)}
+    if not adapters:
+        return value
+    if None in adapters:
+        return merged(value, adapters[None])
+    spec = param_index[name]
     parts = zip(spec.projections, split(value.float(), spec), strict=True)
     return fuse([merged(part, adapters[key]) if key in adapters else part for key, part in parts], spec.groups)

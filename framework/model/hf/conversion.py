@@ -18,16 +18,8 @@ def read_tensor(tensor: TensorFile, index: int | None = None) -> Tensor:
         return file.get_tensor(tensor.key) if index is None else file.get_slice(tensor.key)[index]
 
 
-def stored_shapes(spec: ParameterSpec, stored: Sequence[StoredTensor], experts: int | None) -> list[list[int]]:
-    rows = spec.projections.values() if len(stored) > 1 else spec.shape[:1]
-    shapes = (
-        [count, *spec.shape[1:]][:: -1 if each.transposed else 1] for count, each in zip(rows, stored, strict=True)
-    )
-    return [[experts or 1] * (stored[0].expert is not None) + shape for shape in shapes]
-
-
 def from_stored(tensors: Sequence[Tensor], spec: ParameterSpec, stored: StoredTensor) -> Tensor:
-    """Joins a parameter's tensors, which are all stored alike. Of experts that are stored together, it takes one's."""
+    """Joins a parameter's stored tensors into its value. For fused experts, pass the slice of one expert."""
     matrices = [tensor.T if stored.transposed else tensor for tensor in tensors]
     if len(matrices) < len(spec.projections):
         whole = matrices[0]

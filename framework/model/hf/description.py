@@ -5,14 +5,13 @@
 
 import contextlib
 import json
-import tempfile
 from collections.abc import Collection, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from framework.errors import UserError
 from framework.model.hf.multimodal import LanguageModelOf
-from framework.model.hf.repository import CONFIG, GENERATION_CONFIG, Repository
+from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository
 from framework.model.hf.source import ModelSource
 from framework.model.hf.tokenizer import (
     NAMED_TEMPLATES,
@@ -26,18 +25,24 @@ from framework.model.hf.tokenizer import (
 Files = dict[str, bytes]
 """Contents by path within the folder."""
 
-_TOKENIZER, _TOKENIZER_CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_TOKENIZER = "tokenizer.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
+_RECORD = "horseshoe.json"
 _WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt h5 msgpack onnx onnx_data gguf tflite ot npz nemo tar zip index.json"
-_NOT_CARRIED = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), ".*", "adapter_config.json", "horseshoe.json"]
+_NOT_CARRIED = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), ".*", ADAPTER_CONFIG, _RECORD]
 _LARGEST_BYTES = 100 * 10**6
 
 
 def describe(source: ModelSource, tokenizer: Tokenizer, has_own_template: bool, learned_stops: list[int]) -> Files:
-    """`learned_stops` are the tokens with which turns end in training, that of a plain answer first."""
+    """Returns an export's files other than the weights.
+
+    `learned_stops` are the tokens that end a turn in the training data. The first is the one that ends a plain answer.
+    """
     make_special(tokenizer, set(source.adaptation.added_ids).intersection(learned_stops))
     files = _base_files(source) if source.repository else _new_files(source, tokenizer)
     if source.repository:
-        files[CONFIG] = with_content(files.get(CONFIG), source.config)  # An override may have removed a key.
+        files[CONFIG] = json_bytes(source.config, files.get(CONFIG))  # An override may have removed a key.
     _add_tokens(files, tokenizer, source.adaptation.added_ids)
     if not has_own_template or not (_TEMPLATE in files or _read(files, _TOKENIZER_CONFIG).get("chat_template")):
         _set_template(files, tokenizer.chat_template)
@@ -49,29 +54,25 @@ def describe(source: ModelSource, tokenizer: Tokenizer, has_own_template: bool, 
     return files
 
 
-def with_content(original: bytes | None, content: Mapping[str, Any]) -> bytes:
-    """A JSON file with this content, which is the original if that has it already."""
+def json_bytes(content: Mapping[str, Any], original: bytes | None = None) -> bytes:
+    """Encodes a JSON file. If the `original` file has this content already, it is kept byte for byte."""
     if original is not None and json.loads(original) == content:
         return original
     return json.dumps(content, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
-def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+def files_of_adapter(files: Mapping[str, bytes]) -> Files:
+    """Selects the files that belong beside an adapter: the tokenizer, the generation config and our own record."""
+    return {name: files[name] for name in files if is_tokenizer_file(name) or name in (GENERATION_CONFIG, _RECORD)}
 
 
 def _base_files(source: ModelSource) -> Files:
     assert source.repository is not None
     files = _files_of(source.repository)
     if source.adapter:
-        own = _files_of(source.adapter.repository)
         if has_tokenizer(source.adapter.repository):
             files = {name: content for name, content in files.items() if not is_tokenizer_file(name)}
-        files |= {
-            name: content for name, content in own.items() if is_tokenizer_file(name) or name == GENERATION_CONFIG
-        }
+        files |= files_of_adapter(_files_of(source.adapter.repository))
     if isinstance(source.family, LanguageModelOf):  # The export has no use for images.
         files = {name: content for name, content in files.items() if "processor" not in name}
     return files
@@ -89,10 +90,8 @@ def _files_of(repository: Repository) -> Files:
 
 
 def _new_files(source: ModelSource, tokenizer: Tokenizer) -> Files:
-    """Those of a random model, with the name that its tokenizer's class has in every `transformers`."""
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.backend_tokenizer.save(path := f"{folder}/{_TOKENIZER}")
-        files = {_TOKENIZER: Path(path).read_bytes()}
+    """Creates the files of a random model. Every version of `transformers` knows this tokenizer class."""
+    files = {_TOKENIZER: tokenizer.backend_tokenizer.to_str(pretty=True).encode()}
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     _update(files, _TOKENIZER_CONFIG, {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens_map})
     _update(files, GENERATION_CONFIG, ids)
@@ -110,15 +109,17 @@ def _add_tokens(files: Files, tokenizer: Tokenizer, ids: Collection[int]) -> Non
         _update(files, _TOKENIZER, {"added_tokens": [*others, *new.values()]})
     if "added_tokens.json" in files:
         _update(files, "added_tokens.json", {each["content"]: token for token, each in new.items()})
-    if (listed := _read(files, _TOKENIZER_CONFIG).get("added_tokens_decoder")) is not None or _TOKENIZER not in files:
+    listed = _read(files, _TOKENIZER_CONFIG).get("added_tokens_decoder")
+    if listed is not None or _TOKENIZER not in files:
         more = {str(token): {key: each[key] for key in each if key != "id"} for token, each in added.items()}
         _update(files, _TOKENIZER_CONFIG, {"added_tokens_decoder": more | (listed or {})})
 
 
 def _set_template(files: Files, template: str | Mapping[str, str]) -> None:
-    """Writes it where the base has its own, and leaves none of those."""
+    """Replaces all of the base model's chat templates, in the places where it has them."""
     named = {"default": template} if isinstance(template, str) else template
-    is_inline, had_file = "chat_template" in _read(files, _TOKENIZER_CONFIG), _TEMPLATE in files
+    is_inline = "chat_template" in _read(files, _TOKENIZER_CONFIG)
+    had_file = _TEMPLATE in files
     for name in [name for name in files if any(map(PurePath(name).match, TEMPLATE_FILES))]:
         del files[name]
     if is_inline:
@@ -130,15 +131,15 @@ def _set_template(files: Files, template: str | Mapping[str, str]) -> None:
 
 
 def _add_stops(files: Files, source: ModelSource, new: list[int]) -> None:
-    config, stops = _read(files, CONFIG), [*source.stop_tokens, *new]
     if GENERATION_CONFIG not in files:
+        config = _read(files, CONFIG)
         _update(files, GENERATION_CONFIG, {key: value for key, value in config.items() if key.endswith("_token_id")})
     for name in GENERATION_CONFIG, CONFIG:
-        _update(files, name, {"eos_token_id": stops})
+        _update(files, name, {"eos_token_id": [*source.stop_tokens, *new]})
 
 
 def _set_eos(files: Files, token: str) -> None:
-    for name in files.keys() & {_TOKENIZER_CONFIG, "special_tokens_map.json"} | {_TOKENIZER_CONFIG}:
+    for name in _TOKENIZER_CONFIG, *(files.keys() & {"special_tokens_map.json"}):
         old = _read(files, name).get("eos_token")
         _update(files, name, {"eos_token": old | {"content": token} if isinstance(old, dict) else token})
 
@@ -148,4 +149,4 @@ def _read(files: Files, name: str) -> dict[str, Any]:
 
 
 def _update(files: Files, name: str, changes: Mapping[str, Any]) -> None:
-    files[name] = with_content(files.get(name), _read(files, name) | dict(changes))
+    files[name] = json_bytes(_read(files, name) | dict(changes), files.get(name))

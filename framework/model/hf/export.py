@@ -13,10 +13,11 @@ from torch import Tensor
 
 from framework.model.hf.adapter_tensors import merge
 from framework.model.hf.conversion import to_stored
-from framework.model.hf.description import with_content, write_files
+from framework.model.hf.description import json_bytes
 from framework.model.hf.family import ModelFamily
-from framework.model.hf.folders import atomic_folder, write_json
+from framework.model.hf.folders import write_export
 from framework.model.hf.multimodal import LanguageModelOf
+from framework.model.hf.repository import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from framework.model.hf.source import ModelSource
 from framework.model.hf.weights import Initializer
 from framework.model.ops.nf4 import rounded_to_nf4
@@ -26,7 +27,6 @@ from framework.model.spec.tensor_names import renamed
 
 SHARD_BYTES = 2 * 10**9
 NO_FAMILY = "none of the Hugging Face families that Horseshoe writes has this architecture"
-_OF_THE_BASE_WEIGHTS = "transformers_weights", "quantization_config"
 
 
 def export(
@@ -41,19 +41,15 @@ def export(
     assert source.family is not None
     family = source.family.text if isinstance(source.family, LanguageModelOf) else source.family
     param_index = replace(source.param_index, module_names=family.module_names)
-    written: list[str] = []
-    with atomic_folder(folder, "config.json", written) as staging:
-        tensors = _stored_tensors(family, param_index, weights, getattr(torch, dtype))
-        _write_weights(staging, _group_into_shards(tensors, shard_bytes))
-        config = with_content(description["config.json"], _config(source, description, dtype))
-        write_files(staging, {**description, "config.json": config})
-    return written
+    tensors = _stored_tensors(family, param_index, weights, getattr(torch, dtype))
+    files = {**description, CONFIG: json_bytes(_config(source, description, dtype), description[CONFIG])}
+    return write_export(folder, files, CONFIG, lambda staging: _write_weights(staging, tensors, shard_bytes))
 
 
 def merged(
     param_index: ParameterIndex, base: Initializer, trained: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yields the weights of a model that has adapters, with all that has `trained` merged in.
+    """Yields the weights of a model that has adapters, with the `trained` parameters merged in.
 
     A quantized weight has the values that the adapters were trained on, and not the original ones.
     """
@@ -70,13 +66,12 @@ def merged(
 def _config(source: ModelSource, description: Mapping[str, bytes], dtype: str) -> dict[str, Any]:
     """The base model's config, with what training and the export have changed."""
     assert source.family is not None
-    config = source.family.exported_config(json.loads(description["config.json"]))
-    gone = {*_OF_THE_BASE_WEIGHTS, *(() if any(name.endswith(".py") for name in description) else ["auto_map"])}
-    config = {key: value for key, value in config.items() if key not in gone}
-    for key, field in {
-        "vocab_size": "vocab_size",
-        "tie_word_embeddings": "share_embeddings_and_output_weights",
-    }.items():
+    config = dict(source.family.exported_config(json.loads(description[CONFIG])))
+    for key in "transformers_weights", "quantization_config":  # They describe the base model's files.
+        config.pop(key, None)
+    if not any(name.endswith(".py") for name in description):
+        config.pop("auto_map", None)
+    for key, field in ("vocab_size", "vocab_size"), ("tie_word_embeddings", "share_embeddings_and_output_weights"):
         implied = None if isinstance(source.family, LanguageModelOf) else getattr(source.base_index.architecture, field)
         if config.get(key, implied) != getattr(source.architecture, field):
             config[key] = getattr(source.architecture, field)
@@ -103,31 +98,30 @@ def _stored_tensors(
             yield renamed(place.name, family.saved_names), tensor
 
 
-def _group_into_shards(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if size >= shard_bytes:
-            yield shard
-            shard.clear()
-            size = 0
-        shard[name] = tensor
-        size += tensor.nbytes
-    yield shard
-
-
-def _write_weights(folder: Path, shards: Iterable[dict[str, Tensor]]) -> None:
+def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
+    """Writes one shard at a time. A shard's file name has the number of shards, so the files are renamed at the end."""
     contents: list[list[str]] = []
     total = 0
-    for shard in shards:
+    while shard := _take_shard(tensors, shard_bytes):
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
+        shard.clear()
     if len(contents) == 1:
-        (folder / "1").rename(folder / "model.safetensors")
+        (folder / "1").rename(folder / WEIGHTS)
         return
     files: dict[str, str] = {}
-    for number, tensors in enumerate(contents, start=1):
+    for number, names in enumerate(contents, start=1):
         file = (folder / str(number)).rename(folder / f"model-{number:05}-of-{len(contents):05}.safetensors")
-        files |= dict.fromkeys(tensors, file.name)
-    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+        files |= dict.fromkeys(names, file.name)
+    (folder / WEIGHTS_INDEX).write_bytes(json_bytes({"metadata": {"total_size": total}, "weight_map": files}))
+
+
+def _take_shard(tensors: Iterator[tuple[str, Tensor]], room: int) -> dict[str, Tensor]:
+    shard = {}
+    for name, tensor in tensors:
+        shard[name] = tensor
+        room -= tensor.nbytes
+        if room <= 0:
+            break
+    return shard

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from framework.config.components import checked
 from framework.config.settings import Count
 from framework.errors import UserError
-from framework.model.hf.rope import read_rope
+from framework.model.hf.rope import read_rope, rope_parameters
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.parameter_index import ParameterIndex, expert_of
-from framework.model.spec.tensor_names import renamed
+from framework.model.spec.tensor_names import fused_experts_name, renamed
 from framework.model.spec.validation import parse_architecture
 
 Config = dict[str, Any]
@@ -24,10 +24,15 @@ _DEFAULTS = {
     "rope_theta": 10000.0,
 }
 _ACTIVATIONS = {
-    **{"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
-    **{"quick_gelu": "quick_gelu", "relu": "relu", "relu2": "squared_relu"},
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "relu2": "squared_relu",
 }
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,16 @@ class StoredTensor:
 
 
 class ModelFamily:
-    """A Hugging Face `model_type`. As it stands it describes a Llama without biases, and a subclass says what differs.
+    """Describes the models of one Hugging Face `model_type`, given a model's config.json.
 
-    It is built with a model's config.json, which it keeps as `config`.
+    The base class describes a Llama without biases. A subclass says what differs.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """What `transformers` assumes for keys that config.json leaves out."""
+    """What `transformers` assumes for missing keys. Asking `AutoConfig` would import torch, which takes seconds."""
     required: ClassVar[Mapping[str, Any]] = {}
     """The keys of which only one value is implemented. A config with another is refused."""
-    module_names: ClassVar[Mapping[str, str]] = {}
+    module_names: Mapping[str, str] = {}
     """Maps parts of Llama's tensor names to this family's. Projections that get one name are concatenated."""
     saved_names: ClassVar[Mapping[str, str]] = {}
     """Maps parts of those names to the ones in published files, where `transformers` renames them on loading."""
@@ -64,11 +69,11 @@ class ModelFamily:
     """Whether a layer's experts are always stored together: experts x inputs x outputs, gate and up alternating."""
     rotates_partly: ClassVar[bool] = False
     """Whether it honors `partial_rotary_factor`."""
+    activation_key: ClassVar[str] = "hidden_act"
 
     def __init__(self, config: Config) -> None:
         self.config = {**_DEFAULTS, **self.defaults, **config}
-        self.remarks: list[str] = []
-        """Warnings about the config."""
+        self.warnings: list[str] = []
 
     def architecture(self) -> dict[str, Any]:
         """Returns the model's shape, in the keys of `model.architecture`."""
@@ -90,50 +95,55 @@ class ModelFamily:
             "add_mlp_bias": False,
             "init_method_std": config["initializer_range"],
             "attention_dropout": config.get("attention_dropout"),
-            **self.rope(),
+            **read_rope(self.rope_parameters(), config, self.rotates_partly, self.warnings),
         }
 
-    def activation(self, key: str = "hidden_act") -> str:
-        if (name := self.config[key]) not in _ACTIVATIONS:
-            raise UserError(f"it has {key}={name}, and Horseshoe implements {', '.join(_ACTIVATIONS)}.")
+    def activation(self) -> str:
+        name = self.config[self.activation_key]
+        if name not in _ACTIVATIONS:
+            raise UserError(f"it has {self.activation_key}={name}, and Horseshoe implements {', '.join(_ACTIVATIONS)}.")
         return _ACTIVATIONS[name]
 
-    def rope(self) -> dict[str, Any]:
-        """The fields that describe rotary positions."""
-        return read_rope(self.config, self.rotates_partly, self.remarks)
+    def rope_parameters(self) -> dict[str, Any]:
+        """Returns the config's RoPE settings. A family overrides it if it spells them in its own way."""
+        return rope_parameters(self.config)
 
     def windows(self, size: int | None, slides: Sequence[bool] | None = None) -> dict[str, Any]:
-        """The fields for a sliding window. Given `slides`, only those layers have it, or those in `layer_types`."""
-        if slides is not None and (kinds := self.config.get("layer_types")):
-            if unknown := set(kinds) - {_SLIDING, _FULL}:
+        """Returns the fields for a sliding window.
+
+        Without `slides`, every layer has the window. Otherwise the config's `layer_types` says which layers do, and
+        `slides` is the default for a config that lacks that key.
+        """
+        if slides is None:
+            slides = [True]
+        elif kinds := self.config.get("layer_types"):
+            if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
                 raise UserError(f"its layer_types have {min(unknown)}, which Horseshoe does not implement.")
-            slides = [kind == _SLIDING for kind in kinds]
-        if not size or (slides is not None and not any(slides)):
+            slides = [kind == "sliding_attention" for kind in kinds]
+        if not size or not any(slides):
             return {}
-        is_mixed = slides is not None and not all(slides)
-        return {"sliding_window": size, "sliding_window_layers": list(map(int, slides or ())) if is_mixed else None}
+        return {"sliding_window": size, "sliding_window_layers": None if all(slides) else list(map(int, slides))}
 
     def auxiliary_loss(self, sparse_layers: int) -> dict[str, Any]:
-        """The field for the load-balancing loss, which `transformers` adds if the config has `output_router_logits`."""
+        """Returns the field for the load-balancing loss, which `output_router_logits` turns on."""
         config = self.config
         # `transformers` has one loss for all layers, whose minimum is top-k. Ours is per layer, with a minimum of 1.
         coefficient = config.get("router_aux_loss_coef", 0.001) * config["num_experts_per_tok"] / max(1, sparse_layers)
-        return {"moe_aux_loss_coeff": coefficient * bool(config.get("output_router_logits"))}
+        return {"moe_aux_loss_coeff": coefficient if config.get("output_router_logits") else 0.0}
 
     def exported_config(self, config: Config) -> Config:
         """Returns the config.json of an export, given that of the base model."""
         return config
 
-    @classmethod
-    def config_of(cls, model: Architecture) -> Config | None:
-        """Proposes a config for a random model, which is exported with it if `architecture` reads it back the same."""
-        return None
-
     def read_architecture(self) -> Architecture:
-        for key, value in {"quantization_config": None, **self.required}.items():
-            if (given := self.config.get(key, value)) != value and (given or value):
-                hint = " Name its bf16 weights; peft=qlora quantizes them." * (key == "quantization_config")
-                raise UserError(f"it has {key}={given}, and Horseshoe implements only {key}={value}.{hint}")
+        if quantization := self.config.get("quantization_config"):
+            raise UserError(
+                f"it has quantization_config={quantization}. Name its bf16 weights; peft=qlora quantizes them."
+            )
+        for key, value in self.required.items():
+            given = self.config.get(key, value)
+            if given != value and (given or value):  # null, false and 0 all mean "off"
+                raise UserError(f"it has {key}={given}, and Horseshoe implements only {key}={value}.")
         try:
             return parse_architecture(self.architecture(), "config.json")
         except KeyError as error:
@@ -142,17 +152,19 @@ class ModelFamily:
             raise UserError(f"its config.json has a value that {type(self).__name__} cannot use: {error}.") from None
 
     def stored_as(self, param_index: ParameterIndex, name: str, fused_experts: bool = False) -> list[StoredTensor]:
-        """The tensors that hold a parameter, by their names in the `transformers` model."""
-        tensors, spec = param_index.tensor_names(name), param_index[name]
-        is_matrix = len(spec.shape) == 2 and bool(spec.projections)
-        if (expert := expert_of(name)) is None or not (fused_experts or self.fuses_experts):
+        """Lists the tensors that hold a parameter, by their names in the `transformers` model."""
+        tensors = param_index.tensor_names(name)
+        is_matrix = len(param_index[name].shape) == 2 and bool(param_index[name].projections)
+        expert = expert_of(name)
+        if expert is None or not (fused_experts or self.fuses_experts):
             return [StoredTensor(tensor, transposed=self.transposes and is_matrix) for tensor in tensors]
-        is_first = ".linear_fc1." in name
-        fused = f"{tensors[0].rsplit('.', 3)[0]}.{'gate_up' if is_first else 'down'}_proj{'_bias' * (not is_matrix)}"
-        return [StoredTensor(fused, expert, self.fuses_experts and is_matrix, self.fuses_experts and is_first)]
+        interleaved = self.fuses_experts and ".linear_fc1." in name
+        return [
+            StoredTensor(fused_experts_name(name, tensors[0]), expert, self.fuses_experts and is_matrix, interleaved)
+        ]
 
     def name_in_model(self, stored: str) -> str:
-        """What `transformers` calls a tensor of a file. One that was saved without a head lacks the model's prefix."""
+        """Returns `transformers`' name for a tensor in a file. A model saved without its head lacks the prefix."""
         name = renamed(stored, {saved: own for own, saved in self.saved_names.items()})
         prefix = self.module_names.get("model", "model")
         return name if name.startswith((f"{prefix}.", "lm_head.")) else f"{prefix}.{name}"

@@ -1,19 +1,16 @@
-"""Writes an export's folder whole or not at all, and keeps the files that others have put there."""
+"""Writes an export's folder atomically, and keeps the files that others have put there."""
 
-import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from framework.errors import UserError
+from framework.model.hf.repository import WEIGHTS, WEIGHTS_INDEX
+from framework.model.hf.tokenizer import TEMPLATE_FILES
 
 _MARK = ".horseshoe-export"
 _STAGING = ".horseshoe-partial"
-_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"
-_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
-"""One that an earlier export has left would win over a new one in tokenizer_config.json."""
+_WEIGHT_FILES = WEIGHTS, WEIGHTS_INDEX, "model-?????-of-?????.safetensors"
 
 
 def is_empty(folder: Path) -> bool:
@@ -22,7 +19,7 @@ def is_empty(folder: Path) -> bool:
 
 
 def claim_export_folder(folder: Path, run_folder: Path) -> None:
-    """A run may export within its own folder. It may take an empty one elsewhere, which it marks as Horseshoe's."""
+    """Checks that a run may export to `folder`. Outside the run folder, it must be empty or marked as Horseshoe's."""
     if folder.resolve().is_relative_to(run_folder.resolve()) or (folder / _MARK).exists():
         return
     if not is_empty(folder):
@@ -34,39 +31,46 @@ def claim_export_folder(folder: Path, run_folder: Path) -> None:
     (folder / _MARK).touch()
 
 
-@contextmanager
-def atomic_folder(folder: Path, last: str, written: list[str]) -> Iterator[Path]:
-    """Yields a staging folder. Once that is complete, its files appear in `folder`, and their names in `written`.
+def write_export(
+    folder: Path, files: Mapping[str, bytes], last: str, write_weights: Callable[[Path], None]
+) -> list[str]:
+    """Writes the weights and the `files` into a staging folder, moves them to `folder`, and returns their names.
 
-    An existing folder may be a mount point or hold other files, so it stays. It lacks the file `last`, without which
-    nothing loads it, while the files of an earlier export are replaced.
+    An existing folder may be a mount point or hold other files, so it stays. Nothing can load it without the file
+    `last`, which is therefore absent while the files of an earlier export are replaced.
     """
     folder = folder.resolve()
     staging = folder / _STAGING if folder.exists() else folder.with_name(f".{folder.name}{_STAGING}")
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        yield staging
-        files = sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file.name == last)
-        names = [file.relative_to(staging) for file in files]
-        for file in files:
-            shutil.copymode(files[-1], file)  # safetensors ignores the umask.
+        write_weights(staging)
+        for path, content in files.items():
+            (staging / path).parent.mkdir(exist_ok=True)
+            (staging / path).write_bytes(content)
+        names = [file.relative_to(staging) for file in staging.rglob("*") if file.is_file()]
+        names.sort(key=lambda name: name.name == last)
+        for name in names:
+            shutil.copymode(staging / last, staging / name)  # safetensors ignores the umask.
         if staging.parent == folder:
-            has_weights = any(file.match(pattern) for file in files for pattern in _WEIGHTS)
-            for pattern in (last, *_TEMPLATES, *(_WEIGHTS if has_weights else ())):
-                for outdated in folder.glob(pattern):
-                    outdated.unlink()
-            for name in names:
-                # The others are the base's own, such as README.md, and the user may have rewritten them.
-                if name.suffix in (".json", ".jinja", ".safetensors") or not (folder / name).exists():
-                    (folder / name).parent.mkdir(exist_ok=True)
-                    (staging / name).rename(folder / name)
+            _replace_files(folder, staging, names)
         else:
             staging.rename(folder)
-        written += map(str, names)
+        return list(map(str, names))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+def _replace_files(folder: Path, staging: Path, names: Sequence[Path]) -> None:
+    # A template file of an earlier export would win over a new template in tokenizer_config.json.
+    outdated = [str(names[-1]), *TEMPLATE_FILES]
+    if any(name.match(pattern) for name in names for pattern in _WEIGHT_FILES):
+        outdated += _WEIGHT_FILES
+    for pattern in outdated:
+        for file in folder.glob(pattern):
+            file.unlink()
+    for name in names:
+        # Other files come from the base model, such as README.md, and the user may have edited them.
+        if name.suffix in (".json", ".jinja", ".safetensors") or not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (staging / name).rename(folder / name)

@@ -15,7 +15,7 @@ class LogicalTensor(NamedTuple):
 
 
 def logical_tensors(param_index: ParameterIndex, frozen: Collection[str] = ()) -> list[LogicalTensor]:
-    """Lists those that learn from their gradients, in model order. Ranks refer to them by their place in this list."""
+    """Lists the tensors that the optimizer trains, in model order. Ranks refer to them by their index in this list."""
     return [
         LogicalTensor(name, parameter)
         for parameter, spec in param_index.items()

@@ -6,7 +6,7 @@ from framework.model.hf.family import Config, ModelFamily
 from framework.model.spec.architecture import Architecture
 
 _TEXT_TYPES = {"gemma3": "gemma3_text", "mistral3": "mistral"}
-"""The multimodal model types, each with that of its language model unless its config names another."""
+"""Maps each multimodal `model_type` to the default `model_type` of its language model."""
 _CLASSES = {"gemma3_text": "Gemma3", "mistral": "Mistral", "ministral3": "Ministral3"}
 _INHERITED = "bos_token_id", "eos_token_id", "quantization_config"
 
@@ -15,24 +15,24 @@ def text_config(config: Config) -> Config | None:
     """The config of the language model, if this is a multimodal one's."""
     if (default := _TEXT_TYPES.get(config.get("model_type", ""))) is None:
         return None
-    return {"model_type": default, **(config.get("text_config") or {})} | {
-        key: config[key] for key in _INHERITED if config.get(key) is not None
-    }
+    inherited = {key: config[key] for key in _INHERITED if config.get(key) is not None}
+    return {"model_type": default, **(config.get("text_config") or {}), **inherited}
 
 
-def with_text_overrides(config: Config, text: Config) -> Config:
+def with_text_config(config: Config, text: Config) -> Config:
     return config | {"text_config": text} if text_config(config) else text
 
 
 class LanguageModelOf(ModelFamily):
-    """Gives a family the names that it has inside a multimodal model, by which `peft` loads its adapters there."""
+    """A family with the tensor names that it has inside a multimodal model. `peft` loads adapters by those names."""
 
     saved_names = {"model.language_model": "language_model.model", "lm_head": "language_model.lm_head"}
     ignored_tensors = (r"\b(vision_tower|multi_modal_projector)\.",)
 
     def __init__(self, text: ModelFamily) -> None:
-        self.text, self.config, self.remarks = text, text.config, text.remarks
-        vars(self)["module_names"] = {**text.module_names, "model": "model.language_model"}
+        self.text = text
+        self.warnings = text.warnings
+        self.module_names = {**text.module_names, "model": "model.language_model"}
 
     def read_architecture(self) -> Architecture:
         return self.text.read_architecture()

@@ -11,8 +11,11 @@ from safetensors import SafetensorError, safe_open
 
 from framework.errors import UserError
 
-CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
-_WEIGHTS, _INDEX = "model.safetensors", ".index.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 class TensorFile(NamedTuple):
@@ -30,13 +33,13 @@ class Repository:
     path: str
     """The folder or the Hugging Face id, as it was given."""
     folder: Path
-    """The local folder of its files. For one on the Hub, it has only those downloaded so far."""
+    """The local folder of its files. For a repository on the Hub, it has only those downloaded so far."""
     revision: str | None = None
-    """The commit of one on the Hub."""
+    """The commit, for a repository on the Hub."""
 
     @classmethod
     def locate(cls, path: str, revision: str | None) -> "Repository":
-        """Finds it, and downloads its config."""
+        """Finds a folder or a repository on the Hub, and downloads its config."""
         folder = Path(path).expanduser()
         if folder.is_dir() and revision:
             raise UserError(f"model.revision={revision} is for a model on the Hub, and model.path={path} is a folder.")
@@ -80,17 +83,21 @@ class Repository:
 
         Without a `name`, it chooses as `transformers` does: model.safetensors, or else the files of its index.
         """
-        candidates = [name] if name else [_WEIGHTS, _WEIGHTS + _INDEX]
+        candidates = [name] if name else [WEIGHTS, WEIGHTS_INDEX]
         self.fetch(candidates, with_bar=not self.has("*.safetensors"))
-        names = [chosen := next((each for each in candidates if (self.folder / each).exists()), candidates[0])]
-        if chosen.endswith(_INDEX):
-            if not isinstance(weight_map := self.read_json(chosen).get("weight_map"), dict):
-                raise UserError(f"{self.folder / chosen} is damaged: it has no weight_map. Fetch it again.")
-            self.fetch(names := sorted(set(weight_map.values())), with_bar=not self.has("*.safetensors"))
+        chosen = next((each for each in candidates if (self.folder / each).exists()), candidates[0])
+        if not chosen.endswith(".index.json"):
+            return self._listed(chosen)
+        weight_map = self.read_json(chosen).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise UserError(f"{self.folder / chosen} is damaged: it has no weight_map. Fetch it again.")
+        names = sorted(set(weight_map.values()))
+        self.fetch(names, with_bar=not self.has("*.safetensors"))
         return [tensor for each in names for tensor in self._listed(each)]
 
     def _listed(self, name: str) -> list[TensorFile]:
-        if not (path := self.folder / name).is_file():
+        path = self.folder / name
+        if not path.is_file():
             raise UserError(f"model.path={self.path} has no {name}. Horseshoe reads weights from safetensors only.")
         try:
             with safe_open(path, framework="numpy") as file:
@@ -111,7 +118,7 @@ def _hub_access(path: str, revision: str | None, with_bar: bool) -> Iterator[Non
         yield
     except Exception as error:  # The Hub's client and its HTTP library raise errors of many unrelated types.
         raise UserError(
-            f"model.path={path} is not a folder, and could not be had from the Hugging Face Hub {at}"
+            f"model.path={path} is not a folder, and could not be downloaded from the Hugging Face Hub {at}"
             f"({str(error).strip().splitlines()[0]}). Check the spelling and the network; a gated model "
             "needs `hf auth login`. model=tiny needs no download."
         ) from None

@@ -21,14 +21,12 @@ def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def with_rope(config: Mapping[str, Any], rope: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {**config, "rope_parameters": rope, "rope_scaling": None}
-
-
-def read_rope(config: Mapping[str, Any], rotates_partly: bool, remarks: list[str]) -> dict[str, Any]:
-    """Returns the fields of `Architecture`. Keys that `transformers` passes over are noted in `remarks`."""
-    rope = rope_parameters(config)
-    base, kind = rope.pop("rope_theta", config["rope_theta"]), rope["rope_type"]
+def read_rope(
+    rope: dict[str, Any], config: Mapping[str, Any], rotates_partly: bool, warnings: list[str]
+) -> dict[str, Any]:
+    """Converts `rope_parameters` to fields of `Architecture`. Keys that `transformers` ignores add `warnings`."""
+    base = rope.pop("rope_theta", config["rope_theta"])
+    kind = rope["rope_type"]
     if kind not in _KINDS:
         raise UserError(f"it has rope_type={kind}, and Horseshoe implements {', '.join(_KINDS)}.")
     fraction = rope.pop("partial_rotary_factor", config.get("partial_rotary_factor") or 1)
@@ -37,11 +35,12 @@ def read_rope(config: Mapping[str, Any], rotates_partly: bool, remarks: list[str
     rope[_LENGTH] = config.get(_LENGTH) or rope.get(_LENGTH, config["max_position_embeddings"])
     if kind in ("yarn", "longrope"):
         rope.setdefault("factor", config["max_position_embeddings"] / rope[_LENGTH])
-    own, of_all = rope.pop("mscale", None), rope.pop("mscale_all_dim", None)
-    if kind == "yarn" and own and of_all:
-        rope.setdefault("attention_factor", yarn_mscale(rope["factor"], own) / yarn_mscale(rope["factor"], of_all))
+    mscale = rope.pop("mscale", None)
+    all_dim = rope.pop("mscale_all_dim", None)
+    if kind == "yarn" and mscale and all_dim:
+        rope.setdefault("attention_factor", yarn_mscale(rope["factor"], mscale) / yarn_mscale(rope["factor"], all_dim))
     for key in sorted(rope.keys() - RopeScaling.__annotations__.keys()):
-        remarks.append(f"has {key}={rope.pop(key)} in its rotary scaling, which is ignored, as `transformers` does")
+        warnings.append(f"has {key}={rope.pop(key)} in its rotary scaling, which is ignored, as in `transformers`")
     # Dynamic scaling only applies beyond max_position_embeddings, and no sample is longer than that.
     scaling = None if kind in ("default", "dynamic") else rope
     return {"rotary_base": base, "rotary_percent": fraction, "rope_scaling": scaling}

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from framework.config.settings import ModelSettings, NoPeft, Peft
 from framework.errors import UserError
-from framework.model.hf.families import config_of, family_of
+from framework.model.hf.families import family_of
 from framework.model.hf.family import Config, ModelFamily, StoredTensor
-from framework.model.hf.multimodal import text_config, with_text_overrides
+from framework.model.hf.multimodal import text_config, with_text_config
+from framework.model.hf.random_config import config_of
 from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository, TensorFile
-from framework.model.hf.stored_adapter import StoredAdapter, base_changes, base_of, explaining_base
+from framework.model.hf.stored_adapter import StoredAdapter, base_changes
 from framework.model.hf.tokenizer import add_tokens, byte_tokenizer, read_tokenizer, stop_tokens
 from framework.model.nn.extensions import hiding_extensions
 from framework.model.spec.adaptation import Adaptation
@@ -47,12 +48,12 @@ class ModelSource:
     """The base model's Hugging Face config, on which the export's config.json is based."""
     repository: Repository | None = None
     """The base model's files. `None` stands for random weights."""
+    config_overrides: Mapping[str, Any] | None = None
+    """The overrides that were applied to `config`, from the settings and from a stored adapter."""
     adapter: StoredAdapter | None = None
     """The adapter that `model.path` names, if it does."""
     adaptation: Adaptation = field(default_factory=Adaptation)
     new_tokens: Sequence[str] = ()
-    config_overrides: Mapping[str, Any] | None = None
-    """Those that `config` has, of the settings and of a stored adapter."""
 
     @cached_property
     def param_index(self) -> ParameterIndex:
@@ -64,7 +65,7 @@ class ModelSource:
 
     @property
     def path(self) -> str | None:
-        """The base model's Hugging Face id, or its folder in full."""
+        """The base model's Hugging Face id, or the absolute path of its folder."""
         if (base := self.repository) is None:
             return None
         return base.path if base.revision else str(base.folder.absolute())
@@ -92,7 +93,7 @@ class ModelSource:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """Those at which `transformers` stops generating. The tokenizer's files must have been fetched."""
+        """The tokens at which `transformers` stops generating. The tokenizer's files must have been fetched."""
         if self.repository is None:
             return [byte_tokenizer().eos_token_id]
         own = next((each for each in self.repositories if each.has(GENERATION_CONFIG)), None)
@@ -100,51 +101,46 @@ class ModelSource:
         return stops or stop_tokens(text_config(self.config) or self.config)
 
     def stored_as(self, name: str, files: Mapping[str, TensorFile]) -> list[StoredTensor]:
-        """The tensors of a base parameter in these files, which may have each expert apart or a layer's together."""
+        """Lists a base parameter's tensors in these files, which may hold experts separately or fused."""
         assert self.family is not None
         fused = self.family.stored_as(self.base_index, name, fused_experts=True)
         return fused if fused[0].name in files else self.family.stored_as(self.base_index, name)
 
     def weight_files(self) -> WeightFiles | None:
         """Finds each tensor's file, downloading if necessary. A random model has `None`."""
-        if (base := self.repository) is None or self.family is None:
+        if self.repository is None or self.family is None:
             return None
-        tensors = base.tensors(self.config.get("transformers_weights"))
+        tensors = self.repository.tensors(self.config.get("transformers_weights"))
         files = {self.family.name_in_model(tensor.key): tensor for tensor in tensors}
         (embedding,), (head,) = map(self.base_index.tensor_names, (EMBEDDING, HEAD))
         if HEAD not in self.base_index and head in files:  # A file may hold either of two tied tensors, or both.
             files.setdefault(embedding, files[head])
         needed = dict.fromkeys(tensor.name for name in self.base_index for tensor in self.stored_as(name, files))
         if missing := [name for name in needed if name not in files]:
-            raise UserError(f"model.path={base.path} lacks {len(missing)} tensors, such as {missing[0]}.")
+            raise UserError(f"model.path={self.repository.path} lacks {len(missing)} tensors, such as {missing[0]}.")
         if unused := sorted(name for name in files.keys() - needed.keys() - {head} if not self.family.ignores(name)):
             print_warning(
-                f"{base.path} holds {len(unused)} tensors for which its config.json has no place, such as "
-                f"{files[unused[0]].key}. They are left out, as `transformers` does."
+                f"{self.repository.path} holds {len(unused)} tensors that its config.json does not use, such as "
+                f"{files[unused[0]].key}. They are ignored, as in `transformers`."
             )
         return files | {tensor.key: tensor for tensor in (self.adapter.tensors if self.adapter else ())}
 
 
 def find_model(settings: ModelSettings, peft: Peft = NoPeft()) -> ModelSource:  # noqa: B008
     """Resolves the model settings to a `ModelSource`. It reads configs and any adapter, and no model's weights."""
-    if settings.path is None:
-        named, source = None, _from_architecture(settings)
+    named = None if settings.path is None else Repository.locate(settings.path, settings.revision)
+    if named is None:
+        source = _from_architecture(settings)
+    elif named.has(ADAPTER_CONFIG):
+        source = _from_adapter(named, settings)
     else:
-        named = Repository.locate(settings.path, settings.revision)
-        if named.has(ADAPTER_CONFIG):
-            stored = base_changes(named).get("config_overrides") or {}
-            settings = replace(settings, config_overrides=stored | (settings.config_overrides or {}))
-            with explaining_base(named):
-                source = _from_repository(base_of(named), settings)
-        else:
-            source = _from_repository(named, settings)
-    for remark in source.family.remarks if source.family else ():
-        print_warning(f"The config of {source.name} {remark}.")
-    source = replace(source, adaptation=Adaptation(peft), config_overrides=settings.config_overrides or None)
-    if named and source.family and named.has(ADAPTER_CONFIG):
-        adapter = StoredAdapter.read(named, source.family, source.base_index)
-        source = replace(source, adapter=adapter, adaptation=adapter.adaptation(peft, source.base_index))
-    source = _with_new_tokens(source, settings.new_tokens) if settings.new_tokens else source
+        source = _from_repository(named, settings)
+    for warning in source.family.warnings if source.family else ():
+        print_warning(f"The config of {source.name} {warning}.")
+    adaptation = source.adapter.adaptation(peft, source.base_index) if source.adapter else Adaptation(peft)
+    source = replace(source, adaptation=adaptation)
+    if settings.new_tokens:
+        source = _with_new_tokens(source, settings.new_tokens)
     _ = source.param_index  # It checks the adapters' settings.
     return source
 
@@ -152,8 +148,7 @@ def find_model(settings: ModelSettings, peft: Peft = NoPeft()) -> ModelSource:  
 def fingerprint(files: Mapping[str, TensorFile]) -> str:
     """A quick hash that identifies a model's weight files, from 256 samples of each file's bytes."""
     digest = hashlib.sha256()
-    paths: set[Path] = {tensor.path for tensor in files.values()}
-    for path in sorted(paths, key=lambda path: path.name):
+    for path in sorted({tensor.path for tensor in files.values()}, key=lambda path: path.name):
         with path.open("rb") as file:
             for sample in range(256):
                 file.seek(path.stat().st_size * sample // 256)
@@ -172,11 +167,32 @@ def _from_repository(repository: Repository, settings: ModelSettings) -> ModelSo
         raise UserError(f"model.path={repository.path} cannot be run: {error}") from None
     architecture, overridden = adjust_architecture(architecture, settings.architecture or {})
     if overridden:
-        more = f" and {len(overridden) - 3} more" * (len(overridden) > 3)
+        more = f" and {len(overridden) - 3} more" if len(overridden) > 3 else ""
         print_warning(f"The config of {repository.path} overrides {KEY}: {', '.join(overridden[:3])}{more}.")
     if contradiction := next(contradictions(architecture), None):
         raise UserError(f"model.path={repository.path} cannot be run: {contradiction}.")
-    return ModelSource(_index_of(architecture, family), family, config, repository)
+    return ModelSource(_index_of(architecture, family), family, config, repository, settings.config_overrides or None)
+
+
+def _from_adapter(adapter: Repository, settings: ModelSettings) -> ModelSource:
+    """Loads the base model that an adapter names. Weights in the adapter's own folder may have it merged in already."""
+    overrides = (base_changes(adapter).get("config_overrides") or {}) | (settings.config_overrides or {})
+    try:
+        config = adapter.read_json(ADAPTER_CONFIG)
+        path = config.get("base_model_name_or_path")
+        if not path or not isinstance(path, str):
+            raise UserError("It names none.")
+        base = Repository.locate(path, None if Path(path).is_dir() else config.get("revision"))
+        source = _from_repository(base, replace(settings, config_overrides=overrides))
+    except UserError as error:  # The error speaks of model.path, which the user must not set to the base model.
+        hint = f" The folder also holds a whole model. If the adapter is merged into that, move {ADAPTER_CONFIG} away."
+        raise UserError(
+            f"model.path={adapter.path} is an adapter, and its base cannot be loaded. Set base_model_name_or_path in "
+            f"its {ADAPTER_CONFIG} to the base model, with weights that are not quantized."
+            f"{hint if adapter.has(CONFIG) else ''} The cause: {str(error).replace('model.path=', '')}"
+        ) from None
+    assert source.family is not None
+    return replace(source, adapter=StoredAdapter.read(adapter, source.family, source.base_index))
 
 
 def _from_architecture(settings: ModelSettings) -> ModelSource:
@@ -184,15 +200,17 @@ def _from_architecture(settings: ModelSettings) -> ModelSource:
         raise UserError("model.path is null. Name a Hugging Face id or folder, or choose model=tiny.")
     if settings.family:
         raise UserError(f"model.family={settings.family} reads a model's config.json, but model.path is null.")
-    config = config_of(architecture := read_architecture(settings.architecture))
+    architecture = read_architecture(settings.architecture)
+    config = config_of(architecture)
     if settings.config_overrides:
         if config is None:
             raise UserError(f"model.config_overrides needs a model with a Hugging Face config. Set {KEY} instead.")
-        before, config = family_of(config).read_architecture(), _overridden(config, settings.config_overrides, None)
+        before = family_of(config).read_architecture()
+        config = _overridden(config, settings.config_overrides, None)
         after = family_of(config).read_architecture()
         architecture = replace(architecture, **{k: v for k, v in vars(after).items() if v != getattr(before, k)})
     family = family_of(config) if config else None
-    return ModelSource(_index_of(architecture, family), family, config or {})
+    return ModelSource(_index_of(architecture, family), family, config or {}, None, settings.config_overrides or None)
 
 
 def _index_of(architecture: Architecture, family: ModelFamily | None) -> ParameterIndex:
@@ -205,7 +223,7 @@ def _index_of(architecture: Architecture, family: ModelFamily | None) -> Paramet
 
 
 def _overridden(config: Config, overrides: Mapping[str, Any], own_family: str | None) -> Config:
-    """Replaces keys of the language model's config. A new key that changes nothing is taken for a mistake."""
+    """Replaces keys of the language model's config. A new key that changes nothing is refused as a typo."""
     given = text_config(config) or config
     text = dict(given)
     if "rope_scaling" in overrides and "rope_theta" in (text.get("rope_parameters") or {}):  # as transformers 5 has it
@@ -213,17 +231,18 @@ def _overridden(config: Config, overrides: Mapping[str, Any], own_family: str | 
     text |= overrides
 
     def architecture_with(text: Config) -> Architecture:
-        return family_of(with_text_overrides(config, text), own_family).read_architecture()
+        return family_of(with_text_config(config, text), own_family).read_architecture()
 
     try:
-        if contradiction := next(contradictions(after := architecture_with(text)), None):
+        after = architecture_with(text)
+        if contradiction := next(contradictions(after), None):
             raise UserError(f"{contradiction}.")
         for key in overrides.keys() - given.keys():
             if architecture_with({name: value for name, value in text.items() if name != key}) == after:
                 raise UserError(f"the config has no {key}, and it would change nothing.")
     except UserError as error:
         raise UserError(f"model.config_overrides cannot be applied: {error}") from None
-    return with_text_overrides(config, text)
+    return with_text_config(config, text)
 
 
 def _with_new_tokens(source: ModelSource, tokens: Sequence[str]) -> ModelSource:

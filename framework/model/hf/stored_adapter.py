@@ -1,61 +1,34 @@
-"""Reads an adapter that the `peft` library has saved, to merge it into its base model or to go on training it."""
+"""Reads an adapter that the `peft` library has saved, to merge it into its base model or to continue training it."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from framework.config.components import checked
 from framework.config.settings import CountOrZero, Lora, Peft, Positive
 from framework.errors import UserError
 from framework.model.hf.family import ModelFamily
-from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, Repository, TensorFile
+from framework.model.hf.repository import ADAPTER_CONFIG, Repository, TensorFile
 from framework.model.spec.adaptation import Adaptation
 from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.model.spec.parameter_index import ParameterIndex, expert_of
-from framework.model.spec.peft import possible_adapters
+from framework.model.spec.peft import is_routed_experts, module_of, possible_adapters
 from framework.model.spec.tensor_names import ends_with
 from framework.system.terminal import print_warning
 
-ADAPTER_WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 BASE_CHANGES = "base_model.json"
 """Our own file beside an adapter, with what `peft` has no key for: the `config_overrides` of its base, and `nf4`."""
 TOKEN_ROWS_KEY = "token_adapter.trainable_tokens_delta"
 
 _COPY = re.compile(r"\.(modules_to_save|original_module)\b")
-_VARIANTS = (
-    *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication"),
-    *("velora_config", "monteclora_config", "arrow_config", "kasa_config"),
-)
-"""The keys that change what an adapter computes."""
+_VARIANT_FLAGS = "use_dora", "lora_bias", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication"
+_VARIANT_CONFIGS = "velora_config", "monteclora_config", "arrow_config", "kasa_config"
+"""These keys and the flags above change what an adapter computes."""
 _PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal", "nora"
 """The others, such as PiSSA, also change the base model's weights."""
-
-
-def base_of(adapter: Repository) -> Repository:
-    """The model that it names, as in `peft`. Weights in its own folder may have the adapter merged in already."""
-    config = adapter.read_json(ADAPTER_CONFIG)
-    if not isinstance(path := config.get("base_model_name_or_path"), str) or not path:
-        raise UserError("It names none.")
-    return Repository.locate(path, None if Path(path).is_dir() else config.get("revision"))
-
-
-@contextlib.contextmanager
-def explaining_base(adapter: Repository) -> Iterator[None]:
-    """Rewords an error about a base model, which `model.path` did not name, and must not be set to."""
-    try:
-        yield
-    except UserError as error:
-        beside = (
-            f" The folder also holds a whole model. If the adapter is merged into that, move {ADAPTER_CONFIG} away."
-        )
-        raise UserError(
-            f"model.path={adapter.path} is an adapter, and its base cannot be loaded. Set base_model_name_or_path in "
-            f"its {ADAPTER_CONFIG} to the base model, with weights that are not quantized."
-            f"{beside if adapter.has(CONFIG) else ''} The cause: {str(error).replace('model.path=', '')}"
-        ) from None
 
 
 def base_changes(adapter: Repository) -> dict[str, Any]:
@@ -65,7 +38,7 @@ def base_changes(adapter: Repository) -> dict[str, Any]:
 
 @dataclass
 class StoredAdapter:
-    """The tensors of an adapter's folder, by what they are to the base model."""
+    """The tensors of an adapter's folder, sorted by what they change in the base model."""
 
     repository: Repository
     config: dict[str, Any]
@@ -82,22 +55,22 @@ class StoredAdapter:
 
     @classmethod
     def read(cls, repository: Repository, family: ModelFamily, base: ParameterIndex) -> "StoredAdapter":
-        adapter = cls(
-            repository, config := repository.read_json(ADAPTER_CONFIG), bool(base_changes(repository).get("nf4"))
-        )
-        allowed = {"peft_type": ["LORA"], "init_lora_weights": _PLAIN_INITS} | dict.fromkeys(_VARIANTS, (None, False))
+        config = repository.read_json(ADAPTER_CONFIG)
+        adapter = cls(repository, config, nf4=bool(base_changes(repository).get("nf4")))
+        allowed: dict[str, tuple] = {"peft_type": ("LORA",), "init_lora_weights": _PLAIN_INITS}
+        allowed |= dict.fromkeys(_VARIANT_FLAGS + _VARIANT_CONFIGS, (None, False))
         for key, values in allowed.items():
             if key in config and config[key] not in values:
                 raise adapter._refusal(f"{key}={config[key]}")
         with_head = replace(base, specs={**base, HEAD: base[EMBEDDING]})
         shapes = _adapted_shapes(with_head)
         tensors = {tensor for name in with_head for tensor in with_head.tensor_names(name)}
-        routers = {base.tensor_names(name)[0] for name in base if name.endswith(".router.weight")}
+        routers = {module_of(base, name) for name in base if name.endswith(".router.weight")}
         for tensor in _needed(repository, family):
-            name = family.name_in_model(
-                re.sub(r"\.(token_adapter\.)?base_layer\b", "", tensor.key.removeprefix(PREFIX))
-            )
-            if (match := re.fullmatch(r"(.*)\.lora_([AB])\.weight", name)) and f"{match[1]}.weight" in routers:
+            unwrapped = re.sub(r"\.(token_adapter\.)?base_layer\b", "", tensor.key.removeprefix(PREFIX))
+            name = family.name_in_model(unwrapped)
+            match = re.fullmatch(r"(.*)\.lora_([AB])\.weight", name)
+            if match and match[1] in routers:
                 adapter.of_routers.setdefault(match[1], {})[match[2]] = tensor
             elif match:
                 adapter._add_matrix(match[1], match[2], tensor, shapes)
@@ -110,8 +83,10 @@ class StoredAdapter:
         for module, pair in (adapter.matrices | adapter.of_routers).items():
             if len(pair) < 2:
                 raise UserError(f"The adapter in model.path={repository.path} lacks one of the matrices of {module}.")
-            if (rank := pair["A"].shape[0]) != (other := pair["B"].shape[1]):
-                raise UserError(f"A and B of {module} in {pair['A'].path} have the ranks {rank} and {other}.")
+            a = pair["A"]
+            b = pair["B"]
+            if a.shape[0] != b.shape[1]:
+                raise UserError(f"A and B of {module} in {a.path} have the ranks {a.shape[0]} and {b.shape[1]}.")
         return adapter
 
     @property
@@ -120,15 +95,16 @@ class StoredAdapter:
         return [*matrices, *self.whole.values(), *(tensor for _, tensor in self.token_rows.values())]
 
     def as_settings(self, peft: Lora, base: ParameterIndex) -> Lora:
-        """`peft` with this adapter's modules, ranks and scales."""
+        """Returns the settings `peft`, with this adapter's modules, ranks and alphas in place of their own."""
         experts = base.architecture.num_moe_experts or 1
         ranks = {
-            module: pair["A"].shape[0] // (experts if ends_with(module.rpartition(".")[0], "experts") else 1)
+            module: pair["A"].shape[0] // (experts if is_routed_experts(module) else 1)
             for module, pair in self.matrices.items()
         }
         alphas = {module: self.alpha(module, rank) for module, rank in ranks.items()}
-        rank, alpha = next(iter(ranks.values()), peft.rank), next(iter(alphas.values()), peft.alpha)
-        saved = [module for name in self.whole if self._saves(module := name.rpartition(".")[0])]
+        rank = next(iter(ranks.values()), peft.rank)
+        alpha = next(iter(alphas.values()), peft.alpha)
+        saved = filter(self._saves, (name.rpartition(".")[0] for name in self.whole))
         return replace(
             peft,
             rank=rank,
@@ -162,8 +138,8 @@ class StoredAdapter:
         return alpha * rank**0.5 if self.config.get("use_rslora") else alpha
 
     def _add_matrix(self, module: str, letter: str, tensor: TensorFile, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """The two adapters of a layer's experts have one name, so they are told apart by their shapes."""
-        axis = int(letter == "A")
+        """Records an A or a B. The two adapters of a layer's experts share a name, so their shapes tell them apart."""
+        axis = 1 if letter == "A" else 0
         candidates = [each for each in (module, f"{module}.gate_up_proj", f"{module}.down_proj") if each in shapes]
         if not candidates or len(tensor.shape) != 2:
             raise self._refusal(f"the tensor {tensor.key}")
@@ -191,12 +167,12 @@ class StoredAdapter:
 
 
 def _needed(repository: Repository, family: ModelFamily) -> list[TensorFile]:
-    """Leaves out those of a vision tower, and the two further copies that `peft` saves of a resized table."""
+    """Lists an adapter's tensors, without those of a vision tower or `peft`'s two extra copies of a resized table."""
     tensors = repository.tensors(ADAPTER_WEIGHTS)
     keys = {tensor.key for tensor in tensors}
     if foreign := sorted(filter(family.ignores, keys)):
-        print_warning(f"{len(foreign)} tensors of {repository.path} are left out, such as {foreign[0]}.")
-    copies = {key for key in keys if (plain := _COPY.sub("", key)) != key and plain in keys}
+        print_warning(f"{len(foreign)} tensors of {repository.path} are ignored, such as {foreign[0]}.")
+    copies = {key for key in keys if _COPY.search(key) and _COPY.sub("", key) in keys}
     return [tensor for tensor in tensors if tensor.key not in {*foreign, *copies}]
 
 

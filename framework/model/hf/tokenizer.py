@@ -14,7 +14,7 @@ Tokenizer = Any
 """A `transformers` tokenizer with a `tokenizers` backend."""
 
 NAMED_TEMPLATES = "additional_chat_templates"
-TEMPLATE_FILES = "chat_template.*", f"{NAMED_TEMPLATES}/*"
+TEMPLATE_FILES = "chat_template.jinja", "chat_template.json", f"{NAMED_TEMPLATES}/*.jinja"
 _FILES = "tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "*.model", "tekken.json", *TEMPLATE_FILES
 _CHATML = (
     "{% for message in messages %}"
@@ -38,7 +38,7 @@ def load_tokenizer(source: "ModelSource", *, fetch: bool = True) -> Tokenizer:
 
 
 def read_tokenizer(repositories: Sequence[Repository], *, fetch: bool = True) -> Tokenizer:
-    """Loads that of the first repository that has one. Without any repository, it is the byte-level tokenizer."""
+    """Loads the tokenizer of the first repository that has one. Without repositories, returns the byte-level one."""
     from transformers import AutoTokenizer
 
     if not repositories:
@@ -72,13 +72,14 @@ def chat_template_in(folder: Path) -> str | dict[str, str] | None:
 
     if template := ProcessorMixin.get_processor_dict(folder)[0].get("chat_template"):
         return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
-    if "chat_template" not in (file.read_text("utf-8") if (file := folder / "tokenizer_config.json").exists() else ""):
+    file = folder / "tokenizer_config.json"
+    if not file.exists() or "chat_template" not in file.read_text("utf-8"):
         return None
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).chat_template
 
 
 def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
-    """Adds those that it lacks, as ordinary tokens, which the data may hold."""
+    """Adds the tokens that the tokenizer lacks. They are not special tokens, so the data may contain them."""
     from tokenizers import AddedToken
 
     known = tokenizer.get_vocab() if tokens else {}
@@ -86,7 +87,7 @@ def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> None:
 
 
 def make_special(tokenizer: Tokenizer, ids: Collection[int]) -> None:
-    """Has decoding skip these added tokens, as it should one that ends a turn."""
+    """Marks added tokens as special, so that decoding skips them. A token that ends a turn needs that."""
     from tokenizers import AddedToken
 
     tokens = tokenizer.convert_ids_to_tokens(sorted(ids))
@@ -113,4 +114,6 @@ def byte_tokenizer() -> Tokenizer:
 
 def stop_tokens(generation_config: Mapping[str, Any]) -> list[int]:
     stops = generation_config.get("eos_token_id")
-    return [] if stops is None else stops if isinstance(stops, list) else [stops]
+    if stops is None:
+        return []
+    return stops if isinstance(stops, list) else [stops]

@@ -12,7 +12,7 @@ from torch import Tensor
 from framework.config.settings import Lora, QLora
 from framework.errors import UserError
 from framework.model.hf.adapter_tensors import from_peft, merge
-from framework.model.hf.conversion import from_stored, read_tensor, stored_shapes
+from framework.model.hf.conversion import from_stored, read_tensor
 from framework.model.hf.repository import TensorFile
 from framework.model.hf.source import ModelSource
 from framework.model.hf.stored_adapter import StoredAdapter
@@ -37,7 +37,8 @@ class InitialWeights:
     seed: int
 
     def __call__(self, name: str) -> Tensor:
-        index, stored = self.source.param_index, self.source.adapter
+        index = self.source.param_index
+        stored = self.source.adapter
         if index[name].lora_matrix:
             return self._stored_matrix(name, index) if stored else _draw_adapter(index[name], self._random(name))
         if name.endswith(TOKEN_ROWS):
@@ -56,12 +57,15 @@ class InitialWeights:
 
     def _base(self, name: str) -> Tensor:
         """The base model's value, unless a stored adapter has replaced it."""
-        source, own = self.source, name if name in self.source.base_index else EMBEDDING  # of a head that was tied
-        spec, replaced = source.base_index[own], source.adapter.whole if source.adapter else {}
+        source = self.source
+        own = name if name in source.base_index else EMBEDDING  # The head was tied in the base model.
+        spec = source.base_index[own]
+        replaced = source.adapter.whole if source.adapter else {}
         if self.files is None:
             return _draw(own, spec.shape, source.architecture, self._random(own))
-        if name == HEAD and (head := replaced.get(source.base_index.tensor_names(HEAD)[0])):
-            return read_tensor(head)
+        head = source.base_index.tensor_names(HEAD)[0]
+        if name == HEAD and head in replaced:
+            return read_tensor(replaced[head])
         if name != own:  # An adapter that saves the embedding alone leaves the head as it was.
             replaced = {}
         stored = source.stored_as(own, self.files)
@@ -78,19 +82,21 @@ class InitialWeights:
         mean = table[: min([len(table), *added])].mean(dim=0, dtype=torch.float32)
         table = torch.cat([table.float(), mean.expand(source.architecture.vocab_size - len(table), -1)])
         table[added] = mean
-        if source.adapter and (trained := source.adapter.token_rows.get(source.param_index.tensor_names(name)[0])):
-            table[trained[0]] = read_tensor(trained[1]).float()
+        tensor_name = source.param_index.tensor_names(name)[0]
+        if source.adapter and tensor_name in source.adapter.token_rows:
+            ids, rows = source.adapter.token_rows[tensor_name]
+            table[ids] = read_tensor(rows).float()
         return table
 
     def _stored_matrix(self, name: str, index: ParameterIndex) -> Tensor:
-        stored, family = self.source.adapter, self.source.family
-        assert stored and family
+        assert self.source.adapter and self.source.family
         (adapter,) = (each for each in adapters_of(index, name.rpartition(".")[0] + ".weight") if name in each)
-        tensor = stored.matrices[adapter.module]["A" if name == adapter.a else "B"]
+        tensor = self.source.adapter.matrices[adapter.module]["A" if name == adapter.a else "B"]
         value = read_tensor(tensor)
         if adapter.module == "lm_head" and name == adapter.b and self.source.adaptation.added_ids:
             value = F.pad(value, (0, 0, 0, index[name].shape[0] - len(value)))  # It adds nothing to new tokens.
-        if (value := from_peft(value, name, index, family)).shape != index[name].shape:
+        value = from_peft(value, name, index, self.source.family)
+        if value.shape != index[name].shape:
             raise UserError(f"{tensor.key} in {tensor.path} has the shape {tensor.shape}, which its base does not fit.")
         return value
 
@@ -110,9 +116,11 @@ def _draw(name: str, shape: tuple[int, ...], model: Architecture, random: torch.
     if len(shape) < 2:
         zero = name.endswith("bias") or (model.layernorm_zero_centered_gamma and name.endswith("norm.weight"))
         return torch.zeros(shape) if zero else torch.ones(shape)
-    method, std = model.init_method, model.init_method_std
+    method = model.init_method
+    std = model.init_method_std
     if name.startswith("embedding."):
-        method, std = model.embedding_init_method or method, model.embedding_init_method_std or std
+        method = model.embedding_init_method or method
+        std = model.embedding_init_method_std or std
     elif name.endswith(("linear_proj.weight", "linear_fc2.weight")):
         method = model.output_layer_init_method or method
     if method == "xavier_uniform":
@@ -135,10 +143,15 @@ def check_weights(source: ModelSource, files: Mapping[str, TensorFile]) -> None:
     index = source.base_index
     for name, spec in index.items():
         stored = source.stored_as(name, files)
-        for tensor, expected in zip(
-            stored, stored_shapes(spec, stored, index.architecture.num_moe_experts), strict=True
-        ):
-            if (found := files[tensor.name]).shape != expected:
+        row_counts = spec.projections.values() if len(stored) > 1 else spec.shape[:1]
+        for tensor, rows in zip(stored, row_counts, strict=True):
+            expected = [rows, *spec.shape[1:]]
+            if tensor.transposed:
+                expected.reverse()
+            if tensor.expert is not None:
+                expected.insert(0, index.architecture.num_moe_experts or 1)
+            found = files[tensor.name]
+            if found.shape != expected:
                 raise UserError(
                     f"{found.key} in {found.path} has the shape {found.shape}, but config.json calls for {expected}."
                 )

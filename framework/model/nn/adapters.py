@@ -39,14 +39,19 @@ class Adapters:
     microbatch: Microbatch
 
     def __init__(self, linear: nn.Module, name: str, param_index: ParameterIndex, tp: dist.ProcessGroup) -> None:
-        base, adapters, self._name, self._tp = param_index[name], adapters_of(param_index, name), name, tp
-        ranks = tp.size() if base.split == ROWS else 1
-        self._linear, self._split, self._groups = linear, base.split, max(1, base.groups // ranks)
+        self._linear = linear
+        self._name = name
+        self._tp = tp
+        base = param_index[name]
+        adapters = adapters_of(param_index, name)
+        row_shards = tp.size() if base.split == ROWS else 1
+        self._split = base.split
+        self._groups = max(1, base.groups // row_shards)
         self.attributes = [register_adapter(linear, adapter, param_index, tp) for adapter in adapters]
         self.scales = [adapter_scale(param_index[adapter.a]) for adapter in adapters]
         rank_of = {adapter.projection: param_index[adapter.a].shape[0] for adapter in adapters}
         rows: Mapping[Any, int] = {None: base.shape[0]} if None in rank_of else base.projections
-        self._projections = tuple(Projection(count // ranks, rank_of.get(key, 0)) for key, count in rows.items())
+        self._projections = tuple(Projection(count // row_shards, rank_of.get(key, 0)) for key, count in rows.items())
         self._is_local = param_index[adapters[0].a].learns == "locally"
         self._dropout = 0.0 if self._is_local else param_index.lora_dropout
         self._stacked: StackedAdapters | None = None
@@ -60,7 +65,7 @@ class Adapters:
         return lambda inputs: dropout(inputs, self._dropout, *key)
 
     def begin_pass(self, inputs: Tensor, runtime: Runtime) -> LoraCall:
-        """Returns the adapters for a forward pass on `inputs`. Those that learn locally learn from them now."""
+        """Returns the adapters for a forward pass on `inputs`. Under LU-LoRA, it also adds their local update."""
         a, b = self._matrices
         if self._stacked is None:
             self._stacked = StackedAdapters(a, b, self.scales, self._projections, self._groups, inputs.dtype)
@@ -79,12 +84,15 @@ class Adapters:
 
     def _add_local_update(self, inputs: Tensor, low: Tensor) -> None:
         """Adds this microbatch's term of the step's Oja update to the matrices' `grad`."""
-        microbatch, cp, pairs = self.microbatch, self.microbatch.cp, list(zip(*self._matrices, strict=True))
-        mean_weights, tokens = microbatch.mean_weights(inputs.device), microbatch.own_tokens
-        low = self._all_reduce(low[:tokens].float(), COLUMNS)
-        input_means = cp.sum(mean_weights @ inputs[:tokens].float())
-        for (a, b), middle in zip(pairs, low.split([len(a) for a, _ in pairs], dim=1), strict=True):
-            means, moments = cp.sum(mean_weights @ middle), cp.sum(middle.T @ middle) / microbatch.tokens
+        microbatch = self.microbatch
+        cp = microbatch.cp
+        mean_weights = microbatch.mean_weights(inputs.device)
+        low = self._all_reduce(low[: microbatch.own_tokens].float(), COLUMNS)
+        input_means = cp.sum(mean_weights @ inputs[: microbatch.own_tokens].float())
+        all_a, all_b = self._matrices
+        for a, b, middle in zip(all_a, all_b, low.split([len(a) for a in all_a], dim=1), strict=True):
+            means = cp.sum(mean_weights @ middle)
+            moments = cp.sum(middle.T @ middle) / microbatch.tokens
             up = b.float()
             # B's outputs are never formed: their means and mean squares follow from those of its inputs.
             for_a = means.T @ input_means - a * moments.diagonal()[:, None]
@@ -92,7 +100,8 @@ class Adapters:
             squares = for_a.square().sum(dim=0), self._all_reduce(for_b.square().sum(dim=0), ROWS)
             for matrix, direction, square in zip((a, b), (for_a, for_b), squares, strict=True):
                 unit = direction / square.sqrt().clamp(min=torch.finfo(square.dtype).tiny)
-                gradient_of(matrix).add_(unit, alpha=microbatch.loss_weights.microbatch / cp.size)  # Each adds it.
+                # Every cp rank adds the same update, and their gradients are summed.
+                gradient_of(matrix).add_(unit, alpha=microbatch.loss_weights.microbatch / cp.size)
 
     def _all_reduce(self, tensor: Tensor, axis: int) -> Tensor:
         """Sums `tensor` over the tensor-parallel ranks, if they shard the layer along this axis."""

@@ -1,4 +1,4 @@
-"""Context parallelism: each rank has a stretch of a microbatch's tokens, and attends with its heads over all of them.
+"""Context parallelism: each rank has a slice of a microbatch's tokens, and attends with its heads over all of them.
 
 This is DeepSpeed's Ulysses. Ranks that gathered keys and values instead would have unequal work under the causal mask,
 by amounts that depend on the samples' lengths, and would need an attention op for queries that start in mid-sample.
@@ -32,7 +32,7 @@ class ContextParallel:
         return self.group.rank() if self.group else 0
 
     def own(self, tokens: int) -> slice:
-        """This rank's stretch of so many tokens, or heads."""
+        """This rank's slice of so many tokens, or heads."""
         return slice(*shard_range(tokens, self.rank, self.size))
 
     def counts(self, total: int) -> list[int]:
@@ -48,15 +48,15 @@ class ContextParallel:
     def gather(self, rows: Tensor, tokens: int, to_all: bool = False) -> Tensor:
         """Returns the rows of all the tokens on the first rank, or on every rank."""
         copies = self.size if to_all else 1
-        sent = [len(rows) * (rank < copies) for rank in range(self.size)]
-        received = [count * (self.rank < copies) for count in self.counts(tokens)]
+        sent = [len(rows) if rank < copies else 0 for rank in range(self.size)]
+        received = self.counts(tokens) if self.rank < copies else [0] * self.size
         return self._all_to_all(torch.cat([rows] * copies) if copies > 1 else rows, sent, received)
 
     def scatter(self, rows: Tensor, tokens: int) -> Tensor:
-        """Returns this rank's stretch of the `rows` that the first rank has. The others give an empty tensor."""
+        """Returns this rank's slice of the `rows` that the first rank has. The others give an empty tensor."""
         counts = self.counts(tokens)
-        sent = [count * (self.rank == 0) for count in counts]
-        return self._all_to_all(rows, sent, [counts[self.rank] * (rank == 0) for rank in range(self.size)])
+        sent = counts if self.rank == 0 else [0] * self.size
+        return self._all_to_all(rows, sent, [counts[self.rank] if rank == 0 else 0 for rank in range(self.size)])
 
     def attend(
         self,
@@ -71,28 +71,28 @@ class ContextParallel:
         All tensors are this rank's tokens x all heads x head size. Query heads travel in bundles, each with its key and
         value head. A group that two ranks share is cut into smaller bundles, each with a copy of those two.
         """
-        counts, heads = self.counts(tokens), self.counts(query.shape[1])
+        counts = self.counts(tokens)
+        heads = self.counts(query.shape[1])
         group_size = query.shape[1] // key.shape[1]
         bundle = math.gcd(group_size, *itertools.accumulate(heads))
         if bundle < group_size:
             key, value = (tensor.repeat_interleave(group_size // bundle, dim=1) for tensor in (key, value))
         parts = query.unflatten(1, (-1, bundle)).flatten(2), key, value
-        widths, own_heads = [part.shape[2] for part in parts], heads[self.rank]
+        widths = [part.shape[2] for part in parts]
+        own_heads = heads[self.rank]
 
         blocks = [block.flatten() for block in torch.cat(parts, dim=2).split([n // bundle for n in heads], dim=1)]
         row = own_heads // bundle * sum(widths)
         arrived = self._all_to_all(torch.cat(blocks), list(map(len, blocks)), [count * row for count in counts])
-        queries, keys, values = (
-            part.contiguous() for part in arrived.view(tokens, -1, sum(widths)).split(widths, dim=2)
-        )
+        arrived = arrived.view(tokens, -1, sum(widths))
+        queries, keys, values = (part.contiguous() for part in arrived.split(widths, dim=2))
         output = attention(queries.view(tokens, own_heads, -1), keys, values)
 
         size = value.shape[2]
         sizes = [len(query) * count * size for count in heads]
         returned = self._all_to_all(output.flatten(), [count * own_heads * size for count in counts], sizes)
-        return torch.cat(
-            [x.view(len(query), n, size) for x, n in zip(returned.split(sizes), heads, strict=True)], dim=1
-        )
+        by_rank = zip(returned.split(sizes), heads, strict=True)
+        return torch.cat([block.view(len(query), count, size) for block, count in by_rank], dim=1)
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return mappings.all_to_all(self.group, rows, received, sent) if self.size > 1 else rows

@@ -24,12 +24,14 @@ def dispatch(
     if ep.size() > 1:  # A dropped token has a gate of 0. It is sorted behind the last expert, and stays here.
         choices = choices.masked_fill(gates == 0, count)
     permutation = Permutation.of(choices, count)
-    rows, gates = permutation.permute(tokens), gates.flatten().index_select(0, permutation.order)
+    rows = permutation.permute(tokens)
+    gates = gates.flatten().index_select(0, permutation.order)
     if ep.size() == 1:
         return permutation.unpermute(experts(rows, permutation.ends, gates))
 
     outgoing = permutation.ends.diff(prepend=permutation.ends.new_zeros(1)).long().view(ep.size(), -1)
-    dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=ep)
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing, group=ep)
     sent, received = torch.stack([outgoing, incoming]).sum(dim=2).tolist()  # The host must wait for these sizes.
     arrived, their_gates = (mappings.all_to_all(ep, tensor[: sum(sent)], received, sent) for tensor in (rows, gates))
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,10 +37,12 @@ class HeadOutput(NamedTuple):
 
 
 class Head:
-    """A context in which a vocabulary-parallel `table` is the head. Every rank of its group gets the same results."""
+    """A context manager that uses a vocabulary-parallel `table` as the head. All its ranks get the same results."""
 
     def __init__(self, table: VocabEmbedding, has_backward: bool = False) -> None:
-        self._table, self._has_backward, self._kernels = table, has_backward, table.runtime.kernels
+        self._table = table
+        self._has_backward = has_backward
+        self._kernels = table.runtime.kernels
 
     def __enter__(self) -> "Head":
         self._table.hooks.before_forward()
@@ -71,7 +74,8 @@ class Head:
         is_top = torch.empty_like(targets, dtype=torch.bool) if with_top else None
         hidden_gradient = None if gradient is None else torch.empty_like(hidden)
         for number, block in enumerate(self._blocks(len(hidden), are_gathered=from_logits is not None)):
-            inputs, block_seed = hidden[block].to(self._weight.dtype), (*seed, number)
+            inputs = hidden[block].to(self._weight.dtype)
+            block_seed = *seed, number
             logits = self._logits(inputs, block_seed)
             if is_top is not None:
                 is_top[block] = self._argmax(logits) == targets[block]
@@ -100,7 +104,7 @@ class Head:
 
     def _blocks(self, positions: int, are_gathered: bool) -> list[slice]:
         shorter = _FP32_COPIES * self._table.group.size() if are_gathered else 1
-        count = -(-positions // max(1, self._table.logit_rows // shorter))
+        count = math.ceil(positions / max(1, self._table.logit_rows // shorter))
         return [slice(*shard_range(positions, block, count)) for block in range(count)]
 
     def _logits(self, inputs: Tensor, seed: tuple[int, ...]) -> Tensor:
@@ -114,7 +118,8 @@ class Head:
 
     def _backward(self, gradient: Tensor, inputs: Tensor, seed: tuple[int, ...]) -> Tensor:
         """Adds to the weights' gradients, given that of `_logits`, and returns this rank's term of the inputs'."""
-        table, kernel = self._table, self._kernels.linear
+        table = self._table
+        kernel = self._kernels.linear
         terms = [table.adapter.backward(gradient, inputs, seed)] if table.adapter else []
         for part in self._aligned_parts():
             if table.weight.requires_grad:
@@ -123,14 +128,15 @@ class Head:
         return functools.reduce(torch.add, terms)
 
     def _aligned_parts(self) -> list[slice]:
-        """This rank's tokens, with the few beyond a multiple of `ALIGNMENT` apart. They would slow all the rest."""
+        """Splits this rank's vocabulary after its last multiple of `ALIGNMENT`, since unaligned matmuls are slow."""
         tokens = len(self._weight)
         cuts = sorted({0, tokens - tokens % ALIGNMENT, tokens})
         return [slice(start, stop) for start, stop in itertools.pairwise(cuts)]
 
     def _cross_entropy(self, targets: Tensor, scales: Tensor | None) -> Tensor:
-        """Takes the logits from the buffer, whose columns of padding get no probability and are no target."""
-        own, padded = self._table.own, self._table.logits_buffer(self._weight)[: len(targets)]
+        """The cross-entropy of the logits in the buffer. Its padding columns get no probability and are no target."""
+        own = self._table.own
+        padded = self._table.logits_buffer(self._weight)[: len(targets)]
         columns = targets[:, None] - own.start
         if padded.shape[1] > len(own):
             padded[:, len(own) :].fill_(-torch.inf)
@@ -151,12 +157,13 @@ class Head:
 
     def _gathered(self, logits: Tensor) -> Tensor:
         """The logits of the whole vocabulary. Its shards may differ in size."""
-        table, ranks = self._table, self._table.group.size()
+        ranks = self._table.group.size()
         if ranks == 1:
             return logits
-        sizes = [len(range(*shard_range(table.vocab_size, rank, ranks))) for rank in range(ranks)]
+        sizes = [len(range(*shard_range(self._table.vocab_size, rank, ranks))) for rank in range(ranks)]
         own = F.pad(logits, (0, max(sizes) - logits.shape[1]))
-        dist.all_gather(shards := [torch.empty_like(own) for _ in sizes], own, table.group)
+        shards = [torch.empty_like(own) for _ in sizes]
+        dist.all_gather(shards, own, self._table.group)
         return torch.cat([shard[:, :size] for shard, size in zip(shards, sizes, strict=True)], dim=1)
 
     def _argmax(self, logits: Tensor) -> Tensor:

@@ -24,9 +24,11 @@ class RotaryEmbedding:
     """Computes RoPE's angles. LongRoPE has other frequencies for a sample that exceeds the original context length."""
 
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
-        size, base, scaling = architecture.rotary_size, architecture.rotary_base, architecture.rope_scaling
-        self._head_size, self._short_length = architecture.head_size, architecture.max_sequence_length
-        self._interleaved, self._attention_factor = architecture.rotary_interleaved, 1.0
+        self._architecture = architecture
+        size = architecture.rotary_size
+        base, scaling = rope_of(architecture)
+        self._attention_factor = 1.0
+        self._short_length = architecture.max_sequence_length
         self._short = self._long = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
         if scaling:
             self._short, self._attention_factor = _scaled(size, base, scaling, 1, device)
@@ -36,17 +38,18 @@ class RotaryEmbedding:
                 self._long, _ = _scaled(size, base, scaling, self._short_length + 1, device)
 
     def angles(self, spans: Sequence[range], own: slice, rows: int) -> Angles:
-        """The angles of the stretch `own` of packed samples with these position ids, padded to so many rows."""
-        device, frequencies = self._short.device, self._short
+        """The angles of the tokens `own` in a pack whose samples have the positions `spans`, padded to `rows`."""
+        frequencies = self._short
 
         def own_rows(values: np.ndarray) -> Tensor:
-            return to_device(pad_rows(torch.from_numpy(values[own, None]), rows), device)
+            return to_device(pad_rows(torch.from_numpy(values[own, None]), rows), self._short.device)
 
         if self._long is not self._short:
             is_long = np.repeat([span.stop > self._short_length for span in spans], list(map(len, spans)))
             frequencies = torch.where(own_rows(is_long), self._long, self._short)
         radians = own_rows(positions(spans).astype(np.float32)) * frequencies
-        return Angles.of(radians, self._head_size, self._interleaved, self._attention_factor)
+        model = self._architecture
+        return Angles.of(radians, model.head_size, model.rotary_interleaved, self._attention_factor)
 
 
 def _scaled(size: int, base: float, scaling: RopeScaling, length: int, device: torch.device) -> tuple[Tensor, float]:

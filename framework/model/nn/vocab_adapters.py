@@ -1,4 +1,4 @@
-"""What trains beside a frozen embedding or head: the rows of some tokens, or a LoRA adapter.
+"""The adapters of a frozen embedding or head: trainable rows for some tokens, or LoRA.
 
 The head differentiates its logits a block at a time and without autograd, so each has a backward pass of its own.
 """
@@ -27,7 +27,9 @@ class TokenRows:
     """
 
     def __init__(self, table: nn.Module, token_ids: Sequence[int], own: range) -> None:
-        self._table, self._token_ids, self._own = table, token_ids, own
+        self._table = table
+        self._token_ids = token_ids
+        self._own = own
         weight = table.get_parameter("weight")
         table.register_parameter(TOKEN_ROWS, nn.Parameter(weight.new_empty(len(token_ids), weight.shape[1])))
 
@@ -64,8 +66,10 @@ class HeadLora:
     """A LoRA adapter of the head. B is sharded with the vocabulary."""
 
     def __init__(self, head: nn.Module, adapter: Adapter, param_index: ParameterIndex, tp: dist.ProcessGroup) -> None:
-        self._head, self._attributes = head, register_adapter(head, adapter, param_index, tp)
-        self._scale, self._dropout = adapter_scale(param_index[adapter.a]), param_index.lora_dropout
+        self._head = head
+        self._attributes = register_adapter(head, adapter, param_index, tp)
+        self._scale = adapter_scale(param_index[adapter.a])
+        self._dropout = param_index.lora_dropout
 
     def forward(self, logits: Tensor, inputs: Tensor, seed: tuple[int, ...]) -> None:
         a, b = (matrix.to(inputs.dtype) for matrix in self._matrices)
@@ -73,7 +77,8 @@ class HeadLora:
 
     def backward(self, gradient: Tensor, inputs: Tensor, seed: tuple[int, ...]) -> Tensor:
         """Returns its term of the inputs' gradient, given that of the logits."""
-        (a, b), dropped = self._matrices, self._drop(inputs, seed)
+        a, b = self._matrices
+        dropped = self._drop(inputs, seed)
         low_gradient = gradient @ b.to(inputs.dtype) * self._scale
         gradient_of(b).add_(gradient.T @ (dropped @ a.to(inputs.dtype).T), alpha=self._scale)
         gradient_of(a).add_(low_gradient.T @ dropped)
@@ -84,4 +89,4 @@ class HeadLora:
         return [self._head.get_parameter(attribute) for attribute in self._attributes]
 
     def _drop(self, rows: Tensor, seed: tuple[int, ...]) -> Tensor:
-        return dropout(rows, self._dropout * self._head.training, *seed, "head")
+        return dropout(rows, self._dropout if self._head.training else 0.0, *seed, "head")

@@ -28,10 +28,13 @@ class VocabEmbedding(RuntimeModule):
         logit_rows: int,
         is_only_head: bool,
     ) -> None:
-        """With `is_only_head`, one use as the head is all that a microbatch adds to its gradient: a backward pass."""
+        """`is_only_head` says that a microbatch uses it once, as the head. That use is then its whole backward pass."""
         super().__init__()
-        self.hooks, self.is_only_head, self.logit_rows = PassHooks(), is_only_head, logit_rows
-        self.group, self.vocab_size = group, architecture.vocab_size
+        self.hooks = PassHooks()
+        self.is_only_head = is_only_head
+        self.logit_rows = logit_rows
+        self.group = group
+        self.vocab_size = architecture.vocab_size
         self.own = range(*shard_range(self.vocab_size, group.rank(), group.size()))
         """This rank's tokens."""
         self._padding_idx = -1 if architecture.padding_idx is None else architecture.padding_idx % self.vocab_size
@@ -59,12 +62,12 @@ class VocabEmbedding(RuntimeModule):
 
     @torch.no_grad()
     def prepared_weight(self) -> Tensor:
-        """The weight as the head's products take it."""
+        """The weight in the form that the head's matmuls take."""
         runtime = self.runtime
         return runtime.copies.get(self.weight, lambda: runtime.kernels.linear.prepare(self.weight, runtime.dtype))
 
     def logits_buffer(self, like: Tensor) -> Tensor:
-        """Room for `logit_rows` of logits. So large a block would rarely find a gap in the heap, which would grow."""
+        """A reused buffer for `logit_rows` of logits. Allocating one this large at each call would grow the heap."""
         if self._logits_buffer is None:
             self._logits_buffer = like.new_empty(self.logit_rows, aligned(len(self.own)))
         return self._logits_buffer

@@ -21,7 +21,7 @@ from framework.model.ops.recomputation import recomputable
 from framework.system.devices import to_device
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""The SDPA backends but cuDNN, which makes a plan for each new length. That takes seconds for a pack."""
+"""All SDPA backends except cuDNN, which makes a plan for each new length. That takes seconds for a pack."""
 _BLOCK_QUERIES = 256
 
 
@@ -72,23 +72,26 @@ def attend_sample(query: Tensor, key: Tensor, value: Tensor, options: AttentionO
     is_quadratic = has_mask or (options.dropout and query.is_cpu)
     if not is_quadratic or len(query) <= _BLOCK_QUERIES:
         return _attend(query, key, value, options)
-    outputs, end = [], len(key) - len(query)
+    outputs = []
+    end = len(key) - len(query)
     for block in query.split(_BLOCK_QUERIES):
-        start, end = max(0, end + 1 - (options.window or len(key))), end + len(block)
+        start = max(0, end + 1 - (options.window or len(key)))
+        end += len(block)
         outputs.append(checkpoint(_attend, block, key[start:end], value[start:end], options, use_reentrant=False))
     return torch.cat(outputs)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    scale, value_size = query.shape[-1] ** -0.5 if options.scale is None else options.scale, value.shape[-1]
-    earlier, window, mask = len(key) - len(query), options.window or len(key), None
+    scale = query.shape[-1] ** -0.5 if options.scale is None else options.scale
+    value_size = value.shape[-1]
+    earlier = len(key) - len(query)
+    window = options.window or len(key)
+    mask = None
     if earlier or window < len(key) or options.sinks is not None:
         mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(earlier).triu(earlier - window + 1)
         if options.sinks is not None:
-            (query, key, value), mask = (
-                _with_sink(query, key, value, options.sinks / scale),
-                F.pad(mask, (0, 1), value=1),
-            )
+            query, key, value = _with_sink(query, key, value, options.sinks / scale)
+            mask = F.pad(mask, (0, 1), value=1)
     if query.is_cpu:  # Its one fused kernel takes one head size, and the fallback keeps every score.
         query, key, value = _padded(max(query.shape[-1], value.shape[-1]), query, key, value)
     elif query.is_cuda and query.dtype == torch.float32:  # CUDA's one fused fp32 kernel takes no grouped queries.
@@ -107,7 +110,8 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, logits: Tensor) -> lis
     size = query.shape[-1]
     query = torch.cat([query, logits.to(query.dtype)[:, None].expand(len(query), -1, 1)], dim=-1)
     sink = F.pad(key.new_ones(1, key.shape[1], 1), (size, 0))
-    key, value = torch.cat([F.pad(key, (0, 1)), sink]), F.pad(value, (0, 0, 0, 0, 0, 1))
+    key = torch.cat([F.pad(key, (0, 1)), sink])
+    value = F.pad(value, (0, 0, 0, 0, 0, 1))
     return _padded(max(size, value.shape[-1]) + ALIGNMENT, query, key, value)
 
 
@@ -123,7 +127,7 @@ def fast(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, option
 
 
 def padded_for_flash(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """It takes one head size for all three."""
+    """Pads all three to one aligned head size, which FlashAttention needs."""
     return _padded(aligned(max(query.shape[-1], value.shape[-1])), query, key, value)
 
 

@@ -1,6 +1,6 @@
 """Attention in generation: the samples' new tokens attend to themselves and to the keys and values in a cache.
 
-The cache has a slot of `capacity` tokens for each sample under way.
+The cache has a slot of `capacity` tokens for each sample that is being generated.
 """
 
 import functools
@@ -18,11 +18,11 @@ from framework.system.devices import autocast, to_device
 
 @dataclass(frozen=True)
 class CacheBounds:
-    """Where the samples of one forward pass are in the cache. What it derives from that, all layers share."""
+    """Where the samples of one forward pass are in the cache. All layers share its cached properties."""
 
     slots: list[int]
     positions: list[range]
-    """Those of each sample's new tokens."""
+    """The positions of each sample's new tokens."""
     capacity: int
     device: torch.device
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
@@ -36,7 +36,8 @@ class CacheBounds:
     @functools.cached_property
     def flash_arguments(self) -> dict[str, Tensor | int]:
         """With `seqused_k`, the kernel reads from `cum_seq_k` only where each sample's keys start."""
-        lengths, ends = [len(new) for new in self.positions], [new.stop for new in self.positions]
+        lengths = [len(new) for new in self.positions]
+        ends = [new.stop for new in self.positions]
         tensors = {
             "cum_seq_q": [0, *itertools.accumulate(lengths)],
             "cum_seq_k": [slot * self.capacity for slot in (*self.slots, max(self.slots) + 1)],
@@ -47,12 +48,12 @@ class CacheBounds:
 
     @functools.cached_property
     def decoding_slots(self) -> Tensor:
-        """The slots of the first samples, as far as those have one new token each."""
+        """The slots of the leading samples that have exactly one new token."""
         count = sum(1 for _ in itertools.takewhile(lambda new: len(new) == 1, self.positions))
         return to_device(np.array(self.slots[:count], np.int64), self.device)
 
     def decoding_mask(self, window: int | None) -> Tensor:
-        """What is hidden from those tokens, as slots x 1 x 1 x positions. Other slots see their first position."""
+        """Masks the keys of decoding samples, as slots x 1 x 1 x positions. Other slots see their first position."""
         if window not in self._masks:
             slots = self.slots[: len(self.decoding_slots)]
             own = np.zeros(max(slots) + 1, np.int64)
@@ -70,7 +71,7 @@ class LayerCache:
         self._tensors: list[Tensor] = []
 
     def store(self, key: Tensor, value: Tensor, bounds: CacheBounds, by_head: bool) -> list[Tensor]:
-        """Writes those of the new tokens, and returns them all. `by_head` keeps a head's tokens together in memory."""
+        """Adds the new keys and values, and returns all. `by_head` keeps a head's tokens together in memory."""
         if not self._tensors:
             for new in key, value:
                 _, heads, size = new.shape
@@ -88,7 +89,7 @@ CachedAttention = Callable[[Tensor, Tensor, Tensor, LayerCache, CacheBounds, Att
 def reference(
     query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, bounds: CacheBounds, options: AttentionOptions
 ) -> Tensor:
-    """Attends for all the samples under way at once, and for each new prompt by itself."""
+    """Attends for all the decoding samples at once, and for each new prompt separately."""
     keys, values = cache.store(key, value, bounds, by_head=True)
     decoding = len(bounds.decoding_slots)
     outputs = [_decode(query[:decoding], keys, values, bounds, options)] if decoding else []
@@ -102,8 +103,9 @@ def reference(
 
 def _decode(query: Tensor, keys: Tensor, values: Tensor, bounds: CacheBounds, options: AttentionOptions) -> Tensor:
     """Attends with one query for each slot. The heads of a query group take the place of a sample's tokens."""
-    hidden, groups = bounds.decoding_mask(options.window), keys.shape[2]
-    slots, positions = hidden.shape[0], hidden.shape[-1]
+    hidden = bounds.decoding_mask(options.window)
+    groups = keys.shape[2]
+    slots, _, _, positions = hidden.shape
     queries = query.new_zeros(slots, *query.shape[1:]).index_copy_(0, bounds.decoding_slots, query)
     keys, values = (cached[:slots, :positions].transpose(1, 2).float() for cached in (keys, values))
     scale = query.shape[-1] ** -0.5 if options.scale is None else options.scale

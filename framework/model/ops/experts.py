@@ -4,7 +4,7 @@ Weights are experts x outputs x inputs. Rows are sorted by expert, and `ends` ha
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +13,15 @@ from torch import Tensor
 from framework.model.ops import linear
 
 
-class GroupedLinearKernel(Protocol):
-    """The matmuls of one linear layer of all the experts."""
+class GroupedLinearKernel:
+    """The matmuls of one linear layer of all the experts. It runs one per expert, so the host waits for `ends`."""
 
     def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         """Multiplies each expert's rows by that expert's matrix."""
-
-    def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
-        """Adds each expert's weight gradient to `total`, which is in fp32."""
-
-
-class _LoopOverExperts(GroupedLinearKernel):
-    """Runs one matmul per expert, for which the host must wait for `ends`."""
-
-    def matmul(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         return torch.cat([block @ matrix for block, matrix in zip(_split(rows, ends), matrices, strict=True)])
 
     def add_weight_gradient(self, gradient: Tensor, inputs: Tensor, ends: Tensor, total: Tensor) -> None:
+        """Adds each expert's weight gradient to `total`, which is in fp32."""
         for operands in zip(_split(gradient, ends), _split(inputs, ends), total, strict=True):
             linear.reference.weight_gradient(*operands, accumulate=True)
 
@@ -54,7 +46,8 @@ def _split(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
     return rows.tensor_split(ends[:-1].tolist())
 
 
-reference, fast = _LoopOverExperts(), _GroupedMatmul()
+reference = GroupedLinearKernel()
+fast = _GroupedMatmul()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.model.ops.fusion import fused
-from framework.model.ops.linear import LinearKernel
+from framework.model.ops.linear import LinearKernel, add_or_copy
 from framework.system.devices import autocast
 
 _E4M3 = torch.float8_e4m3fn
@@ -52,7 +52,7 @@ class Fp8Linear(LinearKernel):
     """Multiplies the first by the transpose of the second, into bf16. The flag allows fast accumulation."""
 
     def prepare(self, weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
-        padded = _pad(_pad(weight.detach().to(dtype), axis=0), axis=1)  # ZeRO holds it so, and must get the same
+        padded = _pad(_pad(weight.detach().to(dtype), axis=0), axis=1)  # Cast first, as ZeRO does.
         return QuantizedWeight(self._rows(padded), self._columns(padded), weight.shape)
 
     def forward(self, inputs: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -64,13 +64,14 @@ class Fp8Linear(LinearKernel):
 
     def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
         product = self.multiply(self._columns(gradient), self._columns(inputs), False)
-        (total.add_ if accumulate else total.copy_)(product[: total.shape[0], : total.shape[1]])
+        add_or_copy(total, product[: total.shape[0], : total.shape[1]], accumulate)
 
     def _rows(self, matrix: Tensor) -> Quantized:
         return Quantized(*self.quantize_rows(_pad(matrix, axis=1)))
 
     def _columns(self, matrix: Tensor) -> Quantized:
-        scales = self.column_scales(matrix := _pad(matrix, axis=1))
+        matrix = _pad(matrix, axis=1)
+        scales = self.column_scales(matrix)
         return Quantized(self.quantize_transposed(matrix, scales), scales[:, None])
 
 

@@ -1,4 +1,4 @@
-"""An autograd function that costs the host nothing where no gradient is needed, as in generation or a recomputation."""
+"""An autograd function that skips autograd's overhead when gradients are off, as in generation or a recomputation."""
 
 from typing import Any
 

@@ -34,7 +34,8 @@ def compiling() -> Iterator[None]:
     The kernel check turns it on, so a run uses no kernel that was not checked.
     """
     global _is_compiling
-    before, _is_compiling = _is_compiling, True
+    before = _is_compiling
+    _is_compiling = True
     try:
         yield
     finally:
@@ -52,7 +53,7 @@ def fused(function: Callable[P, R], reduces_rows: bool = False) -> Callable[P, R
 
     @functools.lru_cache(maxsize=256)
     def kernel_for(device: torch.device, signature: Signature, is_compiling: bool) -> _Kernel | None:
-        rows = signature[0][1][0]
+        _, (rows, *_) = signature[0]
         variant = device, _with_rows(signature, None)
         if rows < 2 or not (is_compiling or variant in variants):  # Torch specializes for 0 and 1.
             return None
@@ -67,9 +68,8 @@ def fused(function: Callable[P, R], reduces_rows: bool = False) -> Callable[P, R
         signature = tuple([(each.dtype, each.shape) if isinstance(each, Tensor) else each for each in arguments])
         device = arguments[0].device
         if kernel := kernel_for(device, signature, _is_compiling):
-            results = kernel.run(
-                signature[0][1][0], *[each.contiguous() for each in arguments if isinstance(each, Tensor)]
-            )
+            tensors = [each.contiguous() for each in arguments if isinstance(each, Tensor)]
+            results = kernel.run(arguments[0].shape[0], *tensors)
             return tuple(results) if kernel.returns_tuple else results[0]
         with torch.no_grad(), autocast(device, None):
             return function(*arguments)  # type: ignore[call-arg]
@@ -92,7 +92,7 @@ class _Kernel:
         from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
         self._shapes = ShapeEnv()
-        hint = signature[0][1][0]
+        _, (hint, *_) = signature[0]
         symbol = self._shapes.create_symbol(hint, ConstantSource("rows"), DimDynamic.DYNAMIC)
         rows: Any = self._shapes.create_symintnode(symbol, hint=hint)
         with FakeTensorMode(shape_env=self._shapes):

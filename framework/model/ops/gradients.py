@@ -72,12 +72,13 @@ class LinearCall(NamedTuple):
 
 
 class Linear(Function):
-    """A linear layer and its adapters, in the dtype of `inputs`. If any weight trains, it saves their recomputation."""
+    """A linear layer and its adapters, in the dtype of `inputs`. It saves what recomputes them, if a weight trains."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, call: LinearCall, saved_inputs: Sequence[Tensor]) -> Tensor:
         """Autograd is given `weight` so that it makes a backward pass even if the inputs need none."""
-        rows, bias = inputs.flatten(0, -2), None if call.bias is None else call.bias.to(inputs.dtype)
+        rows = inputs.flatten(0, -2)
+        bias = None if call.bias is None else call.bias.to(inputs.dtype)
         outputs = call.kernel.forward(rows, call.prepared(), bias)
         low = call.lora.forward(rows, outputs) if call.lora else None
         if call.lora or weight.requires_grad:
@@ -87,7 +88,8 @@ class Linear(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        call, rows = ctx.call, gradient.flatten(0, -2)
+        call = ctx.call
+        rows = gradient.flatten(0, -2)
         low, *saved_inputs = ctx.saved_tensors or [None]
         if call.weight.requires_grad:
             call.submit(functools.partial(_add_gradients, call, rows, call.recompute(*saved_inputs)))
@@ -149,12 +151,13 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, trained: Tensor, weight: Tensor, submit: Callable[[Work], None]) -> Tensor:
-        ctx.tokens, ctx.trained, ctx.weight, ctx.submit = tokens, trained, weight, submit
+        ctx.arguments = tokens, trained, weight, submit
         return F.embedding(tokens, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None, None]:
-        weight, tokens, rows = ctx.weight, ctx.tokens, gradient.masked_fill(~ctx.trained[:, None], 0.0)
+        tokens, trained, weight, submit = ctx.arguments
+        rows = gradient.masked_fill(~trained[:, None], 0.0)
 
         def add_rows() -> None:
             total = gradient_of(weight)
@@ -163,5 +166,5 @@ class Lookup(torch.autograd.Function):
             else:  # On CUDA, index_add_ sums repeated tokens in no fixed order.
                 total.index_put_((tokens,), rows.to(total.dtype), accumulate=True)
 
-        ctx.submit(add_rows)
+        submit(add_rows)
         return None, None, None, None

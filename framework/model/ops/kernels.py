@@ -48,12 +48,11 @@ class Kernels:
 
 
 OPERATIONS = [spec.name for spec in fields(Kernels)]
-_MODULES = (
-    *(attention, cached_attention, linear, fp8, experts),
-    *(norm, qkv, rotation, swiglu, cross_entropy, statistics, optimizer_step),
-)
-REFERENCE = Kernels(*(module.reference for module in _MODULES))
-FAST = Kernels(*(module.fast for module in _MODULES))
+# The modules that implement them, in the same order.
+_MATMULS = attention, cached_attention, linear, fp8, experts
+_OTHERS = norm, qkv, rotation, swiglu, cross_entropy, statistics, optimizer_step
+REFERENCE = Kernels(*(module.reference for module in _MATMULS + _OTHERS))
+FAST = Kernels(*(module.fast for module in _MATMULS + _OTHERS))
 
 
 class WeightCopies:

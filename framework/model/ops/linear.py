@@ -11,7 +11,8 @@ from framework.system.devices import autocast
 
 _FEW_TOKENS = 64
 _LARGE_WEIGHT = 1 << 16
-_FEWEST_BLOCK_ROWS, _BEST_BLOCK_ROWS = 32, 96
+_FEWEST_BLOCK_ROWS = 32
+_BEST_BLOCK_ROWS = 96
 
 
 class LinearKernel(Protocol):
@@ -35,6 +36,10 @@ def gradient_of(weight: Tensor) -> Tensor:
     return weight.grad
 
 
+def add_or_copy(total: Tensor, term: Tensor, accumulate: bool) -> Tensor:
+    return total.add_(term) if accumulate else total.copy_(term)
+
+
 def add_weight_gradient(kernel: LinearKernel, weight: Tensor, output_gradient: Tensor, inputs: Tensor) -> None:
     """Adds the weight gradient of `inputs @ weight.T` to `weight.grad`."""
     kernel.weight_gradient(output_gradient, inputs, gradient_of(weight), accumulate=True)
@@ -54,9 +59,9 @@ class DenseLinear(LinearKernel):
 
     def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
         if inputs.dtype == total.dtype:
-            torch.addmm(total, gradient.T, inputs, beta=int(accumulate), out=total)
+            torch.addmm(total, gradient.T, inputs, beta=1 if accumulate else 0, out=total)
         else:
-            (total.add_ if accumulate else total.copy_)(gradient.T @ inputs)
+            add_or_copy(total, gradient.T @ inputs, accumulate)
 
     def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
@@ -70,11 +75,12 @@ class _FastLinear(DenseLinear):
 
     def weight_gradient(self, gradient: Tensor, inputs: Tensor, total: Tensor, accumulate: bool) -> None:
         if _is_emulated(inputs):
-            gradient, inputs = gradient.float(), inputs.float()
+            gradient = gradient.float()
+            inputs = inputs.float()
         if inputs.dtype == total.dtype or inputs.is_cpu:  # A CPU's matmul has no `out_dtype`.
             super().weight_gradient(gradient, inputs, total, accumulate)
         else:
-            torch.addmm(total, gradient.T, inputs, out_dtype=total.dtype, beta=int(accumulate), out=total)
+            torch.addmm(total, gradient.T, inputs, out_dtype=total.dtype, beta=1 if accumulate else 0, out=total)
 
     def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         if left.is_cpu and _has_few_tokens(left, right):
@@ -114,4 +120,5 @@ def _emulated_dtypes() -> list[torch.dtype]:
     return [dtype for dtype, names in needs.items() if not any(map(torch.cpu.get_capabilities().get, names))]
 
 
-reference, fast = DenseLinear(), _FastLinear()
+reference = DenseLinear()
+fast = _FastLinear()

@@ -18,7 +18,7 @@ class Projection(NamedTuple):
 
     rows: int
     rank: int
-    """That of its adapter, or 0."""
+    """The rank of its adapter, or 0 if it has none."""
 
 
 class StackedAdapters:
@@ -34,17 +34,18 @@ class StackedAdapters:
         dtype: torch.dtype,
     ) -> None:
         """The layer's rows interleave the `projections` in so many `groups`."""
-        self._a, self._b, device = a, b, a[0].device
+        self._a = a
+        self._b = b
         ranks = [len(matrix) for matrix in a]
         self.down = a[0].new_empty(sum(ranks), a[0].shape[1], dtype=dtype)
         self._flat_b = self.down.new_empty(sum(matrix.numel() for matrix in b))
         self._copies = self._split(self.down, self._flat_b)
-        self._places = _places(projections, groups, device) if len(projections) > 1 else None
+        self._places = _places(projections, groups, a[0].device) if len(projections) > 1 else None
         shape = sum(projection.rows for projection in projections), sum(ranks)
         self.up = self._flat_b.view(shape) if self._places is None else self.down.new_zeros(shape)
         self._scale: float | Tensor = scales[0]
         if len(set(scales)) > 1:
-            self._scale = to_device(torch.tensor(scales).repeat_interleave(torch.tensor(ranks)), device)
+            self._scale = to_device(torch.tensor(scales).repeat_interleave(torch.tensor(ranks)), a[0].device)
 
     @torch.no_grad()
     def refreshed(self) -> "StackedAdapters":
@@ -62,7 +63,7 @@ class StackedAdapters:
     def add_gradients(
         self, kernel: DenseLinear, for_down: tuple[Tensor, Tensor], for_up: tuple[Tensor, Tensor]
     ) -> None:
-        """Takes the gradient of each matrix's output, and its input."""
+        """Adds to the gradients of the A's and the B's. Each pair is an output gradient and an input."""
         if self._places is None:
             add_weight_gradient(kernel, self._a[0], *for_down)
             add_weight_gradient(kernel, self._b[0], *for_up)
@@ -83,14 +84,10 @@ class StackedAdapters:
 @functools.cache
 def _places(projections: tuple[Projection, ...], groups: int, device: torch.device) -> Tensor:
     """For each element of the B's in turn, its index in the flattened `up`."""
-    rows = torch.arange(sum(projection.rows for projection in projections))
-    row_in_up = fuse(rows.split([projection.rows for projection in projections]), groups).argsort()
+    row_counts = [projection.rows for projection in projections]
+    row_in_up = fuse(torch.arange(sum(row_counts)).split(row_counts), groups).argsort()
     columns = torch.arange(sum(projection.rank for projection in projections))
-    blocks = zip(
-        row_in_up.split([projection.rows for projection in projections]),
-        columns.split([projection.rank for projection in projections]),
-        strict=True,
-    )
+    blocks = zip(row_in_up.split(row_counts), columns.split([each.rank for each in projections]), strict=True)
     return to_device(torch.cat([(own[:, None] * len(columns) + ranks).flatten() for own, ranks in blocks]), device)
 
 
@@ -111,7 +108,8 @@ class LoraCall:
 
     def backward(self, gradient: Tensor, inputs: Tensor, low: Tensor, input_gradient: Tensor) -> None:
         """Adds to the layer's `input_gradient`, and to the gradients of the A's and the B's."""
-        for_low, dropped = self.stacked.scaled_product(gradient, self.stacked.up), self.dropout(inputs)
+        for_low = self.stacked.scaled_product(gradient, self.stacked.up)
+        dropped = self.dropout(inputs)
         self.stacked.add_gradients(self.kernel, (for_low, dropped), (gradient, low))
         if dropped is inputs:
             input_gradient.addmm_(for_low, self.stacked.down)

@@ -34,16 +34,19 @@ class NF4Columns:
 
     def quantize(self, rows: Tensor) -> Tensor:
         """Packs these columns of whole rows into bytes."""
-        functional, width = import_bitsandbytes(), self._blocks * NF4_BLOCK
+        width = self._blocks * NF4_BLOCK
         touched = rows[:, self.start - self._offset :][:, :width].float()
         padded = F.pad(touched, (0, width - touched.shape[1])).contiguous()
-        codes, state = functional.quantize_4bit(padded, blocksize=NF4_BLOCK, quant_type="nf4")
+        codes, state = import_bitsandbytes().quantize_4bit(padded, blocksize=NF4_BLOCK, quant_type="nf4")
         return torch.cat([codes.view(len(rows), -1), state.absmax.view(len(rows), -1).view(torch.uint8)], dim=1)
 
     def dequantize(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """The inverse of `quantize`, for any leading axes."""
-        functional, width, rows = import_bitsandbytes(), self._blocks * NF4_BLOCK, packed.detach().flatten(0, -2)
-        codes, scales = rows[:, : width // 2].contiguous(), rows[:, width // 2 :].contiguous().view(torch.float32)
+        functional = import_bitsandbytes()
+        width = self._blocks * NF4_BLOCK
+        rows = packed.detach().flatten(0, -2)
+        codes = rows[:, : width // 2].contiguous()
+        scales = rows[:, width // 2 :].contiguous().view(torch.float32)
         shape = torch.Size([len(rows), width])
         state = functional.QuantState(scales.flatten(), shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
         matrix = functional.dequantize_4bit(codes.view(-1, 1), state).view(*packed.shape[:-1], width)
@@ -59,7 +62,7 @@ class NF4Columns:
 
 
 def rounded_to_nf4(matrix: Tensor) -> Tensor:
-    """The values with which a model computes that holds this matrix in NF4."""
+    """Returns the matrix after quantizing it to NF4 and back."""
     columns = NF4Columns(0, matrix.shape[1])
     return columns.dequantize(columns.quantize(matrix), torch.float32)
 

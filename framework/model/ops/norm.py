@@ -64,7 +64,8 @@ def gradients(
     gradient: Tensor, inputs: Tensor, gain: Tensor, scales: Tensor, gain_learns: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The backward pass as a formula, for the compiler. `scales` are the `inverse_rms`."""
-    normalized, slopes = inputs * scales, gradient.float() * gain
+    normalized = inputs * scales
+    slopes = gradient.float() * gain
     for_inputs = (slopes - normalized * (slopes * normalized).mean(dim=-1, keepdim=True)) * scales
     return for_inputs.to(inputs.dtype), (gradient * normalized).flatten(0, -2).sum(dim=0) if gain_learns else None
 

@@ -10,8 +10,9 @@ OptimizerStep = Callable[[Optimizer, float], None]
 
 
 def reference(optimizer: Optimizer, divisor: float) -> None:
-    gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
-    if divisor != 1 and (gradients := [gradient for gradient in gradients if gradient is not None]):
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    if divisor != 1 and gradients:
         torch._foreach_div_(gradients, divisor)
     optimizer.step()
 

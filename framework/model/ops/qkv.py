@@ -53,7 +53,8 @@ class _FusedSplit(Function):
     def forward(
         ctx: Any, qkv: Tensor, angles: Angles, query_gain: Tensor | None, key_gain: Tensor | None, eps: float | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.angles, ctx.eps = angles, eps
+        ctx.angles = angles
+        ctx.eps = eps
         if eps is None:
             return _forward(qkv, *angles.arguments)
         ctx.save_for_backward(qkv, query_gain, key_gain)

@@ -31,12 +31,15 @@ def recomputable(recompute: Callable[..., Tensor], *saved_inputs: Tensor) -> Ten
 
 def recomputation_for_rows(source: Tensor, converted: Tensor) -> Recomputation:
     """How to recompute `converted`, a cast of `source`, with one row per token. Without a record, it is saved."""
-    base, dtype, width = _base_of(source), converted.dtype, converted.shape[-1]
+    base = _base_of(source)
     recomputation, version = getattr(base, _ATTRIBUTE, (None, None))
     covers_base = source.is_contiguous() and base.is_contiguous() and source.numel() == base.numel()
     if recomputation is None or version != base._version or not covers_base:
         recomputation = Recomputation(Tensor.detach, [converted.detach()])
+    # The closure must refer to no tensor, or that tensor could not be freed.
     recompute = recomputation.recompute
+    dtype = converted.dtype
+    width = converted.shape[-1]
     return Recomputation(lambda *saved: recompute(*saved).to(dtype).reshape(-1, width), recomputation.saved_inputs)
 
 

@@ -27,7 +27,9 @@ class Angles:
     @classmethod
     def of(cls, radians: Tensor, head_size: int, interleaved: bool, gain: float = 1.0) -> "Angles":
         """Builds the tables from `radians`, which is tokens x pairs, and multiplies them by `gain`."""
-        cos, sin, size = radians.cos() * gain, radians.sin() * gain, 2 * radians.shape[1]
+        cos = radians.cos() * gain
+        sin = radians.sin() * gain
+        size = 2 * radians.shape[1]
         cos, sin = (torch.stack(pair, dim=2 if interleaved else 1).flatten(1) for pair in ((cos, cos), (-sin, sin)))
         rest = 0, head_size - size
         return cls(F.pad(cos, rest, value=1.0)[:, None], F.pad(sin, rest)[:, None], size, interleaved)
@@ -38,7 +40,7 @@ class Angles:
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor, int, bool]:
-        """As a fused function takes them."""
+        """The fields, as the arguments of a fused function."""
         return self.cos, self.sin, self.size, self.interleaved
 
 
@@ -59,7 +61,8 @@ class _Rotation(Function):
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, angles: Angles, rotate: Callable[..., Tensor]) -> Tensor:
-        ctx.angles, ctx.rotate = angles, rotate
+        ctx.angles = angles
+        ctx.rotate = rotate
         return rotate(heads, *angles.arguments)
 
     @staticmethod

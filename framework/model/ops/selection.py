@@ -16,7 +16,7 @@ from framework.model.ops.trials import TRIALS
 CHECK_TOKENS = {"cpu": 203, "cuda": 4099}
 """Token counts that no kernel's block size divides. The check compiles fused kernels, which a GPU tunes for them."""
 FASTER_ON_A_CPU = "linear", "optimizer_step"
-"""The fast kernels that need no compiler. The fused ones would save a CPU less time than they take to compile."""
+"""The fast kernels that need no compiler. On a CPU, fused kernels save less time than they take to compile."""
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """The largest relative error allowed in each result. In 16 bits, that is a few roundings."""

@@ -14,39 +14,37 @@ SwiGLU = Callable[[Tensor], Tensor]
 
 
 def reference(gate_up: Tensor) -> Tensor:
-    return _InPlaceSwiGLU.run(gate_up)
+    return _SwiGLU.run(gate_up, _forward_in_place, _backward_in_place)
 
 
 def fast(gate_up: Tensor) -> Tensor:
-    return _FusedSwiGLU.run(gate_up)
+    return _SwiGLU.run(gate_up, _forward, _backward)
 
 
-class _InPlaceSwiGLU(Function):
+class _SwiGLU(Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate_up: Tensor, forward: SwiGLU, backward: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         ctx.save_for_backward(gate_up)
-        gate, up = gate_up.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up)
+        ctx.input_gradient = backward
+        return forward(gate_up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        for_gate_up = torch.empty_like(gate_up)
-        (gate, up), (for_gate, for_up) = gate_up.chunk(2, dim=-1), for_gate_up.chunk(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=for_up).mul_(gradient)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(gradient, up, out=for_gate), gate, grad_input=for_gate)
-        return for_gate_up
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.input_gradient(gradient, *ctx.saved_tensors), None, None
 
 
-class _FusedSwiGLU(Function):
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        return _forward(gate_up)
+def _forward_in_place(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _backward(gradient, *ctx.saved_tensors)
+
+def _backward_in_place(gradient: Tensor, gate_up: Tensor) -> Tensor:
+    for_gate_up = torch.empty_like(gate_up)
+    gate, up = gate_up.chunk(2, dim=-1)
+    for_gate, for_up = for_gate_up.chunk(2, dim=-1)
+    torch.ops.aten.silu.out(gate, out=for_up).mul_(gradient)
+    torch.ops.aten.silu_backward.grad_input(torch.mul(gradient, up, out=for_gate), gate, grad_input=for_gate)
+    return for_gate_up
 
 
 @fused
@@ -59,5 +57,6 @@ def _forward(gate_up: Tensor) -> Tensor:
 def _backward(gradient: Tensor, gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
     sigmoid = gate.sigmoid()
-    for_gate, for_up = gradient * up * sigmoid * (1 + gate * (1 - sigmoid)), gradient * gate * sigmoid
+    for_gate = gradient * up * sigmoid * (1 + gate * (1 - sigmoid))
+    for_up = gradient * gate * sigmoid
     return torch.cat([for_gate.to(gate_up.dtype), for_up.to(gate_up.dtype)], dim=-1)

@@ -24,7 +24,7 @@ class Heads(NamedTuple):
 
 class NormCase(NamedTuple):
     shape: tuple[int, ...]
-    """That of one token."""
+    """The shape of one token's input."""
     input_dtype: torch.dtype
     output_dtype: torch.dtype
     eps: float
@@ -80,9 +80,9 @@ class TrialInputs:
     @property
     def splits_qkv(self) -> bool:
         """Whether its attention can take `split_qkv`."""
-        model, fields = self.model, self.model.other_fields
+        model = self.model
         has_other_norms = model.qk_layernorm and (model.normalization != "RMSNorm" or model.qk_layernorm_across_heads)
-        is_unusual = has_other_norms or fields.get("qk_l2_norm") or fields.get("attention_output_gate")
+        is_unusual = has_other_norms or any(map(model.other_fields.get, ("qk_l2_norm", "attention_output_gate")))
         return bool(model.rotary_size) and not (is_unusual or model.multi_latent_attention)
 
     @property
@@ -92,7 +92,9 @@ class TrialInputs:
 
     @property
     def norms(self) -> list[NormCase]:
-        model, dtype, eps = self.model, self.dtype, self.model.layernorm_epsilon
+        model = self.model
+        dtype = self.dtype
+        eps = self.model.layernorm_epsilon
         if model.normalization != "RMSNorm":
             return []
         hidden = 1, model.hidden_size
@@ -104,15 +106,11 @@ class TrialInputs:
         if model.multi_latent_attention:
             ranks = filter(None, [model.q_lora_rank, model.kv_lora_rank])
             cases += [NormCase((rank,), dtype, dtype, model.latent_layernorm_epsilon or eps) for rank in ranks]
-        elif model.qk_layernorm and not (self.splits_qkv and self._rotates_everywhere):
+        elif model.qk_layernorm and (not self.splits_qkv or model.other_fields.get("no_rope_freq")):
             for count in (count for heads in self.heads for count in heads):
                 shape = (count * model.head_size,) if model.qk_layernorm_across_heads else (count, model.head_size)
                 cases.append(NormCase((1, *shape), dtype, dtype, eps))
         return list(dict.fromkeys(cases))
-
-    @property
-    def _rotates_everywhere(self) -> bool:
-        return not self.model.other_fields.get("no_rope_freq")
 
     @property
     def swiglus(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -131,10 +129,7 @@ class TrialInputs:
     @property
     def linears(self) -> list[tuple[int, ...]]:
         """The shapes of the weights of the layers' linears, other than the routers and the routed experts."""
-        specs = [
-            spec
-            for name, spec in self.param_index.items()
-            if ".layers." in name and EXPERTS not in name and ROUTER not in name
-        ]
+        index = self.param_index
+        specs = [index[name] for name in index if ".layers." in name and EXPERTS not in name and ROUTER not in name]
         matrices = [spec for spec in specs if len(spec.shape) == 2 and not spec.lora_matrix]
         return sorted({TensorShard.of(spec, self.tp_rank, self.tp).shape for spec in matrices})

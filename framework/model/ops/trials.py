@@ -19,7 +19,7 @@ from framework.model.ops.trial_inputs import Heads, NormCase, TrialInputs
 Trial = Callable[[Any], Sequence[Tensor]]
 """Takes an implementation and returns its results and gradients. It leaves its inputs as they were."""
 
-_EXPERTS, _LOGIT_ROWS = 5, 1021
+_LOGIT_ROWS = 1021
 _ATTENTION_OPTIONS = AttentionOptions(), AttentionOptions(scale=0.1, window=19)
 
 
@@ -87,11 +87,14 @@ def linear(inputs: TrialInputs) -> Iterator[Trial]:
 
 
 def _linear(inputs: TrialInputs, tokens: int, outputs: int, width: int) -> Trial:
-    rows, gradient = inputs.normal(tokens, width), inputs.normal(tokens, outputs)
-    weight, bias = inputs.normal(outputs, width, dtype=inputs.param_dtype) * width**-0.5, inputs.normal(outputs)
+    rows = inputs.normal(tokens, width)
+    gradient = inputs.normal(tokens, outputs)
+    weight = inputs.normal(outputs, width, dtype=inputs.param_dtype) * width**-0.5
+    bias = inputs.normal(outputs)
 
     def trial(kernel: Any) -> list[Tensor]:
-        prepared, total = kernel.prepare(weight, inputs.dtype), torch.full_like(weight, torch.nan, dtype=torch.float32)
+        prepared = kernel.prepare(weight, inputs.dtype)
+        total = torch.full_like(weight, torch.nan, dtype=torch.float32)
         for accumulate in False, True:
             kernel.weight_gradient(gradient, rows, total, accumulate)
         return [kernel.forward(rows, prepared, bias), kernel.input_gradient(gradient, prepared), total]
@@ -100,10 +103,11 @@ def _linear(inputs: TrialInputs, tokens: int, outputs: int, width: int) -> Trial
 
 
 def grouped_linear(inputs: TrialInputs) -> Iterator[Trial]:
-    hidden, width, tokens = inputs.model.hidden_size, inputs.mlp_width, inputs.tokens
+    tokens = inputs.tokens
     ends = torch.tensor([1, 1, tokens // 3, tokens - 5, tokens], dtype=torch.int32, device=inputs.device)  # one is idle
-    rows, gradient = inputs.normal(tokens, hidden), inputs.normal(tokens, width)
-    weights = inputs.normal(_EXPERTS, width, hidden)
+    rows = inputs.normal(tokens, inputs.model.hidden_size)
+    gradient = inputs.normal(tokens, inputs.mlp_width)
+    weights = inputs.normal(len(ends), inputs.mlp_width, inputs.model.hidden_size)
 
     def trial(kernel: Any) -> list[Tensor]:
         total = torch.ones_like(weights, dtype=torch.float32)
@@ -118,7 +122,8 @@ def rms_norm(inputs: TrialInputs) -> Iterator[Trial]:
         return norm(rows, gain, case.eps, case.output_dtype)
 
     for case, gain_learns in itertools.product(inputs.norms, inputs.gains_learn):
-        rows, gain = inputs.normal(inputs.tokens, *case.shape, dtype=case.input_dtype) * 3, inputs.gain(case.shape[-1])
+        rows = inputs.normal(inputs.tokens, *case.shape, dtype=case.input_dtype) * 3
+        gain = inputs.gain(case.shape[-1])
         gradient = inputs.normal(*rows.shape, dtype=case.output_dtype)
         if gain_learns:
             yield _autograd_trial(functools.partial(call, case), [rows, gain], [gradient])
@@ -132,7 +137,8 @@ def _angles(inputs: TrialInputs) -> Angles:
 
 
 def split_qkv(inputs: TrialInputs) -> Iterator[Trial]:
-    model, tokens, angles = inputs.model, inputs.tokens, _angles(inputs)
+    model = inputs.model
+    angles = _angles(inputs)
     gains = [inputs.gain(model.head_size) for _ in range(2)]
 
     def call(split: Any, qkv: Tensor, query_gain: Tensor = gains[0], key_gain: Tensor = gains[1]) -> Any:
@@ -140,8 +146,8 @@ def split_qkv(inputs: TrialInputs) -> Iterator[Trial]:
         return split(qkv, norms, angles)
 
     for heads, gains_learn in itertools.product(inputs.heads, inputs.gains_learn if model.qk_layernorm else [False]):
-        qkv = inputs.normal(tokens, heads.groups, heads.queries // heads.groups + 2, model.head_size) * 3
-        gradients = [inputs.normal(tokens, count, model.head_size) for count in (*heads, heads.groups)]
+        qkv = inputs.normal(inputs.tokens, heads.groups, heads.queries // heads.groups + 2, model.head_size) * 3
+        gradients = [inputs.normal(inputs.tokens, count, model.head_size) for count in (*heads, heads.groups)]
         yield _autograd_trial(call, [qkv, *gains] if gains_learn else [qkv], gradients)
 
 

@@ -26,13 +26,13 @@ class Adaptation:
     """Whether a stored adapter has made a tied head differ from the embedding."""
 
     def apply(self, base: ParameterIndex) -> ParameterIndex:
-        model, peft = base.architecture, self.peft
+        model = base.architecture
         size = max([self.vocab_size or model.vocab_size, *(token + 1 for token in self.token_ids)])
-        tied = HEAD not in base and not self.unties and not (isinstance(peft, Lora) and adapts_head(peft))
+        tied = HEAD not in base and not self.unties and not (isinstance(self.peft, Lora) and adapts_head(self.peft))
         table = replace(base[EMBEDDING], shape=(size, model.hidden_size))
         index = replace(
             base,
             architecture=replace(model, vocab_size=size, share_embeddings_and_output_weights=tied),
             specs={**base, EMBEDDING: table} | ({} if tied else {HEAD: table}),
         )
-        return with_adapters(index, peft, self.token_ids) if isinstance(peft, Lora) else index
+        return with_adapters(index, self.peft, self.token_ids) if isinstance(self.peft, Lora) else index

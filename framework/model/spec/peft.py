@@ -8,18 +8,19 @@ from framework.config.settings import Lora, LuLora, QLora
 from framework.errors import UserError
 from framework.model.spec.architecture import EMBEDDING, HEAD, layer_of
 from framework.model.spec.parameter_index import COLUMNS, EXPERTS, ROWS, ParameterIndex, ParameterSpec, expert_of
-from framework.model.spec.tensor_names import ends_with
+from framework.model.spec.tensor_names import ends_with, fused_experts_name
 
 T = TypeVar("T")
 
-ALL_LINEAR, NORMS = "all-linear", "norms"
+ALL_LINEAR = "all-linear"
+NORMS = "norms"
 TOKEN_ROWS = "trainable_tokens"
 """The attribute of a frozen embedding or head that holds the rows which train."""
 _LOCAL_FRACTION = 0.375
 
 
 class Adapter(NamedTuple):
-    """The place of one pair of LoRA matrices."""
+    """Names one pair of LoRA matrices, and what it adapts."""
 
     module: str
     """What `peft` calls the module, or for routed experts the parameter, that it adapts."""
@@ -30,14 +31,16 @@ class Adapter(NamedTuple):
 
 
 def possible_adapters(param_index: ParameterIndex, name: str) -> list[Adapter]:
-    """The adapters that the parameter `name` can take: one for each tensor that it is in `transformers`."""
+    """Lists the adapters that the parameter `name` can take: one for each of its tensors in `transformers`."""
     if name != HEAD and not _is_linear(name, param_index[name]):
         return []
-    modules = [tensor.removesuffix(".weight") for tensor in param_index.tensor_names(name)]
-    if expert_of(name) is not None:  # There, a layer's experts are two tensors in all.
-        modules = [f"{modules[0].rsplit('.', 2)[0]}.{'gate_up_proj' if '.linear_fc1.' in name else 'down_proj'}"]
+    tensors = param_index.tensor_names(name)
+    if expert_of(name) is not None:  # `transformers` fuses all of a layer's experts into two tensors.
+        tensors = [fused_experts_name(name, tensors[0])]
+    modules = [tensor.removesuffix(".weight") for tensor in tensors]
     projections: Iterable[str | None] = param_index[name].projections if len(modules) > 1 else [None]
-    prefix, keys = name.removesuffix("weight"), [module.rpartition(".")[2] for module in modules]
+    prefix = name.removesuffix("weight")
+    keys = [module.rpartition(".")[2] for module in modules]
     return [
         Adapter(module, f"{prefix}lora_A_{key}", f"{prefix}lora_B_{key}", projection)
         for module, key, projection in zip(modules, keys, projections, strict=True)
@@ -58,13 +61,19 @@ def token_rows_of(table: str) -> str:
     return table.removesuffix("weight") + TOKEN_ROWS
 
 
+def module_of(param_index: ParameterIndex, name: str) -> str:
+    """The name in `transformers` of the module that holds the parameter `name`."""
+    return param_index.tensor_names(name)[0].rpartition(".")[0]
+
+
 def adapts_head(peft: Lora) -> bool:
     return "lm_head" in _targets(peft)
 
 
 def with_adapters(param_index: ParameterIndex, peft: Lora, token_ids: Sequence[int] = ()) -> ParameterIndex:
     """Returns the index with the base model frozen, and with what `peft` and the new tokens train in its place."""
-    chosen, saved = _choose_modules(param_index, _targets(peft)), _saved_parameters(param_index, peft.modules_to_save)
+    chosen = _choose_modules(param_index, _targets(peft))
+    saved = _saved_parameters(param_index, peft.modules_to_save)
     for key in "rank_pattern", "alpha_pattern":
         for pattern in getattr(peft, key) or ():
             if not any(_matches(module, pattern) for module in chosen):
@@ -77,7 +86,8 @@ def with_adapters(param_index: ParameterIndex, peft: Lora, token_ids: Sequence[i
             "from peft.target_modules to peft.modules_to_save."
         )
 
-    local_layers, specs = _local_layers(peft, param_index.architecture.num_layers), {}
+    local_layers = _local_layers(peft, param_index.architecture.num_layers)
+    specs = {}
     for name, spec in param_index.items():
         quantized = isinstance(peft, QLora) and _is_linear(name, spec)
         specs[name] = spec if name in saved else replace(spec, learns=None, quantized=quantized)
@@ -87,9 +97,8 @@ def with_adapters(param_index: ParameterIndex, peft: Lora, token_ids: Sequence[i
         if token_ids and name in (EMBEDDING, HEAD) and name not in saved:
             specs[token_rows_of(name)] = ParameterSpec((len(token_ids), spec.shape[1]), partial=True)
     adapted = replace(param_index, specs=specs, token_ids=tuple(token_ids), lora_dropout=peft.dropout)
-    if adapted.forward_only_layers < len(local_layers) or any(
-        spec.learns == "locally" and EXPERTS in name for name, spec in specs.items()
-    ):
+    has_local_experts = any(spec.learns == "locally" and EXPERTS in name for name, spec in specs.items())
+    if adapted.forward_only_layers < len(local_layers) or has_local_experts:
         raise UserError(
             f"Under peft=lu_lora, no gradient reaches the embedding or layers 0 to {local_layers[-1]}, and routed "
             "experts have no local rule. Leave them out of peft.modules_to_save and peft.target_modules, and set "
@@ -106,13 +115,13 @@ def _is_linear(name: str, spec: ParameterSpec) -> bool:
     return layer_of(name) is not None and name.endswith(".weight") and bool(spec.projections)
 
 
-def _is_routed(module: str) -> bool:
+def is_routed_experts(module: str) -> bool:
     return ends_with(module.rpartition(".")[0], "experts")
 
 
 def _matches(module: str, target: str) -> bool:
-    """Routed experts are matched only by a name that has `experts`, as adapters on all of them are large."""
-    if not _is_routed(module):
+    """Whether `target` names the module. Routed experts need `experts` in the name, as their adapters are large."""
+    if not is_routed_experts(module):
         return ends_with(module, target) or (target == ALL_LINEAR and module != "lm_head")
     return "experts" in target and (ends_with(module, target) or ends_with(module.rpartition(".")[0], target))
 
@@ -122,10 +131,12 @@ def _choose_modules(param_index: ParameterIndex, targets: Sequence[str]) -> set[
     modules = [adapter.module for name in names for adapter in possible_adapters(param_index, name)]
     chosen = {target: [module for module in modules if _matches(module, target)] for target in targets}
     if unknown := [target for target, found in chosen.items() if not found]:
-        known = ("experts" if _is_routed(module) else module.rpartition(".")[2] for module in [*modules, "lm_head"])
+        known = (
+            "experts" if is_routed_experts(module) else module.rpartition(".")[2] for module in [*modules, "lm_head"]
+        )
         raise UserError(
             f"peft.target_modules has {unknown[0]}, but the model has only {', '.join(dict.fromkeys(known))}."
-            + " To train the embedding, put it in peft.modules_to_save." * ("embed" in unknown[0])
+            + (" To train the embedding, put it in peft.modules_to_save." if "embed" in unknown[0] else "")
         )
     return {module for found in chosen.values() for module in found}
 
@@ -135,9 +146,12 @@ def _saved_parameters(param_index: ParameterIndex, modules: Sequence[str]) -> se
     names: dict[str, list[str]] = {}
     for name in [*param_index, HEAD]:
         is_norm = name.split(".")[-2].endswith("layernorm") and not name.startswith("mtp.")
-        if is_norm or name.startswith(("embedding.", "output_layer.")):
-            module = param_index.tensor_names(name)[0].rpartition(".")[0]
-            names[name] = [module, *[NORMS] * is_norm, *["embed_tokens"] * (name == EMBEDDING)]
+        if is_norm:
+            names[name] = [module_of(param_index, name), NORMS]
+        elif name == EMBEDDING:
+            names[name] = [module_of(param_index, name), "embed_tokens"]
+        elif name.startswith(("embedding.", "output_layer.")):
+            names[name] = [module_of(param_index, name)]
     saved = set()
     for module in modules:
         if not (found := [name for name, known in names.items() if any(ends_with(each, module) for each in known)]):
@@ -160,8 +174,8 @@ def _local_layers(peft: Lora, layers: int) -> range:
 def _adapter_specs(base: ParameterSpec, adapter: Adapter, peft: Lora, local: LuLora | None) -> Iterator[ParameterSpec]:
     """The specs of A and B. A is sharded like the base weight's columns, and B like its rows."""
     rank = _by_pattern(peft.rank_pattern, adapter.module, peft.rank)
-    a = ParameterSpec((rank, base.shape[1]), lora_matrix="A")
-    a = replace(a, lora_alpha=_by_pattern(peft.alpha_pattern, adapter.module, peft.alpha))
+    alpha = _by_pattern(peft.alpha_pattern, adapter.module, peft.alpha)
+    a = ParameterSpec((rank, base.shape[1]), lora_matrix="A", lora_alpha=alpha)
     rows = base.projections[adapter.projection] if adapter.projection else base.shape[0]
     b = ParameterSpec((rows, rank), lr_ratio=local.local_lr_ratio if local else peft.lr_ratio, lora_matrix="B")
     if not adapter.projection and len(base.projections) > 1:

@@ -22,13 +22,20 @@ _AS_IN_LLAMA = {
 
 
 def tensor_names(parameter: str, projections: Iterable[str], module_names: Mapping[str, str]) -> list[str]:
-    """The names of a parameter's projections. Those to which a family gives one name are one tensor there."""
+    """Lists the Hugging Face tensors of a parameter. Projections that a family gives one name are one tensor."""
     module, _, attribute = renamed(parameter, _AS_IN_LLAMA).rpartition(".")
     block = module.removesuffix(module.rpartition(".")[2])
     if adapter := re.fullmatch(r"(lora_[AB])_(\w+)", attribute):
         return [f"{renamed(block, module_names)}{adapter[2]}.{adapter[1]}.weight"]
     modules = [block + projection for projection in projections] or [module]
     return list(dict.fromkeys(renamed(f"{each}.{attribute}", module_names) for each in modules))
+
+
+def fused_experts_name(parameter: str, tensor: str) -> str:
+    """The name of the tensor that holds all of a layer's experts, given one expert's parameter and its tensor."""
+    projection = "gate_up_proj" if ".linear_fc1." in parameter else "down_proj"
+    suffix = "_bias" if parameter.endswith(".bias") else ""
+    return f"{tensor.rsplit('.', 3)[0]}.{projection}{suffix}"
 
 
 def renamed(name: str, names: Mapping[str, str]) -> str:

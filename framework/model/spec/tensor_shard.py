@@ -78,6 +78,9 @@ def _with_offsets(axis: Sequence[Interval]) -> Iterator[tuple[int, Interval]]:
 
 
 def _intersections(ours: Sequence[Interval], theirs: Sequence[Interval]) -> Iterator[tuple[slice, slice]]:
+    """Yields each range that two shards share on one axis, as a slice of ours and a slice of theirs."""
     for (here, (a, b)), (there, (c, d)) in itertools.product(_with_offsets(ours), _with_offsets(theirs)):
-        if (start := max(a, c)) < (stop := min(b, d)):
+        start = max(a, c)
+        stop = min(b, d)
+        if start < stop:
             yield slice(here + start - a, here + stop - a), slice(there + start - c, there + stop - c)

@@ -4,17 +4,28 @@ from typing import Any
 
 from framework.errors import UserError
 from framework.model.hf.family import Config, ModelFamily
-from framework.model.hf.rope import rope_parameters, yarn_mscale
+from framework.model.hf.rope import yarn_mscale
 
 
 class DeepseekV3(ModelFamily):
     """Latent attention, shared experts, and routing by groups. As in `transformers`, its MTP layer is not loaded."""
 
     defaults = {
-        **{"max_position_embeddings": 4096, "rope_interleave": True, "q_lora_rank": 1536, "kv_lora_rank": 512},
-        **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 3},
-        **{"n_routed_experts": 256, "n_shared_experts": 1, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8},
-        **{"routed_scaling_factor": 2.5, "norm_topk_prob": True},
+        "max_position_embeddings": 4096,
+        "rope_interleave": True,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "first_k_dense_replace": 3,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "num_experts_per_tok": 8,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
     }
     required = {"attention_bias": False}
     module_names = {
@@ -34,10 +45,11 @@ class DeepseekV3(ModelFamily):
         return config | dict.fromkeys(config.keys() & {"num_nextn_predict_layers", "num_mtp_layers"}, 0)
 
     def _attention(self) -> dict[str, Any]:
-        config, rope = self.config, rope_parameters(self.config)
-        mscale = (
-            yarn_mscale(rope.get("factor", 1), rope.get("mscale_all_dim", 0)) if rope["rope_type"] != "default" else 1
-        )
+        config = self.config
+        rope = self.rope_parameters()
+        mscale = 1.0
+        if rope["rope_type"] != "default":
+            mscale = yarn_mscale(rope.get("factor", 1), rope.get("mscale_all_dim", 0))
         return {
             "multi_latent_attention": True,
             "num_query_groups": config["num_attention_heads"],
@@ -53,9 +65,10 @@ class DeepseekV3(ModelFamily):
         }
 
     def _experts(self) -> dict[str, Any]:
-        config, top = self.config, self.config["num_experts_per_tok"]
-        groups, chosen_groups = config["n_group"], config["topk_group"]
-        is_grouped = chosen_groups < groups
+        config = self.config
+        top = self.config["num_experts_per_tok"]
+        chosen_groups = config["topk_group"]
+        is_grouped = chosen_groups < config["n_group"]
         # Megatron scores a group by as many experts as each chosen group must give, and `transformers` by two.
         if is_grouped and top // chosen_groups != 2:
             raise UserError(
@@ -74,5 +87,6 @@ class DeepseekV3(ModelFamily):
             "moe_router_topk_scaling_factor": config["routed_scaling_factor"],
             "moe_router_enable_expert_bias": True,
             "moe_router_bias_update_rate": 0.0,  # `transformers` leaves the bias as it is.
-            **({"moe_router_num_groups": groups, "moe_router_group_topk": chosen_groups} if is_grouped else {}),
+            "moe_router_num_groups": config["n_group"] if is_grouped else None,
+            "moe_router_group_topk": chosen_groups if is_grouped else None,
         }

@@ -9,19 +9,35 @@ class GPT2(ModelFamily):
     """Learned positions, LayerNorm, biases, an MLP without a gate, and transposed matrices."""
 
     defaults = {
-        **{"n_positions": 1024, "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5},
-        **{"resid_pdrop": 0.1, "embd_pdrop": 0.1, "attn_pdrop": 0.1},
-        **{"scale_attn_weights": True, "tie_word_embeddings": True},
+        "n_positions": 1024,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "resid_pdrop": 0.1,
+        "embd_pdrop": 0.1,
+        "attn_pdrop": 0.1,
+        "scale_attn_weights": True,
+        "tie_word_embeddings": True,
     }
     required = {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
     module_names = {
-        **{"model": "transformer", "embed_tokens": "wte", "embed_positions": "wpe", "layers": "h", "norm": "ln_f"},
-        **{"input_layernorm": "ln_1", "self_attn": "attn", "post_attention_layernorm": "ln_2"},
-        **{"q_proj": "c_attn", "k_proj": "c_attn", "v_proj": "c_attn", "o_proj": "c_proj"},
-        **{"up_proj": "c_fc", "down_proj": "c_proj"},
+        "model": "transformer",
+        "embed_tokens": "wte",
+        "embed_positions": "wpe",
+        "layers": "h",
+        "norm": "ln_f",
+        "input_layernorm": "ln_1",
+        "self_attn": "attn",
+        "post_attention_layernorm": "ln_2",
+        "q_proj": "c_attn",
+        "k_proj": "c_attn",
+        "v_proj": "c_attn",
+        "o_proj": "c_proj",
+        "up_proj": "c_fc",
+        "down_proj": "c_proj",
     }
     ignored_tensors = (r"\.attn\.(masked_)?bias$",)  # the causal mask
     transposes = True
+    activation_key = "activation_function"
 
     def architecture(self) -> dict[str, Any]:
         config = self.config
@@ -39,7 +55,7 @@ class GPT2(ModelFamily):
             "rotary_base": config["rope_theta"],  # It has no effect.
             "normalization": "LayerNorm",
             "layernorm_epsilon": config["layer_norm_epsilon"],
-            "activation_func": self.activation("activation_function"),
+            "activation_func": self.activation(),
             "gated_linear_unit": False,
             "add_bias_linear": True,
             "softmax_scale": None if config["scale_attn_weights"] else 1.0,

@@ -10,20 +10,22 @@ class Granite(Llama):
     """A Llama with four multipliers."""
 
     def architecture(self) -> dict[str, Any]:
-        same_names = {
+        fields = {
             key: self.config.get(key) for key in ("embedding_multiplier", "residual_multiplier", "logits_scaling")
         }
-        return super().architecture() | same_names | {"softmax_scale": self.config.get("attention_multiplier", 1.0)}
+        return super().architecture() | fields | {"softmax_scale": self.config.get("attention_multiplier", 1.0)}
 
 
 class Granite4(Granite):
-    """Those models of Granite 4 that have neither Mamba layers nor experts. Their MLP is the others' shared expert."""
+    """Granite 4 without Mamba layers or experts. Its MLP has the name of a shared expert."""
 
     defaults = {**Granite.defaults, "num_local_experts": 8, "position_embedding_type": None}
     required = {"num_local_experts": 0, "position_embedding_type": "rope"}
     module_names = {
-        **{"mlp": "shared_mlp", "down_proj": "output_linear"},
-        **{"gate_proj": "input_linear", "up_proj": "input_linear"},
+        "mlp": "shared_mlp",
+        "down_proj": "output_linear",
+        "gate_proj": "input_linear",
+        "up_proj": "input_linear",
     }
 
     def architecture(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from framework.model.hf.family import ModelFamily
-from framework.model.hf.rope import read_rope, rope_parameters, with_rope
 from framework.model.nn.attention import PackedAttention, PackedSeqParams
 from framework.model.nn.microbatch import positions
 from framework.model.ops.padding import pad_rows
@@ -18,20 +17,22 @@ class Ministral3(ModelFamily):
     """A Mistral whose queries grow with their position, beyond the context that it was first trained with."""
 
     defaults = {
-        **{"max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128},
-        **{"rms_norm_eps": 1e-5, "pad_token_id": 11},
+        "max_position_embeddings": 262144,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "pad_token_id": 11,
     }
 
     def architecture(self) -> dict[str, Any]:
-        rope = rope_parameters(self.config)
+        rope = super().rope_parameters()
         arguments = {"beta": rope["llama_4_scaling_beta"], "context": rope["original_max_position_embeddings"]}
         own_layer = {"layer_spec": f"{__name__}.layer_spec", "layer_spec_arguments": arguments}
         return super().architecture() | self.windows(self.config.get("sliding_window")) | own_layer
 
-    def rope(self) -> dict[str, Any]:
-        rope = rope_parameters(self.config)
-        plain = {key: rope[key] for key in rope.keys() - {"llama_4_scaling_beta", "max_position_embeddings"}}
-        return read_rope(with_rope(self.config, plain), self.rotates_partly, self.remarks)
+    def rope_parameters(self) -> dict[str, Any]:
+        rope = super().rope_parameters()
+        return {key: rope[key] for key in rope.keys() - {"llama_4_scaling_beta", "max_position_embeddings"}}
 
 
 class ScaledQueryAttention(PackedAttention):
@@ -39,7 +40,8 @@ class ScaledQueryAttention(PackedAttention):
 
     def __init__(self, beta: float, context: int, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._beta, self._context = beta, context
+        self._beta = beta
+        self._context = context
 
     def attend(self, packing: PackedSeqParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         contexts = positions(packing.microbatch.spans()) // self._context

@@ -9,8 +9,12 @@ class Mixtral(ModelFamily):
     """A Mistral with experts in every layer."""
 
     defaults = {
-        **{"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
-        **{"num_local_experts": 8, "num_experts_per_tok": 2},
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
     }
     required = {"router_jitter_noise": 0.0}
     saved_names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}

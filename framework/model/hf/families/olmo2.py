@@ -6,7 +6,7 @@ from framework.model.hf.family import ModelFamily
 
 
 class Olmo2(ModelFamily):
-    """Its norms come after each block, and those of queries and keys take all heads at once."""
+    """OLMo 2: norms after each block, and query and key norms over all heads at once."""
 
     defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "pad_token_id": 1}
     module_names = {

@@ -3,19 +3,23 @@
 from typing import Any
 
 from framework.model.hf.family import ModelFamily
-from framework.model.hf.rope import read_rope, rope_parameters, with_rope
 
 
 class Phi3(ModelFamily):
-    """Its projections are fused in `transformers` too, and it may rotate only a part of each head."""
+    """Phi-3: fused projections in `transformers` too, and RoPE that may rotate only a part of each head."""
 
     defaults = {
-        **{"max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
-        **{"rms_norm_eps": 1e-5, "pad_token_id": 32000},
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "pad_token_id": 32000,
     }
     module_names = {
-        **{"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"},
-        **{"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"},
+        "q_proj": "qkv_proj",
+        "k_proj": "qkv_proj",
+        "v_proj": "qkv_proj",
+        "gate_proj": "gate_up_proj",
+        "up_proj": "gate_up_proj",
     }
     rotates_partly = True
 
@@ -23,8 +27,8 @@ class Phi3(ModelFamily):
         window = self.windows(self.config.get("sliding_window"))
         return super().architecture() | window | {"hidden_dropout": self.config.get("resid_pdrop")}
 
-    def rope(self) -> dict[str, Any]:
-        rope = rope_parameters(self.config)
+    def rope_parameters(self) -> dict[str, Any]:
+        rope = super().rope_parameters()
         if rope["rope_type"] in ("su", "yarn"):  # as its first configs called it
             rope["rope_type"] = "longrope"
-        return read_rope(with_rope(self.config, rope), self.rotates_partly, self.remarks)
+        return rope

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from framework.model.hf.families.llama import llama_like_config
-from framework.model.hf.family import Config, ModelFamily
-from framework.model.spec.architecture import Architecture
+from framework.model.hf.family import ModelFamily
 
 
 class Qwen2(ModelFamily):
@@ -17,7 +15,3 @@ class Qwen2(ModelFamily):
         slides = [layer >= config["max_window_layers"] for layer in range(config["num_hidden_layers"])]
         window = config["sliding_window"] if config.get("use_sliding_window") else None
         return super().architecture() | self.windows(window, slides) | {"add_qkv_bias": True}
-
-    @classmethod
-    def config_of(cls, model: Architecture) -> Config:
-        return llama_like_config(model, "qwen2", "Qwen2ForCausalLM")

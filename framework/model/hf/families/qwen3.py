@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from framework.model.hf.families.llama import llama_like_config
 from framework.model.hf.families.qwen2 import Qwen2
-from framework.model.hf.family import Config
-from framework.model.spec.architecture import Architecture
 
 
 class Qwen3(Qwen2):
@@ -16,7 +13,3 @@ class Qwen3(Qwen2):
     def architecture(self) -> dict[str, Any]:
         own = {"qk_layernorm": True, "add_qkv_bias": False, "add_bias_linear": self.config.get("attention_bias")}
         return super().architecture() | own
-
-    @classmethod
-    def config_of(cls, model: Architecture) -> Config:
-        return llama_like_config(model, "qwen3", "Qwen3ForCausalLM") | {"attention_bias": model.add_bias_linear}

@@ -9,12 +9,17 @@ class SmolLM3(Llama):
     """A Llama in which some layers have no positions. Those may have a window."""
 
     defaults = {
-        **{"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6},
-        **{"no_rope_layer_interval": 4, "tie_word_embeddings": True, "pad_token_id": 128004},
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "no_rope_layer_interval": 4,
+        "tie_word_embeddings": True,
+        "pad_token_id": 128004,
     }
 
     def architecture(self) -> dict[str, Any]:
-        config, layers = self.config, range(self.config["num_hidden_layers"])
+        config = self.config
+        layers = range(self.config["num_hidden_layers"])
         # Despite its name, `no_rope_layers` has a 1 for each layer that rotates.
         rotates = config.get("no_rope_layers") or [(n + 1) % config["no_rope_layer_interval"] for n in layers]
         unrotated = [not each for each in rotates[: len(layers)]]
