@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from tests import oracle
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0, 1.5], "long_factor": [2.0, 5.0]}
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 6}
@@ -62,7 +63,9 @@ CASES = {
         "gemma3_text",
         True,
         {
-            **{"sliding_window": 9, "layer_types": [SLIDING, SLIDING, FULL, SLIDING], "query_pre_attn_scalar": 200},
+            "sliding_window": 9,
+            "layer_types": [SLIDING, SLIDING, FULL, SLIDING],
+            "query_pre_attn_scalar": 200,
             "rope_parameters": {
                 FULL: {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0},
                 SLIDING: {"rope_type": "default", "rope_theta": 30.0},
@@ -74,7 +77,9 @@ CASES = {
         "phi3",
         True,
         {
-            **{"hidden_size": 48, "sliding_window": 40, "original_max_position_embeddings": 70},
+            "hidden_size": 48,
+            "sliding_window": 40,
+            "original_max_position_embeddings": 70,
             "rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.5},
         },
         "parallelism=pp",
@@ -94,9 +99,20 @@ CASES = {
         "deepseek_v3",
         False,
         {
-            **{"q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10},
-            **{"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "n_shared_experts": 2},
-            **{"moe_intermediate_size": 12, "first_k_dense_replace": 1, "num_key_value_heads": 6, "rms_norm_eps": 1e-3},
+            "q_lora_rank": 20,
+            "kv_lora_rank": 12,
+            "qk_nope_head_dim": 6,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 10,
+            "n_routed_experts": 12,
+            "n_group": 4,
+            "topk_group": 2,
+            "num_experts_per_tok": 4,
+            "n_shared_experts": 2,
+            "moe_intermediate_size": 12,
+            "first_k_dense_replace": 1,
+            "num_key_value_heads": 6,
+            "rms_norm_eps": 1e-3,
             "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
         },
         "parallelism.dp=2 parallelism.ep=2 parallelism.zero_stage=1",

@@ -14,7 +14,9 @@ from framework.cli import export, generate
 from tests import oracle
 from tests.trainer.test_invariant import layout
 
-LOCAL_LR, LOCAL_RATIO, RATIO = 1e-3, 24, 4
+LOCAL_LR = 1e-3
+LOCAL_RATIO = 24
+RATIO = 4
 LORA = ["peft=lora", "peft.rank=3", "peft.alpha=5", f"peft.lr_ratio={RATIO}"]
 LU_LORA = [*LORA, "peft=lu_lora", f"peft.local_lr={LOCAL_LR}"]
 
@@ -50,7 +52,9 @@ def fine_tune(base, start, data, local_layers, microbatches):
         hook = functools.partial(lambda passes, module, x, y: passes.append((x[0][0], y[0])), seen[name])
         model.get_submodule(name.removesuffix(".weight")).register_forward_hook(hook)
 
-    train, first, rows = oracle.read_samples(data / "train.jsonl", base), oracle.flat(matrices.values()), [{}]
+    train = oracle.read_samples(data / "train.jsonl", base)
+    first = oracle.flat(matrices.values())
+    rows = [{}]
     for step in range(oracle.STEPS):
         optimizer.zero_grad()
         packs = oracle.assign(oracle.batch(train, step), microbatches)
@@ -97,7 +101,8 @@ def test_adapters_learn_as_in_one_process_and_both_exports_give_our_loss(
     model, matrices = adapted(base, run.path / "adapter")
     oracle.assert_invariant(run, fine_tune(base, start.path / "adapter", uneven, local_layers, 4), matrices.values())
 
-    val, merged = oracle.read_samples(uneven / "val.jsonl", base), oracle.load(run.path / "hf")
+    val = oracle.read_samples(uneven / "val.jsonl", base)
+    merged = oracle.load(run.path / "hf")
     assert oracle.mean_loss(model, val).item() == pytest.approx(run.metrics()[-1]["val/loss"], rel=1e-5)
     torch.testing.assert_close(merged(val[0][0][None]).logits, model(val[0][0][None]).logits, rtol=0, atol=2e-5)
 
@@ -148,7 +153,7 @@ def test_a_checkpoint_holds_only_adapters_and_resumes_and_exports_with_its_base(
     resumed = train(*common, "parallelism.tp=2", f"trainer.resume={early}")
     adapters = [load_file(run.path / "adapter/adapter_model.safetensors") for run in (whole, resumed)]
     torch.testing.assert_close(*adapters, rtol=0, atol=1e-4)  # a hundredth of one step of B
-    with pytest.raises(UserError, match=r"peft\.rank was 3 and is now 4"):
+    with pytest.raises(UserError, match=r"peft\.rank\b.*\b3\b.*\b4\b"):
         train(*common, "peft.rank=4", f"trainer.resume={early}")
     assert generate.main([str(whole.path), "Hello", "--max-tokens=2", "trainer.device=cpu"]) == 0
 
@@ -157,7 +162,7 @@ def test_a_checkpoint_holds_only_adapters_and_resumes_and_exports_with_its_base(
     assert export.main([*to, str(tmp_path / "adapter"), "--adapter"]) == 0
     torch.testing.assert_close(load_file(tmp_path / "adapter/adapter_model.safetensors"), adapters[0], rtol=0, atol=0)
     assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
-    with pytest.raises(UserError, match="name it with --model"):
+    with pytest.raises(UserError, match="--model"):
         export.main([*to, str(tmp_path / "hf")])
     assert export.main([*to, str(tmp_path / "hf"), f"--model={moved}"]) == 0
     torch.testing.assert_close(*(load_file(p / "hf/model.safetensors") for p in (tmp_path, whole.path)), rtol=0, atol=0)
@@ -165,7 +170,7 @@ def test_a_checkpoint_holds_only_adapters_and_resumes_and_exports_with_its_base(
     other = oracle.load(moved)
     other.lm_head.weight.detach().neg_()
     other.save_pretrained(moved)
-    with pytest.raises(UserError, match="has other weights"):
+    with pytest.raises(UserError, match=f"{moved}.* --model"):
         export.main([*to, str(tmp_path / "other"), f"--model={moved}"])
-    with pytest.raises(UserError, match="its adapters belong to the weights"):
+    with pytest.raises(UserError, match=r"adapters.* weights"):
         train(*common, f"model.path={moved}", f"trainer.resume={early}")

@@ -35,7 +35,8 @@ def test_a_family_learns_resumes_and_exports_as_transformers_does(
     build, train, horseshoe, uneven, tmp_path, capfd, name
 ):
     folder = save_model(tmp_path / "model", name)
-    expected, common = oracle.fine_tune(folder, uneven), oracle.overrides(folder, uneven)
+    expected = oracle.fine_tune(folder, uneven)
+    common = oracle.overrides(folder, uneven)
     for row in expected.metrics[1:] if CASES[name].has_rounded_zeros else ():
         del row["clip/num_zero_grad"]
     saving = "callbacks=[evaluate,export,checkpoint,parity]", "callbacks.checkpoint.every=3"
@@ -58,8 +59,9 @@ def test_a_family_learns_resumes_and_exports_as_transformers_does(
 def test_a_config_that_leaves_keys_out_means_what_it_does_in_transformers(model_type):
     whole = json.loads(AutoConfig.for_model(model_type).to_json_string(use_diff=False))
     sizes = {"vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers"}
-    sizes |= {"num_attention_heads", "n_embd", "n_layer", "n_head", *["rope_parameters"] * (model_type == "ministral3")}
-    sparse = {key: whole[key] for key in whole.keys() & {"model_type", *(() if model_type == "gemma3_text" else sizes)}}
+    sizes |= {"num_attention_heads", "n_embd", "n_layer", "n_head"}
+    needed = {"gemma3_text": set(), "ministral3": sizes | {"rope_parameters"}}.get(model_type, sizes)
+    sparse = {key: whole[key] for key in whole.keys() & {"model_type", *needed}}
     if model_type == "granitemoehybrid":  # By default it has experts and Mamba layers.
         whole, sparse = (each | DENSE_GRANITE | {"shared_intermediate_size": 40} for each in (whole, sparse))
     assert family_of(sparse).read_architecture() == family_of(whole).read_architecture()

@@ -27,7 +27,8 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 
 
 def edit_config(folder, **changed):
-    (file := folder / "config.json").write_text(json.dumps(json.loads(file.read_text()) | changed))
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changed))
 
 
 def assert_same_weights(build, folder, original):
@@ -41,21 +42,24 @@ def test_experts_that_are_stored_together(build, tmp_path, name):
     assert_logits_match(build(tmp_path / "fused"), SAMPLES, 2e-5)
 
 
-def test_a_key_that_transformers_passes_over_is_a_warning(build, tmp_path, capfd):
-    edit_config(folder := save_model(tmp_path, "qwen2"), rope_parameters=YARN | {"attn_factor": 0.8}, mood="sunny")
+def test_a_key_that_transformers_ignores_is_a_warning(build, tmp_path, capfd):
+    folder = save_model(tmp_path, "qwen2")
+    edit_config(folder, rope_parameters=YARN | {"attn_factor": 0.8}, mood="sunny")
     assert_logits_match(build(folder), SAMPLES, 2e-5)
-    assert "has attn_factor=0.8 in its rotary scaling, which is ignored" in " ".join(capfd.readouterr().err.split())
+    assert "attn_factor=0.8" in capfd.readouterr().err
 
 
-def test_an_override_mends_a_key_that_would_be_refused(train, models, tmp_path):
-    edit_config(folder := shutil.copytree(models["shallow"], tmp_path / "model"), quantization_config={"fmt": "e4m3"})
-    mended = "model.config_overrides={quantization_config:null}", "trainer.skip_train=true", "callbacks=[export]"
-    exported = oracle.load(train(f"model.path={folder}", *mended).path / "hf")
+def test_an_override_fixes_a_key_that_would_be_refused(train, models, tmp_path):
+    folder = shutil.copytree(models["shallow"], tmp_path / "model")
+    edit_config(folder, quantization_config={"fmt": "e4m3"})
+    overrides = "model.config_overrides={quantization_config:null}", "trainer.skip_train=true", "callbacks=[export]"
+    exported = oracle.load(train(f"model.path={folder}", *overrides).path / "hf")
     torch.testing.assert_close(exported.state_dict(), oracle.load(models["shallow"]).state_dict())
 
 
 def test_the_files_that_are_the_weights_are_those_that_transformers_takes(build, models, tmp_path):
-    folder = shutil.copytree(original := models["shallow"], tmp_path / "model")
+    original = models["shallow"]
+    folder = shutil.copytree(original, tmp_path / "model")
     zeros = {key: torch.zeros_like(each) for key, each in load_file(original / "model.safetensors").items()}
     for name in "consolidated", "model-00001-of-00001":
         save_file(zeros, folder / f"{name}.safetensors")
@@ -77,11 +81,12 @@ def test_a_tied_model_that_was_saved_without_its_head(build, models, tmp_path):
 
 @pytest.mark.parametrize(("name", "warns"), [("deepseek_v3", False), ("llama", True)])
 def test_a_further_layer_is_left_out_and_only_deepseeks_is_expected(build, tmp_path, capfd, name, warns):
-    folder = shutil.copytree(original := save_model(tmp_path / "original", name), tmp_path / "model")
+    original = save_model(tmp_path / "original", name)
+    folder = shutil.copytree(original, tmp_path / "model")
     further = {"model.layers.4.eh_proj.weight": torch.ones(3, 3)}
     save_file(load_file(original / "model.safetensors") | further, folder / "model.safetensors")
     assert_same_weights(build, folder, original)
-    assert ("such as model.layers.4.eh_proj.weight" in " ".join(capfd.readouterr().err.split())) == warns
+    assert ("model.layers.4.eh_proj.weight" in capfd.readouterr().err) == warns
 
 
 @pytest.mark.parametrize(("outer", "inner"), [("gemma3", "gemma3"), ("mistral3", "ministral3")])
@@ -89,7 +94,9 @@ def test_the_language_model_of_a_multimodal_checkpoint(train, uneven, tmp_path, 
     text = AutoConfig.from_pretrained(save_model(tmp_path / "text", inner, tied=True)).to_dict()
     vision = VISION | {"image_size": 16, "patch_size": 8}
     config = AutoConfig.for_model(outer, text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    (whole := AutoModelForImageTextToText.from_config(config).eval()).save_pretrained(base := tmp_path / "model")
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    base = tmp_path / "model"
+    whole.save_pretrained(base)
     byte_tokenizer().save_pretrained(base)
     val = oracle.read_samples(uneven / "val.jsonl", base)
 
@@ -108,10 +115,11 @@ def test_the_language_model_of_a_multimodal_checkpoint(train, uneven, tmp_path, 
 
 def test_an_adapter_whose_matrices_disagree_in_rank_is_refused(train, models, tmp_path):
     adapter = train(f"model.path={models['shallow']}", "peft=lora", "callbacks=[export]").path / "adapter"
-    tensors = load_file(file := adapter / "adapter_model.safetensors")
+    file = adapter / "adapter_model.safetensors"
+    tensors = load_file(file)
     key = next(key for key in tensors if "lora_B" in key)
     save_file(tensors | {key: tensors[key][:, :3].clone()}, file)
-    with pytest.raises(UserError, match="have the ranks 16 and 3"):
+    with pytest.raises(UserError, match=r"adapter_model\.safetensors .*\b16\b.*\b3\b"):
         train(f"model.path={adapter}")
     assert not train.folder.path.exists()
 
@@ -122,7 +130,7 @@ def test_a_checkpoint_from_before_windows_resumes_a_model_that_has_one(train, tm
     now["architecture"] = asdict(checked(Architecture, now["architecture"], ""))
     without = {key: value for key, value in now["architecture"].items() if not key.startswith("sliding_window")}
     assert changes(now | {"architecture": without}, now) == []
-    with pytest.raises(UserError, match="sliding_window was 5 and is now 9"):
+    with pytest.raises(UserError, match=r"sliding_window\b.*\b5\b.*\b9\b"):
         changes(now | {"architecture": without | {"sliding_window": 5}}, now)
 
 

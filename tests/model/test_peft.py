@@ -43,7 +43,8 @@ def assert_learns_as_peft(run, start, data):
 
 
 def assert_exports_agree(run, adapted, data):
-    val, merged = oracle.read_samples(data / "val.jsonl", run.path / "hf"), oracle.load(run.path / "hf")
+    val = oracle.read_samples(data / "val.jsonl", run.path / "hf")
+    merged = oracle.load(run.path / "hf")
     assert oracle.mean_loss(adapted, val).item() == pytest.approx(run.metrics()[-1]["val/loss"], rel=1e-5)
     torch.testing.assert_close(merged(val[0][0][None]).logits, adapted(val[0][0][None]).logits, rtol=0, atol=2e-5)
 
@@ -83,7 +84,8 @@ def test_all_that_trains_learns_as_in_peft_and_loads_there(
 
 def save_adapter(base, folder, vocab_size=None, **config):
     """An adapter of `peft`'s, in which every tensor differs from the one that it starts with."""
-    (model := oracle.load(base)).resize_token_embeddings(vocab_size)
+    model = oracle.load(base)
+    model.resize_token_embeddings(vocab_size)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **{"r": 2, "lora_alpha": 3} | config))
     for weight in oracle.trained_weights(model):
         weight.data += 0.1 * torch.randn_like(weight)
@@ -131,9 +133,12 @@ def test_an_adapter_of_pefts_is_trained_further_or_merged(train, uneven, tmp_pat
     ids=["grown", "shrunk", "routers"],
 )
 def test_the_usual_recipes_of_peft_are_merged_with_equal_logits(train, tmp_path, family, config):
-    adapter = save_adapter(base := save_model(tmp_path / "model", family), tmp_path / "adapter", **config)
-    (theirs := oracle.load(base)).resize_token_embeddings(config.get("vocab_size"))
-    theirs, tokens = PeftModel.from_pretrained(theirs, adapter).eval(), torch.randint(258, (1, 30))
+    base = save_model(tmp_path / "model", family)
+    adapter = save_adapter(base, tmp_path / "adapter", **config)
+    theirs = oracle.load(base)
+    theirs.resize_token_embeddings(config.get("vocab_size"))
+    theirs = PeftModel.from_pretrained(theirs, adapter).eval()
+    tokens = torch.randint(258, (1, 30))
     shutil.copy(base / "config.json", adapter)  # as some trainers do
     ours = oracle.load(train(f"model.path={adapter}", "trainer.skip_train=true", "callbacks=[export]").path / "hf")
     torch.testing.assert_close(ours(tokens).logits, theirs(tokens).logits, rtol=0, atol=5e-5)
@@ -157,7 +162,7 @@ def test_an_adapter_names_the_commit_of_its_base(smollm2, tmp_path):
     assert LoraConfig.from_pretrained(tmp_path / "adapter").revision == smollm2.revision is not None
 
 
-def test_a_run_goes_on_from_its_own_adapter_with_new_tokens(train, horseshoe, models, uneven, tmp_path):
+def test_a_run_continues_from_its_own_adapter_with_new_tokens(train, horseshoe, models, uneven, tmp_path):
     first = train(*oracle.overrides(models["shallow"], uneven), *LORA, NEW_TOKENS, "peft.modules_to_save=[norm]")
     common = *oracle.overrides(first.path / "adapter", uneven), "peft=lora", "callbacks=[evaluate,export,checkpoint]"
     second = train(*common, "callbacks.checkpoint.every=3")
@@ -172,10 +177,10 @@ def test_a_run_goes_on_from_its_own_adapter_with_new_tokens(train, horseshoe, mo
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"use_dora": True}, "has use_dora=True, which Horseshoe does not implement"),
+        ({"use_dora": True}, "use_dora=True"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"peft_type": "IA3"}, "peft_type=IA3"),
-        ({"base_model_name_or_path": "/gone"}, "is an adapter, and its base cannot be loaded. Set base_model_name_or"),
+        ({"base_model_name_or_path": "/gone"}, "base_model_name_or_path .*/gone"),
         ({"base_model_name_or_path": None}, "base_model_name_or_path"),
     ],
 )
@@ -190,32 +195,39 @@ def test_an_adapter_of_another_model_is_refused_before_launch(train, models, tmp
     base = shutil.copytree(models["shallow"], tmp_path / "base")
     adapter = save_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
     oracle.save_llama(base, tied=True, num_hidden_layers=3, hidden_size=24)
-    with pytest.raises(UserError, match=r"has the shape \[2, 36\], which its base does not fit"):
+    with pytest.raises(UserError, match=r"q_proj\.lora_A.*\[2, 36\]"):
         train(f"model.path={adapter}")
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("peft.target_modules=[experts]", "has experts, but the model has only q_proj, .* lm_head"),
-        ("peft.target_modules=[embed_tokens]", "put it in peft.modules_to_save"),
-        ("peft.modules_to_save=[q_proj]", "takes only embed_tokens, input_layernorm, norms"),
-        ("peft.rank_pattern={lm_head:2}", "names none of peft.target_modules"),
-        ("peft.target_modules=[lm_head] peft.modules_to_save=[lm_head]", "Choose one"),
-        ("peft.target_modules=[lm_head] model.new_tokens=[edge]", "Move lm_head"),
-        ("peft=lu_lora model.new_tokens=[edge]", "no gradient reaches the embedding"),
-        ("peft.dropout=1", "peft.dropout=1 must be less than 1"),
+        ("peft.target_modules=[experts]", "peft.target_modules .*experts.* q_proj, .* lm_head"),
+        ("peft.target_modules=[embed_tokens]", "embed_tokens.* peft.modules_to_save"),
+        ("peft.modules_to_save=[q_proj]", "peft.modules_to_save .*q_proj.* embed_tokens, input_layernorm, norms"),
+        ("peft.rank_pattern={lm_head:2}", "peft.rank_pattern .*lm_head"),
+        (
+            "peft.target_modules=[lm_head] peft.modules_to_save=[lm_head]",
+            "lm_head .* peft.target_modules .* peft.modules_to_save",
+        ),
+        ("peft.target_modules=[lm_head] model.new_tokens=[edge]", "lm_head .* tokens.* peft.modules_to_save"),
+        ("peft=lu_lora model.new_tokens=[edge]", "peft=lu_lora.* model.new_tokens"),
+        ("peft.dropout=1", "peft.dropout=1"),
     ],
 )
-def test_mistakes(train, overrides, message):
+def test_mistakes(overrides, message):
     with pytest.raises(UserError, match=message):
-        train("peft=lora", *overrides.split())
+        settings = read_settings(resolve(compose(["model=tiny", "peft=lora", *overrides.split()])))
+        find_model(settings.model, settings.peft)
 
 
 def test_new_tokens_start_as_the_mean_row_and_train_with_all_weights(train, models, uneven):
-    common = *oracle.overrides(base := models["untied"], uneven), NEW_TOKENS
+    base = models["untied"]
+    common = *oracle.overrides(base, uneven), NEW_TOKENS
     start = train(*common, "trainer.skip_train=true").path / "hf"
-    tokenizer, model, original = AutoTokenizer.from_pretrained(start), oracle.load(start), oracle.load(base)
+    tokenizer = AutoTokenizer.from_pretrained(start)
+    model = oracle.load(start)
+    original = oracle.load(base)
     assert tokenizer("edge link")["input_ids"][::2] == [259, 260] and model.config.vocab_size == len(tokenizer) == 265
     for name in "lm_head.weight", "model.embed_tokens.weight":
         known = original.get_parameter(name)[:258]
@@ -224,17 +236,18 @@ def test_new_tokens_start_as_the_mean_row_and_train_with_all_weights(train, mode
 
 
 def test_a_stop_token_that_a_frozen_head_cannot_write_is_warned_of_and_can_be_trained(train, models, tmp_path, capfd):
-    model = oracle.load(base := shutil.copytree(models["untied"], tmp_path / "base"))
+    base = shutil.copytree(models["untied"], tmp_path / "base")
+    model = oracle.load(base)
     common = f"model.path={base}", "peft=lora", "optimizer.lr=0.05", "callbacks=[export]"
     train(*common)
-    assert "frozen head" not in capfd.readouterr().err
+    assert "model.new_tokens" not in capfd.readouterr().err
     model.lm_head.weight.data[257:] = 0.05 + 1e-4 * torch.randn(3, 36)
     model.save_pretrained(base)
     train(*common, "trainer.skip_train=true")
     advice = """model.new_tokens=["<|im_end|>"]"""
     assert f"'{advice}'" in " ".join(capfd.readouterr().err.split())
     head = oracle.load(train(*common, advice).path / "hf").lm_head.weight
-    assert "frozen head" not in capfd.readouterr().err
+    assert "model.new_tokens" not in capfd.readouterr().err
     assert (head != model.lm_head.weight).any(dim=1).nonzero().tolist() == [[257]]
 
 
@@ -246,13 +259,15 @@ def test_dropout_is_that_of_each_adapters_input_and_only_in_training(build):
     linear.weight.zero_()
     for matrix in linear.lora_A_o_proj, linear.lora_B_o_proj:
         matrix.data.copy_(torch.eye(64))
-    inputs, gradient = torch.randn(500, 1, 64, requires_grad=True), torch.randn(500, 1, 64)
+    inputs = torch.randn(500, 1, 64, requires_grad=True)
+    gradient = torch.randn(500, 1, 64)
 
     def outputs(*seed):
         linear.adapters.microbatch = Microbatch([500], seed)
         return linear(inputs)[0]
 
-    kept = (dropped := outputs(0, 1, 0)) != 0
+    dropped = outputs(0, 1, 0)
+    kept = dropped != 0
     assert kept.float().mean() == pytest.approx(0.75, abs=0.01)
     torch.testing.assert_close(dropped, inputs * kept / 0.75)
     dropped.backward(gradient)

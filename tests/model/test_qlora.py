@@ -12,11 +12,12 @@ from tests.trainer.test_invariant import layout
 
 QLORA = "peft=qlora", "peft.rank=3", "peft.alpha=5"
 WHOLE_BLOCKS = {"hidden_size": 192, "intermediate_size": 192, "head_dim": 32}
-"""There, a block may span two rows. Under tp=2, a rank here has a block and a half."""
+"""Widths at which no block of `bitsandbytes` spans two rows. Under tp=2, a rank has a block and a half."""
 
 
 def test_shards_of_a_matrix_have_the_values_of_the_whole():
-    whole = rounded_to_nf4(matrix := torch.randn(10, 200))
+    matrix = torch.randn(10, 200)
+    whole = rounded_to_nf4(matrix)
     assert 0.07 < (whole - matrix).norm() / matrix.norm() < 0.1
     assert all(len(block.unique()) <= 16 for row in whole for block in row.split(64))
     for start, stop in (0, 50), (50, 100), (64, 128), (100, 200):
@@ -37,7 +38,8 @@ def test_it_learns_as_peft_does_on_a_model_in_nf4(train, uneven, tmp_path, name,
         return PeftModel.from_pretrained(model, run.path / "adapter", is_trainable=True).train()
 
     common = *oracle.overrides(base, uneven), *QLORA
-    start, run = train(*common, "trainer.skip_train=true"), train(*common, *layout(name, sizes))
+    start = train(*common, "trainer.skip_train=true")
+    run = train(*common, *layout(name, sizes))
     trained = adapted(run)
     oracle.assert_invariant(
         run, oracle.fine_tune_adapters(adapted(start), uneven, base), oracle.trained_weights(trained)
@@ -50,7 +52,7 @@ def test_it_learns_as_peft_does_on_a_model_in_nf4(train, uneven, tmp_path, name,
 @pytest.mark.sampled(1)
 def test_it_is_lora_on_the_rounded_weights_of_experts_too(train, uneven, tmp_path, family, sizes):
     base = save_model(tmp_path / "model", family)
-    targets = f"peft.target_modules=[all-linear{',experts' * (family != 'gpt2')}]"
+    targets = "peft.target_modules=[all-linear]" if family == "gpt2" else "peft.target_modules=[all-linear,experts]"
     rounded = train(*oracle.overrides(base, uneven), *QLORA, targets, "trainer.skip_train=true").path / "hf"
     before, after = (oracle.flat(oracle.load(folder).parameters()) for folder in (base, rounded))
     assert 0.01 < (after - before).norm() / before.norm() < 0.1

@@ -8,7 +8,8 @@ import pytest
 from framework import UserError
 from tests import oracle
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 
 
 @pytest.fixture
@@ -16,7 +17,8 @@ def move_main(models, tmp_path, monkeypatch):
     """team/model has two commits with different weights. This points its main branch at one."""
     repository = tmp_path / "hub/models--team--model"
     for commit, factor in (OLD, 1), (NEW, 2):
-        model = oracle.load(folder := shutil.copytree(models["shallow"], repository / "snapshots" / commit))
+        folder = shutil.copytree(models["shallow"], repository / "snapshots" / commit)
+        model = oracle.load(folder)
         model.model.norm.weight.data *= factor
         model.save_pretrained(folder)
     (repository / "refs").mkdir()
@@ -39,13 +41,14 @@ def test_a_resumed_run_and_its_export_keep_the_commit_though_main_has_moved(trai
     assert revisions(first) == revisions(elsewhere) == {"models/team/model@main": OLD}
     assert horseshoe("export", first.path, "--to", tmp_path / "merged") == 0
 
-    fresh, pinned = train(*common), train(*common, f"model.revision={OLD}")
+    fresh = train(*common)
+    pinned = train(*common, f"model.revision={OLD}")
     assert revisions(fresh) == {"models/team/model@main": NEW}
     assert pinned.metrics()[0]["train/loss"] == first.metrics()[0]["train/loss"] != fresh.metrics()[0]["train/loss"]
 
 
-def test_a_revision_that_cannot_be_had_is_named(train, move_main, models):
-    with pytest.raises(UserError, match=r"at model\.revision=v2"):
+def test_a_revision_that_does_not_exist_is_named(train, move_main, models):
+    with pytest.raises(UserError, match=r"model\.revision=v2"):
         train("model=smollm2", "model.path=team/model", "model.revision=v2")
-    with pytest.raises(UserError, match="is for a model on the Hub"):
+    with pytest.raises(UserError, match=r"model\.revision=v2.* model\.path="):
         train("model=smollm2", f"model.path={models['shallow']}", "model.revision=v2")

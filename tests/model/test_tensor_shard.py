@@ -25,11 +25,14 @@ from framework.model.spec.tensor_shard import TensorShard
     ],
 )
 def test_shards_match_megatron_and_fsdp_and_reassemble_to_the_full_tensor(spec, split, tp, shards):
-    whole, values = torch.randn(shape := spec.shape), {}
+    shape = spec.shape
+    whole = torch.randn(shape)
+    values = {}
     for tp_rank, index in itertools.product(range(tp), range(shards)):
         shard = TensorShard.of(spec, tp_rank, tp).zero_shard(index, shards)
         chunks = split(whole, tp)[tp_rank].chunk(shards)
         shard.fill(values.setdefault(shard, torch.empty(shard.shape)), {TensorShard.full(shape): whole})
         assert torch.equal(values[shard], chunks[index] if index < len(chunks) else chunks[0][:0])
-    TensorShard.full(shape).fill(joined := torch.zeros(shape), values)
+    joined = torch.zeros(shape)
+    TensorShard.full(shape).fill(joined, values)
     assert torch.equal(joined, whole)

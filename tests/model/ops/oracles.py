@@ -14,8 +14,10 @@ def error(result, expected):
 
 def assert_same(ours, oracle, *inputs, within=1e-5):
     """Asserts that the result and each input's gradient match those of the oracle, which runs in float64."""
-    leaves, exact = [x.detach().requires_grad_() for x in inputs], [x.double().requires_grad_() for x in inputs]
-    result, expected = ours(*leaves), oracle(*exact)
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    exact = [x.double().requires_grad_() for x in inputs]
+    result = ours(*leaves)
+    expected = oracle(*exact)
     assert result.shape == expected.shape
     gradient = torch.randn_like(result)
     got = [result.detach(), *torch.autograd.grad(result, leaves, gradient)]
@@ -44,7 +46,8 @@ def attention(query, key, value, lengths, scale=None, window=None, sinks=None):
 
 
 def assert_attends_with_sinks(attend, lengths, window, device, dtype, within):
-    bounds, tokens = SampleBounds(lengths, device), sum(lengths)
+    bounds = SampleBounds(lengths, device)
+    tokens = sum(lengths)
     assert_same(
         lambda *parts: attend(*parts[:3], bounds, AttentionOptions(window=window, sinks=parts[3])),
         lambda *parts: attention(*parts[:3], lengths, window=window, sinks=parts[3]),

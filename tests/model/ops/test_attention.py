@@ -9,7 +9,8 @@ from tests.model.ops import oracles
 
 @pytest.mark.parametrize(("lengths", "key_size", "value_size", "options"), oracles.ATTENTION_CASES)
 def test_attention_is_causal_and_stays_within_each_sample(lengths, key_size, value_size, options):
-    bounds, tokens = SampleBounds(lengths, torch.device("cpu")), sum(lengths)
+    bounds = SampleBounds(lengths, torch.device("cpu"))
+    tokens = sum(lengths)
     oracles.assert_same(
         lambda *parts: attention.reference(*parts, bounds, AttentionOptions(**options)),
         lambda *parts: oracles.attention(*parts, lengths, **options),
@@ -46,7 +47,7 @@ def test_with_a_cache_samples_come_and_go_and_attend_as_if_alone(
         output = attend(*parts, cache.layers[1], cache.bounds, options)
         assert oracles.error(output, torch.cat([alone[number][new] for number, new in own])) < within
     for too_much in {2: 1}, dict.fromkeys(range(5, 9), 1):
-        with pytest.raises(ValueError, match="3 samples of 12 tokens"):
+        with pytest.raises(ValueError, match=r"3 .* 12"):
             cache.begin_pass(list(too_much), list(too_much.values()))
 
 

@@ -32,7 +32,8 @@ def test_rms_norm_of_a_tensor_that_is_not_contiguous(kernels, shape):
 
 @both
 def test_an_input_without_rows_is_accepted(kernels):
-    rows, gain = torch.ones(0, 8, requires_grad=True), torch.ones(8, requires_grad=True)
+    rows = torch.ones(0, 8, requires_grad=True)
+    gain = torch.ones(8, requires_grad=True)
     kernels.swiglu(kernels.rms_norm(rows, gain, 0.1, torch.float32)).sum().backward()
     assert (rows.grad.shape, gain.grad.tolist()) == ((0, 8), [0] * 8)
 
@@ -48,11 +49,10 @@ def test_rotation_is_a_complex_product_and_leaves_the_other_channels_alone(kerne
     radians = torch.randn(7, 2)
 
     def by_complex_numbers(x):
-        rotated, result = (
-            torch.complex(x[..., real], x[..., imaginary]) * 1.5 * (1j * radians[:, None]).exp(),
-            x.clone(),
-        )
-        result[..., real], result[..., imaginary] = rotated.real, rotated.imag
+        rotated = torch.complex(x[..., real], x[..., imaginary]) * 1.5 * (1j * radians[:, None]).exp()
+        result = x.clone()
+        result[..., real] = rotated.real
+        result[..., imaginary] = rotated.imag
         return result
 
     angles = Angles.of(radians, 6, interleaved, gain=1.5)
@@ -76,7 +76,9 @@ def test_qkv_is_split_by_query_groups_and_only_queries_and_keys_are_normalized_a
             return torch.cat([rotated.real, rotated.imag], dim=-1)
 
         heads = qkv.flatten(1, 2)
-        query, key, value = heads[:, [0, 1, 2, 5, 6, 7]], heads[:, [3, 8]], heads[:, [4, 9]]
+        query = heads[:, [0, 1, 2, 5, 6, 7]]
+        key = heads[:, [3, 8]]
+        value = heads[:, [4, 9]]
         return torch.cat([prepared(query, gains[0]), prepared(key, gains[1]), value], dim=1)
 
     assert_same(ours, by_hand, torch.randn(7, 2, 5, 4), *([torch.randn(2, 4)] if has_norms else []))
@@ -85,9 +87,12 @@ def test_qkv_is_split_by_query_groups_and_only_queries_and_keys_are_normalized_a
 @both
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
 def test_cross_entropy_of_large_logits_overwrites_them_with_its_gradient(kernels, dtype, within):
-    logits, targets = (torch.randn(9, 50) * 5 + 100).to(dtype), torch.randint(50, (9, 1))
-    expected = F.cross_entropy(exact := logits.double().requires_grad_(), targets[:, 0], reduction="none")
-    expected.backward((scales := torch.randn(9, 1))[:, 0].double())
+    logits = (torch.randn(9, 50) * 5 + 100).to(dtype)
+    targets = torch.randint(50, (9, 1))
+    exact = logits.double().requires_grad_()
+    scales = torch.randn(9, 1)
+    expected = F.cross_entropy(exact, targets[:, 0], reduction="none")
+    expected.backward(scales[:, 0].double())
     assert error(kernels.cross_entropy(logits.clone(), targets, None, no_all_reduce), expected.detach()) < 1e-6
     assert error(kernels.cross_entropy(logits, targets, scales, no_all_reduce), expected.detach()) < 1e-6
     assert error(logits, exact.grad) < within
@@ -96,7 +101,8 @@ def test_cross_entropy_of_large_logits_overwrites_them_with_its_gradient(kernels
 @pytest.fixture
 def compilations(monkeypatch):
     """The graphs that Inductor compiles from now on."""
-    graphs, compile_graph = [], torch._inductor.compile
+    graphs = []
+    compile_graph = torch._inductor.compile
     monkeypatch.setattr(torch._inductor, "compile", lambda *given: graphs.append(given[0]) or compile_graph(*given))
     return graphs
 
@@ -108,18 +114,16 @@ def test_the_fused_operations_compile_once_for_any_number_of_tokens(compilations
         FAST.swiglu(torch.randn(tokens, 10, requires_grad=True)).sum().backward()
         heads = torch.randn(tokens, 3, 6, requires_grad=True)
         FAST.rotation(heads, Angles.of(torch.randn(tokens, 2), 6, interleaved=True)).sum().backward()
-        norms, angles = (
-            HeadNorms(*torch.ones(2, 6, requires_grad=True), 0.1),
-            Angles.of(torch.randn(tokens, 3), 6, False),
-        )
+        norms = HeadNorms(*torch.ones(2, 6, requires_grad=True), 0.1)
+        angles = Angles.of(torch.randn(tokens, 3), 6, False)
         for each in norms, None:
-            sum(
-                x.sum() for x in FAST.split_qkv(torch.randn(tokens, 2, 4, 6, requires_grad=True), each, angles)
-            ).backward()
+            qkv = torch.randn(tokens, 2, 4, 6, requires_grad=True)
+            sum(part.sum() for part in FAST.split_qkv(qkv, each, angles)).backward()
         FAST.cross_entropy(
             torch.randn(tokens, 50), torch.randint(50, (tokens, 1)), torch.randn(tokens, 1), no_all_reduce
         )
-        FAST.fp8_linear.quantize_rows(matrix := torch.randn(tokens, 16).bfloat16())
+        matrix = torch.randn(tokens, 16).bfloat16()
+        FAST.fp8_linear.quantize_rows(matrix)
         FAST.fp8_linear.quantize_transposed(matrix, FAST.fp8_linear.column_scales(matrix))
 
     run(7)

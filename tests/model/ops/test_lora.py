@@ -28,10 +28,13 @@ def test_two_microbatches_give_the_outputs_and_gradients_of_separate_adapters(ra
     call = LoraCall(stacked, FAST.linear, (lambda x: x * mask) if drops else (lambda x: x))
 
     for _ in range(2):
-        inputs, gradient = torch.randn(5, 7), torch.randn(5, 12)
-        outputs, input_gradient = torch.ones(5, 12), torch.ones(5, 7)
+        inputs = torch.randn(5, 7)
+        gradient = torch.randn(5, 12)
+        outputs = torch.ones(5, 12)
+        input_gradient = torch.ones(5, 7)
         call.backward(gradient, inputs, call.forward(inputs, outputs), input_gradient)
-        exact, expected = inputs.double().requires_grad_(), torch.ones(5, 12, dtype=torch.float64)
+        exact = inputs.double().requires_grad_()
+        expected = torch.ones(5, 12, dtype=torch.float64)
         for (_, own), down, up, scale in zip(adapted, exact_a, exact_b, scales, strict=True):
             expected[:, own] += scale * call.dropout(exact) @ down.T @ up.T
         expected.backward(gradient.double())

@@ -14,13 +14,16 @@ both_in_fp8 = pytest.mark.parametrize("kernels", [REFERENCE, pytest.param(FAST, 
 
 def errors(kernel, inputs, weight, gradient):
     """The relative errors of the forward pass, the input gradient and the weight gradient, against float64."""
-    bias, total = torch.randn(len(weight)).to(inputs.dtype), torch.full(weight.shape, torch.nan)
+    bias = torch.randn(len(weight)).to(inputs.dtype)
+    total = torch.full(weight.shape, torch.nan)
     prepared = kernel.prepare(weight, inputs.dtype)
     kernel.weight_gradient(gradient, inputs, total, accumulate=False)
     kernel.weight_gradient(gradient, inputs, total, accumulate=True)
     results = kernel.forward(inputs, prepared, bias), kernel.input_gradient(gradient, prepared), total
     assert [result.dtype for result in results] == [inputs.dtype, inputs.dtype, torch.float32]
-    x, w, g = inputs.double(), weight.double(), gradient.double()
+    x = inputs.double()
+    w = weight.double()
+    g = gradient.double()
     return list(map(error, results, (x @ w.T + bias, g @ w, 2 * g.T @ x)))
 
 
@@ -47,7 +50,8 @@ def test_a_large_weight_with_few_tokens(tokens):
 
 @both
 def test_a_small_weight_gradient_is_not_lost_in_a_large_sum(kernels):
-    total, one = torch.full((1, 1), 4096.0), torch.ones(1, 1, dtype=torch.bfloat16)
+    total = torch.full((1, 1), 4096.0)
+    one = torch.ones(1, 1, dtype=torch.bfloat16)
     kernels.linear.weight_gradient(one, one, total, accumulate=True)
     assert total.item() == 4097
 
@@ -64,8 +68,10 @@ def test_fp8_has_the_error_of_three_bits_at_any_magnitude(kernels, magnitude):
 @both_in_fp8
 def test_in_fp8_an_outlier_or_a_row_of_zeros_harms_no_other_token(kernels):
     inputs, weight, _ = operands(torch.bfloat16)
-    prepared, spoiled = kernels.fp8_linear.prepare(weight, torch.bfloat16), inputs.clone()
-    spoiled[0], spoiled[1] = 0, 1e9
+    prepared = kernels.fp8_linear.prepare(weight, torch.bfloat16)
+    spoiled = inputs.clone()
+    spoiled[0] = 0
+    spoiled[1] = 1e9
     plain, beside = (kernels.fp8_linear.forward(rows, prepared, None) for rows in (inputs, spoiled))
     assert torch.equal(plain[2:], beside[2:]) and not beside[0].any() and beside[1].isfinite().all()
 
@@ -73,11 +79,13 @@ def test_in_fp8_an_outlier_or_a_row_of_zeros_harms_no_other_token(kernels):
 @both
 @pytest.mark.parametrize(("dtype", "within"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
 def test_each_row_is_multiplied_by_its_own_experts_matrix(kernels, dtype, within):
-    experts, ends = torch.tensor([1] * 3 + [2] * 14 + [4]), torch.tensor([0, 3, 17, 17, 18, 18], dtype=torch.int32)
+    experts = torch.tensor([1] * 3 + [2] * 14 + [4])
+    ends = torch.tensor([0, 3, 17, 17, 18, 18], dtype=torch.int32)
     rows, gradient, weights = (torch.randn(shape).to(dtype) for shape in ((18, 16), (18, 24), (6, 24, 16)))
     expected = torch.einsum("ri,roi->ro", rows.double(), weights.double()[experts])
     assert error(kernels.grouped_linear.matmul(rows, weights.mT, ends), expected) < within
-    kernels.grouped_linear.add_weight_gradient(gradient, rows, ends, total := torch.ones(6, 24, 16))
+    total = torch.ones(6, 24, 16)
+    kernels.grouped_linear.add_weight_gradient(gradient, rows, ends, total)
     outer = torch.einsum("ro,ri->roi", gradient.double(), rows.double())
     assert error(total, torch.ones_like(weights, dtype=torch.float64).index_add(0, experts, outer)) < within
 
@@ -91,7 +99,10 @@ def test_the_permutation_sorts_by_expert_and_back():
 
 
 def test_a_weight_is_copied_once_per_update_and_a_frozen_one_once():
-    trained, frozen, copies, made = torch.ones(1, requires_grad=True), torch.ones(1), WeightCopies(), []
+    trained = torch.ones(1, requires_grad=True)
+    frozen = torch.ones(1)
+    copies = WeightCopies()
+    made = []
     for _ in range(3):
         for name, weight in [("trained", trained), ("frozen", frozen)] * 4:
             copies.get(weight, lambda name=name: made.append(name))

@@ -93,7 +93,8 @@ def test_a_run_without_a_compiler_names_each_missing_kernel_once_and_continues(t
     reference = train(*common, "trainer.kernels=reference")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    run, warnings = train(*common, "trainer.kernels=fast"), capfd.readouterr().err
+    run = train(*common, "trainer.kernels=fast")
+    warnings = capfd.readouterr().err
     for operation in "attention", "rms_norm", "split_qkv", "swiglu", "cross_entropy":
         assert warnings.count(f"the fast {operation} cannot run") == 1
     assert run.metrics()[-1]["train/loss"] == pytest.approx(reference.metrics()[-1]["train/loss"], rel=1e-5)

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.parametrize("kernels", BOTH.values(), ids=BOTH)
 def test_the_norm_and_the_zeros_of_an_embedding_sized_gradient_are_exact(kernels):
     """In fp32, `torch.linalg.vector_norm` is off by over 1e-3 here, and a count cannot be odd."""
     gradient = torch.randn(49152, 576, generator=torch.Generator().manual_seed(0)) * 1e-3
-    gradient[gradient == 0], gradient[7, :3] = 1e-3, 0
+    gradient[gradient == 0] = 1e-3
+    gradient[7, :3] = 0
     norm, _, zeros = kernels.statistics([], [gradient], 2, CPU).tolist()
     assert (norm, zeros) == (pytest.approx(gradient.double().norm().item(), rel=1e-7), 3)
 
@@ -33,8 +34,10 @@ def test_norms_are_those_of_one_vector_and_a_rank_without_tensors_adds_nothing(k
 
 @pytest.mark.parametrize("options", [{"fused": True}, {"fused": True, "amsgrad": True}, {"foreach": False}])
 def test_a_step_equals_one_on_divided_gradients(kernels, options):
-    ours, theirs = torch.ones(5, 3, requires_grad=True), torch.ones(5, 3, requires_grad=True)
-    optimizer, plain = torch.optim.AdamW([ours], 0.1, **options), torch.optim.AdamW([theirs], 0.1, foreach=False)
+    ours = torch.ones(5, 3, requires_grad=True)
+    theirs = torch.ones(5, 3, requires_grad=True)
+    optimizer = torch.optim.AdamW([ours], 0.1, **options)
+    plain = torch.optim.AdamW([theirs], 0.1, foreach=False)
     plain.param_groups[0]["amsgrad"] = "amsgrad" in options
     for divisor in 7.0, 1.0, 0.25, math.inf:
         ours.grad = torch.randn(5, 3)
