@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from wandb.proto import wandb_internal_pb2
 
-from framework.layout.grid import Block, Grid
+from framework.layout.grid import Grid, RankBlock
 
 ROOT = Path(__file__).parent.parent
 NEED_FLASH = {"attention", "cached_attention"}
@@ -67,7 +67,7 @@ class Torchrun(Command):
 
 def plain_grid(topology):
     """Each pipeline rank is one rank."""
-    return Grid(tuple(Block(rank, 1, 1) for rank in range(topology.ranks)), topology.has_link)
+    return Grid(tuple(RankBlock(rank, 1, 1) for rank in range(topology.ranks)), topology.has_link)
 
 
 def replaced_kernels(capfd):

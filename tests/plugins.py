@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import operator
 import os
 import resource
 import signal
@@ -128,8 +129,7 @@ class HangsInTheCloud(FailsInTheCloud):
 
 class AsksForTooMuchMemory(FailsInTheCloud):
     def step(self, closure=None):
-        if multiprocessing.current_process().name != "optimizer-trial":
-            torch.empty(1 << 60, dtype=torch.uint8)
+        torch.empty(1 << 60, dtype=torch.uint8)
 
 
 class DropStep(ClipPolicy):
@@ -251,11 +251,21 @@ class Environment(Callback):
         (trainer.folder / "variable").write_text(os.environ[self.name])
 
 
-class Clock(Callback):
-    """Notes the time at each step."""
+@dataclass
+class Looks(Callback):
+    """Reads each of these members of the trainer."""
+
+    members: list[str]
 
     def after_step(self, trainer):
-        trainer.metrics["clock"] = time.perf_counter()
+        trainer.metrics["members"] = len([operator.attrgetter(member)(trainer) for member in self.members])
+
+
+class RawGradients(WorkerCallback):
+    """Reads the gradient buffers of all parameters, the frozen ones too."""
+
+    def after_backward(self, view):
+        return {name: view._params[name].gradient.abs().sum() for name, _ in view.named_parameters()}
 
 
 class CountParameters(WorkerCallback):

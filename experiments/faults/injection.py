@@ -115,5 +115,9 @@ def full_disk(disk: Path, since: int | None = None, until: int | None = None) ->
 
 def injecting(faults: list[tuple[str, str, int, int]], marks: Path) -> list[str]:
     listed = ",".join(f"[{','.join(map(str, fault))}]" for fault in faults)
-    optimizer = [f"optimizer._target_={__name__}.FaultyAdamW", f"+optimizer.faults=[{listed}]"]
+    optimizer = [
+        f"optimizer._target_={__name__}.FaultyAdamW",
+        "optimizer.works_on=shards",
+        f"+optimizer.faults=[{listed}]",
+    ]
     return [*optimizer, f"+optimizer.marks={marks}", f"+callbacks.clock._target_={__name__}.Clock"]

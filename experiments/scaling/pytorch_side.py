@@ -21,7 +21,8 @@ from framework.config.composition import compose, read_settings, resolve
 from framework.config.settings import Settings
 from framework.data.dataset import load_dataset
 from framework.data.samples import IGNORED
-from framework.data.store.batches import Batches, Packed, pack
+from framework.data.store.batches import Batches
+from framework.data.store.packing import Packed, pack
 from framework.launch.checks.settings import check_settings
 from framework.launch.rank.fork_server import start_fork_server
 from framework.model.hf.tokenizer import load_tokenizer

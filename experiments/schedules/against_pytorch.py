@@ -21,7 +21,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from experiments.schedules.workload import MICROBATCHES, PP, common_overrides
 from framework.config.composition import compose
 from framework.data.samples import IGNORED
-from framework.data.store.batches import pack
+from framework.data.store.packing import pack
 from framework.launch.cluster.launcher_group import LauncherGroup
 from framework.launch.cluster.rendezvous import LocalRendezvous
 from framework.launch.preparation import prepare

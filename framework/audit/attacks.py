@@ -11,7 +11,7 @@ from torch import Tensor
 from framework.audit.link_simulator import LinkSimulator
 from framework.audit.texts import concatenated
 from framework.data.samples import IGNORED
-from framework.data.store.batches import Packed
+from framework.data.store.packing import Packed
 from framework.model.spec.architecture import EMBEDDING, HEAD
 
 _RIDGE = 1e-3

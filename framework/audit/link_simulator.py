@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from framework.data.samples import IGNORED
-from framework.data.store.batches import Packed
+from framework.data.store.packing import Packed
 from framework.link.codecs import Codec
 from framework.link.noise import Noise
 from framework.model.hf.weights import Initializer

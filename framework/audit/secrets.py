@@ -13,7 +13,8 @@ from framework.audit.planting import Planted, Planter, Secret, closing_tokens
 from framework.config.settings import Settings
 from framework.data.dataset import Dataset
 from framework.data.samples import Sample
-from framework.data.store.batches import Batches, pack
+from framework.data.store.batches import Batches
+from framework.data.store.packing import pack
 from framework.model.hf.tokenizer import Tokenizer
 
 _SAMPLES_AT_ONCE = 24

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from framework.data.samples import IGNORED, Sample
-from framework.data.store.batches import Packed, pack
+from framework.data.store.packing import Packed, pack
 from framework.model.hf.tokenizer import Tokenizer
 
 _WINDOW = 128

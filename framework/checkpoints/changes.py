@@ -73,7 +73,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     sections = {".".join(key.split(".")[:2]): key in new for key in old | new if (key in old) != (key in new)}
     notes += [f"{section}: {'added' if added else 'removed'}" for section, added in sections.items()]
     if other_samples:
-        notes.append("the training samples are others, so some may be repeated or skipped in this epoch")
+        notes.append("the training samples have changed, so some may be repeated or skipped in this epoch")
     if not same_validation(saved, now):
         notes.append("the validation samples have changed, so keep_best starts afresh")
     if not same_policy(saved["config"], now["config"]):

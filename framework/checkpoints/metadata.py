@@ -11,7 +11,7 @@ from framework.checkpoints.files import CorruptCheckpoint, UnreadableCheckpoint
 from framework.config.references import from_environment
 from framework.errors import UserError
 from framework.runs.folder import RunFolder
-from framework.runs.migration import upgraded
+from framework.runs.migration import upgraded_checkpoint
 from framework.runs.monitor import Monitor
 from framework.runs.schemas import revision_key
 from framework.system.terminal import print_warning, short_path
@@ -32,7 +32,7 @@ class CheckpointMetadata:
         file = next(iter(files.find(folder, files.TRAINER)), None)
         if file is None:
             raise CorruptCheckpoint(f"{folder} has no {files.TRAINER}")
-        metadata = cls(file.parent, _upgraded_metadata(files.read_sealed(file)))
+        metadata = cls(file.parent, upgraded_checkpoint(files.read_sealed(file)))
         for name, digest in metadata.content["files"].items():
             files.check_digest(file.parent / name, digest)
         return metadata
@@ -63,14 +63,6 @@ class CheckpointMetadata:
     @property
     def step(self) -> int:
         return self.content["state"]["step"]
-
-
-def _upgraded_metadata(stored: dict[str, Any]) -> dict[str, Any]:
-    """Adds the entries that the trainer.json of an earlier release lacks."""
-    config = upgraded(stored["config"])
-    later: dict[str, Any] = {"revisions": {}, "monitor": list(Monitor()), "data_files": None, "stored_adapter": False}
-    later |= {"adaptation": {"peft": config["peft"]}, "base_path": config["model"]["path"]}
-    return later | stored | {"config": config}
 
 
 def try_read(folder: Path) -> CheckpointMetadata | CorruptCheckpoint:

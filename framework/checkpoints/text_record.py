@@ -13,12 +13,13 @@ from typing import Any
 import platformdirs
 
 from framework.config.references import map_texts
+from framework.model.hf.repository import TEXT_RECORD
 from framework.runs.data_text import config_without_text, withheld
 from framework.runs.paths import anchored
 from framework.runs.schemas import TEMPLATE_DATE
 from framework.system import disk
 
-FILE = "horseshoe.json"
+FILE = TEXT_RECORD
 KEYS = "template_args", "template_date", "system", "parse_special_tokens", "pseudonyms"
 """Those of `data`. The template itself is among the tokenizer's files."""
 

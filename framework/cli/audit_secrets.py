@@ -22,7 +22,7 @@ from framework.data.rendering.pseudonyms.files import ALL_KINDS
 from framework.data.rendering.pseudonyms.patterns import Pattern
 from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
 from framework.data.samples import Sample
-from framework.data.store.batches import Packed
+from framework.data.store.packing import Packed
 from framework.errors import UserError
 from framework.launch.checks.settings import Checked
 from framework.launch.run import launch

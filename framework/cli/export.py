@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
     from framework.model.hf.adapter_export import export_adapter
     from framework.model.hf.export import export, merged
 
-    if (options.adapter or options.model) and not source.param_index.is_frozen:
+    if (options.adapter or options.model) and not source.param_index.has_adapters:
         raise UserError("This checkpoint has no adapters, so --adapter and --model do not apply.")
     weights = ((name, reader.read(name, shard, only=WEIGHT)[WEIGHT]) for name, shard in _unsharded(source))
     model_files = metadata.model_files() | for_export(metadata.content, options.data_text)
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str]) -> int:
                 source = _initial_weights(metadata, options.model, options.family).source
                 base = source.base
             export_adapter(options.to, source, model_files, dict(weights), dtype, base)
-        elif source.param_index.is_frozen:
+        elif source.param_index.has_adapters:
             whole = merged(source.param_index, _initial_weights(metadata, options.model, options.family), dict(weights))
             export(options.to, source, model_files, whole, dtype, shard_bytes)
         else:

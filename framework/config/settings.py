@@ -4,6 +4,7 @@ A field has a default here only if `conf/` has no place for it, or if code build
 """
 
 import datetime
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -172,6 +173,12 @@ class TrainerSettings:
     peak_tflops: Positive | None
     kernels: Literal["auto", "reference", "fast"]
     share_gpus: bool
+
+    def total_steps(self, samples: int) -> int:
+        """The length of a run over a dataset of so many training samples."""
+        if self.skip_train:
+            return 0
+        return self.steps or math.ceil((self.epochs or 1) * samples / self.batch_size)
 
 
 @dataclass(frozen=True)

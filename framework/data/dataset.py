@@ -18,9 +18,9 @@ from rich.progress import BarColumn, Progress, TimeElapsedColumn
 from framework.config.settings import DataSettings
 from framework.data.formats.counts import RecordCounts
 from framework.data.rendering.chat_template import template_source
-from framework.data.rendering.masks import Renderer
 from framework.data.rendering.pseudonyms.files import load_pseudonymizer
 from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
+from framework.data.rendering.renderer import Renderer
 from framework.data.rendering.templates import choose_template
 from framework.data.rendering.text_format import TextFormat
 from framework.data.rendering.tokenization import SampleBuilder, too_long

@@ -16,7 +16,7 @@ from framework.model.nn.linears import ColumnLinear, QueuedLinear, ReplicatedLin
 from framework.model.nn.rank_model import RankModel
 from framework.model.nn.router import Router
 from framework.model.nn.vocab_embedding import VocabEmbedding
-from framework.model.spec.parameter_index import expert_of
+from framework.model.spec.blocks.experts import expert_of
 
 
 class DataParallel:
@@ -53,6 +53,7 @@ class DataParallel:
         for bucket in self.buckets:
             for name, parameter in bucket.parameters.items():
                 setattr(*owners[name], parameter)
+        model.skip_frozen_gradients()
         for module in hooked:
             module.hooks = self._units[module]
         self._link_units()
@@ -76,16 +77,15 @@ class DataParallel:
         for chunk in self._model.chunks.values():
             head = [chunk.output_layer] if chunk.stage_layers.has_head else []
             for earlier, later in itertools.pairwise([*chunk.decoder.layers, *head]):
-                if earlier in self._units and later in self._units:  # A layer of the user's may be no `Layer`.
-                    self._units[earlier].following = self._units[later]
-                    self._units[later].preceding = None if earlier.forward_only else self._units[earlier]
+                self._units[earlier].following = self._units[later]
+                self._units[later].preceding = None if earlier.forward_only else self._units[earlier]
 
     def invalidate(self, frozen_too: bool = False) -> None:
         """Notes that the shards have changed, so that the next pass of each unit gathers its weights again."""
         for bucket in self.buckets:
             if frozen_too or bucket.shard_gradients:
                 bucket.invalidate()
-        self._model.runtime.copies.invalidate()
+        self._model.runtime.copies.invalidate(frozen_too)
 
     def begin_round(self) -> None:
         self._units[self._model].gather()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.model.ops.fused_weights import fuse, split
-from framework.model.spec.parameter_index import ParameterSpec
+from framework.model.spec.parameter import ParameterSpec
 from framework.model.spec.tensor_shard import TensorShard
 
 

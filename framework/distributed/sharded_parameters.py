@@ -18,7 +18,7 @@ from framework.model.hf.weights import Initializer
 from framework.model.nn.rank_model import RankModel
 from framework.model.ops.nf4 import NF4Columns
 from framework.model.spec.architecture import of_word_embedding
-from framework.model.spec.parameter_index import COLUMNS, ROWS, ParameterSpec
+from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 from framework.model.spec.tensor_shard import TensorShard
 
 _LOADING_THREADS = 8

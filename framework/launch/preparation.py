@@ -16,10 +16,10 @@ from framework.config.composition import choices, read_settings, resolve
 from framework.config.references import digests, with_references
 from framework.config.settings import DataSettings, ParallelismSettings, Settings
 from framework.data.dataset import Dataset, choose_text_format, load_dataset
-from framework.data.rendering.masks import Renderer
+from framework.data.rendering.renderer import Renderer
 from framework.data.rendering.templates import OWN_TEMPLATE
 from framework.data.rendering.text_format import TextFormat
-from framework.launch.checks.optimizer import try_optimizer
+from framework.launch.checks.optimizer import check_optimizer_layout
 from framework.launch.checks.resume import find_resume_point
 from framework.launch.checks.settings import (
     Checked,
@@ -168,7 +168,7 @@ def prepare(
         if launchers.is_leader:
             identity, resume = find_resume_point(settings, folder, identity)
             identity = replace(identity, choices=choices(config))
-            pinned = {} if site == "cloud" else _unrecorded_date(folder, resume) | earlier_revisions(folder, resume)
+            pinned = {} if site == "cloud" else earlier_revisions(folder, resume)
     pinned = launchers.all_gather(pinned)[0]
     has_leader = launchers.is_leader and site != "cloud"
     has_data = has_leader and make_program is None
@@ -183,14 +183,12 @@ def prepare(
         check_world(settings.parallelism, topology, site, launchers.world_size)
         start_fork_server()
         check_with_torch(settings)
+        check_optimizer_layout(settings, topology)
         as_pairs = has_data and checked_objective(settings, model).takes_pairs
         files = checked_weight_files(model)
         weights_id = fingerprint(files or {})
     with launchers.together(instead="The data cannot be used; its output says why."):  # which may quote a record
         inputs = _read_inputs(settings.data, checked, files, pinned, as_pairs) if has_leader else None
-    with launchers.together():
-        if launchers.is_leader:
-            try_optimizer(settings, topology)
     if launchers.world_size:
         shared = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
         shared |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
@@ -219,14 +217,6 @@ def prepare(
         resume,
         make_program,
     )
-
-
-def _unrecorded_date(folder: RunFolder, resume: Resume) -> dict[str, str]:
-    """The day on which a run began, for a run folder from before its template's date was recorded."""
-    earlier = folder if folder.has_run else resume.origin
-    if earlier is None or earlier.starts() or not (file := earlier.path / "run.json").exists():
-        return {}
-    return {TEMPLATE_DATE: datetime.date.fromtimestamp(file.stat().st_mtime).isoformat()}
 
 
 def _read_inputs(

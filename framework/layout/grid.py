@@ -11,7 +11,7 @@ from framework.config.settings import ParallelismSettings
 from framework.schedules import Topology
 
 COPIES, SHARDS, EP, TP = range(4)
-"""The axes of `Block.weight_mesh`."""
+"""The axes of `RankBlock.weight_mesh`."""
 
 
 class Position(NamedTuple):
@@ -22,7 +22,7 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class RankBlock:
     """The dp x cp x tp ranks that execute one pipeline rank's actions. Along tp, their numbers are adjacent."""
 
     first: int
@@ -75,13 +75,13 @@ def groups_along(mesh: np.ndarray, axis: int) -> list[list[int]]:
 class Grid:
     """Maps global ranks to their site and their coordinates, as Megatron's `parallel_state` does."""
 
-    blocks: tuple[Block, ...]
+    blocks: tuple[RankBlock, ...]
     """One block for each pipeline rank."""
     has_link: bool
 
     @classmethod
     def of(cls, topology: Topology, settings: ParallelismSettings) -> "Grid":
-        blocks: list[Block] = []
+        blocks: list[RankBlock] = []
         for pp_rank in range(topology.ranks):
             first = blocks[-1].ranks.stop if blocks else 0
             is_edge = topology.has_link and pp_rank == 0
@@ -91,7 +91,7 @@ class Grid:
             ep = math.gcd(settings.ep, dp)
             wanted = min(settings.optimizer_replicas, dp // ep)
             copies = next(count for count in range(wanted, dp + 1) if dp // ep % count == 0)
-            blocks.append(Block(first, dp, tp, dp * cp // copies if settings.zero_stage else 1, cp, ep))
+            blocks.append(RankBlock(first, dp, tp, dp * cp // copies if settings.zero_stage else 1, cp, ep))
         return cls(tuple(blocks), topology.has_link)
 
     @cached_property
@@ -109,7 +109,7 @@ class Grid:
         dp_rank, within = divmod(rank - block.first, block.cp * block.tp)
         return Position(pp_rank, dp_rank, *divmod(within, block.tp))
 
-    def block(self, rank: int) -> Block:
+    def block(self, rank: int) -> RankBlock:
         return self.blocks[self.position(rank).pp_rank]
 
     def replicas_per_rank(self, pp_rank: int) -> int:

@@ -8,7 +8,9 @@ from framework.layout.grid import COPIES, EP, SHARDS
 from framework.layout.placement import Placement
 from framework.layout.weight_storage import WeightKind, weight_storage
 from framework.model.spec.architecture import EMBEDDING, HEAD, layer_of
-from framework.model.spec.parameter_index import NF4_BLOCK, NF4_BLOCK_BYTES, ROUTER, ParameterIndex, expert_of
+from framework.model.spec.blocks.experts import ROUTER, expert_of
+from framework.model.spec.parameter import NF4_BLOCK, NF4_BLOCK_BYTES
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import TOKEN_ROWS, adapters_of
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from framework.config.settings import NonNegative, ParallelismSettings, Positive, PrecisionSettings
-from framework.layout.grid import Block
+from framework.layout.grid import RankBlock
 from framework.layout.held_weights import HeldWeight, held_weights
 from framework.layout.placement import Placement
 from framework.model.spec.architecture import StageLayers
@@ -98,7 +98,7 @@ class MemoryEstimate:
         return temporary
 
     @property
-    def _ranks(self) -> Block:
+    def _ranks(self) -> RankBlock:
         return self.placement.grid.blocks[self.pp_rank]
 
     @property

@@ -7,9 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from framework.layout.grid import SHARDS, TP, Block, Grid
+from framework.layout.grid import SHARDS, TP, Grid, RankBlock
 from framework.model.spec.architecture import Architecture, StageLayers, of_word_embedding
-from framework.model.spec.parameter_index import ParameterIndex, ParameterSpec, expert_of
+from framework.model.spec.blocks.experts import expert_of
+from framework.model.spec.parameter import ParameterSpec
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.tensor_shard import TensorShard
 from framework.schedules import Costs, Topology
 
@@ -43,7 +45,7 @@ class Placement:
     def stages_of(self, pp_rank: int) -> dict[int, StageLayers]:
         return {stage: self.stages[stage] for stage in self.topology.stages_of(pp_rank)}
 
-    def block_of(self, stage: int) -> Block:
+    def block_of(self, stage: int) -> RankBlock:
         """Returns the ranks that execute a stage."""
         return self.grid.blocks[self.topology.stage_ranks[stage]]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from framework.config.settings import PrecisionSettings
-from framework.layout.grid import COPIES, SHARDS, Block, groups_along
+from framework.layout.grid import COPIES, SHARDS, RankBlock, groups_along
 from framework.layout.held_weights import HeldWeight
 from framework.layout.placement import Placement
 from framework.model.spec.architecture import EMBEDDING
@@ -84,18 +84,18 @@ class DataParallelTraffic(NamedTuple):
         return microbatches * self.per_microbatch + self.per_step + self.at_the_end
 
 
-def data_parallel_bytes(weights: Sequence[HeldWeight], block: Block) -> DataParallelTraffic:
+def data_parallel_bytes(weights: Sequence[HeldWeight], block: RankBlock) -> DataParallelTraffic:
     return _data_parallel_traffic(weights, block, lambda groups: 1.0)
 
 
 def data_parallel_seconds(
-    weights: Sequence[HeldWeight], block: Block, site_root: int, interconnect: Interconnect
+    weights: Sequence[HeldWeight], block: RankBlock, site_root: int, interconnect: Interconnect
 ) -> DataParallelTraffic:
     return _data_parallel_traffic(weights, block, lambda groups: 1 / interconnect.rate(groups, site_root, is_ring=True))
 
 
 def _data_parallel_traffic(
-    weights: Sequence[HeldWeight], block: Block, byte_cost: Callable[[Groups], float]
+    weights: Sequence[HeldWeight], block: RankBlock, byte_cost: Callable[[Groups], float]
 ) -> DataParallelTraffic:
     def cost(of_experts: bool, axis: int) -> float:
         """That of gathering or scattering one byte along this axis of the weights' mesh."""

@@ -2,15 +2,26 @@
 
 import math
 
-from framework.config.settings import ParallelismSettings
+from framework.config.settings import ParallelismSettings, RankSettings
 from framework.errors import UserError
+from framework.layout.balance import check_layers
 from framework.layout.grid import Grid
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.blocks import BlockSpec, all_blocks
-from framework.schedules import Topology
+from framework.schedules import Schedule, Topology
+from framework.schedules.choice import check_microbatches
 
 
-def check_replicas(settings: ParallelismSettings, topology: Topology) -> None:
+def check_layout(settings: RankSettings, schedule: Schedule, model: Architecture) -> None:
+    """Checks the layout against itself, the batch size and the model."""
+    parallelism = settings.parallelism
+    _check_replicas(parallelism, schedule.topology)
+    check_microbatches(parallelism, schedule, settings.trainer.batch_size)
+    check_layers(parallelism.layers, schedule.topology, model.num_layers)
+    _check_model_split(parallelism, model)
+
+
+def _check_replicas(settings: ParallelismSettings, topology: Topology) -> None:
     if not topology.has_link and (settings.edge_dp, settings.edge_cp, settings.edge_tp) != (1, 1, 1):
         raise UserError("parallelism.edge_dp, .edge_cp and .edge_tp need an edge. Choose parallelism=ldt.")
     dp = settings.dp
@@ -51,7 +62,7 @@ def check_world(settings: ParallelismSettings, topology: Topology, site: str, wo
         )
 
 
-def check_model_split(settings: ParallelismSettings, model: Architecture) -> None:
+def _check_model_split(settings: ParallelismSettings, model: Architecture) -> None:
     """Checks that the model's blocks can be split by `tp`, `cp` and `ep`."""
     blocks = all_blocks(model)
     for prefix, tp, cp in ("", settings.tp, settings.cp), ("edge_", settings.edge_tp, settings.edge_cp):

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from framework.model.spec.parameter_index import ParameterSpec
+from framework.model.spec.parameter import ParameterSpec
 from framework.model.spec.peft import TOKEN_ROWS
 
 

@@ -23,13 +23,14 @@ def assign_groups(param_index: ParameterIndex, groups: Sequence[ParameterGroup])
                 f"optimizer.groups: earlier groups take all that pattern={group.pattern} matches. Put it before them."
             )
         assigned = dict.fromkeys(names, group) | assigned
-    if len(frozen_parameters(assigned)) == len(param_index.trained):
-        raise UserError("optimizer.groups freezes every parameter. Put a group for those that train first.")
     return assigned
 
 
-def frozen_parameters(assigned: dict[str, ParameterGroup]) -> set[str]:
-    return {name for name, group in assigned.items() if group.frozen}
+def frozen_parameters(param_index: ParameterIndex, groups: Sequence[ParameterGroup]) -> list[str]:
+    frozen = [name for name, group in assign_groups(param_index, groups).items() if group.frozen]
+    if len(frozen) == len(param_index.trained):
+        raise UserError("optimizer.groups freezes every parameter. Put a group for those that train first.")
+    return frozen
 
 
 def _matches(pattern: str, parameter: str, param_index: ParameterIndex) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from framework.config.components import build
 from framework.config.settings import Component, ParameterGroup
 from framework.errors import UserError
 from framework.model.ops import optimizer_step
-from framework.model.spec.parameter_index import ParameterSpec
+from framework.model.spec.parameter import ParameterSpec
 
 
 class _GroupKey(NamedTuple):
@@ -44,7 +44,7 @@ class OptimizerWrapper:
         for name, master, spec in weights:
             own = (assigned or {}).get(name, ParameterGroup("*"))
             lr_ratio = spec.lr_ratio * own.lr_ratio
-            if own.frozen:
+            if spec.frozen:
                 self._frozen.append(master)
             elif spec.learns != "backprop":
                 self._local.setdefault((local_lr if spec.learns == "locally" else 1.0) * lr_ratio, []).append(master)
@@ -104,17 +104,9 @@ class OptimizerWrapper:
 
 def check_optimizer(algorithm: Component) -> None:
     """Validates the optimizer's config by building it for toy weights. It takes no step, which would start CUDA."""
+    shapes = {"decoder.layers.0.mlp.linear_fc2.weight": (2, 2), "decoder.layers.0.input_layernorm.weight": (2,)}
+    weights = [(name, nn.Parameter(torch.ones(shape)), ParameterSpec(shape)) for name, shape in shapes.items()]
     try:
-        OptimizerWrapper(toy_weights([torch.ones(2, 2), torch.ones(2)]), algorithm)
+        OptimizerWrapper(weights, algorithm)
     except RuntimeError as error:
         raise UserError(f"optimizer: {error}") from None
-
-
-def toy_weights(values: Iterable[Tensor]) -> list[tuple[str, nn.Parameter, ParameterSpec]]:
-    """Parameters with copies of these values, named as if each belonged to a layer of its own."""
-    copies = [nn.Parameter(value.clone(memory_format=torch.contiguous_format)) for value in values]
-    names = (
-        f"decoder.layers.{n}.{'mlp.linear_fc2' if w.ndim > 1 else 'input_layernorm'}.weight"
-        for n, w in enumerate(copies)
-    )
-    return [(name, weight, ParameterSpec(weight.shape)) for name, weight in zip(names, copies, strict=True)]

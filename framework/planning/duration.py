@@ -35,14 +35,8 @@ def run_duration(predicted: Forecast) -> Duration | None:
 
     settings = predicted.scenario.settings
     corpus = predicted.scenario.corpus
-    trainer = settings.trainer
-    if trainer.skip_train:
-        steps = 0
-    elif trainer.steps:
-        steps = trainer.steps
-    elif corpus.samples:
-        steps = math.ceil((trainer.epochs or 1) * corpus.samples / trainer.batch_size)
-    else:
+    steps = settings.trainer.total_steps(corpus.samples or 0)
+    if not steps and not settings.trainer.skip_train:
         return None
     rounds = _evaluations(predicted.scenario, steps)
     evaluation = sum(rounds[split] * _evaluation_seconds(predicted, n) for split, n in corpus.held_out_tokens.items())
@@ -63,7 +57,7 @@ def _evaluations(scenario: Scenario, steps: int) -> dict[str, int]:
     at_the_ends = 2 if steps and callback.get("before") else 1
     if (every := callback.get("every")) == "auto":
         val_tokens = scenario.corpus.held_out_tokens.get("val", math.inf)
-        every = auto_interval(steps, scenario.step_tokens, val_tokens, scenario.param_index.is_frozen)
+        every = auto_interval(steps, scenario.step_tokens, val_tokens, scenario.param_index.has_adapters)
     between = max(0, steps - 1) // every if every else 0
     return {"val": at_the_ends + between, "test": at_the_ends}
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from framework.config.settings import Settings
 from framework.errors import UserError
-from framework.layout.balance import check_layers, place
+from framework.layout.balance import place
 from framework.layout.memory import MemoryEstimate
 from framework.layout.placement import Placement
-from framework.layout.validation import check_model_split, check_replicas
+from framework.layout.validation import check_layout
 from framework.model.hf.source import ModelSource
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.planning.corpus import Corpus
 from framework.planning.devices import Device
 from framework.planning.hardware import Hardware
 from framework.schedules import Schedule
-from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
+from framework.schedules.choice import build_schedule, count_microbatches
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ class Scenario:
             # Hydra takes a tenth of a second, so it only chooses the option.
             settings = self.compose(f"parallelism={option}") if option else self.settings
             settings = replace(settings, parallelism=replace(settings.parallelism, **values))
-            schedule = _checked_schedule(settings, self.param_index)
+            schedule = build_schedule(settings.parallelism)
+            check_layout(settings, schedule, self.param_index.architecture)
             varied = replace(self, settings=settings, schedule=schedule, option=option or self.option)
             return varied if varied.devices else None  # This machine may have too few.
         except UserError:
@@ -106,14 +107,3 @@ class Scenario:
             if value != getattr(base.parallelism, key)
         ]
         return changed if base == self.compose() else chosen + changed
-
-
-def _checked_schedule(settings: Settings, param_index: ParameterIndex) -> Schedule:
-    """Builds the schedule, and makes those of a launch's checks that concern the layout."""
-    parallelism = settings.parallelism
-    schedule = build_schedule(parallelism)
-    check_replicas(parallelism, schedule.topology)
-    check_layers(parallelism.layers, schedule.topology, param_index.architecture.num_layers)
-    check_model_split(parallelism, param_index.architecture)
-    check_microbatches(parallelism, schedule, settings.trainer.batch_size)
-    return schedule

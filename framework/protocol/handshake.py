@@ -89,7 +89,7 @@ def _terms(job: RankJob) -> dict[str, Any]:
     architecture = job.source.architecture
     sizes = "pp", "tp", "edge_tp", "elastic", "dp", "edge_dp", "cp", "edge_cp", "ep"
     dropout = architecture.hidden_dropout or architecture.attention_dropout or architecture.embedding_dropout
-    uses_seed = job.weight_files is None or dropout or job.source.param_index.is_frozen
+    uses_seed = job.weight_files is None or dropout or job.source.param_index.has_adapters
     return flatten(
         {
             "model": {**asdict(architecture), "weights": job.weights_fingerprint},

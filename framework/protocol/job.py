@@ -36,7 +36,7 @@ class Interruption(enum.StrEnum):
             self.CLOUD: "The cloud has been asked to stop.",
             self.TORCHRUN: "torchrun has ended.",
         }
-        return sentences.get(self, f"Received {self}.")
+        return sentences.get(self, f"{self} was received.")  # Job scripts look for a reason that starts with the name.
 
 
 InterruptionCheck = Callable[[], Interruption | None]

@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from framework.layout.grid import Block
+from framework.layout.grid import RankBlock
 from framework.layout.placement import Placement
 from framework.system.terminal import printable
 
@@ -42,7 +42,7 @@ def placement_table(placement: Placement, more: Mapping[str, Sequence[str]]) -> 
     return table(["rank", "holds", "parameters", *more], rows)
 
 
-def _split(block: Block) -> str:
+def _split(block: RankBlock) -> str:
     sizes = {"dp": block.dp, "ep": block.ep, "cp": block.cp, "tp": block.tp}
     parts = [f"{kind} {size}" for kind, size in sizes.items() if size > 1]
     if block.shards > 1:

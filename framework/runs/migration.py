@@ -1,4 +1,4 @@
-"""Upgrades what an earlier release has stored in a run folder. No other code knows of earlier releases."""
+"""Upgrades what an earlier release has stored in a run folder or a checkpoint."""
 
 import copy
 import datetime
@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from framework.config.command import CONF
+from framework.runs.monitor import Monitor
 from framework.runs.schemas import TEMPLATE_DATE, Exports, Start
 
 _LATER_SECTIONS: dict[str, dict[str, Any]] = {
@@ -81,6 +82,14 @@ def upgraded_run(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         if "options" not in start:
             start["options"] = options_chosen_by(run["overrides"])
     return run
+
+
+def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
+    """Adds the entries that the trainer.json of an earlier release lacks."""
+    config = upgraded(stored["config"])
+    later: dict[str, Any] = {"revisions": {}, "monitor": list(Monitor()), "data_files": None, "stored_adapter": False}
+    later |= {"adaptation": {"peft": config["peft"]}, "base_path": config["model"]["path"]}
+    return later | stored | {"config": config}
 
 
 def _unrecorded_start(folder: Path) -> Start:

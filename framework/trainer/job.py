@@ -1,7 +1,6 @@
 """The leader's job: all the settings, the run folder, and the data or the program that the ranks are for."""
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -11,7 +10,7 @@ from framework.checkpoints.resume import Resume
 from framework.config.components import build
 from framework.config.settings import Settings
 from framework.data.dataset import Dataset
-from framework.data.rendering.masks import Renderer
+from framework.data.rendering.renderer import Renderer
 from framework.data.rendering.text_format import TextFormat
 from framework.data.store.batches import epoch_order
 from framework.layout.placement import Workload
@@ -76,7 +75,7 @@ class Job:
             terms["order"] = first_samples if self.settings.data.shuffle else []
         if self.text_format.pseudonymizer:
             terms["pseudonyms"] = self.text_format.pseudonymizer.fingerprints
-        if self.ranks.source.param_index.is_frozen:  # The checkpoint lacks the frozen weights, and must name them.
+        if self.ranks.source.param_index.has_adapters:  # The checkpoint lacks the frozen weights, and must name them.
             terms["base"] = self.starting_weights
         if self.objective.needs_reference:
             terms["reference"] = self.starting_weights
@@ -118,10 +117,4 @@ class Job:
 
     @property
     def total_steps(self) -> int:
-        trainer = self.settings.trainer
-        if trainer.skip_train:
-            return 0
-        if trainer.steps or self.dataset is None:
-            return trainer.steps or 0
-        samples = len(self.dataset.splits["train"])
-        return math.ceil((trainer.epochs or 1) * samples / trainer.batch_size)
+        return self.settings.trainer.total_steps(len(self.dataset.splits["train"]) if self.dataset else 0)

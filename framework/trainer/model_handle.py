@@ -28,7 +28,7 @@ class ModelHandle:
         self.max_tokens = self._source.architecture.max_sequence_length
         """The maximum sequence length."""
         self.parameter_names = list(self._source.param_index)
-        self.has_adapters = self._source.param_index.is_frozen
+        self.has_adapters = self._source.param_index.has_adapters
         self.is_exportable = self._source.family is not None
         """Whether a Hugging Face family has its architecture."""
         self.has_replicas = any(map(job.ranks.placement.has_copies, self.parameter_names))

@@ -14,7 +14,7 @@ from framework.layout.memory import HEAVY_STEP, size_microbatches
 from framework.link.codecs import AutoOption, choose_codec, is_auto, token_bytes
 from framework.protocol.commands import ChooseCodec, KeepSnapshotsOnGpu
 from framework.schedules import Costs, Order
-from framework.schedules.choice import build_schedule, count_microbatches
+from framework.schedules.choice import EVALUATION_MICROBATCHES_PER_RANK, build_schedule, count_microbatches
 from framework.schedules.planner import in_flight
 from framework.system.terminal import console, print_warning
 from framework.trainer.engine import Engine
@@ -24,8 +24,6 @@ _TOLERATED_DRIFT = 0.25
 _TYPICAL_MFU = 0.5
 _RESUMING_SLACK = 1.1
 """A resumed run spends some of the memory's margin to keep the size of its microbatches."""
-_ROUND_MICROBATCHES_PER_RANK = 8
-"""In one round of inference: enough to fill the pipeline, and few enough that progress shows."""
 
 
 class StepPlanner:
@@ -85,7 +83,7 @@ class StepPlanner:
 
     def rounds(self, lengths: np.ndarray) -> list[range]:
         """Divides many samples of these lengths into rounds of inference, between which a caller can report or stop."""
-        round_tokens = self.microbatch_tokens * self._replicas * _ROUND_MICROBATCHES_PER_RANK * self._schedule.pp
+        round_tokens = self.microbatch_tokens * self._replicas * EVALUATION_MICROBATCHES_PER_RANK * self._schedule.pp
         count = min(math.ceil(lengths.sum() / round_tokens), len(lengths))
         return [range(numbers[0], numbers[-1] + 1) for numbers in np.array_split(range(len(lengths)), count)]
 
@@ -102,9 +100,7 @@ class StepPlanner:
 
     def _choose_codec(self, job: Job, recorded: AutoOption | None) -> AutoOption:
         link = self._engine.link
-        topology = self._topology
-        stages = self._estimated_costs.per_stage()
-        busiest = max(sum(stages[stage] for stage in topology.stages_of(rank)) for rank in range(topology.ranks))
+        busiest = max(self._topology.sum_by_rank(self._estimated_costs.per_stage()))
         width = job.ranks.placement.architecture.hidden_size
         name = recorded or choose_codec(job.settings, width, link.seconds_per_byte, busiest / _TYPICAL_MFU)
         self._engine.client.tell(ChooseCodec(name))

@@ -34,9 +34,9 @@ class RankView:
                 yield name, param.master.detach()
 
     def named_gradients(self, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """The whole step's gradients, unscaled and not yet clipped."""
+        """The whole step's gradients, unscaled and not yet clipped. A frozen parameter has none."""
         for name, _ in self.named_parameters(remove_duplicate):
-            if self._params[name].spec.learns == "backprop":
+            if self._params[name].spec.has_gradient:
                 gradient = self._params[name].master.grad
                 assert gradient is not None
                 yield name, gradient if self._loss_scale == 1 else gradient / self._loss_scale

@@ -26,7 +26,7 @@ from framework.model.nn.rank_model import RankModel
 from framework.model.ops.kernels import Runtime, WeightCopies
 from framework.model.ops.randomness import seed_default
 from framework.objectives import Objective
-from framework.optim.groups import assign_groups, frozen_parameters
+from framework.optim.groups import assign_groups
 from framework.optim.optimizer import OptimizerWrapper
 from framework.optim.router_bias import loads_to_steps
 from framework.pipeline.rank_channels import RankChannels
@@ -81,15 +81,13 @@ class Worker:
         )
         self.model = RankModel(placement.param_index, placement.stages_of(self._position.pp_rank), options)
         self.params = ShardedParameters(self.model, placement, site, groups, precision, parallelism.zero_stage)
-        parameter_groups = assign_groups(placement.param_index, settings.optimizer.groups)
-        self._frozen = frozen_parameters(parameter_groups)
-        self.logical_tensors = logical_tensors(placement.param_index, self._frozen)
+        self.logical_tensors = logical_tensors(placement.param_index)
         self.optimizer = OptimizerWrapper(
             [(name, param.master, param.spec) for name, param in self.params.trained.items()],
             settings.optimizer.algorithm,
             settings.peft.local_lr if isinstance(settings.peft, LuLora) else 0.0,
             compute.kernels.optimizer_step,
-            parameter_groups,
+            assign_groups(placement.param_index, settings.optimizer.groups),
         )
         self.checkpointer = ShardCheckpointer(job, site, self.params, self.optimizer)
         has_head = any(chunk.stage_layers.has_head for chunk in self.model.chunks.values())
@@ -225,12 +223,9 @@ class Worker:
 
     def _norms(self, norm_type: float) -> Tensor:
         """The gradient norm, the weight norm and the count of zero gradients, of the shards that this rank owns."""
-        owned = {name: param for name, param in self.params.trained.items() if param.counted}
-        learning = (
-            param for name, param in owned.items() if param.spec.learns == "backprop" and name not in self._frozen
-        )
-        gradients: list[Any] = [param.master.grad for param in learning]
-        weights = [param.master for param in owned.values() if param.spec.learns != "balancing"]
+        owned = [param for param in self.params.trained.values() if param.counted]
+        gradients: list[Any] = [param.master.grad for param in owned if param.spec.has_gradient]
+        weights = [param.master for param in owned if param.spec.learns != "balancing"]
         return self._compute.kernels.statistics(weights, gradients, norm_type, self._site.device)
 
     @torch.no_grad()

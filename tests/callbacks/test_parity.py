@@ -14,6 +14,7 @@ def flip(rank, step, matrix):
     arguments = {"rank": rank, "step": step, "matrix": matrix}
     return [
         "optimizer._target_=tests.plugins.FlipsABit",
+        "optimizer.works_on=shards",
         *(f"+optimizer.{key}={value}" for key, value in arguments.items()),
     ]
 

@@ -5,7 +5,8 @@ import pytest
 
 from framework import UserError
 from framework.data.samples import IGNORED
-from framework.data.store.batches import Batches, pack
+from framework.data.store.batches import Batches
+from framework.data.store.packing import pack
 from tests.data.chatml import pair
 from tests.helpers import Command
 

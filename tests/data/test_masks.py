@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 from framework import UserError
 from framework.data.formats.conversations import Conversation
-from framework.data.rendering.masks import Renderer
+from framework.data.rendering.renderer import Renderer
 from framework.data.rendering.text_format import TextFormat
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data.chatml import pair, turn

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from framework import UserError
-from framework.data.store.batches import pack
+from framework.data.store.packing import pack
 from tests.data.chatml import pair, turn
 
 Q, GOOD, BAD = (

@@ -79,7 +79,7 @@ def test_a_checkpoint_from_before_a_corrected_mask_says_so_and_can_go_on(train, 
     resumed = train(*settings, str(refusal.value).split()[-1])
     assert (resumed.summary()["steps"], resumed.summary()["data"]["samples"]) == (4, len(records) - 1)
     out = capfd.readouterr().out
-    assert "Resume after step 2" in out and "the training samples are others" in out
+    assert "Resume after step 2" in out and "the training samples have changed" in out
 
 
 def test_the_export_stops_at_every_token_that_ends_a_learned_turn(train, models, tmp_path):

@@ -9,8 +9,7 @@ import pytest
 
 from framework import UserError
 from framework.data.formats.examples import to_example
-from framework.data.rendering import masks
-from framework.data.rendering.masks import Renderer
+from framework.data.rendering.renderer import SHORT_CHAT_MESSAGES, Renderer
 from framework.data.rendering.text_format import TextFormat
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests.data import published_templates as published
@@ -229,7 +228,7 @@ def test_a_long_chat_hands_the_template_a_linear_number_of_messages(monkeypatch)
         return sum(handed)
 
     assert work(800) < 2.1 * work(400)
-    assert work(800, max_length=200) <= 800 + work(masks.SHORT_CHAT_MESSAGES)
+    assert work(800, max_length=200) <= 800 + work(SHORT_CHAT_MESSAGES)
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen3"])

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from framework.model.spec.parameter_index import COLUMNS, ROWS, ParameterSpec
+from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 from framework.model.spec.tensor_shard import TensorShard
 
 

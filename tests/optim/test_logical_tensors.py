@@ -111,7 +111,14 @@ def test_muon(train, models, uneven, layout, monkeypatch):
 
 def test_the_ranks_that_shard_matrices_orthogonalize_each_once_and_equally_many(train, tmp_path):
     counting = "optimizer=muon", "optimizer._target_=tests.plugins.CountingMuon", f"+optimizer.log={tmp_path}/log"
-    train(*counting, "trainer.steps=1", "parallelism.tp=2", "parallelism.dp=2", "parallelism.zero_stage=1")
+    train(
+        *counting,
+        "optimizer.works_on=shards",
+        "trainer.steps=1",
+        "parallelism.tp=2",
+        "parallelism.dp=2",
+        "parallelism.zero_stage=1",
+    )
     assert Counter((tmp_path / "log").read_text().split()) == dict.fromkeys("0123", 8 * 7 // 4)
 
 
@@ -142,6 +149,26 @@ def test_groups_set_the_rate_and_the_decay_and_freeze(train, models, uneven, lay
     groups += "{pattern:'*norm*',weight_decay:0.5},{pattern:'*.mlp.*',lr_ratio:0.25}"
     run = train(*overrides(models, uneven, layout, f"optimizer.groups=[{groups}]"))
     oracle.assert_invariant(run, plain_loop(models["shallow"], uneven, optimizers, clip_globally))
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[3]])
+def test_a_frozen_matrix_costs_no_gradient_and_its_neighbors_still_learn(train, mixture, uneven, layout):
+    """Of the first layer's experts one is frozen, and of the second layer's all."""
+    patterns = "decoder.layers.0.*local_experts.0.*", "decoder.layers.1.*", "embedding.*"
+    groups = ",".join(f"{{pattern:'{pattern}',frozen:true}}" for pattern in patterns)
+    common = (
+        f"model.path={mixture}",
+        "trainer.steps=1",
+        *layout.split(),
+        "+worker_callbacks.raw._target_=tests.plugins.RawGradients",
+    )
+    (plain,), (frozen,) = train(*common).metrics(), train(*common, f"optimizer.groups=[{groups}]").metrics()
+    names = [name for name in plain if name.startswith("worker/raw/")]
+    skipped = [name for name in names if ".layers.1." in name or "embedding." in name]
+    assert len(skipped) > 10 and any(plain[name] for name in skipped)
+    assert {name: frozen[name] for name in names} == {name: 0 if name in skipped else plain[name] for name in names}
+    flops = [row["perf/model_tflops"] * row["perf/step_seconds"] for row in (frozen, plain)]
+    assert flops[0] < 0.95 * flops[1]
 
 
 @pytest.mark.parametrize(

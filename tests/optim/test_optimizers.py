@@ -6,7 +6,7 @@ import torch
 from framework import UserError
 from framework.config.components import imported
 from framework.config.composition import compose, read_settings, resolve
-from framework.launch.checks.optimizer import WORKS_ON, try_optimizer
+from framework.launch.checks.optimizer import WORKS_ON, check_optimizer_layout
 from framework.schedules.choice import build_schedule
 from tests import oracle
 
@@ -63,9 +63,9 @@ def test_a_layout_that_may_change_the_result_is_refused(optimizer, refused, name
         topology = build_schedule(settings.parallelism).topology
         if layout in refused:
             with pytest.raises(UserError, match=named):
-                try_optimizer(settings, topology)
+                check_optimizer_layout(settings, topology)
         else:
-            try_optimizer(settings, topology)
+            check_optimizer_layout(settings, topology)
 
 
 def test_an_optimizer_of_whole_tensors_learns_the_same_in_a_pipeline(train):

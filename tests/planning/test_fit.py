@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from framework.data.samples import Sample
-from framework.data.store.batches import pack
+from framework.data.store.packing import pack
 from framework.layout.memory import HEAVY_STEP
 from framework.layout.placement import Workload
 from framework.planning.corpus import Corpus

@@ -10,7 +10,7 @@ import torch
 from framework.config.composition import compose
 from framework.config.settings import Sampling
 from framework.data.samples import Sample
-from framework.data.store.batches import pack, pack_prompts
+from framework.data.store.packing import pack, pack_prompts
 from framework.distributed.groups import ProcessGroups
 from framework.distributed.precision import Precision
 from framework.distributed.site import Site

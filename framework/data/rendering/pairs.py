@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.formats.values import as_list
-from framework.data.rendering.masks import Rendered
+from framework.data.rendering.renderer import Rendered
 from framework.data.samples import Sample, SampleGroup
 from framework.data.sources.records import Dropped
 

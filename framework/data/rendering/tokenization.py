@@ -12,9 +12,9 @@ from framework.data.formats.examples import to_example
 from framework.data.formats.filters import RecordFilter
 from framework.data.formats.pretokenized import to_sample
 from framework.data.formats.reading import SourceReader
-from framework.data.rendering.masks import Rendered, Renderer
 from framework.data.rendering.pairs import both_sides, side_by_side, to_pair
 from framework.data.rendering.pseudonyms.counts import ReplacementCounts
+from framework.data.rendering.renderer import Rendered, Renderer
 from framework.data.rendering.templates import knows_chatml
 from framework.data.samples import Sample
 from framework.data.sources.files import Source

@@ -6,7 +6,6 @@ import numpy as np
 
 from framework.data.samples import Sample
 from framework.data.store.mixtures import Mixture
-from framework.data.store.packing import Packed, pack, pack_prompts, supervised_counts  # noqa: F401
 from framework.data.store.tokenized_samples import TokenizedSamples
 
 

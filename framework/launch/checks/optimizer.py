@@ -14,7 +14,7 @@ WORKS_ON = {
 """`optimizer.works_on` for the known classes. A subclass may step in any other way, so it does not count."""
 
 
-def try_optimizer(settings: Settings, topology: Topology) -> None:
+def check_optimizer_layout(settings: Settings, topology: Topology) -> None:
     """Raises `UserError` unless the optimizer is known, or declared, to work on what this layout gives each rank."""
     if settings.trainer.skip_train:
         return

@@ -9,18 +9,17 @@ from framework.config.components import build, checked
 from framework.config.settings import Component, Decay, Lora, NonNegative, QLora, Settings, TrainerSettings
 from framework.data.sources.files import Source, find_sources, hub_revisions
 from framework.errors import UserError
-from framework.layout.balance import check_layers
-from framework.layout.validation import check_model_split, check_replicas
+from framework.layout.validation import check_layout
 from framework.link.addresses import check_link
 from framework.model.hf.source import ModelSource, WeightFiles, find_model
 from framework.model.spec.architecture import TRAINING_ONLY
 from framework.optim.clipping import ClipPolicy
-from framework.optim.groups import assign_groups
+from framework.optim.groups import frozen_parameters
 from framework.optim.lr_schedules import LrSchedule
 from framework.runs.schemas import revision_key
 from framework.schedules import Costs, Schedule
 from framework.schedules.checker import check
-from framework.schedules.choice import build_schedule, check_microbatches, count_microbatches
+from framework.schedules.choice import build_schedule, count_microbatches
 from framework.system.terminal import print_warning
 from framework.trainer.callback import build_callbacks
 from framework.worker.callback import build_worker_callbacks
@@ -50,13 +49,7 @@ def check_settings(settings: Settings, with_data: bool = True, revisions: Mappin
 
     schedule = build_schedule(settings.parallelism)
     topology = schedule.topology
-    batch_size = settings.trainer.batch_size
     check_link(settings.link, topology.has_link)
-    check_replicas(settings.parallelism, topology)
-    check_microbatches(settings.parallelism, schedule, batch_size)
-    microbatches = count_microbatches(settings.parallelism, schedule, batch_size, tokens=0, microbatch_tokens=1)
-    check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
-
     data = find_sources(settings.data, revisions) if with_data else {}
     key = revision_key("models", settings.model.path, settings.model.revision)
     revision = (revisions or {}).get(key, settings.model.revision)
@@ -69,9 +62,12 @@ def check_settings(settings: Settings, with_data: bool = True, revisions: Mappin
         print_warning(
             "The adapter was trained on a base in NF4, and now gets the unrounded one. peft=qlora keeps that."
         )
-    assign_groups(model.param_index, settings.optimizer.groups)
-    check_layers(settings.parallelism.layers, topology, model.architecture.num_layers)
-    check_model_split(settings.parallelism, model.architecture)
+    model = replace(model, frozen=frozen_parameters(model.param_index, settings.optimizer.groups))
+
+    check_layout(settings, schedule, model.architecture)
+    batch_size = settings.trainer.batch_size
+    microbatches = count_microbatches(settings.parallelism, schedule, batch_size, tokens=0, microbatch_tokens=1)
+    check(schedule.order(microbatches, Costs.from_forward([1.0] * topology.stages)), topology, microbatches)
     return Checked(schedule, model, data, ({key: model.revision} if model.revision else {}) | hub_revisions(data))
 
 
@@ -144,7 +140,7 @@ def checked_objective(settings: Settings, model: ModelSource) -> "Objective":
 def checked_weight_files(model: ModelSource) -> WeightFiles | None:
     from framework.model.hf.weights import check_weights
 
-    merges_nf4 = model.adapter and model.adapter.nf4 and not model.param_index.is_frozen
+    merges_nf4 = model.adapter and model.adapter.nf4 and not model.param_index.has_adapters
     if (merges_nf4 or isinstance(model.adaptation.peft, QLora)) and not find_spec("bitsandbytes"):
         raise UserError("Weights in NF4 need the bitsandbytes library: pip install bitsandbytes")
     if files := model.weight_files():

@@ -18,7 +18,8 @@ from framework.model.hf.repository import ADAPTER_CONFIG
 from framework.model.hf.source import BaseModel, ModelSource
 from framework.model.hf.stored_adapter import ADAPTER_WEIGHTS, BASE_CHANGES, PREFIX, TOKEN_ROWS_KEY
 from framework.model.spec.architecture import EMBEDDING, HEAD
-from framework.model.spec.parameter_index import NF4_BLOCK, expert_of
+from framework.model.spec.blocks.experts import expert_of
+from framework.model.spec.parameter import NF4_BLOCK
 from framework.model.spec.peft import TOKEN_ROWS, Adapter, adapters_of, module_of
 from framework.system.terminal import print_warning
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from framework.model.hf.conversion import from_stored, to_stored
 from framework.model.hf.family import ModelFamily, StoredTensor
 from framework.model.ops.fused_weights import fuse, split
-from framework.model.spec.parameter_index import ParameterIndex, expert_of
+from framework.model.spec.blocks.experts import expert_of
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import Adapter, adapter_scale, adapters_of
 
 

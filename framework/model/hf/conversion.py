@@ -9,7 +9,7 @@ from torch import Tensor
 from framework.model.hf.family import StoredTensor
 from framework.model.hf.repository import TensorFile
 from framework.model.ops.fused_weights import fuse, split
-from framework.model.spec.parameter_index import ParameterSpec
+from framework.model.spec.parameter import ParameterSpec
 
 
 def read_tensor(tensor: TensorFile, index: int | None = None) -> Tensor:

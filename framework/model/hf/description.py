@@ -11,7 +11,7 @@ from typing import Any
 
 from framework.errors import UserError
 from framework.model.hf.multimodal import LanguageModelOf
-from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Repository
+from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TEXT_RECORD, Repository
 from framework.model.hf.source import ModelSource
 from framework.model.hf.tokenizer import (
     NAMED_TEMPLATES,
@@ -28,9 +28,8 @@ Files = dict[str, bytes]
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
-_RECORD = "horseshoe.json"
 _WEIGHT_SUFFIXES = "safetensors bin pt pth ckpt h5 msgpack onnx onnx_data gguf tflite ot npz nemo tar zip index.json"
-_NOT_CARRIED = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), ".*", ADAPTER_CONFIG, _RECORD]
+_NOT_CARRIED = [*(f"*.{suffix}" for suffix in _WEIGHT_SUFFIXES.split()), ".*", ADAPTER_CONFIG, TEXT_RECORD]
 _LARGEST_BYTES = 100 * 10**6
 
 
@@ -63,7 +62,7 @@ def json_bytes(content: Mapping[str, Any], original: bytes | None = None) -> byt
 
 def files_of_adapter(files: Mapping[str, bytes]) -> Files:
     """Selects the files that belong beside an adapter: the tokenizer, the generation config and our own record."""
-    return {name: files[name] for name in files if is_tokenizer_file(name) or name in (GENERATION_CONFIG, _RECORD)}
+    return {name: files[name] for name in files if is_tokenizer_file(name) or name in (GENERATION_CONFIG, TEXT_RECORD)}
 
 
 def _base_files(source: ModelSource) -> Files:

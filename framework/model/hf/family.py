@@ -10,7 +10,8 @@ from framework.config.settings import Count
 from framework.errors import UserError
 from framework.model.hf.rope import read_rope, rope_parameters
 from framework.model.spec.architecture import Architecture
-from framework.model.spec.parameter_index import ParameterIndex, expert_of
+from framework.model.spec.blocks.experts import expert_of
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.tensor_names import fused_experts_name, renamed
 from framework.model.spec.validation import parse_architecture
 

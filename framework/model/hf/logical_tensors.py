@@ -1,6 +1,5 @@
 """The tensors that a model has in Hugging Face's layout, however Megatron fuses them and the ranks shard them."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from framework.model.spec.parameter_index import ParameterIndex
@@ -14,11 +13,11 @@ class LogicalTensor(NamedTuple):
     """The global name of the parameter that holds it."""
 
 
-def logical_tensors(param_index: ParameterIndex, frozen: Collection[str] = ()) -> list[LogicalTensor]:
+def logical_tensors(param_index: ParameterIndex) -> list[LogicalTensor]:
     """Lists the tensors that the optimizer trains, in model order. Ranks refer to them by their index in this list."""
     return [
         LogicalTensor(name, parameter)
         for parameter, spec in param_index.items()
-        if spec.learns == "backprop" and parameter not in frozen
+        if spec.has_gradient
         for name in param_index.tensor_names(parameter)
     ]

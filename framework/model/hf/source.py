@@ -1,7 +1,7 @@
 """Finds the model that the settings name: in a folder, on the Hugging Face Hub, or as an architecture."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -54,10 +54,13 @@ class ModelSource:
     """The adapter that `model.path` names, if it does."""
     adaptation: Adaptation = field(default_factory=Adaptation)
     new_tokens: Sequence[str] = ()
+    frozen: Collection[str] = ()
+    """The parameters that `optimizer.groups` freezes."""
 
     @cached_property
     def param_index(self) -> ParameterIndex:
-        return self.adaptation.apply(self.base_index)
+        index = self.adaptation.apply(self.base_index)
+        return replace(index, specs={**index, **{name: replace(index[name], frozen=True) for name in self.frozen}})
 
     @property
     def architecture(self) -> Architecture:

@@ -12,7 +12,8 @@ from framework.model.hf.family import ModelFamily
 from framework.model.hf.repository import ADAPTER_CONFIG, Repository, TensorFile
 from framework.model.spec.adaptation import Adaptation
 from framework.model.spec.architecture import EMBEDDING, HEAD
-from framework.model.spec.parameter_index import ParameterIndex, expert_of
+from framework.model.spec.blocks.experts import expert_of
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import is_routed_experts, module_of, possible_adapters
 from framework.model.spec.tensor_names import ends_with
 from framework.system.terminal import print_warning

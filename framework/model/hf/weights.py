@@ -19,7 +19,8 @@ from framework.model.hf.stored_adapter import StoredAdapter
 from framework.model.ops.nf4 import rounded_to_nf4
 from framework.model.ops.randomness import generator
 from framework.model.spec.architecture import EMBEDDING, HEAD, Architecture
-from framework.model.spec.parameter_index import ParameterIndex, ParameterSpec
+from framework.model.spec.parameter import ParameterSpec
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import TOKEN_ROWS, adapters_of, with_adapters
 
 Initializer = Callable[[str], Tensor]
@@ -44,7 +45,7 @@ class InitialWeights:
         if name.endswith(TOKEN_ROWS):
             return self(name.replace(TOKEN_ROWS, "weight"))[list(index.token_ids)]
         value = self._table(name) if name in (EMBEDDING, HEAD) else self._base(name)
-        return self._merged(name, value, stored) if stored and not index.is_frozen else value
+        return self._merged(name, value, stored) if stored and not index.has_adapters else value
 
     def _merged(self, name: str, value: Tensor, stored: StoredAdapter) -> Tensor:
         """Adds the stored adapter to the weight that it was trained on."""

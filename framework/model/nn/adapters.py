@@ -13,7 +13,8 @@ from framework.model.ops.kernels import Runtime
 from framework.model.ops.linear import gradient_of
 from framework.model.ops.lora import LoraCall, Projection, StackedAdapters
 from framework.model.ops.randomness import dropout
-from framework.model.spec.parameter_index import COLUMNS, ROWS, ParameterIndex
+from framework.model.spec.parameter import COLUMNS, ROWS
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import Adapter, adapter_scale, adapters_of
 from framework.model.spec.tensor_shard import TensorShard
 from framework.system.devices import autocast

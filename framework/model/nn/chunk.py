@@ -11,8 +11,8 @@ from megatron.core.transformer import build_module
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from framework.model.nn.attention import PackedSeqParams
 from framework.model.nn.context_parallel import ContextParallel
+from framework.model.nn.core_attention import PackedSeqParams
 from framework.model.nn.layers import layer_spec
 from framework.model.nn.microbatch import Microbatch, positions
 from framework.model.nn.multi_token_prediction import MultiTokenPrediction

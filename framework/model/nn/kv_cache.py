@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from framework.model.ops.cached_attention import CacheBounds, LayerCache
+from framework.model.ops.cached_attention import CacheBounds
 
 State = TypeVar("State")
 
@@ -21,7 +21,6 @@ class KVCache:
         self.capacity = capacity
         self._device = device
         self._states: dict[object, Any] = {}
-        self.layers = {1: LayerCache(slots)}
         self._slot_of: dict[int | None, int] = {}
         self._length_of: dict[int | None, int] = {}
 

@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from framework.config.components import imported
 from framework.errors import UserError
-from framework.model.nn.attention import PackedAttention, PackedSeqParams
 from framework.model.nn.block import Block
 from framework.model.nn.blocks import MODULE_SPECS
+from framework.model.nn.core_attention import PackedAttention, PackedSeqParams
 from framework.model.nn.hooks import PassHooks, on_backward
 from framework.model.nn.microbatch import Microbatch, UsesMicrobatch
 from framework.model.nn.norms import NORMS, Norm

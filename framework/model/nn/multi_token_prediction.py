@@ -7,7 +7,7 @@ import torch
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from torch import Tensor, nn
 
-from framework.model.nn.attention import PackedSeqParams
+from framework.model.nn.core_attention import PackedSeqParams
 from framework.model.nn.linears import ReplicatedLinear
 from framework.model.nn.norms import NORMS
 

@@ -1,5 +1,7 @@
 """All the model chunks that one rank holds, as one module."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -16,7 +18,9 @@ from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.ops.nf4 import NF4Columns
 from framework.model.spec.architecture import EMBEDDING, StageLayers, of_word_embedding
-from framework.model.spec.parameter_index import COLUMNS, ROWS, ParameterIndex
+from framework.model.spec.blocks.experts import EXPERTS
+from framework.model.spec.parameter import COLUMNS, ROWS
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import adapters_of
 from framework.model.spec.tensor_shard import TensorShard
 from framework.model.spec.validation import KEY
@@ -107,6 +111,21 @@ class RankModel(nn.Module):
                 return head
             return embedding + head if self._tied else embedding
         return [type(module), nn.Linear] if isinstance(module, QueuedLinear) else [type(module)]
+
+    def skip_frozen_gradients(self) -> None:
+        """Turns off the gradients of modules that `optimizer.groups` freezes. Call it once the weights are allocated.
+
+        One kernel computes the gradients of a module's parameters, for all experts. So it is skipped only as a whole.
+        """
+        kernels = defaultdict(list)
+        for name, module, attribute in self.owners():
+            if self.param_index[name].learns:
+                path = re.sub(rf"{EXPERTS}\.\d+", EXPERTS, name.rpartition(".")[0])
+                kernels[path].append((self.param_index[name].frozen, module.get_parameter(attribute)))
+        for parameters in kernels.values():
+            if all(is_frozen for is_frozen, _ in parameters):
+                for _, parameter in parameters:
+                    parameter.requires_grad_(False)
 
     def finish_gradients(self) -> None:
         """Adds the deferred gradients of embedding lookups. Call it after the step's last action."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from framework.model.spec.parameter_index import ParameterSpec
+from framework.model.spec.parameter import ParameterSpec
 
 
 def fuse(matrices: Sequence[Tensor], groups: int) -> Tensor:

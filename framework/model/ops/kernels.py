@@ -74,9 +74,9 @@ class WeightCopies:
             self._copies[weight] = make()
         return self._copies[weight]
 
-    def invalidate(self) -> None:
+    def invalidate(self, frozen_too: bool = False) -> None:
         """Marks the copies of trainable weights as stale. Call it when those weights have changed."""
-        self._outdated = {weight for weight in self._copies if weight.requires_grad}
+        self._outdated |= {weight for weight in self._copies if frozen_too or weight.requires_grad}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from framework.model.spec.parameter_index import NF4_BLOCK, NF4_BLOCK_BYTES
+from framework.model.spec.parameter import NF4_BLOCK, NF4_BLOCK_BYTES
 from framework.system.imports import hiding_modules
 
 

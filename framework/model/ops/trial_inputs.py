@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from framework.model.spec.architecture import Architecture
-from framework.model.spec.parameter_index import EXPERTS, ROUTER, ParameterIndex
+from framework.model.spec.blocks.experts import EXPERTS, ROUTER
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.tensor_shard import TensorShard, shard_range
 
 

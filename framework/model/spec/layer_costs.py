@@ -50,7 +50,7 @@ class LayerCosts:
         """The FLOPs in a sample of this length: forward, input gradient and weight gradient."""
         matrices = [each for each in self.parameters if len(each.spec.shape) > 1]
         matmuls = sum(2.0 * each.uses * each.spec.size for each in matrices)
-        weight_gradient = sum(2.0 * each.uses * each.spec.size for each in matrices if each.spec.learns == "backprop")
+        weight_gradient = sum(2.0 * each.uses * each.spec.size for each in matrices if each.spec.has_gradient)
         mixing = sum(block.mixing_flops(sample_tokens) for block in self.blocks)
         input_gradient = matmuls + 2 * mixing if self.has_backward else 0.0
         return matmuls + mixing, input_gradient, weight_gradient
@@ -69,7 +69,7 @@ class LayerCosts:
         return sum(
             each.uses * each.spec.local_features(tp)
             for each in self.parameters
-            if each.spec.learns == "backprop" and each.name.endswith(".weight") and len(each.spec.shape) == 2
+            if each.spec.has_gradient and each.name.endswith(".weight") and len(each.spec.shape) == 2
         )
 
 

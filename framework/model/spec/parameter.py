@@ -27,6 +27,8 @@ class ParameterSpec:
     """The number of groups in which the projections' rows are interleaved: the query groups, for a fused QKV."""
     learns: Literal["backprop", "locally", "balancing"] | None = "backprop"
     """By the optimizer, by LU-LoRA's local rule, or as a router's bias does, from the loads of its experts."""
+    frozen: bool = False
+    """Whether `optimizer.groups` freezes it. It is held and saved as one that learns, but needs no gradient."""
     lr_ratio: float = 1.0
     lora_matrix: Literal["A", "B"] | None = None
     lora_alpha: float = 0.0
@@ -37,6 +39,10 @@ class ParameterSpec:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.learns == "backprop" and not self.frozen
 
     def local_features(self, tp: int) -> float:
         """For a matrix, the number of input and output features on one tensor-parallel rank."""

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from framework.model.spec.architecture import EMBEDDING, HEAD, Architecture, StageLayers, layer_of
 from framework.model.spec.blocks import blocks_of
-from framework.model.spec.blocks.experts import EXPERTS, ROUTER, expert_of  # noqa: F401
+from framework.model.spec.blocks.experts import expert_of
 from framework.model.spec.layer_costs import LayerCosts
-from framework.model.spec.parameter import COLUMNS, NF4_BLOCK, NF4_BLOCK_BYTES, ROWS, ParameterSpec  # noqa: F401
+from framework.model.spec.parameter import ParameterSpec
 from framework.model.spec.tensor_names import tensor_names
 
 
@@ -44,7 +44,7 @@ class ParameterIndex(Mapping[str, ParameterSpec]):
         return [name for name, spec in self.items() if spec.learns]
 
     @cached_property
-    def is_frozen(self) -> bool:
+    def has_adapters(self) -> bool:
         """Whether it has adapters, so that of the base model only `peft.modules_to_save` train."""
         return len(self.trained) < len(self)
 
@@ -103,7 +103,7 @@ class ParameterIndex(Mapping[str, ParameterSpec]):
 
     @property
     def head_matmuls(self) -> int:
-        return 3 if self[self.head].learns else 2
+        return 3 if self[self.head].has_gradient else 2
 
     @cached_property
     def _costs(self) -> dict[int | None, LayerCosts]:

@@ -7,7 +7,9 @@ from typing import NamedTuple, TypeVar
 from framework.config.settings import Lora, LuLora, QLora
 from framework.errors import UserError
 from framework.model.spec.architecture import EMBEDDING, HEAD, layer_of
-from framework.model.spec.parameter_index import COLUMNS, EXPERTS, ROWS, ParameterIndex, ParameterSpec, expert_of
+from framework.model.spec.blocks.experts import EXPERTS, expert_of
+from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
+from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.tensor_names import ends_with, fused_experts_name
 
 T = TypeVar("T")

@@ -4,6 +4,7 @@ import torch
 from framework.model.nn.kv_cache import KVCache
 from framework.model.ops import attention, cached_attention
 from framework.model.ops.attention import AttentionOptions, SampleBounds
+from framework.model.ops.cached_attention import LayerCache
 from tests.model.ops import oracles
 
 
@@ -44,7 +45,7 @@ def test_with_a_cache_samples_come_and_go_and_attend_as_if_alone(
         cache.begin_pass(list(new_tokens), list(new_tokens.values()))
         own = list(zip(new_tokens, cache.bounds.positions, strict=True))
         parts = [torch.cat([samples[number][part][new] for number, new in own]) for part in range(3)]
-        output = attend(*parts, cache.layers[1], cache.bounds, options)
+        output = attend(*parts, cache.state_of("a layer", LayerCache), cache.bounds, options)
         assert oracles.error(output, torch.cat([alone[number][new] for number, new in own])) < within
     for too_much in {2: 1}, dict.fromkeys(range(5, 9), 1):
         with pytest.raises(ValueError, match=r"3 .* 12"):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from framework.model.hf.family import ModelFamily
-from framework.model.nn.attention import PackedAttention, PackedSeqParams
+from framework.model.nn.core_attention import PackedAttention, PackedSeqParams
 from framework.model.nn.microbatch import positions
 from framework.model.ops.padding import pad_rows
 from framework.system.devices import to_device

@@ -6,8 +6,8 @@ from megatron.core.transformer import ModuleSpec, attention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
-from framework.model.nn.attention import PackedAttention, PackedSeqParams
 from framework.model.nn.block import Block
+from framework.model.nn.core_attention import PackedAttention, PackedSeqParams
 from framework.model.nn.linears import ColumnLinear, RowLinear
 from framework.model.nn.norms import NORMS, HeadsRMSNorm, L2Norm, RMSNorm
 from framework.model.ops.qkv import HeadNorms

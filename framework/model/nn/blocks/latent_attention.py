@@ -9,8 +9,8 @@ import torch
 from megatron.core.transformer import ModuleSpec
 from torch import Tensor
 
-from framework.model.nn.attention import PackedAttention, PackedSeqParams
 from framework.model.nn.block import Block
+from framework.model.nn.core_attention import PackedAttention, PackedSeqParams
 from framework.model.nn.linears import ColumnLinear, ReplicatedLinear, RowLinear, enter_tensor_parallel
 from framework.model.nn.norms import NORMS
 from framework.model.nn.transformer_config import LayerConfig
