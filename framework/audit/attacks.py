@@ -22,20 +22,6 @@ _GRADIENT_STRIDE = 4
 
 
 @dataclass(frozen=True)
-class Guesses:
-    """Each attack's guessed token ids, at every position of all the microbatches."""
-
-    probe: np.ndarray
-    """The input token, by a learned linear map from the first cut."""
-    lookup: np.ndarray
-    """The input token, as the embedding that is nearest to the first cut."""
-    prediction: np.ndarray
-    """The next token, by the public last layers from the cloud's output."""
-    gradient: np.ndarray
-    """The next token, from the gradient at the last cut."""
-
-
-@dataclass(frozen=True)
 class TextProbe:
     """A linear map from the first cut to the embeddings, which reads the text."""
 
@@ -57,8 +43,15 @@ class TextProbe:
 
 def attack(
     simulator: LinkSimulator, data: Sequence[Packed], practice: Sequence[Packed], first: int, last: int
-) -> Guesses:
-    """Runs every attack on `data`, for an edge of `first` and `last` layers. The probes are fitted on `practice`."""
+) -> dict[str, np.ndarray]:
+    """Runs every attack on `data`, for an edge of `first` and `last` layers. The probes are fitted on `practice`.
+
+    Returns each attack's guessed token ids, at every position:
+    - `probe`: the input token, by a learned linear map from the first cut.
+    - `lookup`: the input token, as the embedding that is nearest to the first cut.
+    - `prediction`: the next token, by the public last layers from the cloud's output.
+    - `gradient`: the next token, from the gradient at the last cut.
+    """
     received = simulator.first_cut(data, first)
     features = simulator.first_cut(practice, first)
     probe = TextProbe.fitted(simulator, practice, features).guess(torch.cat(received))
@@ -74,7 +67,8 @@ def attack(
     errors = F.normalize(head[targets[supervised]] - known.expectations[supervised])
     directions = _predict(_fit_ridge(known.gradients[supervised], errors), seen.gradients)
     gradient = _nearest_from(seen.expectations, directions, head)
-    return Guesses(*(guess.cpu().numpy() for guess in (probe, lookup, seen.guesses, gradient)))
+    guesses = {"probe": probe, "lookup": lookup, "prediction": seen.guesses, "gradient": gradient}
+    return {name: guess.cpu().numpy() for name, guess in guesses.items()}
 
 
 def _fit_ridge(rows: Tensor, targets: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ def main(arguments: Sequence[str]) -> int:
     with single_rank_group():
         for cut in cuts:
             say(f"Attacking an edge with {cut[0]} first and {cut[1]} last layers", style="dim")
-            guesses[cut] = vars(attack(simulator, data, practice, *cut))
+            guesses[cut] = attack(simulator, data, practice, *cut)
 
     scorers = dict.fromkeys(("probe", "lookup"), truth.text_accuracy)
     scorers |= dict.fromkeys(("prediction", "gradient"), truth.answer_accuracy)

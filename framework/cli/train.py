@@ -1,5 +1,6 @@
 """`horseshoe train`: Hydra's command line, with one job or a sweep behind it."""
 
+import argparse
 import contextlib
 import os
 import re
@@ -42,6 +43,7 @@ def main(arguments: Sequence[str]) -> int:
         console().print(version_line())
         return exit_codes.FINISHED
     launchers = find_launcher_group()
+    arguments = _without_local_rank(arguments)
     for_hydra = allowing_new_keys(arguments)
     try:
         if launchers.is_leader:
@@ -161,6 +163,13 @@ def _check_restartable(config: dict[str, Any], details: HydraConf) -> None:
             "Under torchrun, parallelism.elastic=true resumes by repeating this command. Give it trainer.resume=auto, "
             "and a hydra.run.dir (in a sweep, hydra.sweep.dir) that all machines share and that has no time in it."
         )
+
+
+def _without_local_rank(arguments: Sequence[str]) -> list[str]:
+    """Drops the flag that `torch.distributed.launch` and DeepSpeed add. The environment says the same."""
+    parser = argparse.ArgumentParser("horseshoe train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--local-rank", "--local_rank", type=int)
+    return parser.parse_known_args(arguments)[1]
 
 
 def _options_first(arguments: Sequence[str]) -> list[str]:

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.conf import HydraConf
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from framework.config.trees import Key, leaf_keys, value_at
+from framework.config.trees import Key, leaf_keys
 
 _PACKAGE = Path(__file__).parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -49,6 +50,10 @@ def remember_command(config: DictConfig, details: HydraConf) -> None:
         elif override in listed.config_overrides:  # Hydra merges a mapping into what is there.
             keys += leaf_keys(override.value(), key)
 
+    sources = [  # The loader's own lack those of `hydra.searchpath`.
+        SourcesRegistry.instance().resolve(each.schema)(each.provider, f"{each.schema}://{each.path}")
+        for each in details.runtime.config_sources
+    ]
     options = {}
     for entry in listed.defaults:  # An option comes after those that it starts from.
         path = str(entry.config_path)
@@ -56,10 +61,8 @@ def remember_command(config: DictConfig, details: HydraConf) -> None:
         section = tuple(entry.package.split(".")) if entry.package else ()
         if section[:1] == ("hydra",):
             continue
-        source = next((each for each in loader.get_sources() if each.is_config(path)), None)
-        if source is None:  # A file on `hydra.searchpath` cannot be read from here, so its whole section counts.
-            keys += leaf_keys(value_at(composed, section), section)
-        elif group == "exp" or Path(source.path).resolve() != CONF.resolve():
+        source = next(each for each in sources if each.is_config(path))
+        if group == "exp" or Path(source.path).resolve() != CONF.resolve():
             content = as_typed(source.load_config(path).config)
             for own in content.keys() - {"hydra", "defaults"}:
                 keys += leaf_keys(content[own], (*section, own))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from framework.distributed.sharded_parameters import ShardedParameter, ShardedParameters
-from framework.model.hf.logical_tensors import LogicalTensor
 from framework.model.ops.fused_weights import fuse
 from framework.model.ops.statistics import Statistics, blocks
+from framework.model.spec.parameter_index import LogicalTensor
 from framework.system.devices import to_device
 
 

@@ -1,6 +1,5 @@
 """A rank's shards of the parameters, which are the optimizer's master weights, and their gradients."""
 
-from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -39,7 +38,7 @@ class ShardedParameter:
     """Whether this rank counts the shard in norms. Of all the ranks that hold it, just one does."""
 
 
-class ShardedParameters(Mapping[str, ShardedParameter]):
+class ShardedParameters(dict[str, ShardedParameter]):
     """A rank's parameter shards by global name. Creating it allocates the model's weights, uninitialized."""
 
     def __init__(
@@ -56,7 +55,6 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
         self._device = site.device
         self.data_parallel = DataParallel(model, groups, precision, zero_stage, site.device)
         buckets = {name: bucket for bucket in self.data_parallel.buckets for name in bucket.shards}
-        self._params: dict[str, ShardedParameter] = {}
         for name, _, _ in model.owners():
             bucket = buckets[name]
             spec = placement.param_index[name]
@@ -68,17 +66,8 @@ class ShardedParameters(Mapping[str, ShardedParameter]):
                 sharding = tuple(group for group in across if group.size() > 1)
                 vars(master)["logical_matrices"] = LogicalMatrices(spec, shard, sharding, precision.dtype)
             counted = site.rank in placement.owners(name)
-            self._params[name] = ShardedParameter(spec, shard, master, bucket.shard_gradients.get(name), counted)
+            self[name] = ShardedParameter(spec, shard, master, bucket.shard_gradients.get(name), counted)
         self.trained = {name: param for name, param in self.items() if param.spec.learns}
-
-    def __getitem__(self, name: str) -> ShardedParameter:
-        return self._params[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._params)
-
-    def __len__(self) -> int:
-        return len(self._params)
 
     def initialize(self, initial: Initializer, frozen_only: bool) -> None:
         def fill(name: str) -> None:

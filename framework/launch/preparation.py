@@ -19,7 +19,6 @@ from framework.data.dataset import Dataset, choose_text_format, load_dataset
 from framework.data.rendering.renderer import Renderer
 from framework.data.rendering.templates import OWN_TEMPLATE
 from framework.data.rendering.text_format import TextFormat
-from framework.launch.checks.optimizer import check_optimizer_layout
 from framework.launch.checks.resume import find_resume_point
 from framework.launch.checks.settings import (
     Checked,
@@ -183,7 +182,6 @@ def prepare(
         check_world(settings.parallelism, topology, site, launchers.world_size)
         start_fork_server()
         check_with_torch(settings)
-        check_optimizer_layout(settings, topology)
         as_pairs = has_data and checked_objective(settings, model).takes_pairs
         files = checked_weight_files(model)
         weights_id = fingerprint(files or {})

@@ -1,7 +1,7 @@
 """Estimates the bytes that a rank sends within its site, and the time that they take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -85,22 +85,18 @@ class DataParallelTraffic(NamedTuple):
 
 
 def data_parallel_bytes(weights: Sequence[HeldWeight], block: RankBlock) -> DataParallelTraffic:
-    return _data_parallel_traffic(weights, block, lambda groups: 1.0)
+    return data_parallel_seconds(weights, block, 0, Interconnect(node_rate=1, network_rate=1))
 
 
 def data_parallel_seconds(
     weights: Sequence[HeldWeight], block: RankBlock, site_root: int, interconnect: Interconnect
 ) -> DataParallelTraffic:
-    return _data_parallel_traffic(weights, block, lambda groups: 1 / interconnect.rate(groups, site_root, is_ring=True))
-
-
-def _data_parallel_traffic(
-    weights: Sequence[HeldWeight], block: RankBlock, byte_cost: Callable[[Groups], float]
-) -> DataParallelTraffic:
     def cost(of_experts: bool, axis: int) -> float:
-        """That of gathering or scattering one byte along this axis of the weights' mesh."""
+        """The seconds for gathering or scattering one byte along this axis of the weights' mesh."""
         mesh = block.weight_mesh(of_experts)
-        return _to_others(mesh.shape[axis]) * byte_cost(groups_along(mesh, axis)) if mesh.shape[axis] > 1 else 0.0
+        if mesh.shape[axis] == 1:
+            return 0.0
+        return _to_others(mesh.shape[axis]) / interconnect.rate(groups_along(mesh, axis), site_root, is_ring=True)
 
     costs = {kind: (cost(kind, SHARDS), cost(kind, COPIES)) for kind in {weight.of_expert for weight in weights}}
     per_microbatch = per_step = at_the_end = 0.0

@@ -6,6 +6,7 @@ from framework.config.settings import ParallelismSettings, RankSettings
 from framework.errors import UserError
 from framework.layout.balance import check_layers
 from framework.layout.grid import Grid
+from framework.layout.optimizer_layout import check_optimizer_layout
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.blocks import BlockSpec, all_blocks
 from framework.schedules import Schedule, Topology
@@ -13,12 +14,13 @@ from framework.schedules.choice import check_microbatches
 
 
 def check_layout(settings: RankSettings, schedule: Schedule, model: Architecture) -> None:
-    """Checks the layout against itself, the batch size and the model."""
+    """Checks the layout against itself, the batch size, the model and the optimizer."""
     parallelism = settings.parallelism
     _check_replicas(parallelism, schedule.topology)
     check_microbatches(parallelism, schedule, settings.trainer.batch_size)
     check_layers(parallelism.layers, schedule.topology, model.num_layers)
     _check_model_split(parallelism, model)
+    check_optimizer_layout(settings, schedule.topology)
 
 
 def _check_replicas(settings: ParallelismSettings, topology: Topology) -> None:

@@ -1,10 +1,8 @@
 """Channels that carry hidden states and gradients over the link. Other threads than the rank's encode and decode."""
 
 import functools
-import queue
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,26 +11,17 @@ from torch import Tensor
 from framework.errors import LinkError
 from framework.link.codecs import Codec
 from framework.link.frames import Frame
-from framework.link.gateway import Lane
+from framework.link.gateway import Gateway, Lane
 from framework.link.noise import Noise
+from framework.link.relay import RelayedGateway
 from framework.model.nn.context_parallel import ContextParallel
 from framework.pipeline.channels import Arrival, Channel, Shape
 from framework.schedules import Transfer
 from framework.system.background import Background, returned
 from framework.system.devices import to_device, to_host
 
-T = TypeVar("T")
-
-
-class Endpoint(Protocol):
-    """One end of the link: the site's gateway, or a relay to it."""
-
-    def send(self, frame: Frame, lane: Lane) -> None: ...
-
-    def receive(self, lane: Lane, *, no_timeout: bool) -> Frame: ...
-
-    def wait_for(self, inbox: "queue.SimpleQueue[T]", check: Callable[[], None]) -> T:
-        """Returns the next item of a queue that the link feeds, or times out. It calls `check` while it waits."""
+Endpoint = Gateway | RelayedGateway
+"""One end of the link: the site's gateway, or a relay to it."""
 
 
 @dataclass(frozen=True)

@@ -41,15 +41,6 @@ class Forecast:
     def mean_microbatch_tokens(self) -> float:
         return self.scenario.step_tokens / self.scenario.placement.grid.replicas / self.microbatches
 
-    @property
-    def efficiency(self) -> float:
-        """The model's FLOPs in a step, as a share of those that all the ranks could do in its time."""
-        scenario = self.scenario
-        blocks = scenario.placement.grid.blocks
-        peak = sum(device.flops * len(block.ranks) for device, block in zip(scenario.devices, blocks, strict=True))
-        flops = scenario.step_tokens * sum(scenario.placement.flops(scenario.corpus.flops_workload).per_stage())
-        return flops / peak / self.step_seconds
-
     def idle_share(self, rank: int) -> float:
         busy = sum(map(self.simulation.costs.of, self.order[rank])) + self._updates[rank]
         return max(0.0, 1 - busy / self.step_seconds)

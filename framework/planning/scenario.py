@@ -89,7 +89,10 @@ class Scenario:
             # Hydra takes a tenth of a second, so it only chooses the option.
             settings = self.compose(f"parallelism={option}") if option else self.settings
             settings = replace(settings, parallelism=replace(settings.parallelism, **values))
-            schedule = build_schedule(settings.parallelism)
+            sizes = settings.parallelism
+            if sizes.elastic and sizes.zero_stage and sizes.optimizer_replicas < 2:
+                return None  # It could not continue without one of its replicas.
+            schedule = build_schedule(sizes)
             check_layout(settings, schedule, self.param_index.architecture)
             varied = replace(self, settings=settings, schedule=schedule, option=option or self.option)
             return varied if varied.devices else None  # This machine may have too few.

@@ -65,7 +65,6 @@ def show_step(predicted: Forecast) -> None:
     say("Memory", f"{'fits' if fit.fits else 'DOES NOT FIT'}: {_memory_limit(predicted)}")
     speed = scenario.step_tokens / predicted.step_seconds
     say("Step time", f"{duration(predicted.step_seconds)}, or {speed:,.0f} tokens/s")
-    say("Efficiency", f"{predicted.efficiency:.0%} of the FLOP/s in the table would go to the model")
     sent = [predicted.sent_bytes(rank) for rank in ranks]
     if most := {kind: max(each.get(kind, 0) for each in sent) for each in sent for kind in each}:
         sizes = ", ".join(f"{kind} {amount(size, 'B')}" for kind, size in most.items())

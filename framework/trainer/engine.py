@@ -38,7 +38,7 @@ class Engine:
         self._site = leader.site
         self._gateway = leader.gateway
         self.peak_lr = leader.worker.optimizer.peak_lr
-        self.tensor_names = [tensor.name for tensor in leader.worker.logical_tensors]
+        self.tensor_names = [tensor.name for tensor in job.source.param_index.logical_tensors]
         self.client = client = CommandClient(leader)
         self.ranks = [info._asdict() for info in client.ask(commands.GetRankInfo())]
         # By now every rank has built its model, and the link has the machine to itself.

@@ -14,7 +14,6 @@ from framework.pipeline.timer import SpanTimer
 from framework.protocol import commands
 from framework.protocol.messages import Reply
 from framework.system.devices import synchronize
-from framework.worker.handlers import handler
 from framework.worker.rounds import RoundRunner
 
 
@@ -30,8 +29,7 @@ class Inference:
     kv_caches: dict[int, KVCache] = field(default_factory=dict)
     """By replica, during generation."""
 
-    @handler
-    def evaluate(self, command: commands.Evaluate) -> Reply:
+    def on_evaluate(self, command: commands.Evaluate) -> Reply:
         objective = self.objective and self.objective.for_evaluation()
         return command.reply(
             commands.EvaluationSums(
@@ -42,15 +40,13 @@ class Inference:
             for each in self._run(Round(command.step, command.lengths, command.tensors, objective))
         )
 
-    @handler
-    def log_probs(self, command: commands.GetLogProbs) -> Reply:
+    def on_get_log_probs(self, command: commands.GetLogProbs) -> Reply:
         readouts = self._run(Round(command.step, command.lengths, command.tensors))
         return command.reply(
             (number, values.tolist()) for each in readouts for number, values in each.log_probs.items()
         )
 
-    @handler
-    def generate(self, command: commands.Generate) -> Reply:
+    def on_generate(self, command: commands.Generate) -> Reply:
         if list(map(len, command.samples)) != list(map(len, command.lengths)):
             raise LinkError("A round of generation has other samples than lengths.")
         if len(command.lengths) != self.replicas or not (command.new_cache or self.kv_caches):

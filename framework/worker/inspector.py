@@ -21,7 +21,6 @@ from framework.protocol import commands
 from framework.protocol.messages import Reply
 from framework.runs.schemas import RankInfo
 from framework.system.devices import memory_id
-from framework.worker.handlers import handler
 
 _DTYPE_NAMES: dict[torch.dtype, DType] = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.half: "float16"}
 
@@ -35,31 +34,25 @@ class Inspector:
     params: ShardedParameters
     precision: Precision
 
-    @handler
-    def ping(self, command: commands.Ping) -> Reply:
+    def on_ping(self, command: commands.Ping) -> Reply:
         return command.reply([time.time()])
 
-    @handler
-    def rank_info(self, command: commands.GetRankInfo) -> Reply:
+    def on_get_rank_info(self, command: commands.GetRankInfo) -> Reply:
         site = self.placement.grid.site(self.site.rank)
         process = (socket.gethostname(), os.getpid())
         return command.reply([RankInfo(site, self.site.rank, *process, self.precision.settings.name)])
 
-    @handler
-    def gpu_id(self, command: commands.GetGpuId) -> Reply:
+    def on_get_gpu_id(self, command: commands.GetGpuId) -> Reply:
         return command.reply([memory_id(self.site.device) if self.site.device.type == "cuda" else None])
 
-    @handler
-    def measure_peak_flops(self, command: commands.MeasurePeakFlops) -> Reply:
+    def on_measure_peak_flops(self, command: commands.MeasurePeakFlops) -> Reply:
         return command.reply([peak_flops(self.site.device, self.precision.dtype)])
 
-    @handler
-    def communication_dtypes(self, command: commands.GetCommunicationDtypes) -> Reply:
+    def on_get_communication_dtypes(self, command: commands.GetCommunicationDtypes) -> Reply:
         dtypes = self.params.data_parallel.communication_dtypes
         return command.reply((name, _DTYPE_NAMES[dtype]) for name, dtype in dtypes.items())
 
-    @handler
-    def hash_replicated_shards(self, command: commands.HashReplicatedShards) -> Reply:
+    def on_hash_replicated_shards(self, command: commands.HashReplicatedShards) -> Reply:
         rows = []
         for name, param in self.params.items():
             if self.placement.has_copies(name):
@@ -67,8 +60,7 @@ class Inspector:
                 rows.append((name, self.site.rank, digest.hexdigest()))
         return command.reply(rows)
 
-    @handler
-    def gather_parameter(self, command: commands.GatherParameter) -> Reply:
+    def on_gather_parameter(self, command: commands.GatherParameter) -> Reply:
         """The root puts the parameter together from its owners' shards."""
         name = command.name
         site = self.site

@@ -27,7 +27,6 @@ from framework.protocol.job import RankJob
 from framework.protocol.messages import Reply
 from framework.system import disk
 from framework.system.devices import SideStream
-from framework.worker.handlers import handler
 
 
 class ShardCheckpointer:
@@ -75,8 +74,7 @@ class ShardCheckpointer:
             return 0
         return 3 * sum(self._params[name].master.nbytes for name in self._tensor_shards)
 
-    @handler
-    def keep_snapshots_on_gpu(self, command: commands.KeepSnapshotsOnGpu) -> None:
+    def on_keep_snapshots_on_gpu(self, command: commands.KeepSnapshotsOnGpu) -> None:
         self._snapshots_on_gpu = self.snapshot_bytes > 0
 
     def emergency_save(self) -> None:
@@ -92,8 +90,7 @@ class ShardCheckpointer:
         with self._emergency_stream.current():
             self._snapshots.emergency_save(file_of, write)
 
-    @handler
-    def open_run(self, command: commands.OpenRun) -> Reply:
+    def on_open_run(self, command: commands.OpenRun) -> Reply:
         self._attempt = command.attempt
         if self._job.settings.link.site == "cloud":
             self._directory = self._job.checkpoints["cloud"].of_run(command.run_ids)
@@ -101,8 +98,7 @@ class ShardCheckpointer:
                 return command.reply([Fault("cloud", f"it has no folder {self._directory.own}")])
         return command.reply()
 
-    @handler
-    def check_writable(self, command: commands.CheckWritable) -> Reply:
+    def on_check_writable(self, command: commands.CheckWritable) -> Reply:
         """The root writes a file, and each rank that would save must see it."""
         file = self._directory.probe(f"{self._attempt}-{self._site_name}")
         rank = self._site.rank
@@ -117,8 +113,7 @@ class ShardCheckpointer:
             reasons.append(f"rank {rank} does not see the {self._directory.own} that rank {self._site.root} does")
         return command.reply(Fault(self._site_name, reason) for reason in reasons)
 
-    @handler
-    def verify(self, command: commands.VerifyCheckpoint) -> Reply:
+    def on_verify_checkpoint(self, command: commands.VerifyCheckpoint) -> Reply:
         self._reader = ShardReader(self._directory.search_paths(command.name), command.stamp)
         try:
             for name, param in self._params.trained.items():
@@ -127,8 +122,7 @@ class ShardCheckpointer:
             return command.reply([Fault(self._site_name, str(error))])
         return command.reply()
 
-    @handler
-    def read_parameter(self, command: commands.ReadParameter) -> Reply:
+    def on_read_parameter(self, command: commands.ReadParameter) -> Reply:
         name = command.name
         placement = self._job.placement
         if not self._reader or name not in placement.param_index or placement.owners(name)[0] not in self._site.ranks:
@@ -139,8 +133,7 @@ class ShardCheckpointer:
             tensors={name: self._reader.read(name, TensorShard.full(spec.shape), WEIGHT)[WEIGHT].to(dtype)}
         )
 
-    @handler
-    def load(self, command: commands.LoadWeights) -> Reply:
+    def on_load_weights(self, command: commands.LoadWeights) -> Reply:
         seed_default(self._site.device, self._job.settings.seed, command.step)
         if self._job.settings.link.site == "cloud":
             with disk.writing(self._directory.own, "Set trainer.cloud_checkpoint_dir.", UserError):
@@ -161,8 +154,7 @@ class ShardCheckpointer:
             self._optimizer.load_state(states)
         return command.reply()
 
-    @handler
-    def save(self, command: commands.SaveCheckpoint) -> None:
+    def on_save_checkpoint(self, command: commands.SaveCheckpoint) -> None:
         if self._saving:
             self._saving.join()
         states = self._states() if self._writer == self._site.rank else {}
@@ -171,14 +163,12 @@ class ShardCheckpointer:
         self._saving = threading.Thread(target=self._write, args=(command.step, states, self.extra_files), daemon=True)
         self._saving.start()
 
-    @handler
-    def save_status(self, command: commands.GetSaveStatus) -> Reply:
+    def on_get_save_status(self, command: commands.GetSaveStatus) -> Reply:
         """The root answers for the site, since it commits last."""
         in_progress = bool(self._saving and self._saving.is_alive())
         return command.reply([SaveStatus(in_progress, None if in_progress else self._failure)])
 
-    @handler
-    def adopt(self, command: commands.AdoptCheckpoint) -> Reply:
+    def on_adopt_checkpoint(self, command: commands.AdoptCheckpoint) -> Reply:
         def takes(site: str) -> bool:  # The earlier run may have had other sites.
             return self._site_name == "local" or (site == "cloud") == (self._site_name == "cloud")
 
@@ -188,22 +178,18 @@ class ShardCheckpointer:
             return command.reply([Fault(self._site_name, str(error))])
         return command.reply()
 
-    @handler
-    def prune(self, command: commands.PruneCheckpoints) -> Reply:
+    def on_prune_checkpoints(self, command: commands.PruneCheckpoints) -> Reply:
         self._directory.prune(command.remove, command.emergency_to_keep)
         return command.reply()
 
-    @handler
-    def list_shard_files(self, command: commands.ListShardFiles) -> Reply:
+    def on_list_shard_files(self, command: commands.ListShardFiles) -> Reply:
         return command.reply(shard_files(self._directory.site_folder(command.name, "cloud")))
 
-    @handler
-    def read_chunk(self, command: commands.ReadChunk) -> Reply:
+    def on_read_chunk(self, command: commands.ReadChunk) -> Reply:
         chunk = read_chunk(self._directory.site_folder(command.name, "cloud"), command.file, command.number)
         return command.reply(tensors={"bytes": as_tensor(chunk)})
 
-    @handler
-    def write_chunk(self, command: commands.WriteChunk) -> Reply:
+    def on_write_chunk(self, command: commands.WriteChunk) -> Reply:
         directory = self._directory
         name = command.name
         with disk.writing(directory.own, "The edge still has its copy. Make room, and resume again."):

@@ -18,7 +18,6 @@ from framework.distributed.site import Site
 from framework.errors import LinkError
 from framework.layout.memory import MemoryDemand, MemoryEstimate
 from framework.link.codecs import Auto, token_bytes
-from framework.model.hf.logical_tensors import logical_tensors
 from framework.model.nn.chunk import ChunkOptions
 from framework.model.nn.context_parallel import ContextParallel
 from framework.model.nn.microbatch import AUXILIARY_LOSSES, LossWeights
@@ -42,7 +41,6 @@ from framework.schedules.spans import NORM, UPDATE
 from framework.system.devices import autocast, free_bytes, memory_id, synchronize, to_host
 from framework.worker.callback import RankView, build_worker_callbacks
 from framework.worker.compute import Compute
-from framework.worker.handlers import handler, handlers_of
 from framework.worker.inference import Inference
 from framework.worker.inspector import Inspector
 from framework.worker.rounds import RoundRunner
@@ -81,7 +79,6 @@ class Worker:
         )
         self.model = RankModel(placement.param_index, placement.stages_of(self._position.pp_rank), options)
         self.params = ShardedParameters(self.model, placement, site, groups, precision, parallelism.zero_stage)
-        self.logical_tensors = logical_tensors(placement.param_index)
         self.optimizer = OptimizerWrapper(
             [(name, param.master, param.spec) for name, param in self.params.trained.items()],
             settings.optimizer.algorithm,
@@ -96,21 +93,22 @@ class Worker:
         self.rounds = RoundRunner(job, site, self.model, self.params, channels)
         self._inference = Inference(site, self.rounds, placement.grid.replicas, self._objective)
         inspector = Inspector(site, placement, self.params, precision)
-        self._handlers = handlers_of(self, self._inference, self.checkpointer, inspector)
+        self._services = self, self._inference, self.checkpointer, inspector
 
         self._expert_loads: list[Any] = [p.gradient for p in self.params.values() if p.spec.learns == "balancing"]
         self._timer = SpanTimer(site.rank, site.device)  # of the latest step
 
     def execute(self, command: Command) -> Reply[Any] | None:
-        """Runs the command's handler, and returns this rank's own reply."""
+        """Runs the method that is named after the command's kind, and returns this rank's own reply."""
+        name = f"on_{command.kind}"
+        handler = next(getattr(service, name) for service in self._services if hasattr(service, name))
         if not isinstance(command, commands.Generate):
             self._inference.kv_caches.clear()
         with autocast(self._site.device, None), torch.inference_mode(False):  # A callback may have turned either on.
-            return self._handlers[type(command)](command)
+            return handler(command)
 
-    @handler
-    def train_step(self, command: commands.TrainStep) -> Reply:
-        """Leaves the gradients, times the loss scale, in place for `optimizer_step`."""
+    def on_train_step(self, command: commands.TrainStep) -> Reply:
+        """Leaves the gradients, times the loss scale, in place for `on_optimizer_step`."""
         device = self._site.device
         data = command.tensors
         lengths = command.lengths
@@ -148,8 +146,7 @@ class Worker:
         )
         return command.reply([statistics])
 
-    @handler
-    def optimizer_step(self, command: commands.OptimizerStep) -> None:
+    def on_optimizer_step(self, command: commands.OptimizerStep) -> None:
         with self._timer.span(UPDATE), self.checkpointer.updating(command.step):
             # An optimizer or a callback may draw random numbers.
             seed_default(self._site.device, self._settings.seed, command.step)
@@ -161,19 +158,16 @@ class Worker:
                 self.optimizer.apply(command.lr, command.divisor)
                 self.params.data_parallel.invalidate()
 
-    @handler
-    def choose_codec(self, command: commands.ChooseCodec) -> None:
+    def on_choose_codec(self, command: commands.ChooseCodec) -> None:
         codec = self._channels.link_encoding.codec
         if not isinstance(codec, Auto):
             raise LinkError("The edge chooses a codec, but link/codec is not auto here.")
         codec.chosen = command.name
 
-    @handler
-    def trace(self, command: commands.GetTrace) -> Reply:
+    def on_get_trace(self, command: commands.GetTrace) -> Reply:
         return command.reply(self._timer.spans())
 
-    @handler
-    def memory_demand(self, command: commands.GetMemoryDemand) -> Reply:
+    def on_get_memory_demand(self, command: commands.GetMemoryDemand) -> Reply:
         device = self._site.device
         settings = self._settings
         placement = self._placement
@@ -194,7 +188,12 @@ class Worker:
 
     @functools.cached_property
     def _logical_gradients(self) -> LogicalGradients:
-        return LogicalGradients(self.params, self.logical_tensors, self._compute.kernels.statistics, self._site.device)
+        return LogicalGradients(
+            self.params,
+            self._placement.param_index.logical_tensors,
+            self._compute.kernels.statistics,
+            self._site.device,
+        )
 
     def _allocated_state_bytes(self) -> int:
         """The memory that the buckets and the optimizer's state take so far."""

@@ -114,7 +114,7 @@ def test_an_overlay_of_cp_or_ep_fits_its_gpus_and_slows_with_their_connections(
     slow = plan("--node-gpus=4")
     assert sum(figures(r"^ ?\d+-\d+ .*?  ([\d.]+) (B)  ", fast)) == pytest.approx(parameters, rel=5e-3)
     assert re.search(r"^Memory +fits", fast, re.MULTILINE)
-    assert figures(r"^Efficiency +(\d+)()%", slow) < figures(r"^Efficiency +(\d+)()%", fast) < [100]
+    assert figures(r"^Step time +([\d.]+)() s", slow) > figures(r"^Step time +([\d.]+)() s", fast)
 
 
 @pytest.fixture

@@ -230,3 +230,20 @@ def test_of_a_parquet_file_only_the_columns_that_can_matter_are_read(load, tmp_p
     (record,) = read_file(tmp_path / "a.parquet", "auto", Columns(), filtered=())
     assert record.fields == {"q": "Q", "a": long} | fields | {"test_log": "", "page": {"usage": "train"}}
     assert len(load(name="a.parquet", filter={"page": {"html": long}})) == 1
+
+
+def test_a_row_with_words_that_could_name_columns_is_no_header(load):
+    rows = "text,type,sentiment\nIt broke,complaint,neutral\nSend another,request,positive\nThanks,note,mixed\n"
+    assert len(load(rows, "a.csv")) == 3
+
+
+@pytest.mark.parametrize("nothing", [{}, 0, False])
+def test_an_input_that_holds_nothing_adds_nothing_to_the_prompt(load, nothing):
+    assert load([{"instruction": "Q", "input": nothing, "output": "A"}]) == [pair("Q", "A")]
+
+
+def test_an_empty_path_does_not_mean_the_working_folder(load, tmp_path, monkeypatch):
+    (tmp_path / "private.jsonl").write_text(JSONL)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=r"data\.path.* is empty"):
+        load(path="")

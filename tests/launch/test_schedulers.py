@@ -138,6 +138,13 @@ def test_sigusr1_to_torchrun_saves_and_stops(train, tmp_path, options, reason):
     assert_no_step_was_lost(train(*common, "trainer.resume=auto", folder=run))
 
 
+def test_the_flag_of_torch_distributed_launch_is_accepted(horseshoe, tmp_path):
+    for number, flag in enumerate([["--local-rank=0"], ["--local_rank", "0"]]):
+        overrides = "model=tiny", "trainer.steps=1", "callbacks=[]", f"hydra.run.dir={tmp_path}/{number}"
+        assert horseshoe("train", *flag, *overrides) == 0
+        assert RunFolder(tmp_path / str(number)).identity().overrides == list(overrides[:3])
+
+
 def test_a_swept_overlay_cannot_choose_the_launcher(horseshoe, tmp_path):
     (tmp_path / "exp").mkdir()
     (tmp_path / "exp/here.yaml").write_text("# @package _global_\nseed: 1\n")

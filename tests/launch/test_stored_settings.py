@@ -107,11 +107,17 @@ def test_a_run_that_has_recorded_no_start_keeps_the_date_of_its_template(tmp_pat
     assert run.revisions() == {TEMPLATE_DATE: "2025-03-04"}
 
 
-def test_a_file_on_hydras_search_path_sets_its_whole_section(tmp_path):
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/mine.yaml").write_text("defaults: [tickets, _self_]\nmax_length: 77\n")
-    second = f"hydra.searchpath=['file://{tmp_path}'] data=mine"
-    assert resumed("seed=3 data.shuffle=false", second) == {"data.max_length": 77, "data.shuffle": True}
+@pytest.mark.parametrize("choice", ["data=mine", "+exp=mine"])
+def test_a_file_on_hydras_search_path_sets_only_its_own_keys(tmp_path, choice):
+    files = {
+        "data": "defaults: [tickets, _self_]\nmax_length: 77",
+        "exp": "# @package _global_\ndata: {max_length: 77}",
+    }
+    for group, content in files.items():
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "mine.yaml").write_text(content)
+    first = "seed=3 data.shuffle=false callbacks.checkpoint.keep=null"
+    assert resumed(first, f"hydra.searchpath=['file://{tmp_path}'] {choice}") == {"data.max_length": 77}
 
 
 def test_a_list_of_callbacks_says_which_there_are_and_each_keeps_its_settings():

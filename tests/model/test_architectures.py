@@ -180,6 +180,11 @@ def test_a_layer_that_looks_back_generates_rightly_and_one_that_leaks_is_refused
         train(*common, leaks("true"))
 
 
+def test_the_layers_of_multi_token_prediction_have_rope_where_others_skip_it(train):
+    skipping = *MTP, "+model.architecture.no_rope_freq=2", "+model.architecture.qk_l2_norm=true", "trainer.steps=1"
+    assert train(*skipping).metrics()[-1]["train/mtp_loss"] > 0
+
+
 def test_a_submodule_that_a_layer_would_never_call_is_refused(train):
     with pytest.raises(UserError, match="sets cross_attention"):
         train(*model("tiny", "layer_spec=tests.plugins.with_cross_attention"))

@@ -6,7 +6,7 @@ import torch
 from framework import UserError
 from framework.config.components import imported
 from framework.config.composition import compose, read_settings, resolve
-from framework.launch.checks.optimizer import WORKS_ON, check_optimizer_layout
+from framework.layout.optimizer_layout import WORKS_ON, check_optimizer_layout
 from framework.schedules.choice import build_schedule
 from tests import oracle
 
@@ -86,3 +86,9 @@ def test_a_resumed_run_keeps_its_moments_when_an_option_adds_state(train):
 
     assert torch.equal(resumed(3, "+optimizer.amsgrad=true"), resumed(3))
     assert not torch.equal(resumed(4, "+optimizer.amsgrad=true"), resumed(4))
+
+
+def test_an_optimizer_for_sparse_gradients_is_refused_before_launch(train):
+    with pytest.raises(UserError, match=r"optimizer\._target_=torch\.optim\.SparseAdam"):
+        train("optimizer._target_=torch.optim.SparseAdam", "~optimizer.fused", "~optimizer.weight_decay")
+    assert not train.folder.path.exists()

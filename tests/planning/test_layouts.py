@@ -42,4 +42,4 @@ def test_few_of_the_layouts_of_a_large_mixture_are_simulated(monkeypatch):
     simulated = []
     monkeypatch.setattr(layouts, "forecast", lambda each: simulated.append(each) or forecast(each))
     best, *_ = suggest_layouts(scenario("+exp=qwen3_30b_a3b --device=h100 --sample-tokens=2048"), devices=32, count=3)
-    assert best.fit.fits and best.efficiency > 0.6 and len(simulated) < 100
+    assert best.fit.fits and best.idle_share(0) < 0.4 and len(simulated) < 100

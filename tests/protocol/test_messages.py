@@ -74,8 +74,6 @@ def test_ranks_cannot_replace_each_others_metric_by_another_reduction():
 
 def test_each_command_has_one_handler():
     """`Rank` itself shuts down."""
-    methods = [
-        method for service in (Worker, Inference, Inspector, ShardCheckpointer) for method in vars(service).values()
-    ]
-    handled = [commands.Shutdown, *(m.command_type for m in methods if hasattr(m, "command_type"))]
-    assert sorted(command.kind for command in handled) == sorted(messages._COMMANDS)
+    names = [name for service in (Worker, Inference, Inspector, ShardCheckpointer) for name in vars(service)]
+    handled = ["shutdown", *(name.removeprefix("on_") for name in names if name.startswith("on_"))]
+    assert sorted(handled) == sorted(messages._COMMANDS)

@@ -58,7 +58,7 @@ class Rank:
 
     def update(self):
         """It clips every tensor."""
-        divisors = [(number, 1.5) for number in range(len(self.worker.logical_tensors))]
+        divisors = [(number, 1.5) for number in range(len(self.job.source.param_index.logical_tensors))]
         return self.launches(OptimizerStep(1, lr=1e-3, divisor=2.0, dropped=False, tensor_divisors=divisors))
 
     def step(self, lengths, microbatches=2):

@@ -92,7 +92,11 @@ def _add_pair(conversation: Conversation, values: Mapping[str, Any]) -> None:
         conversation.extend(as_list(values["history"], "history"))
     prompt = values.get("prompt")
     response = values["response"]
-    if are_texts(prompt) and are_texts(response) and len(prompt) == len(response) and not values.get("input"):
+    has_input = bool(values.get("input"))  # An empty object, 0 and false are none.
+    if isinstance(prompt, str) and isinstance(response, str) and prompt.strip() and not has_input:
+        conversation.add("user", prompt)
+        conversation.add("assistant", response)
+    elif are_texts(prompt) and are_texts(response) and len(prompt) == len(response) and not has_input:
         conversation.extend(list(map(list, zip(prompt, response, strict=True))))
         conversation.notes.add("lists of prompts and responses, which are read as the turns of one conversation")
     else:

@@ -80,7 +80,10 @@ def header_score(names: Collection[str], columns: Columns) -> int:
         has_all = set(map(normalized, configured)) <= set(map(normalized, names))
         return min(len(configured), 2) if has_all else 0
     roles = columns_by_role(names).keys()
-    is_pair = roles & {"prompt", "input", "messages"} and roles & {"response", "instances", "chosen"}
+    has_answer = roles & {"prompt", "input"} and roles & {"response", "instances"}
+    # A word such as `good` may name a chosen answer, but is more often a value in a row of data.
+    has_chosen = "chosen" in roles and ("rejected" in roles or "chosen" in map(normalized, names))
+    is_pair = has_answer or (has_chosen and roles & {"prompt", "input", "messages"})
     if is_pair or ("input_ids" in roles and roles & {"label", "mask"}):
         return 2
     return 1 if roles & {"messages", "text", "input_ids", "chosen"} else 0

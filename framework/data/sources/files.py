@@ -107,6 +107,8 @@ def _held_out_files(settings: DataSettings, split: str) -> list[Source]:
 
 def _find(entry: Entry, split: str, revisions: Mapping[str, str]) -> list[Source]:
     name = entry.path
+    if not name:
+        raise UserError(f"{entry.setting} is empty. Name a file.")
     if name.startswith(BUNDLED):
         tasks = sorted(folder.name for folder in _BUNDLED_FOLDER.iterdir())
         if (task := name.removeprefix(BUNDLED)) not in tasks:

@@ -45,8 +45,7 @@ class PackedAttention(RuntimeModule):
         self._window = layer.sliding_window
         self._tp = pg_collection.tp
         self._layer = layer_number
-        # The layers of multi-token prediction come after the last entry of `no_rope_freq`, and always have RoPE.
-        skips_rope = layer_number <= len(config.no_rope_freq or ()) and config.no_rope_freq[layer_number - 1]
+        skips_rope = config.no_rope_freq and config.no_rope_freq[layer_number - 1]
         self._rope = None if skips_rope else rope_of(layer)
         self.sinks = None
         if layer.attention_sinks:

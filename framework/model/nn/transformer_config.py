@@ -85,6 +85,8 @@ class LayerConfig(TransformerConfig):
     def of(cls, model: TransformerConfig, layer: Architecture, index: int, pg_collection: Any) -> "LayerConfig":
         arguments = {each.name: getattr(model, each.name) for each in fields(model)}
         arguments["ffn_hidden_size"] = layer.ffn_hidden_size
+        if index >= layer.num_layers:  # The list has no entries for the layers of multi-token prediction.
+            arguments["no_rope_freq"] = None
         if layer.num_attention_heads:
             arguments |= {"num_attention_heads": layer.num_attention_heads, "num_query_groups": _query_groups(layer)}
         groups = {"tp_group": pg_collection.tp, "ep_group": pg_collection.ep}

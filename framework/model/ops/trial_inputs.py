@@ -89,7 +89,7 @@ class TrialInputs:
     @property
     def gains_learn(self) -> list[bool]:
         """Whether norms' gains are frozen, trained, or some of each."""
-        return sorted({bool(spec.learns) for name, spec in self.param_index.items() if name.endswith("norm.weight")})
+        return sorted({spec.has_gradient for name, spec in self.param_index.items() if name.endswith("norm.weight")})
 
     @property
     def norms(self) -> list[NormCase]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from framework.model.spec.architecture import EMBEDDING, HEAD, Architecture, StageLayers, layer_of
 from framework.model.spec.blocks import blocks_of
@@ -11,6 +12,13 @@ from framework.model.spec.blocks.experts import expert_of
 from framework.model.spec.layer_costs import LayerCosts
 from framework.model.spec.parameter import ParameterSpec
 from framework.model.spec.tensor_names import tensor_names
+
+
+class LogicalTensor(NamedTuple):
+    """A tensor as Hugging Face has it, such as a `q_proj`, and the global name of the parameter that holds it."""
+
+    name: str
+    parameter: str
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,12 @@ class ParameterIndex(Mapping[str, ParameterSpec]):
     def tensor_names(self, name: str) -> list[str]:
         """A parameter's names in `transformers`: one for each projection, or one if the family fuses them too."""
         return tensor_names(name, self.get(name, self[EMBEDDING]).projections, self.module_names)
+
+    @cached_property
+    def logical_tensors(self) -> list[LogicalTensor]:
+        """The tensors that have a gradient, in model order. Ranks refer to them by their index in this list."""
+        parameters = [name for name, spec in self.items() if spec.has_gradient]
+        return [LogicalTensor(name, parameter) for parameter in parameters for name in self.tensor_names(parameter)]
 
     @cached_property
     def trained(self) -> list[str]:

@@ -1,9 +1,7 @@
 """AdaGC, which clips each tensor by its own history (Wang et al. 2025, arXiv 2502.11034)."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from framework.config.settings import Count, Positive
 from framework.optim.clipping.policy import AdaptiveGradClipInfo, BuiltInPolicy, StepSummary
@@ -19,6 +17,8 @@ class AdaGC(BuiltInPolicy):
 
     warmup_steps: Count
     relative_threshold: Positive
+
+    _STATE = *BuiltInPolicy._STATE, "means"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,10 +43,3 @@ class AdaGC(BuiltInPolicy):
             self._means[name] = mean + (1 - self.ema_decay) * (clipped - mean)
             clip_coefs[name] = norm / clipped
         return AdaptiveGradClipInfo(step.norm, tensor_clip_coefs=clip_coefs)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"means": self._means}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._means = dict(state["means"])

@@ -2,9 +2,8 @@
 
 import bisect
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -17,22 +16,17 @@ class AutoClip(BuiltInPolicy):
 
     percentile: Annotated[float, Field(ge=0, le=100)]
 
+    _STATE = *BuiltInPolicy._STATE, "norms"
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._sorted: list[float] = []
+        self._norms: list[float] = []
 
     def _decide(self, step: StepSummary) -> AdaptiveGradClipInfo:
         if not 0 < step.norm < math.inf:
             return AdaptiveGradClipInfo(step.norm)
-        bisect.insort(self._sorted, step.norm)
-        place = self.percentile / 100 * (len(self._sorted) - 1)
-        below = self._sorted[math.floor(place)]
-        above = self._sorted[math.ceil(place)]
+        bisect.insort(self._norms, step.norm)
+        place = self.percentile / 100 * (len(self._norms) - 1)
+        below = self._norms[math.floor(place)]
+        above = self._norms[math.ceil(place)]
         return AdaptiveGradClipInfo(step.norm, below + (above - below) * (place % 1))
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"norms": self._sorted}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._sorted = list(state["norms"])

@@ -1,10 +1,11 @@
 """The interface of a clipping policy: a step's gradient norms go in, and a clipping decision comes out."""
 
 import abc
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -115,6 +116,9 @@ class BuiltInPolicy(ClipPolicy, abc.ABC):
     norm_type: NormType = field()
     patience: Count = field()
 
+    _STATE: ClassVar[tuple[str, ...]] = "dropped", "warmup", "accepted"
+    """The private attributes that a checkpoint keeps, besides the moments."""
+
     def __post_init__(self) -> None:
         self._dropped: list[float] = []  # the norms of the latest steps, for as long as each was dropped
         self._warmup: list[float] = []
@@ -122,17 +126,12 @@ class BuiltInPolicy(ClipPolicy, abc.ABC):
         self._moments: Moments | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "dropped": self._dropped,
-            "warmup": self._warmup,
-            "accepted": self._accepted,
-            "moments": self._moments and asdict(self._moments),
-        }
+        state = {name: getattr(self, f"_{name}") for name in self._STATE}
+        return state | {"moments": self._moments and asdict(self._moments)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._dropped = list(state["dropped"])
-        self._warmup = list(state["warmup"])
-        self._accepted = state["accepted"]
+        for name in self._STATE:
+            setattr(self, f"_{name}", copy.copy(state[name]))
         self._moments = state["moments"] and Moments(**state["moments"])
 
     def decide(self, norm: float) -> AdaptiveGradClipInfo:

@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -24,6 +24,8 @@ class SkipStep(BuiltInPolicy):
     window: _AtLeastTwo
     warmup_steps: _AtLeastTwo
     sigmas: Positive
+
+    _STATE = *BuiltInPolicy._STATE, "losses", "norms"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,11 +47,3 @@ class SkipStep(BuiltInPolicy):
         if len(history) < self.warmup_steps:
             return math.inf
         return statistics.fmean(history) + self.sigmas * statistics.stdev(history)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"losses": self._losses, "norms": self._norms}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._losses = list(state["losses"])
-        self._norms = list(state["norms"])

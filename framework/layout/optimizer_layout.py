@@ -1,6 +1,6 @@
 """Refuses a layout that would change what the optimizer learns, since each rank's optimizer sees only its weights."""
 
-from framework.config.settings import Settings
+from framework.config.settings import RankSettings
 from framework.errors import UserError
 from framework.layout.grid import Grid
 from framework.schedules import Topology
@@ -14,11 +14,13 @@ WORKS_ON = {
 """`optimizer.works_on` for the known classes. A subclass may step in any other way, so it does not count."""
 
 
-def check_optimizer_layout(settings: Settings, topology: Topology) -> None:
+def check_optimizer_layout(settings: RankSettings, topology: Topology) -> None:
     """Raises `UserError` unless the optimizer is known, or declared, to work on what this layout gives each rank."""
     if settings.trainer.skip_train:
         return
-    target = settings.optimizer.algorithm["_target_"]
+    target = settings.optimizer.algorithm.get("_target_", "")
+    if target == "torch.optim.SparseAdam":
+        raise UserError(f"optimizer._target_={target} needs sparse gradients. Choose torch.optim.Adam.")
     works_on = WORKS_ON.get(target, settings.optimizer.works_on)
     shards_tensors = any(block.tp * block.shards > 1 for block in Grid.of(topology, settings.parallelism).blocks)
     splits_model = shards_tensors or topology.ranks > 1 or settings.parallelism.ep > 1
