@@ -100,13 +100,16 @@ def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
             return "(the pseudonyms have another key: set data.pseudonyms.key_file to the one that the run began with)."
         if saved["pseudonyms"]["rules"] != now["pseudonyms"]["rules"] and not changed:
             return "(the files in data.pseudonyms.names or data.pseudonyms.patterns changed)."
+    if saved["data_files"] is None:
+        return (
+            f"({changed or 'the files or data.template_date may have'} changed). It is also from an earlier Horseshoe, "
+            "whose loss masks have since been corrected. `horseshoe data` shows what is learned now."
+        )
     if changed:
         return f"({changed} changed)."
-    if saved["data_files"] is None:
-        return "(the files, the tokenizer, the chat template, data.template_date or Horseshoe changed)."
     if saved["data_files"] != now["data_files"]:
         return "(the files changed)."
-    return "(the files and settings are, so the tokenizer, the chat template, Horseshoe or `transformers` changed)."
+    return "(the files and settings are the same, so the tokenizer, the chat template, Horseshoe or `transformers` changed)."
 
 
 def same_optimizer(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
