@@ -109,7 +109,7 @@ def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         return f"({changed} changed)."
     if saved["data_files"] != now["data_files"]:
         return "(the files changed)."
-    return "(the files and settings are the same, so the tokenizer, the chat template, Horseshoe or `transformers` changed)."
+    return "(the tokenizer, the chat template, Horseshoe or `transformers` changed, and not the files or settings)."
 
 
 def same_optimizer(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
