@@ -48,12 +48,12 @@ def main(arguments: Sequence[str]) -> int:
         with file.filling(len(prompts)):
             answer_prompts(config, prompts, file.lines, sampling, lambda each: file.add(each.number, line_of(each)))
         return 0
-    answers: list[Answer] = []
+    lines: dict[int, str] = {}
     try:
-        answer_prompts(config, prompts, (), sampling, answers.append)
+        answer_prompts(config, prompts, (), sampling, lambda each: lines.update({each.number: line_of(each)}))
     finally:  # Whatever has ended the command, the answers so far are kept.
-        for answer in {each.number: each for each in sorted(answers)}.values():
-            print(line_of(answer))
+        for _, line in sorted(lines.items()):
+            print(line)
     return 0
 
 

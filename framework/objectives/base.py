@@ -33,7 +33,9 @@ class SupervisedTokens:
     @property
     def reference_log_probs(self) -> Tensor:
         """With `Objective.needs_reference`, each sample's summed log-probability under the starting model, else 0."""
-        return self.sample_fields.get(REFERENCE_LOG_PROBS, torch.zeros_like(self.counts, dtype=torch.float64))
+        if REFERENCE_LOG_PROBS in self.sample_fields:
+            return self.sample_fields[REFERENCE_LOG_PROBS]
+        return torch.zeros_like(self.counts, dtype=torch.float64)
 
     def sum_by_sample(self, of_tokens: Tensor) -> Tensor:
         """Sums a number for each token into one for each sample."""

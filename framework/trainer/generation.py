@@ -9,7 +9,6 @@ import numpy as np
 
 from framework.config.settings import Sampling
 from framework.errors import UserError
-from framework.model.spec.blocks import blocks_of
 from framework.protocol.commands import CacheSize
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
@@ -37,11 +36,9 @@ class Generator:
         self._microbatch_tokens = microbatch_tokens
         self._model = job.ranks.source.architecture
         self._replicas = job.ranks.placement.grid.replicas
-        self._blocks = [
-            block
-            for layer in job.ranks.source.param_index.alike(range(self._model.num_layers))
-            for block in blocks_of(self._model, layer)
-        ]
+        index = job.ranks.source.param_index
+        layers = index.alike(range(self._model.num_layers))
+        self._blocks = [block for layer in layers for block in index.costs(layer).blocks]
         self._stop_tokens = job.stop_tokens
 
     def answers(

@@ -1,7 +1,5 @@
 """The metrics of a step's size and speed."""
 
-import itertools
-
 from framework.data.store.packing import Packed
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
@@ -11,7 +9,7 @@ def throughput_metrics(job: Job, engine: Engine, packed: Packed, seconds: float,
     placement = job.ranks.placement
     tokens = len(packed.tokens)
     link = engine.link
-    flops = placement.model_flops([*itertools.chain(*packed.lengths)], packed.supervised_tokens) / seconds
+    flops = placement.model_flops(packed.sample_lengths, packed.supervised_tokens) / seconds
     over_the_link = {
         "link/bytes": link_bytes,
         "perf/link_delay_ms": 1e3 * link.delay_s,
