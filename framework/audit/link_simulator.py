@@ -60,15 +60,15 @@ class LinkSimulator:
         hidden = self._cloud_output(microbatches, received, first, last)
         edge = self._last_stage(last)
         rows = []
-        head = edge.chunks[0].output_layer.weight
+        head = edge.chunks[0].output_layer
         for output, packed in zip(hidden, microbatches, strict=True):
             inputs = self._round_trip(output).detach().requires_grad_()
-            logits = edge.chunks[0](inputs, Microbatch(packed.forests[0])) @ head.T
+            logits = head.logits(edge.chunks[0](inputs, Microbatch(packed.forests[0])))
             targets = torch.from_numpy(packed.targets).to(self.device)
             (gradient,) = torch.autograd.grad(F.cross_entropy(logits, targets, ignore_index=IGNORED), inputs)
             logits = logits.detach()
             gradient = self._round_trip(self.noise.add_to(gradient))
-            rows.append((logits.argmax(dim=1), logits.softmax(dim=1) @ head, gradient))
+            rows.append((logits.argmax(dim=1), logits.softmax(dim=1) @ head.weight, gradient))
         return LastCut(*map(torch.cat, zip(*rows, strict=True)))
 
     @torch.no_grad()
@@ -80,7 +80,7 @@ class LinkSimulator:
         for output, packed in zip(hidden, microbatches, strict=True):
             targets = torch.from_numpy(packed.targets).to(self.device)
             states = edge(self._round_trip(output), Microbatch(packed.forests[0]))[targets != IGNORED]
-            logits = states @ edge.output_layer.weight.T
+            logits = edge.output_layer.logits(states)
             total += F.cross_entropy(logits, targets[targets != IGNORED], reduction="sum").item()
         return total / sum(packed.supervised_tokens for packed in microbatches)
 
@@ -105,10 +105,8 @@ class LinkSimulator:
         group = dist.group.WORLD
         assert group is not None
         model = RankModel(self.param_index, {0: stage}, ChunkOptions(self.device, group, group))
-        model.to_empty(device=self.device).requires_grad_(False).eval()
-        for name, module, attribute in model.owners():
-            module.get_parameter(attribute).copy_(self.initial(name))
-        return model
+        model.load(self.initial, self.device)
+        return model.requires_grad_(False).eval()
 
 
 @contextmanager

@@ -44,6 +44,8 @@ def main(arguments: Sequence[str]) -> int:
     total = model.architecture.num_layers
     if not topology.has_link:
         raise UserError("This run has no link, so nothing leaves the machine. Choose parallelism=ldt or +exp=ldt_sft.")
+    if model.architecture.stream_size != model.architecture.hidden_size:
+        raise UserError("The audit's attacks need hidden states as wide as the embedding, and this model's are not.")
     if too_deep := [depth for depth in options.depths or () if not 0 <= depth < total]:
         raise UserError(f"--depths {too_deep[0]} must be from 0 to {total - 1}, for a model of {total} layers.")
     figures = options.to.with_name(f"{options.to.name}.json")
@@ -84,7 +86,7 @@ def main(arguments: Sequence[str]) -> int:
     if is_auto(settings):
         say("Codec  none, the most exact that auto may choose. Name another to audit it.")
     say(f"Text   {truth.counted.sum():,} tokens, without the prefix that all samples share")
-    enough = 16 * model.architecture.hidden_size
+    enough = 16 * model.architecture.stream_size
     if options.practice_tokens < enough:
         print_warning(f"The probes will understate the leakage. Give --practice-tokens {enough} or more.")
     secrets = None

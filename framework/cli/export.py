@@ -14,6 +14,7 @@ from framework.config.components import checked
 from framework.config.references import from_environment
 from framework.config.settings import DType, ModelSettings, Peft, Positive
 from framework.errors import UserError
+from framework.model.hf.families import TRANSFORMERS
 from framework.model.hf.folders import is_empty
 from framework.model.hf.source import BaseModel, ModelSource, find_model, fingerprint
 from framework.model.spec.adaptation import Adaptation
@@ -108,10 +109,13 @@ def _source(metadata: CheckpointMetadata, family: str | None) -> ModelSource:
     config = metadata.content["config"]
     if "model_type" not in json.loads((metadata.model_folder / "config.json").read_bytes()):
         raise UserError(f"This checkpoint cannot be exported: {NO_FAMILY}.")
-    if config["model"]["family"] and not family:  # No code is run because a checkpoint names it.
+    if (
+        config["model"]["family"] not in (None, TRANSFORMERS) and not family
+    ):  # No code is run because a checkpoint names it.
         raise UserError(
             f"This run had a model family of its own. If you trust it, add --family {config['model']['family']}"
         )
+    family = family or config["model"]["family"]
     adaptation = checked(Adaptation, metadata.content["adaptation"], "adaptation")
     return replace(find_model(ModelSettings(str(metadata.model_folder), None, family=family)), adaptation=adaptation)
 
@@ -123,7 +127,7 @@ def _initial_weights(metadata: CheckpointMetadata, moved: str | None, family: st
     path = config["model"]["path"]
     architecture = None if path else config["model"]["architecture"] | {"layer_spec": None}
     try:
-        given = {"path": path, "architecture": architecture, "family": family}
+        given = {"path": path, "architecture": architecture, "family": family or config["model"]["family"]}
         given["revision"] = None if moved else metadata.model_revision
         base = find_model(
             checked(ModelSettings, config["model"] | given, "model"), checked(Peft, config["peft"], "peft")

@@ -11,10 +11,10 @@ from framework.distributed.groups import ProcessGroups
 from framework.distributed.overlap import Reductions, Unit
 from framework.distributed.precision import Precision
 from framework.layout.weight_storage import WeightKind, weight_storage
-from framework.model.nn.layers import Layer
-from framework.model.nn.linears import ColumnLinear, QueuedLinear, ReplicatedLinear, RowLinear
+from framework.model.nn.linears import ColumnLinear, PlainLinear, QueuedLinear, ReplicatedLinear, RowLinear
 from framework.model.nn.rank_model import RankModel
 from framework.model.nn.router import Router
+from framework.model.nn.stage_layer import StageLayer
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.spec.blocks.experts import expert_of
 
@@ -32,7 +32,7 @@ class DataParallel:
         self._groups = groups
         self._zero_stage = zero_stage
         self._reductions = Reductions()
-        hooked = [module for module in model.modules() if isinstance(module, Layer | VocabEmbedding)]
+        hooked = [module for module in model.modules() if isinstance(module, StageLayer | VocabEmbedding)]
         unit_of = {inner: module for module in hooked for inner in module.modules()}
         owners = {name: (module, attribute) for name, module, attribute in model.owners()}
         shapes: dict[nn.Module, dict[BucketOptions, dict[str, torch.Size]]]
@@ -63,7 +63,7 @@ class DataParallel:
         of_experts = expert_of(name) is not None
         groups = self._groups.experts if of_experts else self._groups.dense
         kind = _weight_kind(module, attribute)
-        storage = weight_storage(name, spec, kind, isinstance(unit, Layer), self._zero_stage, groups.shards.size())
+        storage = weight_storage(name, spec, kind, isinstance(unit, StageLayer), self._zero_stage, groups.shards.size())
         return BucketOptions(
             groups,
             of_experts,
@@ -110,6 +110,6 @@ def _weight_kind(module: nn.Module, attribute: str) -> WeightKind:
         return WeightKind.VOCABULARY
     if not isinstance(module, QueuedLinear) or attribute != "weight":
         return WeightKind.OTHER
-    if type(module) in (ColumnLinear, RowLinear, ReplicatedLinear, Router):
+    if type(module) in (ColumnLinear, RowLinear, ReplicatedLinear, Router, PlainLinear):
         return WeightKind.FULL_PRECISION_LINEAR if module.keeps_precision else WeightKind.LINEAR
     return WeightKind.OTHER if module.keeps_precision else WeightKind.LINEAR_SUBCLASS

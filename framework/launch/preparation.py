@@ -191,7 +191,7 @@ def prepare(
     with launchers.together(instead="The data cannot be used; its output says why."):  # which may quote a record
         inputs = _read_inputs(settings.data, checked, files, pinned, as_pairs) if has_leader else None
     if launchers.world_size:
-        shared = {f"the model's {key}": value for key, value in asdict(model.architecture).items()}
+        shared = {f"the model's {key}": value for key, value in model.architecture.to_dict().items()}
         shared |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
         launchers.check_equal(shared | {"the fingerprint of the model's weights": weights_id})
 

@@ -14,6 +14,7 @@ from framework.config.command import CONF, LIST_GROUPS, as_typed, command_of, sh
 from framework.config.references import OF_ONE_START, as_config, resolved
 from framework.config.trees import MISSING, Key, differences, put, value_at
 from framework.errors import UserError
+from framework.model.hf.families import TRANSFORMERS
 from framework.runs.folder import DamagedFile, RunFolder
 from framework.runs.migration import options_chosen_by
 from framework.runs.paths import anchored
@@ -148,7 +149,7 @@ def _check_runs_no_code(settings: Mapping[str, Any], command: DictConfig) -> Non
 
 def _imports(value: Any, key: Key = ()) -> Iterator[tuple[str, Any]]:
     general = (key[0], *key[2:]) if key[:1] == ("callbacks",) else key
-    if value and (key[-1:] == ("_target_",) or ".".join(general) in _IMPORT_PATHS):
+    if value and value != TRANSFORMERS and (key[-1:] == ("_target_",) or ".".join(general) in _IMPORT_PATHS):
         yield ".".join(key), value
     elif isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):

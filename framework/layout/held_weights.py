@@ -104,6 +104,8 @@ def _kind(index: ParameterIndex, name: str) -> WeightKind:
     spec = index[name]
     if len(spec.shape) != 2 or spec.lora_matrix or name.endswith(TOKEN_ROWS) or name.startswith("embedding."):
         return WeightKind.OTHER
+    if index.architecture.transformers:
+        return WeightKind.LINEAR if spec.projections else WeightKind.OTHER
     return WeightKind.FULL_PRECISION_LINEAR if ROUTER in name else WeightKind.LINEAR
 
 

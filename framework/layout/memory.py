@@ -108,7 +108,7 @@ class MemoryEstimate:
     @property
     def _stream_bytes(self) -> float:
         shards = self._ranks.tp if self.parallelism.sequence_parallel else 1
-        return self.placement.architecture.hidden_size * self.precision.param_bytes / shards
+        return self.placement.architecture.stream_size * self.precision.param_bytes / shards
 
     def _layer_bytes(self, layer: LayerCosts) -> float:
         tp = self._ranks.tp

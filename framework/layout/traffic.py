@@ -53,7 +53,7 @@ def pass_bytes(placement: Placement, stage: int, precision: PrecisionSettings) -
     layers: list[tuple[int | None, int]] = [*placement.param_index.alike(part.layers).items()]
     if part.has_head:
         layers.append((None, 1))
-    token = placement.architecture.hidden_size * precision.product_bytes
+    token = placement.architecture.stream_size * precision.product_bytes
     sent = {"tp": 0.0, "cp": 0.0, "ep": 0.0}
     for layer, count in layers:
         for block in placement.param_index.costs(layer).blocks:

@@ -9,6 +9,7 @@ from framework.layout.grid import Grid
 from framework.layout.optimizer_layout import check_optimizer_layout
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.blocks import BlockSpec, all_blocks
+from framework.model.spec.transformers_model import TransformersModel
 from framework.schedules import Schedule, Topology
 from framework.schedules.choice import check_microbatches
 
@@ -19,6 +20,8 @@ def check_layout(settings: RankSettings, schedule: Schedule, model: Architecture
     _check_replicas(parallelism, schedule.topology)
     check_microbatches(parallelism, schedule, settings.trainer.batch_size)
     check_layers(parallelism.layers, schedule.topology, model.num_layers)
+    if model.transformers:
+        _check_transformers_layers(parallelism, schedule.topology, model.transformers)
     _check_model_split(parallelism, model)
     check_optimizer_layout(settings, schedule.topology)
 
@@ -64,12 +67,28 @@ def check_world(settings: ParallelismSettings, topology: Topology, site: str, wo
         )
 
 
+def _check_transformers_layers(settings: ParallelismSettings, topology: Topology, model: TransformersModel) -> None:
+    for key in "tp", "cp", "ep", "edge_tp", "edge_cp":
+        if getattr(settings, key) > 1:
+            raise UserError(
+                f"parallelism.{key}={getattr(settings, key)} needs one of Horseshoe's own families, and this model "
+                "runs through the layers of `transformers`. Set it to 1, and use a pipeline or parallelism.zero_stage."
+            )
+    if model.obstacle_to_splitting and topology.stages > 1:
+        raise UserError(
+            f"This model cannot be split into stages: {model.obstacle_to_splitting}. Choose parallelism=single, which "
+            "still takes parallelism.dp and parallelism.zero_stage."
+        )
+    if model.obstacle_to_splitting and settings.recompute:
+        raise UserError(f"parallelism.recompute=true does not work with this model: {model.obstacle_to_splitting}.")
+
+
 def _check_model_split(settings: ParallelismSettings, model: Architecture) -> None:
     """Checks that the model's blocks can be split by `tp`, `cp` and `ep`."""
     blocks = all_blocks(model)
     for prefix, tp, cp in ("", settings.tp, settings.cp), ("edge_", settings.edge_tp, settings.edge_cp):
         _check_tensor_split(f"{prefix}tp", tp, blocks)
-        if cp > 1 and any(block.is_recurrent for block in blocks):
+        if cp > 1 and any(block.needs_whole_samples for block in blocks):
             raise UserError(
                 f"parallelism.{prefix}cp={cp} splits samples, but the model's recurrent layers need them whole. Set it "
                 f"to 1, and use parallelism.{prefix}tp or parallelism.recompute."

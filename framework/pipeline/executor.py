@@ -31,7 +31,7 @@ class Executor:
     """Executes a pipeline schedule on one rank."""
 
     topology: Topology
-    hidden_size: int
+    stream_size: int
 
     def execute(self, program: Program, replicas: Sequence[Replica], timer: SpanTimer) -> None:
         """Executes `program`. A rank that serves several replicas executes each action for all of them in turn."""
@@ -63,7 +63,7 @@ class Executor:
             return replica.stages[action.stage].execute(action, received)
 
     def _shape(self, replica: Replica, transfer: Transfer) -> Shape:
-        return replica.round.forests[transfer.microbatch].computed_tokens, self.hidden_size
+        return replica.round.forests[transfer.microbatch].computed_tokens, self.stream_size
 
     def _channel(self, replica: Replica, transfer: Transfer) -> Channel:
         return replica.channels[self.topology.ends(transfer)]

@@ -81,7 +81,7 @@ class Forecast:
             transfer = topology.output_of(action)
             receiver = topology.ends(transfer)[1] if transfer else rank
             if receiver != rank and not topology.crosses_link(rank, receiver):
-                sent["pp"] += placement.architecture.hidden_size * estimate.precision.param_bytes * tokens / block.cp
+                sent["pp"] += placement.architecture.stream_size * estimate.precision.param_bytes * tokens / block.cp
         for stage, count in passes.items():
             for kind, size in pass_bytes(placement, stage, estimate.precision).items():
                 sent[kind] += count * size * tokens

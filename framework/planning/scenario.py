@@ -86,7 +86,7 @@ class Scenario:
             return self
         from framework.link.codecs import choose_codec, is_auto, token_bytes  # It imports torch.
 
-        width = self.param_index.architecture.hidden_size
+        width = self.param_index.architecture.stream_size
         codec = None
         if is_auto(self.settings):
             flops = self.placement.rank_flops(self.corpus.workload)

@@ -88,11 +88,10 @@ def _terms(job: RankJob) -> dict[str, Any]:
     settings = job.settings
     architecture = job.source.architecture
     sizes = "pp", "tp", "edge_tp", "elastic", "dp", "edge_dp", "cp", "edge_cp", "ep"
-    dropout = architecture.hidden_dropout or architecture.attention_dropout or architecture.embedding_dropout
-    uses_seed = job.weight_files is None or dropout or job.source.param_index.has_adapters
+    uses_seed = job.weight_files is None or architecture.has_dropout or job.source.param_index.has_adapters
     return flatten(
         {
-            "model": {**asdict(architecture), "weights": job.weights_fingerprint},
+            "model": {**architecture.to_dict(), "weights": job.weights_fingerprint},
             "model.new_tokens": len(job.source.adaptation.token_ids),
             "peft": asdict(settings.peft),
             "seed": settings.seed if uses_seed else None,

@@ -125,11 +125,8 @@ class Generator:
                         needs_new_cache |= length >= cache.capacity or self._outdates_cache(length)
 
     def _outdates_cache(self, length: int) -> bool:
-        """Whether a sample that has just reached this length must be computed anew.
-
-        A user's layer may need earlier positions of which the cache has nothing.
-        """
-        return self._model.has_users_layers or length - 1 in self._length_limits
+        """Whether a sample that has just reached this length must be computed anew."""
+        return not self._model.decodes or length - 1 in self._length_limits
 
     def _admit(self, queue: _Queue, inputs: Sequence[dict[int, list[int]]], slots: int) -> list[list[SharedPrefix]]:
         """Moves waiting prompts to the replica with the fewest samples, while it has room. An idle one takes any.

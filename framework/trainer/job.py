@@ -60,7 +60,7 @@ class Job:
             "environment": self.start.get("environment"),
             "options": self.start.get("options"),
             "working_folder": self.start.get("working_folder"),
-            "architecture": asdict(source.architecture),
+            "architecture": source.architecture.to_dict(),
             "validation": self.start["inputs"].get("val"),
             "revisions": self.start["revisions"],
             "adaptation": asdict(source.adaptation),

@@ -6,7 +6,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,7 @@ from framework.trainer.step import TrainingStep
 _FILE = "reference.safetensors"
 _SAMPLES_AT_ONCE = 4096
 _SAVE_EVERY_S = 60.0
-_HASHED_IF_SET = "gated_attention", "linear_attention"
+_HASHED_IF_SET = "gated_attention", "linear_attention", "final_logit_softcapping", "transformers", "config_hash"
 """Stored log-probabilities are found by the model's hash, which a field that it does not use must not change."""
 
 
@@ -127,7 +127,7 @@ class Reference:
 def _model_id(job: Job) -> bytes:
     """A hash of all that decides what the starting model computes."""
     source = job.ranks.source
-    shape = {key: value for key, value in asdict(source.architecture).items() if key not in TRAINING_ONLY}
+    shape = {key: value for key, value in source.architecture.to_dict().items() if key not in TRAINING_ONLY}
     shape = {key: value for key, value in shape.items() if value or key not in _HASHED_IF_SET}
     described = job.starting_weights, shape, source.adaptation.added_ids, isinstance(job.settings.peft, QLora)
     return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).digest()

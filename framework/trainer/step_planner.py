@@ -55,7 +55,7 @@ class StepPlanner:
         """The codec that `link/codec=auto` has chosen."""
         if self._topology.has_link and is_auto(job.settings):
             self.codec = self._choose_codec(job, recorded.get("codec"))
-        self._token_bytes = token_bytes(job.settings, placement.architecture.hidden_size, self.codec)
+        self._token_bytes = token_bytes(job.settings, placement.architecture.stream_size, self.codec)
         self._orders: dict[int, tuple[Costs, Order]] = {}
         self._job = job
         self._sized: MicrobatchSize | None = None
@@ -141,7 +141,7 @@ class StepPlanner:
     def _choose_codec(self, job: Job, recorded: AutoOption | None) -> AutoOption:
         link = self._engine.link
         busiest = max(self._topology.sum_by_rank(self._estimated_costs.per_stage()))
-        width = job.ranks.placement.architecture.hidden_size
+        width = job.ranks.placement.architecture.stream_size
         name = recorded or choose_codec(job.settings, width, link.seconds_per_byte, busiest / _TYPICAL_MFU)
         self._engine.client.tell(ChooseCodec(name))
         reason = "as before" if recorded else f"for {link.mbit_per_s:,.0f} Mbit/s"

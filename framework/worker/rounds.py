@@ -35,7 +35,7 @@ class RoundRunner:
         self._placement = job.placement
         self._max_frame_mb = job.settings.link.max_frame_mb
         self._position = job.placement.grid.position(site.rank)
-        self._executor = Executor(job.placement.topology, job.placement.architecture.hidden_size)
+        self._executor = Executor(job.placement.topology, job.placement.architecture.stream_size)
         self.program = functools.lru_cache(maxsize=16)(self._checked_program)
         self.replicas = list(channels.by_replica)
         """Those that this rank serves."""
@@ -49,7 +49,7 @@ class RoundRunner:
         microbatches, left_over = divmod(len(round.forests), self._placement.grid.replicas)
         self.largest_microbatch = list(map(len, max(round.forests, key=lambda each: each.computed_tokens).spans()))
         size = max(forest.computed_tokens + SHARED_TOKEN_SIZE * sum(forest.shared) for forest in round.forests)
-        fewest_bytes = size * self._placement.architecture.hidden_size / 8  # a bit a value
+        fewest_bytes = size * self._placement.architecture.stream_size / 8  # a bit a value
         if left_over or (not round.data and fewest_bytes > self._max_frame_mb * 1e6):
             raise LinkError("The lengths of a round do not fit the replicas, or link.max_frame_mb.")
         replicas = []

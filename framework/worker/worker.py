@@ -181,7 +181,7 @@ class Worker:
         fixed = unallocated + estimate.workspace_bytes(self._compute.logit_rows)
         frame_tokens = None
         if placement.topology.has_link:
-            frame_tokens = settings.link.max_frame_mb * 1e6 / token_bytes(settings, placement.architecture.hidden_size)
+            frame_tokens = settings.link.max_frame_mb * 1e6 / token_bytes(settings, placement.architecture.stream_size)
         supply = memory_id(device), device.type == "cuda", free_bytes(device)
         demand = MemoryDemand(*supply, fixed, estimate.token_bytes(actions), frame_tokens)
         return command.reply([demand._replace(snapshot_bytes=self.checkpointer.snapshot_bytes)])
@@ -224,7 +224,7 @@ class Worker:
         """The gradient norm, the weight norm and the count of zero gradients, of the shards that this rank owns."""
         owned = [param for param in self.params.trained.values() if param.counted]
         gradients: list[Any] = [param.master.grad for param in owned if param.spec.has_gradient]
-        weights = [param.master for param in owned if param.spec.learns != "balancing"]
+        weights = [param.master for param in owned if param.spec.is_weight]
         return self._compute.kernels.statistics(weights, gradients, norm_type, self._site.device)
 
     @torch.no_grad()

@@ -131,6 +131,8 @@ def checked_objective(settings: Settings, model: ModelSource) -> "Objective":
     rates = {f"+model.architecture.{key}": getattr(shape, key) for key in TRAINING_ONLY if key.endswith("dropout")}
     rates["peft.dropout"] = settings.peft.dropout if isinstance(settings.peft, Lora) else 0
     noisy = " ".join(f"{key}=0" for key, rate in rates.items() if rate)
+    if shape.transformers and shape.has_dropout:
+        noisy += " set the config's dropout to 0 in model.config_overrides"
     if objective.needs_reference and noisy:
         print_warning(
             f"The reference model has no dropout, so dropout adds noise to rewards. To train without: {noisy}"

@@ -1,5 +1,7 @@
 """Exports a model, with any adapters merged, as a folder that `transformers` loads."""
 
+import functools
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,11 +18,13 @@ from framework.model.hf.conversion import to_stored
 from framework.model.hf.description import json_bytes
 from framework.model.hf.family import ModelFamily
 from framework.model.hf.folders import write_export
+from framework.model.hf.general.conversion import as_published
 from framework.model.hf.multimodal import LanguageModelOf
 from framework.model.hf.repository import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from framework.model.hf.source import ModelSource
 from framework.model.hf.weights import Initializer
 from framework.model.ops.nf4 import rounded_to_nf4
+from framework.model.spec.architecture import layer_of
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import TOKEN_ROWS, token_rows_of
 from framework.model.spec.tensor_names import renamed
@@ -41,7 +45,10 @@ def export(
     assert source.family is not None
     family = source.family.text if isinstance(source.family, LanguageModelOf) else source.family
     param_index = replace(source.param_index, module_names=family.module_names)
-    tensors = _stored_tensors(family, param_index, weights, getattr(torch, dtype))
+    convert = (
+        _published_tensors if param_index.architecture.transformers else functools.partial(_stored_tensors, family)
+    )
+    tensors = convert(param_index, weights, getattr(torch, dtype))
     files = {**description, CONFIG: json_bytes(_config(source, description, dtype), description[CONFIG])}
     return write_export(folder, files, CONFIG, lambda staging: _write_weights(staging, tensors, shard_bytes))
 
@@ -96,6 +103,21 @@ def _stored_tensors(
                     continue
                 tensor = torch.stack(experts.pop(place.name))
             yield renamed(place.name, family.saved_names), tensor
+
+
+def _published_tensors(
+    param_index: ParameterIndex, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """The same for a model that runs through the layers of `transformers`, which converts a layer at a time."""
+    general = param_index.architecture.transformers
+    assert general is not None
+    for _, group in itertools.groupby(weights, key=lambda weight: layer_of(weight[0])):
+        tensors = {
+            general.tensor_name(name): value.to(torch.float32 if param_index[name].is_buffer else dtype)
+            for name, value in group
+        }
+        for key, tensor in as_published(general.config, tensors).items():
+            yield key, tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:

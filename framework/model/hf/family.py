@@ -57,7 +57,7 @@ class ModelFamily:
     defaults: ClassVar[Mapping[str, Any]] = {}
     """What `transformers` assumes for missing keys. Asking `AutoConfig` would import torch, which takes seconds."""
     required: ClassVar[Mapping[str, Any]] = {}
-    """The keys of which only one value is implemented. A config with another is refused."""
+    """The keys of which only one value is implemented. A shipped family leaves other configs to `transformers`."""
     module_names: Mapping[str, str] = {}
     """Maps parts of Llama's tensor names to this family's. Projections that get one name are concatenated."""
     saved_names: ClassVar[Mapping[str, str]] = {}
@@ -136,7 +136,19 @@ class ModelFamily:
         """Returns the config.json of an export, given that of the base model."""
         return config
 
-    def read_architecture(self) -> Architecture:
+    def unimplemented(self) -> str | None:
+        """Names a setting of the config that this family does not implement."""
+        for key, value in self.required.items():
+            given = self.config.get(key, value)
+            if given != value and (given or value):  # null, false and 0 all mean "off"
+                return f"{key}={given}"
+        return None
+
+    def reads(self, key: str) -> bool:
+        """False for a key that is known to have no effect. It need not tell if the key changes no `Architecture`."""
+        return True
+
+    def check_quantization(self) -> None:
         if quantization := self.config.get("quantization_config"):
             if not isinstance(quantization, dict) or quantization.get("quant_method") not in ("mxfp4", "fp8"):
                 raise UserError(
@@ -144,10 +156,11 @@ class ModelFamily:
                     "weights; peft=qlora quantizes them."
                 )
             checked(tuple[Count, Count] | None, quantization.get("weight_block_size"), "config.json.weight_block_size")
-        for key, value in self.required.items():
-            given = self.config.get(key, value)
-            if given != value and (given or value):  # null, false and 0 all mean "off"
-                raise UserError(f"it has {key}={given}, and Horseshoe implements only {key}={value}.")
+
+    def read_architecture(self) -> Architecture:
+        self.check_quantization()
+        if unimplemented := self.unimplemented():
+            raise UserError(f"it has {unimplemented}, which {type(self).__name__} does not implement.")
         try:
             return parse_architecture(self.architecture(), "config.json")
         except KeyError as error:

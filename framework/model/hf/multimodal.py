@@ -11,7 +11,10 @@ _TEXT_TYPES = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-"""Maps each multimodal `model_type` to the default `model_type` of its language model."""
+"""Maps each multimodal `model_type` to the default `model_type` of its language model.
+
+Any other is known by a `text_config` that has its `model_type` with `_text` added.
+"""
 _CLASSES = {
     "gemma3_text": "Gemma3",
     "mistral": "Mistral",
@@ -24,7 +27,9 @@ _INHERITED = "bos_token_id", "eos_token_id", "quantization_config"
 
 def text_config(config: Config) -> Config | None:
     """The config of the language model, if this is a multimodal one's."""
-    if (default := _TEXT_TYPES.get(config.get("model_type", ""))) is None:
+    model_type = config.get("model_type", "")
+    default = _TEXT_TYPES.get(model_type)
+    if default is None and (config.get("text_config") or {}).get("model_type") != f"{model_type}_text":
         return None
     inherited = {key: config[key] for key in _INHERITED if config.get(key) is not None}
     return {"model_type": default, **(config.get("text_config") or {}), **inherited}
@@ -42,11 +47,17 @@ class LanguageModelOf(ModelFamily):
     def __init__(self, text: ModelFamily) -> None:
         self.text = text
         self.warnings = text.warnings
-        self.ignored_tensors = r"\b(vision_tower|multi_modal_projector)\.", *text.ignored_tensors
+        self.ignored_tensors = (
+            r"\b(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\.",
+            *text.ignored_tensors,
+        )
         self.module_names = {**text.module_names, "model": "model.language_model"}
 
     def read_architecture(self) -> Architecture:
         return self.text.read_architecture()
+
+    def reads(self, key: str) -> bool:
+        return self.text.reads(key)
 
     def exported_config(self, config: Config) -> Config:
         text: dict[str, Any] = text_config(config) or {}

@@ -120,7 +120,7 @@ class ModelSource:
         (embedding,), (head,) = map(self.base_index.tensor_names, (EMBEDDING, HEAD))
         if HEAD not in self.base_index and head in files:  # A file may hold either of two tied tensors, or both.
             files.setdefault(embedding, files[head])
-        needed = dict.fromkeys(tensor.name for name in self.base_index for tensor in self.stored_as(name, files))
+        needed = dict.fromkeys(self._needed(files))
         if missing := [name for name in needed if name not in files]:
             raise UserError(f"model.path={self.repository.path} lacks {len(missing)} tensors, such as {missing[0]}.")
         for name in needed:
@@ -131,6 +131,15 @@ class ModelSource:
                 f"{files[unused[0]].key}. They are ignored, as in `transformers`."
             )
         return files | {tensor.key: tensor for tensor in (self.adapter.tensors if self.adapter else ())}
+
+    def _needed(self, files: WeightFiles) -> list[str]:
+        general = self.base_index.architecture.transformers
+        if general is None:
+            return [tensor.name for name in self.base_index for tensor in self.stored_as(name, files)]
+        from framework.model.hf.general.conversion import Conversion
+
+        conversion = Conversion(general.config, files)
+        return [key for name in self.base_index for key in conversion.keys_of(general.tensor_name(name))]
 
 
 def find_model(settings: ModelSettings, peft: Peft = NoPeft()) -> ModelSource:  # noqa: B008
@@ -244,8 +253,9 @@ def _overridden(config: Config, overrides: Mapping[str, Any], own_family: str | 
         after = architecture_with(text)
         if contradiction := next(contradictions(after), None):
             raise UserError(f"{contradiction}.")
+        family = family_of(with_text_config(config, text), own_family)
         for key in overrides.keys() - given.keys():
-            if architecture_with({name: value for name, value in text.items() if name != key}) == after:
+            if not family.reads(key) or architecture_with({k: v for k, v in text.items() if k != key}) == after:
                 raise UserError(f"the config has no {key}, and it would change nothing.")
     except UserError as error:
         raise UserError(f"model.config_overrides cannot be applied: {error}") from None

@@ -66,7 +66,9 @@ class StoredAdapter:
         with_head = replace(base, specs={**base, HEAD: base[EMBEDDING]})
         shapes = _adapted_shapes(with_head)
         tensors = {tensor for name in with_head for tensor in with_head.tensor_names(name)}
-        routers = {module_of(base, name) for name in base if name.endswith(".router.weight")}
+        routers = {
+            module_of(base, name) for name in base if name.endswith(".router.weight") and not base[name].projections
+        }
         for tensor in _needed(repository, family):
             unwrapped = re.sub(r"\.(token_adapter\.)?base_layer\b", "", tensor.key.removeprefix(PREFIX))
             name = family.name_in_model(unwrapped)

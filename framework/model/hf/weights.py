@@ -13,6 +13,7 @@ from framework.config.settings import Lora, QLora
 from framework.errors import UserError
 from framework.model.hf.adapter_tensors import from_peft, merge
 from framework.model.hf.conversion import from_stored, read_tensor
+from framework.model.hf.general.conversion import Conversion
 from framework.model.hf.repository import TensorFile
 from framework.model.hf.source import ModelSource
 from framework.model.hf.stored_adapter import StoredAdapter
@@ -70,6 +71,12 @@ class InitialWeights:
             return read_tensor(replaced[head])
         if name != own:  # An adapter that saves the embedding alone leaves the head as it was.
             replaced = {}
+        if general := source.architecture.transformers:
+            files = self.files
+            if stored_whole := replaced.get(source.base_index.tensor_names(own)[0]):
+                return read_tensor(stored_whole)
+            converted = self._conversion.convert(general.tensor_name(own), lambda key: read_tensor(files[key]))
+            return converted.reshape(spec.shape)
         stored = source.stored_as(own, self.files)
         tensors = [read_tensor(replaced.get(each.name) or self.files[each.name], each.expert) for each in stored]
         return from_stored(tensors, spec, stored[0])
@@ -101,6 +108,11 @@ class InitialWeights:
         if value.shape != index[name].shape:
             raise UserError(f"{tensor.key} in {tensor.path} has the shape {tensor.shape}, which its base does not fit.")
         return value
+
+    @cached_property
+    def _conversion(self) -> Conversion:
+        assert self.source.architecture.transformers and self.files
+        return Conversion(self.source.architecture.transformers.config, self.files)
 
     @cached_property
     def _adapted(self) -> ParameterIndex:
@@ -144,7 +156,9 @@ def _draw_adapter(spec: ParameterSpec, random: torch.Generator) -> Tensor:
 def check_weights(source: ModelSource, files: Mapping[str, TensorFile]) -> None:
     """Checks the files' tensor shapes against the config, and that a stored copy of a tied head is the embedding."""
     index = source.base_index
-    for name, spec in index.items():
+    if general := index.architecture.transformers:
+        Conversion(general.config, files).check_shapes(map(general.tensor_name, index), files)
+    for name, spec in () if general else index.items():
         stored = source.stored_as(name, files)
         row_counts = spec.projections.values() if len(stored) > 1 else spec.shape[:1]
         for tensor, rows in zip(stored, row_counts, strict=True):

@@ -12,7 +12,7 @@ from framework.model.nn.microbatch import Microbatch
 from framework.model.nn.rotary import Rope, rope_of
 from framework.model.ops.attention import AttentionOptions, SampleBounds
 from framework.model.ops.cached_attention import LayerCache
-from framework.model.ops.kernels import RuntimeModule
+from framework.model.ops.kernels import Runtime, RuntimeModule
 from framework.model.ops.padding import pad_rows
 from framework.model.ops.randomness import seed_default
 from framework.model.ops.rotation import Angles
@@ -78,17 +78,30 @@ class PackedAttention(RuntimeModule):
     def attend(self, packing: PackedSeqParams, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attends over all the microbatch's tokens."""
         microbatch = packing.microbatch
-        kernels = self.runtime.kernels
-        # A custom norm may have upcast the queries and keys, and autocast does not reach the flash kernel.
-        query, key, value = (tensor.to(self.runtime.dtype) for tensor in (query, key, value))
         sinks = None if self.sinks is None else self.sinks[microbatch.cp.own(len(self.sinks))]
         options = AttentionOptions(self.scale, self._dropout if self.training else 0.0, self._window, sinks)
         if options.dropout:
             head_shard = self._tp.rank() * microbatch.cp.size + microbatch.cp.rank
             seed_default(query.device, *microbatch.seed, "attention", self._layer, head_shard)
-        if (kv_cache := microbatch.kv_cache) is None:
-            return kernels.attention(query, key, value, packing.bounds, options)
-        queries, keys, values = (x[: microbatch.tokens] for x in (query, key, value))
-        state = kv_cache.state_of(self, LayerCache)
-        output = kernels.cached_attention(queries, keys, values, state, kv_cache.bounds, options)
-        return pad_rows(output, len(query))
+        return attend(self.runtime, packing, self, query, key, value, options)
+
+
+def attend(
+    runtime: Runtime,
+    packing: PackedSeqParams,
+    cache_key: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+) -> Tensor:
+    """Calls the attention kernel or, in generation, the one with a cache, which it keeps under `cache_key`."""
+    microbatch = packing.microbatch
+    # A custom norm may have upcast the queries and keys, and autocast does not reach the flash kernel.
+    query, key, value = (tensor.to(runtime.dtype) for tensor in (query, key, value))
+    if (kv_cache := microbatch.kv_cache) is None:
+        return runtime.kernels.attention(query, key, value, packing.bounds, options)
+    queries, keys, values = (x[: microbatch.tokens] for x in (query, key, value))
+    state = kv_cache.state_of(cache_key, LayerCache)
+    output = runtime.kernels.cached_attention(queries, keys, values, state, kv_cache.bounds, options)
+    return pad_rows(output, len(query))

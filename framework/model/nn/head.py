@@ -77,6 +77,8 @@ class Head:
             inputs = hidden[block].to(self._weight.dtype)
             block_seed = *seed, number
             logits = self._logits(inputs, block_seed)
+            cap = self._table.softcap
+            slopes = (logits / cap).square_().neg_().add_(1) if cap and gradient is not None else None
             if is_top is not None:
                 is_top[block] = self._argmax(logits) == targets[block]
             of_log_probs, of_values = (None, None) if gradient is None else gradient[:, block]
@@ -87,6 +89,7 @@ class Head:
             scores[0, block] = -self._cross_entropy(targets[block], scales)
             if hidden_gradient is not None:  # The logits have become their own gradient.
                 logits = logits if through_values is None else logits.add_(through_values)
+                logits = logits if slopes is None else logits.mul_(slopes)
                 hidden_gradient[block] = self._backward(logits, inputs, block_seed)
         return HeadOutput(scores, is_top, None if hidden_gradient is None else self._all_reduce(hidden_gradient))
 
@@ -114,12 +117,18 @@ class Head:
             self._kernels.linear.matmul(inputs, self._weight[part].T, out=logits[:, part])
         if adapter := self._table.adapter:
             adapter.forward(logits, inputs, seed)
+        if self._table.bias is not None:
+            logits += self._table.bias
+        if cap := self._table.softcap:
+            logits.div_(cap).tanh_().mul_(cap)
         return logits
 
     def _backward(self, gradient: Tensor, inputs: Tensor, seed: tuple[int, ...]) -> Tensor:
         """Adds to the weights' gradients, given that of `_logits`, and returns this rank's term of the inputs'."""
         table = self._table
         kernel = self._kernels.linear
+        if table.bias is not None and table.bias.requires_grad:
+            gradient_of(table.bias).add_(gradient.sum(dim=0, dtype=torch.float32))
         terms = [table.adapter.backward(gradient, inputs, seed)] if table.adapter else []
         for part in self._aligned_parts():
             if table.weight.requires_grad:

@@ -1,6 +1,5 @@
 """The transformer layer, which runs its blocks on the residual stream, and the `ModuleSpec` that describes it."""
 
-import functools
 import inspect
 from dataclasses import replace
 from typing import Any
@@ -10,16 +9,15 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig, build_modul
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from framework.config.components import imported
 from framework.errors import UserError
 from framework.model.nn.block import Block
 from framework.model.nn.blocks import MODULE_SPECS
 from framework.model.nn.core_attention import PackedAttention, PackedSeqParams
-from framework.model.nn.hooks import PassHooks, on_backward
 from framework.model.nn.microbatch import Microbatch, UsesMicrobatch
 from framework.model.nn.norms import NORMS, Norm
+from framework.model.nn.stage_layer import StageLayer
 from framework.model.nn.transformer_config import LayerConfig
 from framework.model.ops.randomness import generator
 from framework.model.spec.architecture import Architecture
@@ -27,7 +25,7 @@ from framework.model.spec.blocks import blocks_of
 from framework.model.spec.validation import KEY
 
 
-class Layer(nn.Module):
+class Layer(StageLayer):
     """A transformer layer from Megatron's `TransformerLayerSubmodules`, with sizes of its own and seeded dropout.
 
     Megatron's `TransformerLayer` would take the host longer to call than a GPU takes for a small microbatch.
@@ -41,7 +39,7 @@ class Layer(nn.Module):
         index: int,
         pg_collection: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(index)
         if submodules.cross_attention is not IdentityOp:
             raise UserError(f"{KEY}.layer_spec sets cross_attention, but a layer has only self_attention and mlp.")
         self.config = config = LayerConfig.of(config, layer, index, pg_collection)
@@ -67,35 +65,9 @@ class Layer(nn.Module):
         self.post_self_attn_layernorm = norm(post_norm) if post_norm and self._has_attention else None
         self.post_mlp_layernorm = norm(post_norm) if post_norm and self._has_mlp else None
 
-        self.recomputes = False
-        self.forward_only = False
-        self.hooks = PassHooks()
-        self.microbatch_users: list[Any] = [each for each in self.modules() if isinstance(each, UsesMicrobatch)]
-
-    @property
-    def can_split_tokens(self) -> bool:
-        """Whether its attention, if it has one, exchanges tokens between context-parallel ranks."""
+        self.microbatch_users = [each for each in self.modules() if isinstance(each, UsesMicrobatch)]
         ours = (type(module).forward is PackedAttention.forward for module in self.self_attention.modules())
-        return not self._has_attention or any(ours)
-
-    def forward(self, hidden_states: Tensor, packed_seq_params: PackedSeqParams) -> Tensor:
-        self.hooks.before_forward()
-        if self.forward_only or not torch.is_grad_enabled():
-            with torch.no_grad():
-                output = self._forward(hidden_states.detach(), packed_seq_params)
-        else:
-            if not hidden_states.requires_grad:  # The backward pass ends here.
-                hidden_states = hidden_states.detach().requires_grad_()
-            run = self._forward
-            if self.recomputes and self.training:  # by torch's checkpoint, as Megatron's needs CUDA
-                run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
-            if self.hooks.follows_backward:
-                output = run(on_backward(hidden_states, self.hooks.after_backward), packed_seq_params)
-                output = on_backward(output, self.hooks.before_backward)
-            else:
-                output = run(hidden_states, packed_seq_params)
-        self.hooks.after_forward()
-        return output
+        self.can_split_tokens = not self._has_attention or any(ours)
 
     def _forward(self, hidden: Tensor, packing: PackedSeqParams) -> Tensor:
         for user in self.microbatch_users:

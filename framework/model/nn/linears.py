@@ -94,6 +94,21 @@ class ReplicatedLinear(QueuedLinear):
         return self._forward_impl(inputs, self.weight)
 
 
+class PlainLinear(QueuedLinear):
+    """Takes the place of an `nn.Linear`, with its parameters."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.in_features = linear.in_features
+        self.out_features = linear.out_features
+        self.weight = linear.weight
+        self.bias = linear.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self._forward_impl(inputs, self.weight, self.bias)
+        return outputs if torch.is_autocast_enabled(inputs.device.type) else outputs.to(inputs.dtype)
+
+
 def enter_tensor_parallel(hidden: Tensor, config: LayerConfig) -> Tensor:
     """Gives every rank all the tokens, at the start of a tensor-parallel block. The backward pass sums over ranks."""
     if config.sequence_parallel:

@@ -1,8 +1,6 @@
 """Lists the parameters of any architecture, also with layers of a user's, by building it on the meta device."""
 
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -12,7 +10,8 @@ from torch import nn
 
 from framework.errors import UserError
 from framework.model.nn.block import Block
-from framework.model.nn.chunk import Chunk, ChunkOptions
+from framework.model.nn.chunk import ChunkOptions
+from framework.model.nn.megatron_chunk import MegatronChunk
 from framework.model.nn.norms import HeadsRMSNorm
 from framework.model.nn.vocab_embedding import VocabEmbedding
 from framework.model.spec.architecture import HEAD, Architecture, StageLayers, layer_of
@@ -22,15 +21,13 @@ from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.validation import KEY
 
-_SINGLE_RANK_GROUP: Any = SimpleNamespace(size=lambda: 1, rank=lambda: 0)
-"""A stand-in for a process group, with the two methods that building a model calls."""
 _TENSOR_PARALLEL_REGIONS = Block, Attention, MLP
 
 
 def inspect_on_meta(architecture: Architecture) -> ParameterIndex:
-    options = ChunkOptions(torch.device("cpu"), _SINGLE_RANK_GROUP, _SINGLE_RANK_GROUP)
+    options = ChunkOptions.of_one_process(torch.device("cpu"))
     with torch.device("meta"):
-        model = Chunk(architecture, StageLayers(range(architecture.num_layers), True, True), options)
+        model = MegatronChunk(architecture, StageLayers(range(architecture.num_layers), True, True), options)
     setting = f"{KEY}.layer_spec={architecture.layer_spec}"
     if buffer := next((name for name, _ in model.named_buffers()), None):
         raise UserError(f"{setting} has the buffer {buffer}. Only parameters are supported.")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, VocabParallelEmbedding
@@ -12,10 +12,13 @@ from torch.distributed import ProcessGroup
 from framework.errors import UserError
 from framework.model.nn.adapters import Adapters
 from framework.model.nn.chunk import Chunk, ChunkOptions
-from framework.model.nn.layers import Layer
 from framework.model.nn.linears import QueuedLinear
+from framework.model.nn.megatron_chunk import MegatronChunk
 from framework.model.nn.microbatch import Microbatch
+from framework.model.nn.stage_layer import StageLayer
+from framework.model.nn.transformers_chunk import TransformersChunk
 from framework.model.nn.vocab_embedding import VocabEmbedding
+from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.nf4 import NF4Columns
 from framework.model.spec.architecture import EMBEDDING, StageLayers, of_word_embedding
 from framework.model.spec.blocks.experts import EXPERTS
@@ -37,24 +40,30 @@ class RankModel(nn.Module):
         self.sequence_parallel = options.sequence_parallel
         self.cp = options.cp
         self._tied = param_index.architecture.share_embeddings_and_output_weights
+        kind = TransformersChunk if param_index.architecture.transformers else MegatronChunk
         with torch.device("meta"):
-            self.chunks = {stage: Chunk(param_index.architecture, part, options) for stage, part in stages.items()}
+            self.chunks: dict[int, Chunk] = {
+                stage: kind(param_index.architecture, part, options) for stage, part in stages.items()
+            }
         for stage, chunk in self.chunks.items():
             self.add_module(f"stage{stage}", chunk)
         self._share_embedding(self.chunks[min(stages)], self.chunks[max(stages)])
 
-        layers = [module for module in self.modules() if isinstance(module, Layer)]
+        for module in self.modules():
+            if isinstance(module, RuntimeModule):
+                module.runtime = options.runtime
+        layers = [module for module in self.modules() if isinstance(module, StageLayer)]
         for layer in layers:
             layer.recomputes = options.recompute
-            layer.forward_only = layer.config.layer_index < param_index.forward_only_layers
+            layer.forward_only = layer.index < param_index.forward_only_layers
             if self.cp.size > 1 and not layer.can_split_tokens:
                 raise UserError(
-                    f"{KEY}.layer_spec gives layer {layer.config.layer_index} an attention of its own, which would see "
+                    f"{KEY}.layer_spec gives layer {layer.index} an attention of its own, which would see "
                     "only one rank's tokens. Keep its core_attention, or set parallelism.cp and .edge_cp to 1."
                 )
         self._apply_peft(layers, options.tp)
 
-    def _apply_peft(self, layers: list[Layer], tp: ProcessGroup) -> None:
+    def _apply_peft(self, layers: list[StageLayer], tp: ProcessGroup) -> None:
         """Freezes, quantizes and adds adapters, as the parameter index says."""
         layer_around = {module: layer for layer in layers for module in layer.modules()}
         for name, module, attribute in list(self.owners()):
@@ -94,13 +103,18 @@ class RankModel(nn.Module):
 
     def owners(self) -> Iterator[tuple[str, nn.Module, str]]:
         """Yields each parameter's global name, module and attribute. A tied head has the embedding's name."""
-        seen: set[nn.Module] = set()
+        seen: set[tuple[nn.Module, str]] = set()
         for chunk in self.chunks.values():
-            for path, module in chunk.named_modules(seen):
-                for attribute, _ in module.named_parameters(recurse=False):
-                    name = chunk.global_name(f"{path}.{attribute}")
-                    is_tied = self._tied and path == "output_layer"
+            for name, module, attribute in chunk.owners():
+                if (module, attribute) not in seen:
+                    seen.add((module, attribute))
+                    is_tied = self._tied and name.startswith("output_layer.")
                     yield EMBEDDING.removesuffix("weight") + attribute if is_tied else name, module, attribute
+
+    def load(self, initial: Callable[[str], Tensor], device: torch.device) -> None:
+        """Gives every parameter its whole value in fp32. It is for one process, which has no data parallelism."""
+        for name, module, attribute in list(self.owners()):
+            setattr(module, attribute, nn.Parameter(initial(name).to(device, torch.float32)))
 
     def classes_of(self, name: str, module: nn.Module) -> list[type]:
         """The torch and Megatron classes that the module of the parameter `name` stands in for."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from framework.model.nn.hooks import PassHooks
@@ -39,6 +40,10 @@ class VocabEmbedding(RuntimeModule):
         """This rank's tokens."""
         self._padding_idx = -1 if architecture.padding_idx is None else architecture.padding_idx % self.vocab_size
         self.weight = nn.Parameter(torch.empty(len(self.own), architecture.hidden_size, dtype=dtype))
+        self.bias: nn.Parameter | None = None
+        if is_only_head and architecture.transformers and architecture.transformers.has_head_bias:
+            self.bias = nn.Parameter(torch.empty(len(self.own), dtype=dtype))
+        self.softcap = architecture.final_logit_softcapping
         self._logits_buffer: Tensor | None = None
         self.adapter: TokenRows | HeadLora | None = None
 
@@ -59,6 +64,11 @@ class VocabEmbedding(RuntimeModule):
             rows = self.adapter.replace(rows, tokens, trained, submit)
         self.hooks.after_forward()
         return rows * is_local[:, None]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All logits at once, for autograd in one process and without adapters. Training uses a `Head`."""
+        logits = F.linear(hidden, self.weight, self.bias)
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
     @torch.no_grad()
     def prepared_weight(self) -> Tensor:

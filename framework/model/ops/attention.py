@@ -26,6 +26,7 @@ from framework.system.devices import to_device
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """All SDPA backends except cuDNN, which makes a plan for each new length. That takes seconds for a pack."""
 _BLOCK_QUERIES = 256
+LARGEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,8 @@ def fast(query: Tensor, key: Tensor, value: Tensor, bounds: SampleBounds, option
     """Attends with one variable-length FlashAttention call, which needs a 16-bit dtype. A CPU has its own way."""
     if query.is_cpu:
         return _on_a_cpu(query, key, value, bounds, options)
+    if query.shape[-1] > LARGEST_FLASH_HEAD:
+        return reference(query, key, value, bounds, options)
     queries, keys, values = padded_for_flash(query, key, value)
     sizes = query.shape[-1], value.shape[-1]
     return flash(queries, keys, values, bounds.flash_arguments, options, *sizes, bounds.key_rows)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from framework.model.ops.attention import AttentionOptions, attend_sample, flash, padded_for_flash
+from framework.model.ops.attention import LARGEST_FLASH_HEAD, AttentionOptions, attend_sample, flash, padded_for_flash
 from framework.system.devices import autocast, to_device
 
 
@@ -132,6 +132,8 @@ def fast(
     query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, bounds: CacheBounds, options: AttentionOptions
 ) -> Tensor:
     """Attends with one variable-length FlashAttention call, which needs CUDA and a 16-bit dtype."""
+    if query.shape[-1] > LARGEST_FLASH_HEAD:
+        return reference(query, key, value, cache, bounds, options)
     queries, new_keys, new_values = padded_for_flash(query, key, value)
     keys, values = (cached.flatten(0, 1) for cached in cache.store(new_keys, new_values, bounds, by_head=False))
     return flash(queries, keys, values, bounds.flash_arguments, options, query.shape[-1], value.shape[-1])

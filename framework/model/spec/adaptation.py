@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from framework.config.settings import CountOrZero, Lora, NoPeft, Peft
+from framework.errors import UserError
 from framework.model.spec.architecture import EMBEDDING, HEAD
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.peft import adapts_head, with_adapters
@@ -28,6 +29,12 @@ class Adaptation:
     def apply(self, base: ParameterIndex) -> ParameterIndex:
         model = base.architecture
         size = max([self.vocab_size or model.vocab_size, *(token + 1 for token in self.token_ids)])
+        general = model.transformers
+        if size != model.vocab_size and general and (general.has_head_bias or general.obstacle_to_splitting):
+            raise UserError(
+                f"This model's vocabulary cannot grow from {model.vocab_size} to {size} tokens, since more than its "
+                "embedding and head may depend on it. Remove model.new_tokens."
+            )
         tied = HEAD not in base and not self.unties and not (isinstance(self.peft, Lora) and adapts_head(self.peft))
         table = replace(base[EMBEDDING], shape=(size, model.hidden_size))
         index = replace(

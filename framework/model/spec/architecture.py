@@ -1,17 +1,20 @@
 """A model's architecture, and the layers that a pipeline stage holds, as plain data."""
 
-from dataclasses import MISSING, dataclass, field, fields, replace
+import math
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, with_config
 
 from framework.config.settings import Count, CountOrZero, NonNegative, Pieces, Positive, Size
+from framework.model.spec.transformers_model import TransformersModel
 
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 InitMethod = Literal["normal", "scaled_normal", "xavier_uniform"]
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
+HEAD_BIAS = "output_layer.bias"
 FINAL_NORM = "decoder.final_layernorm.weight"
 POSITIONS = "embedding.position_embeddings.weight"
 
@@ -124,6 +127,8 @@ class Architecture:
     """The factor on what attention and the MLP add to the residual stream."""
     logits_scaling: Positive = 1.0
     """The logits are divided by it."""
+    final_logit_softcapping: Positive | None = None
+    """The bound c with which the logits become c tanh(logits / c)."""
 
     sliding_window: Count | None = None
     """The most tokens that a query attends to, itself included."""
@@ -181,6 +186,16 @@ class Architecture:
     other_fields: dict[str, Any] = field(default_factory=dict)
     """Further fields of Megatron's `TransformerConfig`."""
 
+    transformers: TransformersModel | None = None
+    """Set for a model that runs through the layers of `transformers`. Few of the fields above then apply."""
+    config_hash: str | None = None
+    """Identifies such a model."""
+
+    @property
+    def stream_size(self) -> int:
+        """The number of a token's values that pass from one layer to the next."""
+        return math.prod(self.transformers.stream_shape) if self.transformers else self.hidden_size
+
     @property
     def head_size(self) -> int:
         """The number of channels in a query or key head."""
@@ -198,6 +213,17 @@ class Architecture:
         return self.gated_linear_unit and self.activation_func == "silu"
 
     @property
+    def has_dropout(self) -> bool:
+        if self.transformers:
+            return self.transformers.is_random
+        return bool(self.hidden_dropout or self.attention_dropout or self.embedding_dropout)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether generation may keep a cache. A user's layer may need earlier positions, of which that has nothing."""
+        return self.transformers.decodes if self.transformers else not self.has_users_layers
+
+    @property
     def has_users_layers(self) -> bool:
         """Whether its layers come from code of which nothing is known, such as which positions it looks at."""
         return self.layer_spec is not None and not self.layer_spec.startswith("framework.")
@@ -205,6 +231,9 @@ class Architecture:
     def of_layer(self, layer: int) -> "Architecture":
         """The architecture with one layer's overrides applied. MTP layers follow the last, and are like it."""
         layer = min(layer, self.num_layers - 1)
+        if self.transformers:
+            own = replace(self.transformers, layers=self.transformers.layers[layer : layer + 1])
+            return replace(self, transformers=own, num_attention_heads=0, ffn_hidden_size=0)
         frequency = self.moe_layer_freq
         changes: dict[str, Any] = {}
         for override in self.heterogeneous_layers:
@@ -221,6 +250,10 @@ class Architecture:
         elif self.sliding_window and self.rotary_base_local:
             changes |= {"rotary_base": self.rotary_base_local, "rope_scaling": None}
         return replace(self, **changes) if changes else self
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that identify the model. What was found out by running it may differ on another machine."""
+        return asdict(replace(self, transformers=None))
 
     def non_default_fields(self) -> dict[str, Any]:
         defaults: dict[str, Any] = {spec.name: spec.default for spec in fields(self) if spec.default is not MISSING}

@@ -13,7 +13,7 @@ from framework.model.spec.parameter import ParameterSpec
 class _Parameter(NamedTuple):
     name: str
     spec: ParameterSpec
-    uses: int
+    uses: float
     is_in_block: bool
     """False for a norm, an adapter, or a parameter of a user's module."""
 
@@ -39,7 +39,7 @@ class LayerCosts:
                 present.append(block)
                 in_blocks |= names
 
-        def uses(name: str) -> int:
+        def uses(name: str) -> float:
             around = (block.uses(name.removeprefix(f"{path}.")) for path, block in blocks.items())
             return max(around, default=1)
 

@@ -35,6 +35,8 @@ class ParameterSpec:
     """Divided by the rank, it multiplies the product of an adapter's two matrices."""
     quantized: bool = False
     """Whether it is held in NF4."""
+    is_buffer: bool = False
+    """Whether it is a buffer in `transformers`, such as a router's bias. It is `frozen` too."""
 
     @property
     def size(self) -> int:
@@ -44,10 +46,15 @@ class ParameterSpec:
     def has_gradient(self) -> bool:
         return self.learns == "backprop" and not self.frozen
 
+    @property
+    def is_weight(self) -> bool:
+        """False for a buffer or a router's bias. Those are always in fp32, and count in no norm."""
+        return not self.is_buffer and self.learns != "balancing"
+
     def local_features(self, tp: int) -> float:
         """For a matrix, the number of input and output features on one tensor-parallel rank."""
         return sum(size / tp if axis == self.split else size for axis, size in enumerate(self.shape))
 
     def exported_dtype(self, param_dtype: str) -> str:
-        """The dtype in which the model computes with it, and so hands it out. A router's bias is always in fp32."""
-        return "float32" if self.learns == "balancing" else param_dtype
+        """The dtype in which the model computes with it, and so hands it out."""
+        return param_dtype if self.is_weight else "float32"

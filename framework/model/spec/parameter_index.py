@@ -11,7 +11,7 @@ from framework.model.spec.blocks import blocks_of
 from framework.model.spec.blocks.experts import expert_of
 from framework.model.spec.layer_costs import LayerCosts
 from framework.model.spec.parameter import ParameterSpec
-from framework.model.spec.tensor_names import tensor_names
+from framework.model.spec.tensor_names import renamed, tensor_names
 
 
 class LogicalTensor(NamedTuple):
@@ -44,6 +44,8 @@ class ParameterIndex(Mapping[str, ParameterSpec]):
 
     def tensor_names(self, name: str) -> list[str]:
         """A parameter's names in `transformers`: one for each projection, or one if the family fuses them too."""
+        if general := self.architecture.transformers:
+            return [renamed(general.tensor_name(name), self.module_names)]
         return tensor_names(name, self.get(name, self[EMBEDDING]).projections, self.module_names)
 
     @cached_property

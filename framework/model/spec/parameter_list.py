@@ -1,6 +1,6 @@
 """Lists the parameters of a model of our own blocks, without building it."""
 
-from framework.model.spec.architecture import EMBEDDING, FINAL_NORM, HEAD, POSITIONS, Architecture
+from framework.model.spec.architecture import EMBEDDING, FINAL_NORM, HEAD, HEAD_BIAS, POSITIONS, Architecture
 from framework.model.spec.blocks import BlockSpec, blocks_of
 from framework.model.spec.blocks.base import Parameters, norm_parameters, prefixed
 from framework.model.spec.parameter import ROWS, ParameterSpec
@@ -15,20 +15,28 @@ def can_list(model: Architecture) -> bool:
 def list_parameters(model: Architecture) -> ParameterIndex:
     embedding = ParameterSpec((model.vocab_size, model.hidden_size), ROWS)
     specs = {EMBEDDING: embedding}
+    general = model.transformers
+    if general:
+        specs |= prefixed("embedding", general.before.items())
     if model.position_embedding_type == "learned_absolute":
         specs[POSITIONS] = ParameterSpec((model.max_sequence_length, model.hidden_size))
     for number in range(model.num_layers):
         for block in blocks_of(model, number):
             specs |= prefixed(f"decoder.layers.{number}", _with_norms(block))
-    specs |= norm_parameters(model, FINAL_NORM.removesuffix(".weight"), model.hidden_size)
+    if general:
+        specs |= prefixed("decoder", general.after.items())
+    else:
+        specs |= norm_parameters(model, FINAL_NORM.removesuffix(".weight"), model.hidden_size)
     if not model.share_embeddings_and_output_weights:
         specs[HEAD] = embedding
+    if general and general.has_head_bias:
+        specs[HEAD_BIAS] = ParameterSpec((model.vocab_size,), ROWS)
     return ParameterIndex(model, specs)
 
 
 def _with_norms(block: BlockSpec) -> Parameters:
     layer = block.layer
-    if layer.norm_position != "post":
+    if block.slot.pre_norm and layer.norm_position != "post":
         yield from norm_parameters(layer, block.slot.pre_norm, layer.hidden_size)
     yield from prefixed(block.slot.name, block.parameters())
     if layer.norm_position != "pre":

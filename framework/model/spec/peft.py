@@ -1,5 +1,6 @@
 """Adds adapters to a `ParameterIndex`: which modules get them, their names and shapes, and what else trains."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -37,6 +38,8 @@ def possible_adapters(param_index: ParameterIndex, name: str) -> list[Adapter]:
     if name != HEAD and not _is_linear(name, param_index[name]):
         return []
     tensors = param_index.tensor_names(name)
+    if name == HEAD and tensors != ["lm_head.weight"]:
+        return []
     if expert_of(name) is not None:  # `transformers` fuses all of a layer's experts into two tensors.
         tensors = [fused_experts_name(name, tensors[0])]
     modules = [tensor.removesuffix(".weight") for tensor in tensors]
@@ -74,6 +77,8 @@ def adapts_head(peft: Lora) -> bool:
 
 def with_adapters(param_index: ParameterIndex, peft: Lora, token_ids: Sequence[int] = ()) -> ParameterIndex:
     """Returns the index with the base model frozen, and with what `peft` and the new tokens train in its place."""
+    if isinstance(peft, LuLora) and param_index.architecture.transformers:
+        raise UserError("peft=lu_lora does not work with the layers of `transformers`. Choose peft=lora.")
     chosen = _choose_modules(param_index, _targets(peft))
     saved = _saved_parameters(param_index, peft.modules_to_save)
     for key in "rank_pattern", "alpha_pattern":
@@ -146,9 +151,9 @@ def _choose_modules(param_index: ParameterIndex, targets: Sequence[str]) -> set[
 def _saved_parameters(param_index: ParameterIndex, modules: Sequence[str]) -> set[str]:
     """The parameters that `modules_to_save` names. A tied head and the embedding are one."""
     names: dict[str, list[str]] = {}
+    norm = r"norm|^ln(_|\d|$)" if param_index.architecture.transformers else r"layernorm$"
     for name in [*param_index, HEAD]:
-        is_norm = name.split(".")[-2].endswith("layernorm") and not name.startswith("mtp.")
-        if is_norm:
+        if re.search(norm, name.split(".")[-2]) and not name.startswith("mtp."):
             names[name] = [module_of(param_index, name), NORMS]
         elif name == EMBEDDING:
             names[name] = [module_of(param_index, name), "embed_tokens"]

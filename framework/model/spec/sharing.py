@@ -54,9 +54,9 @@ def obstacle_to_sharing(index: ParameterIndex, training: bool) -> str | None:
     model = index.architecture
     if model.has_users_layers:
         return "a layer_spec of your own"
-    if any(block.is_recurrent for block in all_blocks(model)):
-        return "the model's recurrent layers"
-    if training and (model.hidden_dropout or model.attention_dropout or model.embedding_dropout or index.lora_dropout):
+    if any(block.needs_whole_samples for block in all_blocks(model)):
+        return "layers that need whole samples, such as recurrent ones"
+    if training and (model.has_dropout or index.lora_dropout):
         return "dropout"
     if training and model.num_moe_experts and model.moe_expert_capacity_factor:
         return "the experts' capacity"

@@ -75,6 +75,12 @@ def parse_architecture(given: Mapping[str, Any], key: str) -> Architecture:
 def adjust_architecture(pretrained: Architecture, given: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
     """Applies the training-only fields to a pretrained model. Also lists the settings that its config overrides."""
     own, others = _split_fields(given)
+    if pretrained.transformers:
+        if key := next((name for name in (*TRAINING_ONLY, "layer_spec") if name in own), None):
+            raise UserError(
+                f"{KEY}.{key} does not apply to the layers of `transformers`. Set model.config_overrides instead."
+            )
+        return pretrained, [f"{name}={value}" for name, value in (own | others).items()]
     if pretrained.other_fields.get("moe_router_enable_expert_bias") and _BIAS_RATE in others:
         rate = checked(NonNegative, others.pop(_BIAS_RATE), f"{KEY}.{_BIAS_RATE}")
         pretrained = replace(pretrained, other_fields=pretrained.other_fields | {_BIAS_RATE: rate})
@@ -96,7 +102,7 @@ def _split_fields(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
         if "rope_scaling" in own:
             raise UserError(f"{KEY}: seq_len_interpolation_factor and rope_scaling both scale RoPE. Set only one.")
         own["rope_scaling"] = {"rope_type": "linear", "factor": factor}
-    known = {spec.name for spec in fields(Architecture)} - {"other_fields"}
+    known = {spec.name for spec in fields(Architecture)} - {"other_fields", "transformers", "config_hash"}
     others = {}
     for name in [name for name in own if name not in known]:
         value = own.pop(name)
@@ -123,6 +129,8 @@ def _transformer_config_fields() -> set[str]:
 
 def contradictions(model: Architecture) -> Iterator[str]:
     """Yields a message for each combination of fields that cannot be built or trained."""
+    if model.transformers:
+        return
     for name in "moe_layer_freq", "sliding_window_layers":
         entries = getattr(model, name)
         if isinstance(entries, tuple) and len(entries) != model.num_layers:

@@ -29,21 +29,31 @@ FAMILIES = {
     "gpt2": "gpt2.GPT2",
 }
 """The class of each `model_type`. It is imported on demand, since one with a layer of its own imports Megatron."""
+TRANSFORMERS = "transformers"
+"""The `model.family` that takes the general path for any model."""
+GENERAL = "framework.model.hf.general.family.TransformersFamily"
 
 
 def family_of(config: Config, import_path: str | None = None) -> ModelFamily:
-    """Returns the family of a config.json. A user's family, named by `import_path`, is used for any config."""
+    """Returns the family of a config.json. A user's family, named by `import_path`, is used for any config.
+
+    A model that none of ours implements runs through the layers of `transformers`.
+    """
     text = text_config(config)
-    if not import_path:
-        model_type = (text or config).get("model_type")
-        if model_type not in FAMILIES:
-            raise UserError(
-                f"it is of the family {model_type}, and Horseshoe has {', '.join(FAMILIES)}. "
-                "To add one, subclass framework.ModelFamily, and name it in model.family."
-            )
-        import_path = f"{__name__}.{FAMILIES[model_type]}"
+    own = text or config
+    if import_path:
+        family = _load(GENERAL if import_path == TRANSFORMERS else import_path)(own)
+    else:
+        shipped = FAMILIES.get(own.get("model_type", ""))
+        family = _load(f"{__name__}.{shipped}" if shipped else GENERAL)(own)
+        if family.unimplemented():
+            family = _load(GENERAL)(own)
+    return LanguageModelOf(family) if text else family
+
+
+def _load(import_path: str) -> type[ModelFamily]:
     with hiding_extensions():
         family = imported(import_path, "model.family")
     if not (isinstance(family, type) and issubclass(family, ModelFamily)):
         raise UserError(f"model.family={import_path} is not a framework.ModelFamily; subclass it.")
-    return LanguageModelOf(family(text)) if text else family(config)
+    return family

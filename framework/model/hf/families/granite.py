@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from framework.errors import UserError
 from framework.model.hf.families.llama import Llama
 
 
@@ -28,7 +27,9 @@ class Granite4(Granite):
         "up_proj": "input_linear",
     }
 
+    def unimplemented(self) -> str | None:
+        has_mamba = set(self.config.get("layer_types") or ["mamba"]) - {"attention", "full_attention"}
+        return "Mamba layers" if has_mamba else super().unimplemented()
+
     def architecture(self) -> dict[str, Any]:
-        if set(self.config.get("layer_types") or ["mamba"]) - {"attention", "full_attention"}:
-            raise UserError("its layer_types have Mamba layers, which Horseshoe does not implement.")
         return super().architecture() | {"ffn_hidden_size": self.config["shared_intermediate_size"]}

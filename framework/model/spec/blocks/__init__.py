@@ -7,8 +7,16 @@ from framework.model.spec.blocks.experts import ExpertsSpec
 from framework.model.spec.blocks.gated_delta_net import GatedDeltaNetSpec
 from framework.model.spec.blocks.latent_attention import LatentAttentionSpec
 from framework.model.spec.blocks.mlp import MLPSpec
+from framework.model.spec.blocks.transformers_layer import TransformersLayerSpec
 
-KINDS: tuple[type[BlockSpec], ...] = AttentionSpec, LatentAttentionSpec, GatedDeltaNetSpec, MLPSpec, ExpertsSpec
+KINDS: tuple[type[BlockSpec], ...] = (
+    AttentionSpec,
+    LatentAttentionSpec,
+    GatedDeltaNetSpec,
+    MLPSpec,
+    ExpertsSpec,
+    TransformersLayerSpec,
+)
 """In the order in which a layer runs them."""
 
 

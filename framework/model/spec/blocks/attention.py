@@ -57,11 +57,8 @@ class AttentionSpec(BlockSpec):
         return saved / tp
 
     def mixing_flops(self, sample_tokens: float) -> float:
-        if not sample_tokens:
-            return 0.0
-        window = min(self.layer.sliding_window or sample_tokens, sample_tokens)
-        mean_keys = window - window**2 / (2 * sample_tokens)
-        return 2 * self.layer.num_attention_heads * (self.layer.head_size + self.value_size) * mean_keys
+        keys = mean_keys(sample_tokens, self.layer.sliding_window)
+        return 2 * self.layer.num_attention_heads * (self.layer.head_size + self.value_size) * keys
 
     def tp_sizes(self) -> list[tuple[str, int]]:
         return [("key-value heads", self.key_value_heads)]
@@ -99,3 +96,11 @@ class AttentionSpec(BlockSpec):
         if layer.attention_sinks:
             yield "core_attention.sinks", ParameterSpec((layer.num_attention_heads,), ROWS)
         yield from self._linear("linear_proj", (layer.hidden_size, self._output_width), COLUMNS, layer.add_bias_linear)
+
+
+def mean_keys(sample_tokens: float, window: int | None) -> float:
+    """The mean number of tokens that a token of such a sample attends to."""
+    if not sample_tokens:
+        return 0.0
+    most = min(window or sample_tokens, sample_tokens)
+    return most - most**2 / (2 * sample_tokens)

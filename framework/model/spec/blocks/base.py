@@ -1,7 +1,7 @@
 """What every kind of block says about itself, without torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -37,8 +37,6 @@ class BlockSpec(ABC):
     slot: ClassVar[Slot]
     hf_names: ClassVar[Mapping[str, str]] = {}
     """What Hugging Face calls each of its linear layers."""
-    is_recurrent: ClassVar[bool] = False
-    """Whether it carries a state along each sample. Then it needs whole samples: no `cp`, and no shared prefixes."""
 
     @staticmethod
     @abstractmethod
@@ -65,9 +63,14 @@ class BlockSpec(ABC):
         """The elements in fp32 that last only while it runs, apart from those of its linear layers."""
         return 0.0
 
-    def uses(self, parameter: str) -> int:
+    def uses(self, parameter: str) -> float:
         """How often a token passes through a matrix with the shape of this parameter."""
         return 1
+
+    @property
+    def needs_whole_samples(self) -> bool:
+        """Whether it does, as one that carries a state along each sample. That rules out `cp` and shared prefixes."""
+        return False
 
     @property
     def cp_heads(self) -> int | None:
@@ -108,5 +111,5 @@ def norm_parameters(layer: Architecture, module: str, width: int, partial: bool 
         yield f"{module}.bias", ParameterSpec((width,), partial=partial)
 
 
-def prefixed(prefix: str, parameters: Parameters) -> Parameters:
+def prefixed(prefix: str, parameters: Iterable[tuple[str, ParameterSpec]]) -> Parameters:
     return ((f"{prefix}.{name}", spec) for name, spec in parameters)

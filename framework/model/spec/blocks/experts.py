@@ -54,7 +54,7 @@ class ExpertsSpec(BlockSpec):
         # An expert adds its last bias ahead of the sum over the tensor-parallel ranks.
         expert = [(name, replace(spec, partial=spec.split is None)) for name, spec in self.expert.parameters()]
         for number in range(self.count):
-            yield from prefixed(f"{_ROUTED}.{number}", iter(expert))
+            yield from prefixed(f"{_ROUTED}.{number}", expert)
         if self.shared:
             yield from prefixed("shared_experts", self.shared.parameters())
         if self.has_shared_gate:

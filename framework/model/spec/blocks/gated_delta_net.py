@@ -19,7 +19,6 @@ class GatedDeltaNetSpec(BlockSpec):
 
     slot = ATTENTION_SLOT
     hf_names = {"linear_out": "out_proj"}
-    is_recurrent = True
 
     @staticmethod
     def is_in(layer: Architecture) -> bool:
@@ -88,6 +87,10 @@ class GatedDeltaNetSpec(BlockSpec):
     def mixing_flops(self, sample_tokens: float) -> float:
         """A token reads its head's state twice, and adds to it once."""
         return 3 * 2 * self.widths["v"] * self.sizes.key_head_dim
+
+    @property
+    def needs_whole_samples(self) -> bool:
+        return True
 
     def tp_sizes(self) -> list[tuple[str, int]]:
         return [("key heads of linear attention", self.sizes.num_key_heads)]
