@@ -34,6 +34,10 @@ def save_llama(folder, tied, max_shard_size="1GB", family="llama", **config):
             torch.nn.init.uniform_(tensor, 0.5, 1.5)
             if hasattr(config, "linear_num_key_heads") and "linear_attn" not in name:  # These gains are 1 + weight.
                 tensor -= 1
+            if (
+                family.startswith("gemma4") and "q_norm" in name
+            ):  # Its softmax has no scale, and would magnify rounding.
+                tensor /= 4
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder

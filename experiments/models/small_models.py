@@ -41,6 +41,9 @@ def save_small_model(config: str, folder: Path) -> Path:
     for candidate in (each for small in small_configs(config) for each in (_shallow(small), small)):
         with contextlib.suppress(Exception):
             model = random_model(candidate)
+            for name, tensor in model.state_dict().items():
+                if name.endswith("q_norm.weight"):  # A softmax without a scale would magnify rounding errors.
+                    tensor /= 8
             model(torch.arange(3, 20)[None], use_cache=False)
             model.generation_config.eos_token_id = byte_tokenizer().eos_token_id
             model.save_pretrained(folder)

@@ -1,6 +1,6 @@
 """Goes through every causal `model_type` of the installed `transformers` on the general path.
 
-A type trains if its default config is admitted at full size, and a small model of it equals `transformers` in a real run.
+A type trains if its default config is admitted at full size, and a small model of it equals `transformers` in a run.
 """
 
 import argparse

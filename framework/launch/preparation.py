@@ -183,7 +183,7 @@ def prepare(
             fitted = fit_world(settings.parallelism, topology, site, launchers.world_size)
             settings = replace(settings, parallelism=fitted)
         check_world(settings.parallelism, topology, site, launchers.world_size)
-        start_fork_server()
+        start_fork_server(with_transformers=model.architecture.transformers is not None)
         check_with_torch(settings)
         as_pairs = has_data and checked_objective(settings, model).takes_pairs
         files = checked_weight_files(model)

@@ -29,7 +29,10 @@ from framework.trainer.step import TrainingStep
 _FILE = "reference.safetensors"
 _SAMPLES_AT_ONCE = 4096
 _SAVE_EVERY_S = 60.0
-_HASHED_IF_SET = "gated_attention", "linear_attention", "final_logit_softcapping", "transformers", "config_hash"
+_HASHED_IF_SET = (
+    *("gated_attention", "linear_attention", "value_layernorm", "global_attention", "has_layer_scalars"),
+    *("moe_normalizes_branches", "final_logit_softcapping", "transformers", "config_hash"),
+)
 """Stored log-probabilities are found by the model's hash, which a field that it does not use must not change."""
 
 

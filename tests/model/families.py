@@ -31,6 +31,14 @@ SHARED_EXPERT = {
     "moe_intermediate_size": 20,
     "shared_expert_intermediate_size": 12,
 }
+GEMMA4 = {
+    "sliding_window": 9,
+    "layer_types": [SLIDING, FULL, SLIDING, FULL],
+    "hidden_size_per_layer_input": 0,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 1.5,
+    "rms_norm_eps": 1e-3,
+}
 DENSE_GRANITE = {"num_local_experts": 0, "position_embedding_type": "rope", "layer_types": ["attention"] * 4}
 
 
@@ -105,6 +113,20 @@ CASES = {
         },
         "parallelism.tp=2 parallelism.sequence_parallel=true parallelism.recompute=true",
     ),
+    "gemma4": Case(
+        "gemma4_text",
+        True,
+        GEMMA4 | {"num_key_value_heads": 6, "attention_k_eq_v": True, "num_global_key_value_heads": 2},
+        "parallelism.tp=2 parallelism.sequence_parallel=true parallelism.cp=2 trainer.kernels=fast",
+    ),
+    "gemma4_moe": Case(
+        "gemma4_text",
+        True,
+        GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20},
+        "parallelism.tp=2 parallelism.sequence_parallel=true parallelism.dp=2 parallelism.ep=2",
+        True,
+    ),
+    "gemma4_unified": Case("gemma4_unified_text", False, GEMMA4 | {"attention_bias": True}, "parallelism=dualpipev"),
     "phi3": Case(
         "phi3",
         True,

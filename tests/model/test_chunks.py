@@ -39,7 +39,7 @@ def assert_logits_match(model, samples, tolerance):
         hidden = chunk(hidden, Microbatch(Forest.of_separate([len(sample) for sample in samples])))
     theirs = oracle.load(model.source.path)
     expected = torch.cat([theirs(sample[None]).logits[0] for sample in samples])
-    torch.testing.assert_close(hidden @ chunk.output_layer.weight.T, expected, rtol=0, atol=tolerance)
+    torch.testing.assert_close(chunk.output_layer.logits(hidden), expected, rtol=0, atol=tolerance)
 
 
 def test_smollm2_gives_the_logits_of_transformers(build, smollm2):

@@ -64,6 +64,8 @@ def test_a_config_that_leaves_keys_out_means_what_it_does_in_transformers(model_
     sparse = {key: whole[key] for key in whole.keys() & {"model_type", *needed}}
     if model_type == "granitemoehybrid":  # By default it has experts and Mamba layers.
         whole, sparse = (each | DENSE_GRANITE | {"shared_intermediate_size": 40} for each in (whole, sparse))
+    if model_type == "gemma4_text":  # By default it looks tokens up in every layer.
+        whole, sparse = (each | {"hidden_size_per_layer_input": 0} for each in (whole, sparse))
     assert family_of(sparse).read_architecture() == family_of(whole).read_architecture()
 
 
@@ -93,7 +95,15 @@ def test_a_random_model_exports_as_the_family_that_describes_it(train, uneven, o
 
 @pytest.mark.parametrize(
     ("preset", "billions"),
-    [("qwen2.5_0.5b", 0.494), ("qwen3_0.6b", 0.596), ("qwen3_1.7b", 1.721), ("qwen3_8b", 8.19), ("qwen3_32b", 32.76)],
+    [
+        ("qwen2.5_0.5b", 0.494),
+        ("qwen3_0.6b", 0.596),
+        ("qwen3_1.7b", 1.721),
+        ("qwen3_8b", 8.19),
+        ("qwen3_32b", 32.76),
+        ("gemma4_31b", 30.7),
+        ("gemma4_26b_a4b", 25.23),
+    ],
 )
 def test_a_presets_shape_has_the_published_number_of_parameters(preset, billions):
     source = find_model(read_settings(resolve(compose([f"model={preset}", "model.path=null"]))).model)

@@ -22,9 +22,10 @@ _MALLOC = (
 
 
 @functools.cache
-def start_fork_server() -> None:
-    """Starts the server that imports torch and Megatron once, and forks every rank of every job."""
-    multiprocessing.set_forkserver_preload(["framework.launch.rank.preload"])
+def start_fork_server(with_transformers: bool = False) -> None:
+    """Starts the server that imports torch and Megatron once, and forks every rank of every job, unless it runs."""
+    more = ["framework.launch.rank.preload_transformers"] if with_transformers else []
+    multiprocessing.set_forkserver_preload(["framework.launch.rank.preload", *more])
     # A signal often reaches the whole process group. These helpers leave it to the launcher.
     for helper in multiprocessing.resource_tracker, multiprocessing.forkserver:
         with handling_stops(signal.SIG_IGN), _tuned_allocator():

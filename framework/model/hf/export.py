@@ -93,7 +93,7 @@ def _stored_tensors(
     for name, value in weights:
         stored = family.stored_as(param_index, name)
         # A router's bias is far larger than the differences in it that decide between experts.
-        own_dtype = torch.float32 if name.endswith("expert_bias") else dtype
+        own_dtype = torch.float32 if name.endswith("expert_bias") or param_index[name].is_buffer else dtype
         for place, tensor in zip(stored, to_stored(value, param_index[name], stored), strict=True):
             # safetensors refuses tensors that share their memory.
             tensor = tensor.to(own_dtype, copy=len(stored) > 1).contiguous()

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from framework.model.hf.family import Config, ModelFamily
+from framework.model.hf.family import Config, ModelFamily, StoredTensor
 from framework.model.spec.architecture import Architecture
+from framework.model.spec.parameter_index import ParameterIndex
 
 _TEXT_TYPES = {
     "gemma3": "gemma3_text",
@@ -17,6 +18,8 @@ Any other is known by a `text_config` that has its `model_type` with `_text` add
 """
 _CLASSES = {
     "gemma3_text": "Gemma3",
+    "gemma4_text": "Gemma4",
+    "gemma4_unified_text": "Gemma4Unified",
     "mistral": "Mistral",
     "ministral3": "Ministral3",
     "qwen3_5_text": "Qwen3_5",
@@ -55,6 +58,9 @@ class LanguageModelOf(ModelFamily):
 
     def read_architecture(self) -> Architecture:
         return self.text.read_architecture()
+
+    def stored_as(self, param_index: ParameterIndex, name: str, fused_experts: bool = False) -> list[StoredTensor]:
+        return self.text.stored_as(param_index, name, fused_experts)
 
     def reads(self, key: str) -> bool:
         return self.text.reads(key)

@@ -65,6 +65,8 @@ class Layer(StageLayer):
         self.post_self_attn_layernorm = norm(post_norm) if post_norm and self._has_attention else None
         self.post_mlp_layernorm = norm(post_norm) if post_norm and self._has_mlp else None
 
+        self.layer_scalar = nn.Parameter(torch.empty(1, dtype=torch.float32)) if layer.has_layer_scalars else None
+
         self.microbatch_users = [each for each in self.modules() if isinstance(each, UsesMicrobatch)]
         ours = (type(module).forward is PackedAttention.forward for module in self.self_attention.modules())
         self.can_split_tokens = not self._has_attention or any(ours)
@@ -79,7 +81,7 @@ class Layer(StageLayer):
         if self._has_mlp:
             outputs = self.mlp(self.pre_mlp_layernorm(hidden), padding_mask=None)
             hidden = self._add_to_residual(hidden, outputs, self.post_mlp_layernorm, masks)
-        return hidden
+        return hidden if self.layer_scalar is None else hidden * self.layer_scalar.detach().to(hidden.dtype)
 
     def _dropout_generator(self, microbatch: Microbatch, device: torch.device) -> torch.Generator | None:
         if not (self.config.hidden_dropout and self.training):
@@ -113,7 +115,7 @@ def layer_spec(architecture: Architecture, index: int) -> ModuleSpec:
     submodules = {}
     for block in blocks_of(architecture, index):
         submodules[block.slot.name] = MODULE_SPECS[type(block)](block)
-        if layer.norm_position != "post":
+        if block.slot.pre_norm and layer.norm_position != "post":
             submodules[block.slot.pre_norm] = NORMS[layer.normalization]
     spec = ModuleSpec(Layer, {"layer": layer, "index": index}, TransformerLayerSubmodules(**submodules))
     if architecture.layer_spec is None:

@@ -14,9 +14,10 @@ from framework.model.nn.chunk import ChunkOptions
 from framework.model.nn.megatron_chunk import MegatronChunk
 from framework.model.nn.norms import HeadsRMSNorm
 from framework.model.nn.vocab_embedding import VocabEmbedding
-from framework.model.spec.architecture import HEAD, Architecture, StageLayers, layer_of
+from framework.model.spec.architecture import HEAD, LAYER_SCALAR, Architecture, StageLayers, layer_of
 from framework.model.spec.blocks import KINDS
 from framework.model.spec.blocks.experts import EXPERTS, ROUTER
+from framework.model.spec.blocks.normed_experts import OUTPUT_NORMS
 from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.validation import KEY
@@ -40,11 +41,13 @@ def inspect_on_meta(architecture: Architecture) -> ParameterIndex:
         module = model.get_submodule(path)
         split = _sharded_axis(module, parameter)
         # A row-parallel layer adds its bias after the sum over the ranks, unless it is an expert's.
-        is_complete = isinstance(module, RowParallelLinear) and EXPERTS not in name
+        is_complete = (isinstance(module, RowParallelLinear) and EXPERTS not in name) or path.endswith(OUTPUT_NORMS)
         partial = split is None and name.startswith(regions) and not is_complete
         spec = ParameterSpec(tuple(parameter.shape), split, partial)
         if name.endswith(f"{ROUTER}.expert_bias"):
             spec = replace(spec, learns="balancing")
+        if name.endswith(f".{LAYER_SCALAR}"):
+            spec = replace(spec, frozen=True, is_buffer=True)
         # A user's linear layer that is named as one of ours holds the same projections.
         index = layer_of(name)
         layer = architecture.of_layer(architecture.num_layers if index is None else index)

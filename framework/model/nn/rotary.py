@@ -9,15 +9,15 @@ from torch import Tensor
 from framework.model.nn.microbatch import positions
 from framework.model.ops.padding import pad_rows
 from framework.model.ops.rotation import Angles
-from framework.model.spec.architecture import Architecture, RopeScaling
+from framework.model.spec.architecture import Architecture, GlobalAttention, RopeScaling
 from framework.system.devices import to_device
 
-Rope = tuple[float, RopeScaling | None]
-"""The base and the scaling, which are all that may differ between layers."""
+Rope = tuple[float, RopeScaling | None, GlobalAttention | None]
+"""All that may differ between layers. It begins with the base."""
 
 
 def rope_of(layer: Architecture) -> Rope:
-    return layer.rotary_base, layer.rope_scaling
+    return layer.rotary_base, layer.rope_scaling, layer.global_attention
 
 
 class RotaryEmbedding:
@@ -26,7 +26,7 @@ class RotaryEmbedding:
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
         self._architecture = architecture
         size = architecture.rotary_size
-        base, scaling = rope_of(architecture)
+        base, scaling, global_attention = rope_of(architecture)
         self._attention_factor = 1.0
         self._short_length = architecture.max_sequence_length
         self._short = self._long = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device=device) / size)
@@ -36,6 +36,9 @@ class RotaryEmbedding:
             if scaling.rope_type == "longrope":
                 self._short_length = scaling.original_max_position_embeddings
                 self._long, _ = _scaled(size, base, scaling, self._short_length + 1, device)
+        if global_attention:
+            for frequencies in self._short, self._long:
+                frequencies[int(global_attention.rotated_share * size // 2) :].zero_()
 
     def angles(self, spans: Sequence[range], own: slice, rows: int) -> Angles:
         """The angles of the tokens `own` in a pack whose samples have the positions `spans`, padded to `rows`."""

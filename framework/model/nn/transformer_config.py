@@ -85,7 +85,7 @@ class LayerConfig(TransformerConfig):
     @classmethod
     def of(cls, model: TransformerConfig, layer: Architecture, index: int, pg_collection: Any) -> "LayerConfig":
         arguments = {each.name: getattr(model, each.name) for each in fields(model)}
-        arguments["ffn_hidden_size"] = layer.ffn_hidden_size
+        arguments |= {"ffn_hidden_size": layer.ffn_hidden_size, "kv_channels": layer.kv_channels}
         if index >= layer.num_layers:  # The list has no entries for the layers of multi-token prediction.
             arguments["no_rope_freq"] = None
         if layer.num_attention_heads:

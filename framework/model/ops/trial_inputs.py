@@ -17,10 +17,12 @@ from framework.model.spec.tensor_shard import TensorShard, shard_range
 
 
 class Heads(NamedTuple):
-    """A rank's numbers of query heads and of key-value heads in one layer."""
+    """A rank's numbers of query heads and of key-value heads in one layer, and their size."""
 
     queries: int
     groups: int
+    size: int
+    rotary_size: int
 
 
 class NormCase(NamedTuple):
@@ -67,6 +69,8 @@ class TrialInputs:
 
     @functools.cached_property
     def _layers(self) -> list[Architecture]:
+        if self.model.transformers:  # The model's heads are those of its first layer with our attention.
+            return [self.model] if any(layer.is_packed for layer in self.model.transformers.layers) else []
         return [self.model.of_layer(index) for index in range(self.model.num_layers)]
 
     @property
@@ -75,7 +79,8 @@ class TrialInputs:
         for layer in self._layers:
             groups = layer.num_attention_heads if layer.multi_latent_attention else layer.num_query_groups
             if layer.num_attention_heads:
-                counts.append(Heads(max(1, layer.num_attention_heads // self.tp), max(1, groups // self.tp)))
+                queries = max(1, layer.num_attention_heads // self.tp)
+                counts.append(Heads(queries, max(1, groups // self.tp), layer.head_size, layer.rotary_size))
         return sorted(set(counts))
 
     @property
@@ -96,7 +101,7 @@ class TrialInputs:
         model = self.model
         dtype = self.dtype
         eps = self.model.layernorm_epsilon
-        if model.normalization != "RMSNorm":
+        if model.normalization != "RMSNorm" or model.transformers:
             return []
         hidden = 1, model.hidden_size
         cases = [NormCase(hidden, self.param_dtype, self.param_dtype, eps)]  # the final norm
@@ -110,7 +115,7 @@ class TrialInputs:
             ranks = filter(None, [model.q_lora_rank, model.kv_lora_rank])
             cases += [NormCase((rank,), dtype, dtype, model.latent_layernorm_epsilon or eps) for rank in ranks]
         elif model.qk_layernorm and (not self.splits_qkv or model.other_fields.get("no_rope_freq")):
-            for count in (count for heads in self.heads for count in heads):
+            for count in (count for heads in self.heads for count in (heads.queries, heads.groups)):
                 shape = (count * model.head_size,) if model.qk_layernorm_across_heads else (count, model.head_size)
                 cases.append(NormCase((1, *shape), dtype, dtype, eps))
         return list(dict.fromkeys(cases))
@@ -120,7 +125,7 @@ class TrialInputs:
         """The shape of one token's input, and its dtype."""
         with_bias = self.param_dtype if self.model.add_mlp_bias else self.dtype
         cases: list[tuple[tuple[int, ...], torch.dtype]] = []
-        for layer in self._layers if self.model.has_swiglu else ():
+        for layer in self._layers if self.model.has_swiglu and not self.model.transformers else ():
             if layer.num_moe_experts:
                 cases.append(((2 * self.mlp_width,), self.dtype))
                 if width := layer.moe_shared_expert_intermediate_size:

@@ -41,8 +41,8 @@ def _autograd_trial(call: Callable[..., Any], leaves: Sequence[Tensor], gradient
 def _attention_inputs(inputs: TrialInputs, heads: Heads, tokens: int) -> list[Tensor]:
     """The queries, keys and values, and any sinks."""
     model = inputs.model
-    value_size = model.v_head_dim if model.multi_latent_attention else model.head_size
-    shapes = (heads.queries, model.head_size), (heads.groups, model.head_size), (heads.groups, value_size)
+    value_size = model.v_head_dim if model.multi_latent_attention else heads.size
+    shapes = (heads.queries, heads.size), (heads.groups, heads.size), (heads.groups, value_size)
     sinks = [inputs.normal(heads.queries, dtype=inputs.param_dtype)] if model.attention_sinks else []
     return [*(inputs.normal(tokens, *shape) for shape in shapes), *sinks]
 
@@ -150,31 +150,40 @@ def rms_norm(inputs: TrialInputs) -> Iterator[Trial]:
             yield _autograd_trial(functools.partial(call, case, gain=gain), [rows], [gradient])
 
 
-def _angles(inputs: TrialInputs) -> Angles:
-    radians = inputs.normal(inputs.tokens, inputs.model.rotary_size // 2, dtype=torch.float32)
-    return Angles.of(radians, inputs.model.head_size, inputs.model.rotary_interleaved)
+def _angles(inputs: TrialInputs, heads: Heads) -> Angles:
+    radians = inputs.normal(inputs.tokens, heads.rotary_size // 2, dtype=torch.float32)
+    return Angles.of(radians, heads.size, inputs.model.rotary_interleaved)
 
 
 def split_qkv(inputs: TrialInputs) -> Iterator[Trial]:
+    for heads, gains_learn in itertools.product(
+        inputs.heads, inputs.gains_learn if inputs.model.qk_layernorm else [False]
+    ):
+        yield _split_qkv(inputs, heads, gains_learn)
+
+
+def _split_qkv(inputs: TrialInputs, heads: Heads, gains_learn: bool) -> Trial:
     model = inputs.model
-    angles = _angles(inputs)
-    gains = [inputs.gain(model.head_size) for _ in range(2)]
+    angles = _angles(inputs, heads)
+    gains = [inputs.gain(heads.size) for _ in range(2)]
 
     def call(split: Any, qkv: Tensor, query_gain: Tensor = gains[0], key_gain: Tensor = gains[1]) -> Any:
         norms = HeadNorms(query_gain, key_gain, model.layernorm_epsilon) if model.qk_layernorm else None
         return split(qkv, norms, angles)
 
-    for heads, gains_learn in itertools.product(inputs.heads, inputs.gains_learn if model.qk_layernorm else [False]):
-        qkv = inputs.normal(inputs.tokens, heads.groups, heads.queries // heads.groups + 2, model.head_size) * 3
-        gradients = [inputs.normal(inputs.tokens, count, model.head_size) for count in (*heads, heads.groups)]
-        yield _autograd_trial(call, [qkv, *gains] if gains_learn else [qkv], gradients)
+    qkv = inputs.normal(inputs.tokens, heads.groups, heads.queries // heads.groups + 2, heads.size) * 3
+    gradients = [inputs.normal(inputs.tokens, n, heads.size) for n in (heads.queries, heads.groups, heads.groups)]
+    return _autograd_trial(call, [qkv, *gains] if gains_learn else [qkv], gradients)
 
 
 def rotation(inputs: TrialInputs) -> Iterator[Trial]:
-    angles = _angles(inputs)
-    for count in sorted({count for heads in inputs.heads for count in heads}):
-        rows, gradient = inputs.normal(2, inputs.tokens, count, inputs.model.head_size)
-        yield _autograd_trial(lambda rotate, rows: rotate(rows, angles), [rows], [gradient])
+    def call(angles: Angles, rotate: Any, rows: Tensor) -> Tensor:
+        return rotate(rows, angles)
+
+    for heads in inputs.heads:
+        for count in sorted({heads.queries, heads.groups}):
+            rows, gradient = inputs.normal(2, inputs.tokens, count, heads.size)
+            yield _autograd_trial(functools.partial(call, _angles(inputs, heads)), [rows], [gradient])
 
 
 def swiglu(inputs: TrialInputs) -> Iterator[Trial]:

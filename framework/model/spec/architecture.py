@@ -16,6 +16,7 @@ EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
 HEAD_BIAS = "output_layer.bias"
 FINAL_NORM = "decoder.final_layernorm.weight"
+LAYER_SCALAR = "layer_scalar"
 POSITIONS = "embedding.position_embeddings.weight"
 
 TRAINING_ONLY = (
@@ -87,6 +88,19 @@ class LinearAttention:
 
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
+class GlobalAttention:
+    """How the attention of the layers without a window differs, as in Gemma 4."""
+
+    kv_channels: Pieces
+    num_query_groups: Count
+    values_are_keys: bool = False
+    """Whether one projection gives both. They still differ in their norms, and in RoPE."""
+    rotated_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of RoPE's frequencies that are not 0, from the highest."""
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True)
 class Architecture:
     """The hyperparameters of a decoder-only transformer, by default Llama. Fields have megatron-core's names."""
 
@@ -125,6 +139,8 @@ class Architecture:
     embedding_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
     """The factor on what attention and the MLP add to the residual stream."""
+    has_layer_scalars: bool = False
+    """Whether each layer multiplies the whole stream by a stored constant, as in Gemma 4."""
     logits_scaling: Positive = 1.0
     """The logits are divided by it."""
     final_logit_softcapping: Positive | None = None
@@ -138,6 +154,9 @@ class Architecture:
     """Whether each head learns a logit that joins its softmax and has no value, as in gpt-oss."""
     gated_attention: bool = False
     """Whether each query head is followed by a gate for its output, as in Qwen3.5."""
+    value_layernorm: bool = False
+    """Whether each value head passes an RMSNorm without a gain."""
+    global_attention: GlobalAttention | None = None
     linear_attention: LinearAttention | None = None
 
     position_embedding_type: Literal["rope", "learned_absolute", "none"] = "rope"
@@ -154,6 +173,8 @@ class Architecture:
     num_moe_experts: Pieces | None = None
     moe_ffn_hidden_size: Size | None = None
     moe_shared_expert_intermediate_size: Size | None = None
+    moe_normalizes_branches: bool = False
+    """Whether the router, the routed experts and the shared expert each have their own norms, as in Gemma 4."""
     moe_layer_freq: Count | tuple[Literal[0, 1], ...] = 1
     moe_router_topk: Pieces = 2
     moe_router_score_function: Literal["softmax", "sigmoid"] = "softmax"
@@ -247,8 +268,12 @@ class Architecture:
             changes |= {"num_moe_experts": None, "moe_ffn_hidden_size": None}
         if self.sliding_window_layers and not self.sliding_window_layers[layer]:
             changes["sliding_window"] = None
-        elif self.sliding_window and self.rotary_base_local:
-            changes |= {"rotary_base": self.rotary_base_local, "rope_scaling": None}
+            if heads := self.global_attention:
+                changes |= {"kv_channels": heads.kv_channels, "num_query_groups": heads.num_query_groups}
+        elif self.sliding_window:
+            changes["global_attention"] = None
+            if self.rotary_base_local:
+                changes |= {"rotary_base": self.rotary_base_local, "rope_scaling": None}
         return replace(self, **changes) if changes else self
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,6 +1,14 @@
 """Lists the parameters of a model of our own blocks, without building it."""
 
-from framework.model.spec.architecture import EMBEDDING, FINAL_NORM, HEAD, HEAD_BIAS, POSITIONS, Architecture
+from framework.model.spec.architecture import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    HEAD_BIAS,
+    LAYER_SCALAR,
+    POSITIONS,
+    Architecture,
+)
 from framework.model.spec.blocks import BlockSpec, blocks_of
 from framework.model.spec.blocks.base import Parameters, norm_parameters, prefixed
 from framework.model.spec.parameter import ROWS, ParameterSpec
@@ -21,6 +29,8 @@ def list_parameters(model: Architecture) -> ParameterIndex:
     if model.position_embedding_type == "learned_absolute":
         specs[POSITIONS] = ParameterSpec((model.max_sequence_length, model.hidden_size))
     for number in range(model.num_layers):
+        if model.has_layer_scalars:
+            specs[f"decoder.layers.{number}.{LAYER_SCALAR}"] = ParameterSpec((1,), frozen=True, is_buffer=True)
         for block in blocks_of(model, number):
             specs |= prefixed(f"decoder.layers.{number}", _with_norms(block))
     if general:

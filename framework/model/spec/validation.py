@@ -34,7 +34,7 @@ _UNSUPPORTED = {
     r"^(fp16|bf16|params_dtype)$|autocast": "cannot be set here. Choose precision",
 }
 _BIAS_RATE = "moe_router_bias_update_rate"
-_SHAPE_FIELDS = {"moe_shared_expert_gate"}
+_SHAPE_FIELDS = {"moe_shared_expert_gate", "softmax_scale"}
 """Megatron's other fields that presets have as part of their shape. A pretrained model's config decides them."""
 _OFF = "None", "False", "1", "local"
 _NOT_IN_LATENT_ATTENTION = (
@@ -44,11 +44,15 @@ _NOT_IN_LATENT_ATTENTION = (
     "rotary_percent",
     "attention_output_gate",
     "gated_attention",
+    "value_layernorm",
+    "global_attention",
 )
 _ONLY_WITH = {
     "num_moe_experts": r"moe_.*|add_router_bias",
     "multi_latent_attention": r"(q|kv)_lora_rank|(qk|qk_pos_emb|v)_head_dim|latent_layernorm_epsilon",
     "sliding_window": r"sliding_window_layers|rotary_base_local",
+    "sliding_window_layers": r"global_attention",
+    "moe_shared_expert_intermediate_size": r"moe_normalizes_branches",
     "qk_layernorm": r"qk_layernorm_across_heads",
     "layer_spec": r"layer_spec_arguments",
     "mtp_num_layers": r"mtp_loss_scaling_factor",
@@ -76,7 +80,7 @@ def adjust_architecture(pretrained: Architecture, given: Mapping[str, Any]) -> t
     """Applies the training-only fields to a pretrained model. Also lists the settings that its config overrides."""
     own, others = _split_fields(given)
     if pretrained.transformers:
-        if key := next((name for name in (*TRAINING_ONLY, "layer_spec") if name in own), None):
+        if key := next((name for name in (*TRAINING_ONLY, "layer_spec") if own.get(name)), None):
             raise UserError(
                 f"{KEY}.{key} does not apply to the layers of `transformers`. Set model.config_overrides instead."
             )
@@ -152,6 +156,10 @@ def contradictions(model: Architecture) -> Iterator[str]:
             yield f"linear_attention.num_value_heads={linear.num_value_heads} is not a multiple of its num_key_heads"
         if max(linear.full_attention_layers, default=0) >= model.num_layers:
             yield f"linear_attention.full_attention_layers names a layer beyond the last, {model.num_layers - 1}"
+    if model.global_attention and (model.global_attention.kv_channels % 2 or model.gated_attention):
+        yield "global_attention needs an even kv_channels, and no gated_attention"
+    if model.moe_normalizes_branches and model.other_fields.get("moe_shared_expert_gate"):
+        yield "moe_normalizes_branches has no place for moe_shared_expert_gate"
     if model.qk_layernorm_across_heads and (model.normalization != "RMSNorm" or model.layernorm_zero_centered_gamma):
         yield "qk_layernorm_across_heads needs normalization=RMSNorm, and no layernorm_zero_centered_gamma"
     if model.position_embedding_type == "rope" and (model.rotary_size % 2 or not model.rotary_size):

@@ -19,6 +19,8 @@ FAMILIES = {
     "qwen3_5_text": "qwen3_5.Qwen35",
     "qwen3_5_moe_text": "qwen3_5.Qwen35Moe",
     "gemma3_text": "gemma3.Gemma3",
+    "gemma4_text": "gemma4.Gemma4",
+    "gemma4_unified_text": "gemma4.Gemma4Unified",
     "phi3": "phi3.Phi3",
     "smollm3": "smollm3.SmolLM3",
     "olmo2": "olmo2.Olmo2",

@@ -19,7 +19,7 @@ from framework.model.spec.architecture import Architecture, StageLayers
 
 _MUST_BE_OFF = "output_router_logits", "layerdrop", "decoder_layerdrop", "add_cross_attention"
 """These ask for an auxiliary loss, for skipping layers at random, and for an encoder."""
-_READS_TOKENS = "each of its layers is given the tokens or their embeddings, which would show a later stage the text"
+_READS_TOKENS = "each of its layers reads the tokens, so every stage, and under ldt the cloud, would get the text"
 _PASSES_MORE = "its layers hand each other more than their hidden states"
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.transformer import ModuleSpec, attention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
@@ -22,6 +23,8 @@ def module_spec(block: AttentionSpec) -> ModuleSpec:
     submodules = attention.SelfAttentionSubmodules(
         linear_qkv=ColumnLinear, core_attention=PackedAttention, linear_proj=RowLinear
     )
+    if block.values_are_keys:
+        submodules.linear_qkv = _without_values
     if layer.qk_layernorm_across_heads:
         submodules.q_layernorm = ModuleSpec(HeadsRMSNorm, {"heads": layer.num_attention_heads})
         submodules.k_layernorm = ModuleSpec(HeadsRMSNorm, {"heads": block.key_value_heads})
@@ -30,6 +33,10 @@ def module_spec(block: AttentionSpec) -> ModuleSpec:
     elif layer.other_fields.get("qk_l2_norm"):
         submodules.q_layernorm = submodules.k_layernorm = L2Norm
     return ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, submodules)
+
+
+def _without_values(inputs: int, outputs: int, config: Any, **others: Any) -> ColumnLinear:
+    return ColumnLinear(inputs, outputs - config.num_query_groups * config.kv_channels, config=config, **others)
 
 
 class SelfAttention(Block, attention.SelfAttention, starts_with_matmul=True):
@@ -53,10 +60,12 @@ class SelfAttention(Block, attention.SelfAttention, starts_with_matmul=True):
             and type(self.core_attention).forward is PackedAttention.forward
             and not self.config.architecture.other_fields.get("attention_output_gate")
         )
-        self._is_gated = self.config.architecture.gated_attention
-        if self._is_gated and not (self._is_usual and self.core_attention.rope):
+        layer = self.config.architecture
+        self._values_are_keys = AttentionSpec(layer).values_are_keys
+        ours = [key for key in ("gated_attention", "value_layernorm", "global_attention") if getattr(layer, key)]
+        if ours and not (self._is_usual and self.core_attention.rope):
             raise UserError(
-                f"{KEY}.gated_attention needs RoPE in every layer, and RMSNorm of each head or no norm. It does not "
+                f"{KEY}.{ours[0]} needs RoPE in every layer, and RMSNorm of each head or no norm. It does not "
                 "work with attention_output_gate, or with an attention of your own."
             )
 
@@ -72,12 +81,18 @@ class SelfAttention(Block, attention.SelfAttention, starts_with_matmul=True):
         qkv = self.linear_qkv(hidden_states)[0]
         qkv = qkv.reshape(qkv.shape[0], self.num_query_groups_per_partition, -1, self.config.kv_channels)
         gates = None
-        if self._is_gated:
+        layer = self.config.architecture
+        if self._values_are_keys:
+            qkv = torch.cat([qkv, qkv[:, :, -1:]], dim=2)
+        if layer.gated_attention:
             gates = qkv[:, :, 1:-2:2].sigmoid().flatten(1, 2)
             qkv = torch.cat([qkv[:, :, :-2:2], qkv[:, :, -2:]], dim=2)
         norms = None
         if self._has_norms:
             norms = HeadNorms(self.q_layernorm.gain, self.k_layernorm.gain, self.q_layernorm.eps)
-        output = core.attend_rotated(packed_seq_params, *self.runtime.kernels.split_qkv(qkv, norms, angles))
+        query, key, value = self.runtime.kernels.split_qkv(qkv, norms, angles)
+        if layer.value_layernorm:
+            value = F.rms_norm(value, value.shape[-1:], eps=layer.layernorm_epsilon)
+        output = core.attend_rotated(packed_seq_params, query, key, value)
         output = output if gates is None else output * gates
         return self.linear_proj(output.reshape(output.shape[0], 1, -1))

@@ -7,6 +7,7 @@ from framework.model.spec.blocks.experts import ExpertsSpec
 from framework.model.spec.blocks.gated_delta_net import GatedDeltaNetSpec
 from framework.model.spec.blocks.latent_attention import LatentAttentionSpec
 from framework.model.spec.blocks.mlp import MLPSpec
+from framework.model.spec.blocks.normed_experts import NormedExpertsSpec
 from framework.model.spec.blocks.transformers_layer import TransformersLayerSpec
 
 KINDS: tuple[type[BlockSpec], ...] = (
@@ -15,6 +16,7 @@ KINDS: tuple[type[BlockSpec], ...] = (
     GatedDeltaNetSpec,
     MLPSpec,
     ExpertsSpec,
+    NormedExpertsSpec,
     TransformersLayerSpec,
 )
 """In the order in which a layer runs them."""

@@ -28,10 +28,15 @@ class AttentionSpec(BlockSpec):
         """The number of channels in a value head."""
         return self.layer.kv_channels
 
+    @property
+    def values_are_keys(self) -> bool:
+        return self.layer.global_attention is not None and self.layer.global_attention.values_are_keys
+
     def parameters(self) -> Parameters:
         layer = self.layer
         has_bias = layer.add_qkv_bias or layer.add_bias_linear
-        yield from self._linear("linear_qkv", (self._qkv_width, layer.hidden_size), ROWS, has_bias)
+        width = self._qkv_width - (self.key_value_heads * self.value_size if self.values_are_keys else 0)
+        yield from self._linear("linear_qkv", (width, layer.hidden_size), ROWS, has_bias)
         yield from self._output_parameters()
         if not layer.qk_layernorm:
             return
@@ -45,13 +50,16 @@ class AttentionSpec(BlockSpec):
         if module != "linear_qkv":
             return super().with_projections(module, spec)
         keys = self.layer.num_query_groups * self.layer.kv_channels
-        projections = {"q_proj": spec.shape[0] - 2 * keys, "k_proj": keys, "v_proj": keys}
+        others = {"k_proj": keys} if self.values_are_keys else {"k_proj": keys, "v_proj": keys}
+        projections = {"q_proj": spec.shape[0] - sum(others.values()), **others}
         return replace(spec, projections=projections, groups=self.layer.num_query_groups)
 
     def saved_activations(self, tp: int) -> float:
         saved = self._qkv_width + self._output_width
         if self.layer.qk_layernorm:  # The norms save the queries and keys a second time.
             saved += self._qkv_width - self.key_value_heads * self.value_size
+        if self.layer.value_layernorm:
+            saved += self.key_value_heads * self.value_size
         if self.layer.gated_attention:  # The gates' sigmoid, and the gated output.
             saved += 2 * self._output_width
         return saved / tp

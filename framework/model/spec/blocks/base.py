@@ -12,7 +12,7 @@ Parameters = Iterator[tuple[str, ParameterSpec]]
 
 
 class Slot(NamedTuple):
-    """A place for a block in a layer: the names of its module, and of the norms before and after it."""
+    """A place for a block in a layer: the names of its module, and of the norms before and after it, if any."""
 
     name: str
     pre_norm: str

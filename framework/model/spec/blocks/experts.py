@@ -23,7 +23,7 @@ class ExpertsSpec(BlockSpec):
 
     @staticmethod
     def is_in(layer: Architecture) -> bool:
-        return bool(layer.num_moe_experts)
+        return bool(layer.num_moe_experts) and not layer.moe_normalizes_branches
 
     @property
     def count(self) -> int:
