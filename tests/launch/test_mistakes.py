@@ -141,10 +141,9 @@ def test_a_gpu_that_is_not_there(train):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "mamba.*model.family"),
+        ({"model_type": "homemade"}, "homemade.*model.family"),
         ({"hidden_act": "mish"}, "hidden_act=mish"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config="),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping=30"),
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 8}, "layer_types.*chunked_attention"),
         ({"hidden_size": "36"}, "hidden_size.*36"),
         ({"num_attention_heads": 0}, "num_attention_heads=0"),

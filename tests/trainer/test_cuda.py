@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from experiments.models.small_models import default_config, save_small_model
 from framework import RunFailed, UserError
 from framework.model.ops import attention
 from framework.model.ops.attention import AttentionOptions, SampleBounds
@@ -70,9 +71,17 @@ def test_flash_attention_with_sinks(forest, window):
     oracles.assert_attends_with_sinks(attention.fast, forest, window, torch.device("cuda"), torch.bfloat16, 2**-6)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "gemma4_moe"])
 def test_a_family_learns_in_bf16_as_in_fp32(train, uneven, tmp_path, name):
     common = oracle.overrides(save_model(tmp_path / "model", name, hidden_size=48), uneven)
+    exact, rounded = (train(*common, *CUDA, f"precision={each}").metrics()[-1] for each in ("fp32", "bf16"))
+    assert rounded["val/loss"] == pytest.approx(exact["val/loss"], rel=2**-6)
+
+
+@pytest.mark.parametrize("model_type", ["nemotron_h", "gemma2"])
+def test_the_layers_of_transformers_learn_in_bf16_as_in_fp32(train, uneven, tmp_path, model_type):
+    model = save_small_model(default_config(model_type), tmp_path / "model")
+    common = *oracle.overrides(model, uneven), "callbacks=[evaluate,samples]", "callbacks.samples.max_tokens=4"
     exact, rounded = (train(*common, *CUDA, f"precision={each}").metrics()[-1] for each in ("fp32", "bf16"))
     assert rounded["val/loss"] == pytest.approx(exact["val/loss"], rel=2**-6)
 

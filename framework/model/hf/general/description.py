@@ -101,10 +101,17 @@ def _parameters(model: Any, seen: Observation) -> dict[str, ParameterSpec]:
         module, _ = owner_of(model, name)
         path = name.rpartition(".")[0]
         is_linear = type(module) is nn.Linear and name.startswith(f"{seen.layers_path}.")
-        if is_linear and seen.trains(name) and not (seen.is_read(f"{path}.weight") or seen.is_read(f"{path}.bias")):
+        if is_linear and seen.trains(name) and not _may_be_bypassed(model, path, seen):
             spec = replace(spec, projections={path.rpartition(".")[2]: spec.shape[0]})
         specs[name] = spec
     return specs
+
+
+def _may_be_bypassed(model: Any, linear: str, seen: Observation) -> bool:
+    """Mamba's fused kernel reads `out_proj` too, so `peft` refuses an adapter there. Its mixer is known by its `D`."""
+    parent, attribute = owner_of(model, linear)
+    ends_mamba = attribute == "out_proj" and hasattr(parent, "D")
+    return ends_mamba or seen.is_read(f"{linear}.weight") or seen.is_read(f"{linear}.bias")
 
 
 def _logit_function(skeleton: Skeleton, inputs: Inputs) -> tuple[float, float | None]:
