@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from framework.config.composition import compose
+    from framework.data.samples import Answer, Sample
     from framework.errors import BadState, RunFailed, UserError
+    from framework.launch.client.training_client import TrainingClient
     from framework.launch.run import train
     from framework.link.codecs import Codec
     from framework.model.hf.family import ModelFamily
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Action",
     "AdaptiveGradClipInfo",
+    "Answer",
     "BadState",
     "Callback",
     "ClipPolicy",
@@ -31,10 +34,12 @@ __all__ = [
     "Objective",
     "RankView",
     "RunFailed",
+    "Sample",
     "Schedule",
     "StepSummary",
     "SupervisedTokens",
     "Trainer",
+    "TrainingClient",
     "UserError",
     "WorkerCallback",
     "compose",
@@ -44,6 +49,7 @@ __all__ = [
 # Imported on first use, so that the command line answers at once. The heaviest come last.
 _HOMES = (
     "errors",
+    "data.samples",
     "optim.clipping",
     "optim.lr_schedules",
     "schedules",
@@ -55,6 +61,7 @@ _HOMES = (
     "objectives",
     "link.codecs",
     "trainer.trainer",
+    "launch.client.training_client",
 )
 
 

@@ -18,6 +18,7 @@ columns:  # for a data format that is not detected; response alone means plain t
   rejected: null  # the worse answer of a preference pair, whose better one is response
   score: null  # a rating of the answer
 filter: {}  # the values that a column must have, such as data.filter.split=train or data.filter.meta.grade=[a,b]
+fields: []  # columns of numbers that reach the objective as sample_fields
 min_score: null  # records with a lower value in columns.score are dropped
 system: null  # a system prompt for the records that have none
 encoding: auto  # auto reads UTF-8, UTF-16 and UTF-32; name any other, such as cp1252

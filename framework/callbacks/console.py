@@ -16,6 +16,7 @@ from framework.reports.tables import counted, number, placement_table, table
 from framework.runs.metrics import cap_of, was_capped, was_caught, was_dropped
 from framework.system.terminal import console, printable, short_path
 from framework.trainer.callback import Callback
+from framework.trainer.job import OPEN_ENDED
 
 if TYPE_CHECKING:
     from framework.trainer.trainer import Trainer
@@ -38,16 +39,12 @@ class Console(Callback):
 
     def before_training(self, trainer: Trainer) -> None:
         say = self._console.print
-        samples, data_format = trainer.dataset.describe()
         say(printable(f"Model  {trainer.model.name}"))
-        say(printable(f"Data   {samples}\n       {data_format}"))
-        for files in trainer.dataset.describe_files():
-            say(printable(f"       {files}"))
-        for warning in trainer.dataset.warnings():
-            say(printable(f"       {warning}"), style="yellow")
-        is_auto = trainer.config["parallelism"]["microbatches"] == "auto"
-        packing = f", in microbatches of up to about {trainer.microbatch_tokens:,} tokens" if is_auto else ""
-        say(f"Steps  {trainer.total_steps:,} of {trainer.config['trainer']['batch_size']} samples{packing}\n")
+        if trainer.dataset.splits:
+            self._describe_data(trainer)
+        else:  # The terminal belongs to the user's loop.
+            self._bar.disable = True
+            say(f"Steps  {_length_of_own_loop(trainer.total_steps)}\n")
         blocks = trainer.placement.grid.blocks
         columns = {
             "device": [_devices([trainer.ranks[rank] for rank in block.ranks]) for block in blocks],
@@ -58,17 +55,34 @@ class Console(Callback):
         self._bar.update(self._task, total=trainer.total_steps or None, completed=trainer.step)
         self._bar.start()
 
+    def _describe_data(self, trainer: Trainer) -> None:
+        say = self._console.print
+        samples, data_format = trainer.dataset.describe()
+        say(printable(f"Data   {samples}\n       {data_format}"))
+        for files in trainer.dataset.describe_files():
+            say(printable(f"       {files}"))
+        for warning in trainer.dataset.warnings():
+            say(printable(f"       {warning}"), style="yellow")
+        is_auto = trainer.config["parallelism"]["microbatches"] == "auto"
+        packing = f", in microbatches of up to about {trainer.microbatch_tokens:,} tokens" if is_auto else ""
+        rollouts = trainer.dataset.rollouts
+        unit = f"prompts with {rollouts.answers} answers each" if rollouts else "samples"
+        say(f"Steps  {trainer.total_steps:,} of {trainer.config['trainer']['batch_size']} {unit}{packing}\n")
+
     def after_step(self, trainer: Trainer) -> None:
         metrics = trainer.metrics
         step = trainer.step
         self._steps_taken += 1
-        self._seconds_stepping += metrics["perf/step_seconds"]
-        left = timedelta(seconds=round(self._seconds_stepping / self._steps_taken * (trainer.total_steps - step)))
+        self._seconds_stepping += metrics["perf/step_seconds"] + metrics.get("perf/sampling_seconds", 0)
+        reward = f"reward {metrics['train/reward']:.3f}  " if "train/reward" in metrics else ""
         self._step_line = (
-            f"loss {metrics['train/loss']:.3f}  norm {metrics['clip/max_grad_norm']:.3g}  "
+            f"{reward}loss {metrics['train/loss']:.3f}  norm {metrics['clip/max_grad_norm']:.3g}  "
             f"threshold {number(metrics.get('clip/max_norm'), '.3g')}  "
-            f"{metrics['perf/tokens_per_second']:,.0f} tokens/s  {str(left).removeprefix('0:')} left"
+            f"{metrics['perf/tokens_per_second']:,.0f} tokens/s"
         )
+        if trainer.dataset.splits:
+            left = timedelta(seconds=round(self._seconds_stepping / self._steps_taken * (trainer.total_steps - step)))
+            self._step_line += f"  {str(left).removeprefix('0:')} left"
         self._bar.update(self._task, completed=step, description=self._step_line)
         cap = cap_of(trainer.config)
         events = {
@@ -77,9 +91,9 @@ class Console(Callback):
             "skipped: the loss scale was too high": metrics.get("precision/overflow"),
         }
         notes = [event for event, happened in events.items() if happened]
-        if not self._console.is_terminal and (step % self._every == 0 or notes or step == trainer.total_steps):
+        if self._bar.disable and (step % self._every == 0 or notes or step == trainer.total_steps):
             notes += ["capped"] if was_capped(metrics, cap) else []
-            self._console.print("  ".join([f"step {step}/{trainer.total_steps}", self._step_line, *notes]))
+            self._console.print("  ".join([_position(trainer), self._step_line, *notes]))
 
     def during_evaluation(self, trainer: Trainer, part: str, done: int, total: int) -> None:
         line = f"evaluating: {done:,} of {total:,} {split_name(part)} samples"
@@ -93,10 +107,10 @@ class Console(Callback):
         if own and trainer.step < trainer.total_steps:
             shown = {name.removesuffix("/loss"): own[name] for name in own if "/" not in name or name.endswith("/loss")}
             values = "  ".join(f"{name.replace('_', ' ')} {number(value, '.3f')}" for name, value in shown.items())
-            self._console.print(printable(f"step {trainer.step}/{trainer.total_steps}  validation {values}"))
+            self._console.print(printable(f"{_position(trainer)}  validation {values}"))
 
     def close(self, trainer: Trainer, summary: Mapping[str, Any]) -> None:
-        if self._console.is_terminal:
+        if not self._bar.disable:
             self._bar.update(self._task, description=self._step_line)
             self._bar.stop()
         say = self._console.print
@@ -116,6 +130,16 @@ class Console(Callback):
             say(f"{line}.")
         for name, where in {"Run folder": short_path(trainer.folder), **trainer.results}.items():
             say(printable(f"{name:<11} {where}"))
+
+
+def _position(trainer: Trainer) -> str:
+    return f"step {trainer.step}" + ("" if trainer.total_steps == OPEN_ENDED else f"/{trainer.total_steps}")
+
+
+def _length_of_own_loop(steps: int) -> str:
+    if steps == OPEN_ENDED:
+        return "from your own loop, at a constant optimizer.lr. For the learning-rate schedule, set trainer.steps."
+    return f"up to {steps:,}, from your own loop"
 
 
 def _results(summary: Mapping[str, Any], splits: Sequence[str]) -> Iterator[Table]:

@@ -40,7 +40,8 @@ class Evaluate(Callback):
     def _log(self, trainer: Trainer, *splits: str) -> None:
         for split in splits:
             # Metrics that came with a checkpoint may be of other data.
-            if f"{split}/token_accuracy" not in trainer.metrics or trainer.step == trainer.resumed.step:
+            is_logged = f"{split}/token_accuracy" in trainer.metrics or f"{split}/reward" in trainer.metrics
+            if not is_logged or trainer.step == trainer.resumed.step:
                 trainer.metrics |= trainer.evaluation_metrics(split)
 
 

@@ -26,10 +26,12 @@ class Samples(Callback):
         self._before: dict[str, str] = {}
 
     def before_training(self, trainer: Trainer) -> None:
-        if trainer.step == 0:
+        if trainer.step == 0 and trainer.dataset.splits:
             self._before = {prompt: answer for prompt, _, answer in self._ask(trainer)}
 
     def after_training(self, trainer: Trainer) -> None:
+        if not trainer.dataset.splits:
+            return
         rows = []
         for prompt, expected, answer in self._ask(trainer):
             texts = {"prompt": prompt, "expected": expected, "before": self._before.get(prompt), "after": answer}

@@ -15,6 +15,7 @@ from framework.callbacks.prompts import Answered, as_text, ask, cut
 from framework.config.components import imported
 from framework.config.settings import Count, Text
 from framework.errors import UserError
+from framework.runs.scoring import Comparison
 from framework.system.terminal import print_warning
 from framework.trainer.callback import Callback
 
@@ -40,10 +41,8 @@ class Score(Callback):
     def __post_init__(self) -> None:
         if self.pattern and self.function:
             raise ValueError("pattern and function both score the answers. Set one of them to null.")
-        try:
-            self._pattern = re.compile(self.pattern) if self.pattern else None
-        except re.error as error:
-            raise ValueError(f"pattern={self.pattern} is no regular expression: {error}.") from None
+        self._comparison = Comparison(self.pattern)
+        self._pattern = self._comparison.pattern
         self._function = imported(self.function, "callbacks.score.function") if self.function else None
         if self._function and not callable(self._function):
             raise ValueError(f"function={self.function} is not a function.")
@@ -81,10 +80,11 @@ class Score(Callback):
     def _choose_samples(self, trainer: Trainer) -> list[int]:
         """The numbers of the validation samples to answer. There are none if no answer could be judged."""
         if (samples := trainer.dataset.splits.get("val")) is None:
-            trainer.results["Score"] = "none, as there is no validation data"
+            if trainer.dataset.splits:
+                trainer.results["Score"] = "none, as there is no validation data"
             return []
         numbers = np.unique(np.linspace(0, len(samples), self.count or len(samples), endpoint=False, dtype=int))
-        expected = [cut(samples[number])[1] for number in numbers]
+        expected = [cut(trainer, samples[number])[1] for number in numbers]
         texts = (trainer.dataset.text_format.restore(as_text(trainer, each)) for each in expected)
         lacking = sum(not self._pattern.search(text) for text in texts) if self._pattern else 0
         if lacking == len(expected):
@@ -129,20 +129,7 @@ class Score(Callback):
             if not isinstance(score, int | float | np.number | np.bool_) or not math.isfinite(score):
                 raise UserError(f"callbacks.score.function={self.function} must return a number, not {score!r:.40}.")
             return {"score": float(score)}
-        if self._pattern is None or not self._pattern.search(answered.expected):
-            return {"score": float(answered.answer == answered.expected)}
-        wanted = _last_groups(self._pattern, answered.expected)
-        given = _last_groups(self._pattern, answered.answer)
-        is_same = {group: given.get(group) == text for group, text in wanted.items()}
-        named = {f"{name}_score": float(is_same[group]) for name, group in self._pattern.groupindex.items()}
-        return {"score": float(all(is_same.values())), **named}
-
-
-def _last_groups(pattern: re.Pattern[str], text: str) -> dict[int, str]:
-    """The stripped groups of the last match, by number. Without groups, the whole match is group 0."""
-    if not (matches := list(pattern.finditer(text))):
-        return {}
-    return {group: (matches[-1][group] or "").strip() for group in range(1, pattern.groups + 1) or [0]}
+        return self._comparison.scores(answered.expected, answered.answer)
 
 
 def _in_words(scores: Sequence[float]) -> str:

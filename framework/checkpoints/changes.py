@@ -16,6 +16,7 @@ _IMMUTABLE = {
     "data.shuffle": "the data order",
     "optimizer._target_": "what the optimizer's state means",
     "objective._target_": "what the loss means",
+    "objective.num_iterations": "which prompts a step takes",
 }
 _NO_EFFECT_ON_SAMPLES = "data.cache_dir", "data.corrupt_steps", "data.on_change", "data.shuffle"
 _ADAPTER_KEYS = re.compile(
@@ -33,9 +34,9 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     old, new = _configs(saved, now)
     trains = not new["trainer.skip_train"]
     conflicts = [
-        f"{key} was {old[key]} and is now {new[key]}, which would change {effect}"
+        f"{key} was {old.get(key)} and is now {new.get(key)}, which would change {effect}"
         for key, effect in _IMMUTABLE.items()
-        if trains and old[key] != new[key]
+        if trains and old.get(key) != new.get(key)
     ]
     conflicts += [
         f"the model's {key} was {value} and is now {now['architecture'][key]}"

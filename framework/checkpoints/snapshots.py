@@ -34,7 +34,8 @@ class Snapshots:
     def __init__(self, device: torch.device) -> None:
         self._steps: dict[int, dict[str, State]] = {}
         self._live: dict[int, Callable[[], dict[str, State]]] = {}
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
+        """Whoever holds it knows that no other thread reads the rank's state."""
         self._copier = Background("snapshots", device)
         self._copying: Outcome | None = None
 
@@ -45,7 +46,7 @@ class Snapshots:
             returned(self._copying.get())
         yield
         current = states()
-        self._lock.acquire()  # The copy releases it. Until then, an emergency save would miss this step.
+        self.lock.acquire()  # The copy releases it. Until then, an emergency save would miss this step.
         self._copying = self._copier.submit(lambda: self._take(step, current))
 
     def _take(self, step: int, states: Mapping[str, State]) -> None:
@@ -56,7 +57,7 @@ class Snapshots:
                 for name, state in states.items()
             }
         finally:
-            self._lock.release()
+            self.lock.release()
 
     def _copy(self, value: Any, reused: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -72,7 +73,7 @@ class Snapshots:
     @contextmanager
     def changing(self, step: int, states: Callable[[], dict[str, State]], keeps_previous: bool) -> Iterator[None]:
         """Wraps an update, after which the live state stands for `step`. An emergency save waits for it."""
-        with self._lock:
+        with self.lock:
             self._steps = {}  # The older copy leaves its memory to the new one.
             if keeps_previous:
                 self._steps = {previous: _cloned(states()) for previous in self._live}
@@ -84,7 +85,7 @@ class Snapshots:
         self, file_of: Callable[[int], Path], write: Callable[[Path, int, dict[str, State]], None]
     ) -> None:
         """Writes every snapshot, with no collective. Of ranks with the same shards, the first writes their file."""
-        with self._lock:
+        with self.lock:
             live = {step: states() for step, states in self._live.items()}
             for step, states in sorted((self._steps | live).items(), reverse=True):
                 file = file_of(step)

@@ -44,8 +44,9 @@ def main(arguments: Sequence[str]) -> int:
     sources = find_sources(settings.data)
     model = find_model(settings.model, settings.peft)
     tokenizer = load_tokenizer(model)
-    as_pairs = checked_objective(settings, model).takes_pairs
-    dataset = load_dataset(settings.data, sources, tokenizer, model, as_pairs=as_pairs)
+    objective = checked_objective(settings, model)
+    as_pairs = objective.takes_pairs
+    dataset = load_dataset(settings.data, sources, tokenizer, model, as_pairs=as_pairs, rollouts=objective.rollouts)
     if (samples := dataset.splits.get(options.part)) is None:
         way_out = f"It has: {', '.join(dataset.splits)}" if kind in dataset.splits else f"Set data.{kind}_path"
         raise UserError(f"This run has no {split_name(options.part)} data. {way_out}.")

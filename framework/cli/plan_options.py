@@ -114,8 +114,10 @@ def _described_corpus(options: argparse.Namespace, settings: Settings, checked: 
 def _read_corpus(options: argparse.Namespace, settings: Settings, checked: Checked) -> Corpus:
     model = checked.model
     tokenizer = load_tokenizer(model)
-    as_pairs = checked_objective(settings, model).takes_pairs
-    dataset = load_dataset(settings.data, checked.data, tokenizer, model, as_pairs=as_pairs)
+    objective = checked_objective(settings, model)
+    dataset = load_dataset(
+        settings.data, checked.data, tokenizer, model, as_pairs=objective.takes_pairs, rollouts=objective.rollouts
+    )
     corpus = Corpus.of(dataset, measure_workload(dataset, settings, model.param_index))
     if model.path is None and model.architecture.vocab_size > 2 * len(tokenizer):
         print_warning(

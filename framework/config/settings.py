@@ -147,6 +147,7 @@ class DataSettings:
     on_change: Literal["refuse", "resume"]
     pseudonyms: PseudonymSettings
     filter: dict[Text, Any]
+    fields: list[Text]
 
     def with_length_rule(self) -> "DataSettings":
         """Fills in `too_long`, and the length at which samples are cut or dropped if only that is asked for."""
@@ -280,6 +281,17 @@ class Sampling(NamedTuple):
     temperature: NonNegative = 0.0
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+class Rollouts(NamedTuple):
+    """What becomes of each prompt, for an objective that trains on the model's own answers."""
+
+    answers: int
+    max_tokens: int
+    updates: int
+    """The steps that each batch of answers is used for."""
+    needs_expected: bool
+    """Whether the answers are compared with the data's."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import platformdirs
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
-from framework.config.settings import DataSettings
+from framework.config.settings import DataSettings, Rollouts
 from framework.data.formats.counts import RecordCounts
 from framework.data.rendering.chat_template import template_source
 from framework.data.rendering.pseudonyms.files import load_pseudonymizer
@@ -52,6 +52,13 @@ class Dataset:
     text_format: TextFormat
     file_warnings: Sequence[str]
     """Warnings about which files were chosen."""
+    rollouts: Rollouts | None = None
+    """Set if the samples are prompts."""
+
+    @classmethod
+    def empty(cls, text_format: TextFormat) -> "Dataset":
+        """What callbacks see in a loop that brings its own samples."""
+        return cls({}, {}, {}, "", "", text_format, ())
 
     @property
     def pseudonymizer(self) -> Pseudonymizer | None:
@@ -66,7 +73,16 @@ class Dataset:
             np.sum(frequency * counts, dtype=float)
             for counts in (np.ones(len(train)), train.lengths, train.index["supervised"])
         )
+        if self.rollouts:  # Each becomes a group of answers, which are taken to be as long as they may be.
+            prompt = float(tokens / samples)
+            count, answer, *_ = self.rollouts
+            return Workload(count * (prompt + answer), answer / (prompt + answer), shared_in_group=(count - 1) * prompt)
         return Workload(float(tokens / samples), float(supervised / tokens))
+
+    @property
+    def longest_sample(self) -> int:
+        longest = max(int(samples.lengths.max()) for samples in self.splits.values())
+        return longest + (self.rollouts.max_tokens if self.rollouts else 0)
 
     @property
     def has_pairs(self) -> bool:
@@ -91,9 +107,13 @@ class Dataset:
     def describe(self) -> list[str]:
         counts = ", ".join(f"{len(samples):,} {split_name(split)}" for split, samples in self.splits.items())
         train = self.record_counts["train"]
-        unused = f"; columns not used: {', '.join(train.unused_columns)}" if train.unused_columns else ""
+        unused = (
+            f"; columns not used: {', '.join(train.unused_columns)}"
+            if train.unused_columns and not self.rollouts
+            else ""
+        )
         replaced = f"; pseudonyms replace {sum(train.replaced.values()):,} identifiers in the training files"
-        noun = "pair" if self.has_pairs else "sample"
+        noun = "pair" if self.has_pairs else "prompt" if self.rollouts else "sample"
         if sum(map(len, self.splits.values())) != 1:
             noun += "s"
         return [
@@ -153,6 +173,7 @@ def load_dataset(
     model: ModelSource,
     pseudonymizer: Pseudonymizer | None = None,
     as_pairs: bool = False,
+    rollouts: Rollouts | None = None,
 ) -> Dataset:
     """Opens each split from the cache, first tokenizing those that are not in it.
 
@@ -161,11 +182,11 @@ def load_dataset(
     template, text_format = choose_text_format(settings, tokenizer, model, pseudonymizer)
     settings = settings.with_length_rule()
     max_length = settings.longest(model.architecture.max_sequence_length)
-    key_inputs = [*_cache_key_inputs(settings, tokenizer, text_format), max_length, as_pairs]
+    key_inputs = [*_cache_key_inputs(settings, tokenizer, text_format), max_length, as_pairs, settings.fields]
     cache = Path(settings.cache_dir or platformdirs.user_cache_path("horseshoe") / "samples").expanduser()
 
     def fill(split: str, folder: Path) -> None:
-        builder = SampleBuilder(Renderer(tokenizer, text_format, max_length), settings, as_pairs)
+        builder = SampleBuilder(Renderer(tokenizer, text_format, max_length), settings, as_pairs, rollouts)
         try:
             _tokenize(builder, sources[split], SPLIT_NAMES[split], folder)
         except UserError as error:
@@ -182,7 +203,8 @@ def load_dataset(
             [each.number, each.max_samples, each.system, asdict(each.columns), each.filter, each.is_held_out]
             for each in entries[split]
         ]
-        key = _hash([key_inputs, contents[split], entry_settings])[:32]
+        as_prompts = rollouts and [rollouts.needs_expected, list(map(str, sources[split]))]  # They name their file.
+        key = _hash([key_inputs, contents[split], entry_settings, as_prompts])[:32]
         folder = cached(cache / key, functools.partial(fill, split))
         tokenized[split] = TokenizedSamples.open(folder)
         record_counts[split] = RecordCounts(**json.loads((folder / "counts.json").read_bytes()))
@@ -195,6 +217,7 @@ def load_dataset(
         template=template,
         text_format=text_format,
         file_warnings=list(dict.fromkeys(file_warnings)),
+        rollouts=rollouts,
     )
 
 

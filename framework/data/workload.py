@@ -36,6 +36,8 @@ def measure_sharing(dataset: Dataset, settings: Settings, index: ParameterIndex)
     workload = dataset.workload
     sharing = sharing_of(index, training=True)
     if not (settings.trainer.share_prefixes and sharing):
+        return replace(workload, shared_in_group=0.0)
+    if dataset.rollouts:
         return workload
     samples = min(settings.trainer.batch_size, _LARGEST_MEASURED_STEP)
     batches = Batches(dataset.splits["train"], samples, settings.seed, settings.data.shuffle, (), vocab_size=0)

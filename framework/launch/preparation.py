@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omegaconf import DictConfig
 
@@ -44,6 +44,9 @@ from framework.runs.folder import Identity, RunFolder
 from framework.runs.schemas import TEMPLATE_DATE, Start
 from framework.schedules import Topology
 from framework.trainer.job import Job, Program
+
+if TYPE_CHECKING:
+    from framework.objectives import Objective
 
 _ANY_WORKLOAD = Workload(sample_tokens=512, supervised_share=0.5)
 """For a job without a dataset. A separately started cloud is one, and its layers' split needs no workload."""
@@ -107,6 +110,7 @@ class Preparation:
             session=secrets.token_hex(),
             run_id=self.identity.id,
             more_jobs=self.identity.sweep is not None,
+            has_client=self.make_program is not None and not launchers.world_size,
         )
         with launchers.together():
             job = self._leader_job(settings, ranks, workload)
@@ -185,11 +189,11 @@ def prepare(
         check_world(settings.parallelism, topology, site, launchers.world_size)
         start_fork_server(with_transformers=model.architecture.transformers is not None)
         check_with_torch(settings)
-        as_pairs = has_data and checked_objective(settings, model).takes_pairs
+        objective = checked_objective(settings, model) if has_data else None
         files = checked_weight_files(model)
         weights_id = fingerprint(files or {})
     with launchers.together(instead="The data cannot be used; its output says why."):  # which may quote a record
-        inputs = _read_inputs(settings.data, checked, files, pinned, as_pairs) if has_leader else None
+        inputs = _read_inputs(settings.data, checked, files, pinned, objective) if has_leader else None
     if launchers.world_size:
         shared = {f"the model's {key}": value for key, value in model.architecture.to_dict().items()}
         shared |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
@@ -221,7 +225,11 @@ def prepare(
 
 
 def _read_inputs(
-    settings: DataSettings, checked: Checked, files: WeightFiles | None, pinned: Mapping[str, str], as_pairs: bool
+    settings: DataSettings,
+    checked: Checked,
+    files: WeightFiles | None,
+    pinned: Mapping[str, str],
+    objective: "Objective | None",
 ) -> LeaderInputs:
     """Loads any dataset and makes the model's files, so that the leader saves and exports without `transformers`."""
     from framework.launch.checks.vocabulary import check_vocabulary
@@ -231,8 +239,15 @@ def _read_inputs(
         settings = replace(settings, template_date=datetime.date.fromisoformat(pinned[TEMPLATE_DATE]))
     tokenizer = load_tokenizer(checked.model)
     dataset = None
-    if checked.data:
-        dataset = load_dataset(settings, checked.data, tokenizer, checked.model, as_pairs=as_pairs)
+    if objective:
+        dataset = load_dataset(
+            settings,
+            checked.data,
+            tokenizer,
+            checked.model,
+            as_pairs=objective.takes_pairs,
+            rollouts=objective.rollouts,
+        )
         check_vocabulary(dataset, tokenizer, checked.model, files)
         template = dataset.template
         text_format = dataset.text_format

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,31 +26,35 @@ def train(config: DictConfig, folder: str | Path) -> dict[str, Any]:
     """Runs `config` with `folder` as its run folder, and returns what summary.json holds.
 
     Raises `UserError` for a mistake in the settings or the data, `RunFailed` if a rank fails, and
-    `KeyboardInterrupt` once a signal or an outage of the link has stopped the run. The ranks import the calling
-    script, so it must do its work under `if __name__ == "__main__":`.
+    `KeyboardInterrupt` once a signal or an outage of the link has stopped the run.
     """
     path = Path(folder).resolve()
     return launch(config, RunFolder(path), Identity(path.name))
 
 
 def launch(
-    config: DictConfig, folder: RunFolder, identity: Identity, make_program: ProgramFactory | None = None
+    config: DictConfig,
+    folder: RunFolder,
+    identity: Identity,
+    make_program: ProgramFactory | None = None,
+    is_abandoned: Callable[[], bool] = lambda: False,
 ) -> dict[str, Any]:
     """Prepares a config, claims its run folder and runs it. Under torchrun, the leader's `folder` counts.
 
     With `make_program`, no dataset is read, and the leader runs the program that it returns in place of `Trainer`.
+    On a thread, which gets no signal, the ranks are killed once `is_abandoned` says so.
     """
     launchers = find_launcher_group()
     config, options = _with_stored_settings(config, folder, launchers)
     preparation = prepare(config, folder, identity, launchers, options, make_program)
     ranks, job = preparation.jobs(preparation.settings.parallelism, launchers)
     with launchers.together():
-        done = finished_summary(job) if job and preparation.in_place else None
+        done = finished_summary(job) if job and preparation.in_place and not make_program else None
     if done := launchers.all_gather(done)[0]:
         if launchers.is_leader:
             console().print(printable(f"{short_path(folder.path)} has finished already."))
         return done
-    restart_loop = RestartLoop(preparation, launchers, (ranks, job))
+    restart_loop = RestartLoop(preparation, launchers, (ranks, job), is_abandoned)
     with restart_loop.request.listening(), contextlib.ExitStack() as claims:
         with launchers.together():
             if job:

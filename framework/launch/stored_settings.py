@@ -32,6 +32,7 @@ _IMPORT_PATHS = {
     "model.architecture.layer_spec",
     "precision.lower_precision_safe_modules",
     "callbacks.function",
+    "objective.reward_funcs",
 }
 """The keys other than `_target_` that make Horseshoe import something. A callback's may be under any name."""
 

@@ -2,6 +2,7 @@
 
 from framework.objectives.base import Objective, SupervisedTokens
 from framework.objectives.dpo import Dpo
+from framework.objectives.grpo import Grpo
 from framework.objectives.sft import Sft
 
-__all__ = ["Dpo", "Objective", "Sft", "SupervisedTokens"]
+__all__ = ["Dpo", "Grpo", "Objective", "Sft", "SupervisedTokens"]

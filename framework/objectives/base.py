@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from framework.config.settings import Rollouts
+
 LOSS = "loss"
 REFERENCE_LOG_PROBS = "reference_log_probs"
 
@@ -56,6 +58,8 @@ class Objective(ABC):
     """Whether `from_logits` is called."""
     is_linear: bool = False
     """Whether `loss` is linear in the log-probabilities and the values. The head then makes one pass, and not two."""
+    temperature: float = 1.0
+    """The logits are divided by it."""
 
     @abstractmethod
     def loss(self, tokens: SupervisedTokens) -> Tensor | Mapping[str, Tensor]:
@@ -68,6 +72,11 @@ class Objective(ABC):
     def from_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Returns a differentiable number for each row of a block of logits, positions x whole vocabulary, in fp32."""
         raise NotImplementedError("wants_logits is set, and from_logits is not defined")
+
+    @property
+    def rollouts(self) -> Rollouts | None:
+        """Set if the data has prompts, and the run trains on the model's own answers to them."""
+        return None
 
     def for_evaluation(self) -> "Objective":
         """The objective whose loss is `val/loss` and `test/loss`."""

@@ -2,44 +2,73 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from framework.errors import UserError
 from framework.objectives.base import LOSS, REFERENCE_LOG_PROBS, Objective, SupervisedTokens, summed_terms
+from framework.objectives.grpo import ADVANTAGE, OLD_LOG_PROBS, REF_LOG_PROBS
 
 _COUNTS = [3, 1, 4, 2, 5, 2]
 _NAME = re.compile(r"[\w.-]{1,100}")
 _TAKEN_NAMES = {"lr", "tokens", "supervised_tokens", "microbatch_tokens", "replicas", "token_accuracy"}
 
 
-def try_objective(objective: Objective) -> None:
+class TrialSample(NamedTuple):
+    """What an objective sees of a sample, apart from what the model gives."""
+
+    tokens: int
+    """The number of those that are supervised."""
+    group: int
+    fields: Mapping[str, Any]
+    """A field with a number for each token has them for the supervised ones."""
+
+
+def trial_samples(objective: Objective, field_names: Sequence[str]) -> list[TrialSample]:
+    """Samples to try an objective on before there are real ones."""
+    values = torch.rand(len(_COUNTS), generator=torch.Generator().manual_seed(0)).tolist()
+    samples = []
+    for number, (count, value) in enumerate(zip(_COUNTS, values, strict=True)):
+        fields: dict[str, Any] = dict.fromkeys(field_names, value) | {REFERENCE_LOG_PROBS: -3 * value}
+        if objective.rollouts:
+            fields |= {ADVANTAGE: value - 0.5} | dict.fromkeys((OLD_LOG_PROBS, REF_LOG_PROBS), np.full(count, -value))
+        samples.append(TrialSample(count, number // 2 if objective.takes_pairs else number, fields))
+    return samples
+
+
+def try_objective(objective: Objective, samples: Sequence[TrialSample], evaluates: bool = True) -> None:
     """Raises `UserError` for an objective that would fail, or would learn something else under another layout."""
-    with _blaming(objective):
-        _try(objective, is_trained=True)
-        _try(objective.for_evaluation(), is_trained=False)
+    with _blaming(objective, samples[0].fields):
+        _try(objective, samples, is_trained=True)
+        if evaluates:
+            _try(objective.for_evaluation(), samples, is_trained=False)
 
 
-def _try(objective: Objective, is_trained: bool) -> None:
+def _try(objective: Objective, samples: Sequence[TrialSample], is_trained: bool) -> None:
     random = torch.Generator().manual_seed(0)
     if objective.wants_logits:
         logits = torch.randn(5, 64, generator=random, requires_grad=True)
         if objective.from_logits(logits, torch.arange(5)).shape != (5,):
             raise ValueError("from_logits must return one number for each row of the logits")
-    if not objective.denominator(_COUNTS) > 0:
+    if not objective.denominator([sample.tokens for sample in samples]) > 0:
         raise ValueError("its denominator must be positive")
 
-    whole, first, second = (_tokens(samples, objective) for samples in (slice(None), slice(2), slice(2, None)))
+    whole = _tokens(samples, slice(None))
     sums = summed_terms(objective, whole)
     if LOSS not in sums:
         raise ValueError(f"the mapping that it returns must have {LOSS!r}")
     if refused := [name for name in sums if name in _TAKEN_NAMES or not _NAME.fullmatch(name)]:
         raise ValueError(f"it cannot name a metric {refused[0]!r}")
-    parts = [summed_terms(objective, first), summed_terms(objective, second)]
-    if unequal := [name for name in sums if not _close(sums[name], parts[0][name] + parts[1][name])]:
+    cut = sum(sample.group < 2 for sample in samples[:-1] if sample.group < samples[-1].group)
+    parts = [
+        summed_terms(objective, _tokens(samples, part)) for part in (slice(cut), slice(cut, None)) if samples[part]
+    ]
+    if unequal := [name for name in sums if not _close(sums[name], torch.stack([part[name] for part in parts]).sum())]:
         raise ValueError(
             f"its {unequal[0]} is no sum over samples, so it would depend on how they are packed. Return terms and "
             "not their mean, and set takes_pairs if a term needs two samples"
@@ -52,16 +81,21 @@ def _try(objective: Objective, is_trained: bool) -> None:
         raise ValueError("it sets is_linear, but the gradient of its loss depends on the log-probabilities or values")
 
 
-def _tokens(samples: slice, objective: Objective) -> SupervisedTokens:
+def _tokens(samples: Sequence[TrialSample], part: slice) -> SupervisedTokens:
     """Some of the trial's samples. Each has the same random numbers every time."""
-    random = torch.Generator().manual_seed(0)
-    drawn = torch.rand(2, sum(_COUNTS), generator=random).double().split(_COUNTS, dim=1)
-    log_probs, values = 3 * torch.cat(drawn[samples], dim=1).requires_grad_()
-    reference = -3 * torch.rand(len(_COUNTS), generator=random).double()[samples]
-    counts = torch.tensor(_COUNTS[samples])
-    group_ids = torch.arange(len(counts)) // (2 if objective.takes_pairs else 1)
-    sample_ids = torch.repeat_interleave(counts)
-    return SupervisedTokens(-log_probs, sample_ids, counts, values, group_ids, {REFERENCE_LOG_PROBS: reference})
+    counts = [sample.tokens for sample in samples]
+    drawn = torch.rand(2, sum(counts), generator=torch.Generator().manual_seed(0)).double().split(counts, dim=1)
+    log_probs, values = 3 * torch.cat(drawn[part], dim=1).requires_grad_()
+    own = samples[part]
+    sample_fields: dict[str, Tensor] = {}
+    token_fields: dict[str, Tensor] = {}
+    for name, example in own[0].fields.items():
+        fields = token_fields if np.ndim(example) else sample_fields
+        fields[name] = torch.from_numpy(np.hstack([sample.fields[name] for sample in own]).astype(np.float64))
+    own_counts = torch.tensor(counts[part])
+    group_ids = torch.tensor([sample.group - own[0].group for sample in own])
+    sample_ids = torch.repeat_interleave(own_counts)
+    return SupervisedTokens(-log_probs, sample_ids, own_counts, values, group_ids, sample_fields, token_fields)
 
 
 def _gradient(objective: Objective, tokens: SupervisedTokens) -> Tensor:
@@ -74,8 +108,14 @@ def _close(one: Tensor, other: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _blaming(objective: Objective) -> Iterator[None]:
+def _blaming(objective: Objective, fields: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # It is the user's code.
-        raise UserError(f"The objective {type(objective).__name__} cannot be used: {error}.") from None
+        reason = str(error)
+        if isinstance(error, KeyError):
+            names = [name for name in fields if name != REFERENCE_LOG_PROBS]
+            reason = (
+                f"it lacks the key {error}. The samples have the fields {names}; data.fields takes them from columns"
+            )
+        raise UserError(f"The objective {type(objective).__name__} cannot be used: {reason}.") from None

@@ -42,7 +42,7 @@ class Readout:
         """In a round without an objective, those of each microbatch's supervised tokens."""
         self.samples: list[int] = []
         self.chosen = torch.empty(0)
-        """In generation, the next token of each of these `samples`. It is on the host once the device is idle."""
+        """In generation, what `Head.choose` gives for these `samples`. It is on the host once the device is idle."""
 
     def __call__(self, hidden: Tensor, round: Round, microbatch: Microbatch) -> tuple[Tensor, Tensor | None]:
         """Returns the row of `hidden` for each prediction, and in training the gradient for those rows."""
@@ -64,9 +64,12 @@ class Readout:
     ) -> Tensor | None:
         objective = round.objective
         from_logits = objective.from_logits if objective and objective.wants_logits else None
+        temperature = objective.temperature if objective else round.sampling.temperature or 1.0
         seed = *microbatch.seed, microbatch.cp.rank, 0
         targets = to_device(predictions.targets, self._device)
-        score = functools.partial(head.score, rows, targets, from_logits=from_logits, seed=seed)
+        score = functools.partial(
+            head.score, rows, targets, from_logits=from_logits, seed=seed, temperature=temperature
+        )
         if objective is None:
             log_probs = predictions.to_tokens(score().scores)[0]
             if microbatch.cp.rank == 0:

@@ -30,7 +30,7 @@ class Corpus:
         lengths = splits["train"].lengths.astype(float)
         return cls(
             workload,
-            longest=max(int(samples.lengths.max()) for samples in splits.values()),
+            longest=dataset.longest_sample,
             samples=len(lengths),
             spread=float(np.mean(lengths**2) / np.mean(lengths) ** 2),
             held_out_tokens={name: int(splits[name].lengths.sum()) for name in ("val", "test") if name in splits},

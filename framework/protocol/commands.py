@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
-from framework.config.settings import Count, CountOrZero, DType, Positive, Sampling
+from framework.config.settings import Count, CountOrZero, Decay, DType, Positive, Sampling
 from framework.layout.memory import MemoryDemand
 from framework.link.codecs import AutoOption
 from framework.model.nn.kv_cache import SharedPrefix
@@ -20,6 +20,10 @@ Forests = Annotated[list[Annotated[Forest, AfterValidator(Forest.checked)]], Fie
 """The shape of each microbatch. The leader's own site also gets the `tokens` and `targets`, as tensors."""
 
 
+OBJECTIVE = "objective"
+"""The tensor of a client's `TrainStep` that has the bytes of another objective than the run's."""
+
+
 class Fault(NamedTuple):
     site: str
     reason: str
@@ -30,7 +34,7 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainStep(Query[RankStatistics], kind="train_step"):
-    """Runs the forward and backward passes, and reduces the gradients. `OptimizerStep` must follow."""
+    """Runs the forward and backward passes, and reduces the gradients. It or `OptimizerStep` must follow."""
 
     step: int
     forests: Forests
@@ -39,6 +43,8 @@ class TrainStep(Query[RankStatistics], kind="train_step"):
     norm_type: float
     loss_scale: float
     with_tensor_norms: bool = False
+    earlier_share: Decay = 0.0
+    """If the ranks still hold the gradients of earlier samples of this step, their share in the result."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,18 @@ class GetLogProbs(Query[tuple[int, list[float]]], kind="get_log_probs"):
 
     step: int
     forests: Forests
+    temperature: Positive = 1.0
+    reference: bool = False
+    """Whether to use the weights with which the run began."""
+
+
+class NextToken(NamedTuple):
+    sample: int
+    token: int
+    log_prob: float
+    """At the sampling temperature, or at 1 if that is 0, and before `top_k` and `top_p`."""
+    entropy: float
+    """That of the same distribution, or 0 at a temperature of 0."""
 
 
 class CacheSize(NamedTuple):
@@ -90,8 +108,8 @@ class CacheSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Generate(Query[tuple[int, int]], kind="generate"):
-    """Asks them for the number of each sample, with its next token. Each replica has one microbatch."""
+class Generate(Query[NextToken], kind="generate"):
+    """Asks them for the next token of each sample. Each replica has one microbatch."""
 
     step: int
     forests: Forests

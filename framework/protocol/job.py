@@ -25,6 +25,8 @@ class Interruption(enum.StrEnum):
     """An elastic run restarts with the replicas that it had lost."""
     CLOUD = "cloud"
     """The cloud has had a signal."""
+    CLIENT = "client"
+    """The user's own loop has raised."""
     TORCHRUN = "torchrun"
     """The agent has died, as it does of a signal that it was not told to handle."""
 
@@ -34,6 +36,7 @@ class Interruption(enum.StrEnum):
         sentences = {
             self.REGROW: "The run takes its lost replicas back.",
             self.CLOUD: "The cloud has been asked to stop.",
+            self.CLIENT: "The loop has ended with an exception.",
             self.TORCHRUN: "torchrun has ended.",
         }
         return sentences.get(self, f"{self} was received.")  # Job scripts look for a reason that starts with the name.
@@ -71,6 +74,8 @@ class RankJob:
     """By this it recognises an edge that has been restarted."""
     more_jobs: bool = False
     """Whether the edge is in a sweep."""
+    has_client: bool = False
+    """Whether a `TrainingClient` drives the leader."""
 
     @property
     def sites_are_separate(self) -> bool:

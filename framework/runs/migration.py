@@ -44,6 +44,7 @@ _LATER_KEYS: dict[str, dict[str, Any]] = {
         "parse_special_tokens": False,
         "on_change": "refuse",
         "filter": {},
+        "fields": [],
         "pseudonyms": {"kinds": [], "names": None, "patterns": None, "key_file": None},
     },
     "data.columns.prompt": dict.fromkeys(("messages", "score", "rejected", "input", "history", "tools")),

@@ -5,7 +5,7 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,7 +40,6 @@ class CheckpointManager:
         self.saves_best = False
         """Whether a callback saves each step that would be the best."""
         self._pending: tuple[int, SavedStep] | None = None
-        self._loaded: commands.LoadWeights | None = None
         self._inherited: dict[int, CheckpointMetadata] = {}
         """The comparable checkpoints of the run that this one has resumed from, until it has one of its own."""
         self._failure: str | None = None
@@ -81,8 +80,7 @@ class CheckpointManager:
         if chosen and same_optimizer(chosen.content["config"], self._job.stored_config):
             is_same = same_optimizer_options(chosen.content["config"], self._job.stored_config)
             optimizer_state = "load" if is_same else "adapt"
-        self._loaded = commands.LoadWeights(chosen.step if chosen else 0, not chosen, optimizer_state)
-        self._client.ask(self._loaded)
+        self._client.ask(commands.LoadWeights(chosen.step if chosen else 0, not chosen, optimizer_state))
         self._read_saved_steps()
         if chosen and not self._retention.saved:
             earlier = self._job.resume.earlier(self._site, chosen.step)
@@ -90,15 +88,16 @@ class CheckpointManager:
         self._remove([], self._origin or None)
         return chosen
 
-    @contextlib.contextmanager
-    def initial_weights(self) -> Iterator[None]:
-        """Gives the ranks the weights with which the run began, for a while between `restore` and the first step."""
-        assert self._loaded is not None
-        if not self._loaded.initial:
-            self._client.ask(commands.LoadWeights(self._loaded.step, initial=True, optimizer_state="drop"))
-        yield
-        if not self._loaded.initial:
-            self._client.ask(self._loaded)
+    def load(self, step: int) -> None:
+        """Gives the ranks the weights and the optimizer's state of one of this run's checkpoints."""
+        self.poll(wait=True)
+        if step not in self._retention.saved:
+            raise UserError(
+                f"Step {step!r} has no checkpoint. Those that have one are {sorted(self._retention.saved)}."
+            )
+        if fault := self.fault(step):
+            raise UserError(f"Step {step} cannot be loaded: {fault}.")
+        self._client.ask(commands.LoadWeights(step, initial=False, optimizer_state="adapt"))
 
     def save(self, state: Mapping[str, Any], in_background: bool) -> None:
         """Saves this step, unless it is saved. In the background a failure warns, and else `finish` raises."""
@@ -141,6 +140,15 @@ class CheckpointManager:
         self.poll(wait=True)
         if self._failure:
             raise StorageError(f"{self._failure} Make room, and resume.")
+
+    def take_failure(self) -> str | None:
+        """Why the last save that was not in the background has failed, if it has. `finish` then does not raise."""
+        failure = self._failure
+        self._failure = None
+        return failure
+
+    def has(self, step: int) -> bool:
+        return step in self._retention.saved
 
     def close(self) -> None:
         """Removes the emergency checkpoints of a run that has ended well. A run that only evaluates keeps them."""

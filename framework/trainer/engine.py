@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from framework.layout.memory import MemoryDemand
 from framework.link.codecs import is_auto
 from framework.model.nn.kv_cache import SharedPrefix
 from framework.model.spec.architecture import EMBEDDING, HEAD
+from framework.objectives import Objective
 from framework.pipeline.round import UNIFORMS, round_data
 from framework.protocol import commands
 from framework.protocol.job import RankJob
@@ -72,8 +74,13 @@ class Engine:
         norm_type: float,
         loss_scale: float,
         with_tensor_norms: bool,
+        earlier_share: float = 0.0,
+        objective: Objective | None = None,
     ) -> StepStatistics:
-        """Computes the gradients. `optimizer_step` must follow."""
+        """Computes the gradients, by the run's objective unless another is given."""
+        tensors = round_data(packed)
+        if objective:
+            tensors[commands.OBJECTIVE] = torch.frombuffer(bytearray(cloudpickle.dumps(objective)), dtype=torch.uint8)
         command = commands.TrainStep(
             step,
             packed.forests,
@@ -81,7 +88,8 @@ class Engine:
             norm_type,
             loss_scale,
             with_tensor_norms,
-            tensors=round_data(packed),
+            earlier_share,
+            tensors=tensors,
         )
         if self._gateway:
             self._gateway.send_echo()
@@ -116,9 +124,10 @@ class Engine:
     def evaluate(self, step: int, packed: Packed) -> list[commands.EvaluationSums]:
         return self._ask_the_head(commands.Evaluate(step, packed.forests, tensors=round_data(packed)))
 
-    def log_probs(self, packed: Packed) -> np.ndarray:
+    def log_probs(self, packed: Packed, temperature: float, reference: bool) -> np.ndarray:
         """The log-probability of each supervised token, in the order of the pack."""
-        microbatches = sorted(self._ask_the_head(commands.GetLogProbs(0, packed.forests, tensors=round_data(packed))))
+        query = commands.GetLogProbs(0, packed.forests, temperature, reference, tensors=round_data(packed))
+        microbatches = sorted(self._ask_the_head(query))
         return np.array([value for _, values in microbatches for value in values])
 
     def next_tokens(
@@ -129,14 +138,14 @@ class Engine:
         new_cache: commands.CacheSize | None,
         sampling: Sampling,
         uniforms: Mapping[int, float],
-    ) -> dict[int, int]:
+    ) -> dict[int, commands.NextToken]:
         """Takes each replica's new tokens by the number of their sample, and returns the token that follows in each."""
         packed = pack_prompts(replicas)
         numbers: list[list[int | None]] = [[*samples] or [None] for samples in replicas]
         draws = [0.0 if number is None else uniforms[number] for number in itertools.chain(*numbers)]
         data = round_data(packed) | {UNIFORMS: torch.tensor(draws, dtype=torch.float64)}
         command = commands.Generate(step, packed.forests, numbers, prefixes, new_cache, sampling, tensors=data)
-        return dict(self._ask_the_head(command))
+        return {each.sample: each for each in self._ask_the_head(command)}
 
     def memory_demands(self, order: Order) -> list[MemoryDemand]:
         """Each rank's free memory, and its needs for steps of this order."""

@@ -4,11 +4,12 @@ import bisect
 import math
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from framework.config.settings import Sampling
+from framework.data.samples import Answer
 from framework.errors import UserError
 from framework.model.nn.kv_cache import SharedPrefix
 from framework.model.spec.blocks import all_blocks
@@ -25,17 +26,22 @@ _MOST_SPARE = 4
 
 @dataclass
 class _Sample:
-    prompt: Sequence[int]
+    answer: Answer
     room: int
     """The most tokens of its answer."""
-    answer: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.answer.prompt) + len(self.answer.tokens)
 
 
 class _Queue:
     """The samples that wait for a slot. What one has answered so far is part of its prompt."""
 
     def __init__(self, samples: Mapping[int, _Sample], sharing: Sharing | None) -> None:
-        self.prompts = {number: np.array([*sample.prompt, *sample.answer]) for number, sample in samples.items()}
+        self.prompts = {
+            number: np.array([*sample.answer.prompt, *sample.answer.tokens]) for number, sample in samples.items()
+        }
         self.waiting = deque(samples)
         self._sharing = sharing
         self._sorted = sorted(samples, key=lambda number: self.prompts[number].tobytes())
@@ -74,9 +80,9 @@ class Generator:
         max_tokens: int,
         batch_size: int,
         sampling: Sampling,
-        seed: int,
+        seed: Sequence[int],
         skip: Collection[int],
-    ) -> Iterator[tuple[int, list[int]]]:
+    ) -> Iterator[tuple[int, Answer]]:
         """Yields each prompt's number with its answer, as they end. Give the engine no other command meanwhile.
 
         A draw depends on the seed, the prompt's number and the position, and so on neither the layout nor the batch.
@@ -85,12 +91,13 @@ class Generator:
             raise UserError(f"Prompt {empty[0] + 1} has no tokens.")
         context = self._model.max_sequence_length
         rooms = {n: min(max_tokens, context - len(prompt)) for n, prompt in enumerate(prompts) if n not in skip}
-        yield from ((number, []) for number, room in rooms.items() if room < 1)
-        unfinished = {number: _Sample(prompts[number], room) for number, room in rooms.items() if room > 0}
+        samples = {number: _Sample(Answer(list(prompts[number])), room) for number, room in rooms.items()}
+        yield from ((number, sample.answer) for number, sample in samples.items() if sample.room < 1)
+        unfinished = {number: sample for number, sample in samples.items() if sample.room > 0}
         allowance = _FIRST_ALLOWANCE
         while unfinished:
-            allowance = max(allowance, _MOST_SPARE * max(len(sample.answer) for sample in unfinished.values()))
-            needs = {number: len(each.prompt) + min(each.room, allowance) for number, each in unfinished.items()}
+            allowance = max(allowance, _MOST_SPARE * max(len(sample.answer.tokens) for sample in unfinished.values()))
+            needs = {number: len(each.answer.prompt) + min(each.room, allowance) for number, each in unfinished.items()}
             longest = _MOST_SPARE * min(needs.values())  # Longer ones wait for a cache of their own.
             group = {number: unfinished[number] for number, tokens in needs.items() if tokens <= longest}
             slots = min(batch_size, math.ceil(len(group) / self._replicas))
@@ -99,7 +106,7 @@ class Generator:
                 yield number, unfinished.pop(number).answer
 
     def _in_one_cache(
-        self, samples: dict[int, _Sample], cache: CacheSize, sampling: Sampling, seed: int
+        self, samples: dict[int, _Sample], cache: CacheSize, sampling: Sampling, seed: Sequence[int]
     ) -> Iterator[int]:
         """Extends the answers, and yields the number of each that ends. It stops early if one needs a new cache."""
         queue = _Queue(samples, self._sharing)
@@ -108,21 +115,25 @@ class Generator:
         needs_new_cache = False
         while (queue.waiting or any(inputs)) and not needs_new_cache:
             prefixes = self._admit(queue, inputs, cache.slots)
-            positions = {number: len(samples[number].answer) for batch in inputs for number in batch}
-            uniforms = {number: np.random.default_rng([seed, number, at]).random() for number, at in positions.items()}
+            positions = {number: len(samples[number].answer.tokens) for batch in inputs for number in batch}
+            uniforms = {number: np.random.default_rng([*seed, number, at]).random() for number, at in positions.items()}
             chosen = self._engine.next_tokens(self._step, inputs, prefixes, new_cache, sampling, uniforms)
             new_cache = None
             for batch in inputs:
                 for number in list(batch):
                     sample = samples[number]
-                    sample.answer.append(chosen[number])
-                    if chosen[number] in self._stop_tokens or len(sample.answer) == sample.room:
+                    answer = sample.answer
+                    _, token, log_prob, entropy = chosen[number]
+                    answer.tokens.append(token)
+                    answer.log_probs.append(log_prob)
+                    answer.entropies.append(entropy)
+                    answer.has_stopped = token in self._stop_tokens
+                    if answer.has_stopped or len(answer.tokens) == sample.room:
                         del batch[number]
                         yield number
                     else:
-                        batch[number] = [chosen[number]]
-                        length = len(sample.prompt) + len(sample.answer)
-                        needs_new_cache |= length >= cache.capacity or self._outdates_cache(length)
+                        batch[number] = [token]
+                        needs_new_cache |= sample.length >= cache.capacity or self._outdates_cache(sample.length)
 
     def _outdates_cache(self, length: int) -> bool:
         """Whether a sample that has just reached this length must be computed anew."""

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from framework.trainer.step import TrainingStep
 
 Program = Callable[["TrainingStep", InterruptionCheck], Interruption | None]
-"""Drives the step on the leader. If it ends early because of an interruption, it returns that."""
+"""Drives the step, shuts the ranks down, and returns any interruption that has ended it early."""
+
+OPEN_ENDED = 10**9
+"""The `total_steps` of a loop of the user's own that has not said how long it is."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Job:
             "base_path": source.path,
             "stored_adapter": source.adapter is not None,
         }
+        terms |= {"data": "", "data_files": "", "order": []}
         if self.dataset:
             samples = self.dataset.splits["train"]
             first_samples = epoch_order(len(samples), self.settings.seed, epoch=0)[:8].tolist()
@@ -113,8 +117,12 @@ class Job:
     def longest_sample(self) -> int:
         if self.dataset is None:
             return int(self.workload.sample_tokens)
-        return max(int(samples.lengths.max()) for samples in self.dataset.splits.values())
+        return self.dataset.longest_sample
 
     @property
     def total_steps(self) -> int:
-        return self.settings.trainer.total_steps(len(self.dataset.splits["train"]) if self.dataset else 0)
+        trainer = self.settings.trainer
+        if self.dataset is None:
+            return 0 if trainer.skip_train else trainer.steps or OPEN_ENDED
+        updates = self.dataset.rollouts.updates if self.dataset.rollouts and not trainer.steps else 1
+        return updates * trainer.total_steps(len(self.dataset.splits["train"]))

@@ -75,10 +75,9 @@ class Reference:
 
         interrupted = None
         if total := sum(1 for _ in self._unknown(needed())):
-            with self._step.checkpoints.initial_weights():
-                started = time.perf_counter()
-                interrupted = self._compute(self._unknown(needed()), total, interruption)
-                self.seconds = time.perf_counter() - started
+            started = time.perf_counter()
+            interrupted = self._compute(self._unknown(needed()), total, interruption)
+            self.seconds = time.perf_counter() - started
         self._save()
         return interrupted
 
@@ -106,7 +105,7 @@ class Reference:
                 if interrupted := interruption():
                     return interrupted
                 batch = [some[number] for number in numbers]
-                for sample, log_probs in zip(batch, self._step.log_probs(batch), strict=True):
+                for sample, log_probs in zip(batch, self._step.log_probs(batch, reference=True), strict=True):
                     # Summed from left to right, as in the objective, so that an unchanged model has a reward of 0.
                     self._known[self._key(sample)] = float(log_probs.cumsum()[-1])
                 done += len(batch)

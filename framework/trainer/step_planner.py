@@ -64,6 +64,8 @@ class StepPlanner:
         shares = job.settings.trainer.share_prefixes
         self._training_sharing = sharing_of(placement.param_index, training=True) if shares else None
         self._inference_sharing = sharing_of(placement.param_index, training=False) if shares else None
+        self.shares = self._training_sharing is not None
+        """Whether the samples of a microbatch compute a common prefix once, in training."""
         if self._settings.microbatch_tokens == "auto":
             self.microbatch_tokens = self._size_microbatches(job, engine, recorded.get("microbatch_tokens"))
         else:

@@ -1,15 +1,19 @@
 """The metrics of a step's size and speed."""
 
+from collections.abc import Sequence
+
 from framework.data.store.packing import Packed
 from framework.trainer.engine import Engine
 from framework.trainer.job import Job
 
 
-def throughput_metrics(job: Job, engine: Engine, packed: Packed, seconds: float, link_bytes: int) -> dict[str, float]:
+def throughput_metrics(
+    job: Job, engine: Engine, packs: Sequence[Packed], seconds: float, link_bytes: int
+) -> dict[str, float]:
     placement = job.ranks.placement
-    tokens = len(packed.tokens)
+    tokens = sum(len(packed.tokens) for packed in packs)
     link = engine.link
-    flops = placement.model_flops(packed.forests, packed.count_predictions()) / seconds
+    flops = sum(placement.model_flops(packed.forests, packed.count_predictions()) for packed in packs) / seconds
     over_the_link = {
         "link/bytes": link_bytes,
         "perf/link_delay_ms": 1e3 * link.delay_s,
@@ -17,8 +21,8 @@ def throughput_metrics(job: Job, engine: Engine, packed: Packed, seconds: float,
     }
     return {
         "train/tokens": tokens,
-        "train/computed_tokens": packed.computed_tokens,
-        "train/supervised_tokens": packed.supervised_tokens,
+        "train/computed_tokens": sum(packed.computed_tokens for packed in packs),
+        "train/supervised_tokens": sum(packed.supervised_tokens for packed in packs),
         "perf/step_seconds": seconds,
         "perf/tokens_per_second": tokens / seconds,
         "perf/model_tflops": flops / 1e12,

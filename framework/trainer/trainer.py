@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from framework.data.dataset import Dataset
 from framework.data.store.batches import Batches
 from framework.data.store.splits import SPLIT_NAMES
 from framework.errors import Outage
 from framework.model.hf.tokenizer import Tokenizer
+from framework.optim.clipping import AdaptiveGradClipInfo
 from framework.protocol.job import Interruption, InterruptionCheck
 from framework.schedules.spans import Span
 from framework.system import backlog
@@ -29,14 +32,13 @@ class Trainer:
 
     def __init__(self, training_step: TrainingStep, callbacks: Mapping[str, Callback]) -> None:
         job = training_step.job
-        assert job.dataset is not None
         self.training_step = training_step
         self.folder = job.folder.path
         self.config = job.config
         self.stored_config = job.stored_config
         self.total_steps = job.total_steps
         self.run = job.identity
-        self.dataset = job.dataset
+        self.dataset = job.dataset or Dataset.empty(job.text_format)
         self.placement = job.ranks.placement
         self.ranks = [
             info | vars(device) for info, device in zip(training_step.engine.ranks, job.ranks.assignments, strict=True)
@@ -56,14 +58,6 @@ class Trainer:
         self._job = job
         self._named_callbacks = callbacks
         self._callbacks = list(callbacks.values())
-        self._batches = Batches(
-            self.dataset.splits["train"],
-            job.settings.trainer.batch_size,
-            job.settings.seed,
-            job.settings.data.shuffle,
-            job.settings.data.corrupt_steps,
-            job.ranks.source.architecture.vocab_size,
-        )
         self._reference = Reference(training_step)
         self._summary: dict[str, Any] = {}  # filled in before the callbacks close
         if training_step.loaded_state:
@@ -78,6 +72,18 @@ class Trainer:
     def tokenizer(self) -> Tokenizer:
         """The `transformers` tokenizer, with the chat template that the run trains with."""
         return self._job.tokenizer
+
+    @cached_property
+    def _batches(self) -> Batches:
+        settings = self._job.settings
+        return Batches(
+            self.dataset.splits["train"],
+            settings.trainer.batch_size,
+            settings.seed,
+            settings.data.shuffle,
+            settings.data.corrupt_steps,
+            self._job.ranks.source.architecture.vocab_size,
+        )
 
     def fit(self, interruption: InterruptionCheck) -> Interruption | None:
         """Trains to the end. At an interruption, which it returns, it saves after the current step and does no more."""
@@ -125,7 +131,7 @@ class Trainer:
 
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int, **options: Any) -> list[list[int]]:
         """The answers to these token ids. It takes the options of `TrainingStep.sample`."""
-        return self.training_step.sample(prompts, max_tokens, **options)
+        return [answer.tokens for answer in self.training_step.sample(prompts, max_tokens, **options)]
 
     def trace(self) -> list[Span]:
         """What each rank did and waited for in the latest step, by the leader's clock."""
@@ -137,6 +143,8 @@ class Trainer:
 
     def _complete_reference(self) -> Interruption | None:
         """After an interruption here no callback fires, not even for the checkpoint's line of metrics."""
+        if not self.dataset.splits:
+            return None
         steps = range(self.step + 1, self.total_steps + 1)
         if interrupted := self._reference.complete(self.dataset, self._batches, steps, self.interruption):
             self.stop_reason = interrupted.reason
@@ -150,14 +158,10 @@ class Trainer:
         if self.resumed.is_emergency:
             self._after_step()
         self.training_step.clock.lap()
-        interrupted = self.interruption()
-        while not interrupted and self.step < self.total_steps and not self.stop_reason:
-            self._log_metrics()
-            self._train_step()
-            self._after_step()
-            interrupted = self.interruption()
+        interrupted = self._take_steps()
         if interrupted:
-            self.save()
+            if self.total_steps:
+                self.save()
             self.stop_reason = interrupted.reason
         else:
             for callback in self._callbacks:
@@ -166,15 +170,30 @@ class Trainer:
         self._log_metrics()
         return interrupted
 
-    def _train_step(self) -> None:
+    def _take_steps(self) -> Interruption | None:
+        interrupted = self.interruption()
+        while not interrupted and self.step < self.total_steps and not self.stop_reason:
+            self._log_metrics()
+            self._optim_step(self._forward_backward())
+            interrupted = self.interruption()
+        return interrupted
+
+    def _forward_backward(self) -> dict[str, float]:
+        """Computes the next step's gradients. Returns any metrics that the step itself does not know."""
+        self.training_step.forward_backward(self._reference.added_to(self._batches[self.step + 1]))
+        return {}
+
+    def _optim_step(self, more_metrics: Mapping[str, float]) -> AdaptiveGradClipInfo:
         step = self.training_step
-        step.forward_backward(self._reference.added_to(self._batches[self.step + 1]))
-        step.optim_step()
+        clip = step.optim_step()
+        step.metrics |= more_metrics
         self.metrics = step.metrics
         if reason := step.policy.stop_reason():
             self.stop(reason)
         if self._job.ranks.saves_on_failure:
             self.checkpoints.prepare_emergency_save(step.state_dict() | self._state())
+        self._after_step()
+        return clip
 
     def _after_step(self) -> None:
         self.checkpoints.poll()
@@ -235,7 +254,7 @@ class Trainer:
     def _writing_summary(self) -> Iterator[None]:
         """Leaves summary.json behind, however the run ends."""
         folder = self._job.folder
-        data = self.dataset.summary()
+        data = self.dataset.summary() if self.dataset.splits else None
         try:
             yield
         except BaseException as error:

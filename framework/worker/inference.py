@@ -1,9 +1,11 @@
 """Answers the commands that make forward passes only."""
 
+import contextlib
 from dataclasses import dataclass, field
 
 import torch
 
+from framework.config.settings import Sampling
 from framework.distributed.site import Site
 from framework.errors import HorseshoeError, LinkError
 from framework.model.nn.kv_cache import KVCache
@@ -14,6 +16,7 @@ from framework.pipeline.timer import SpanTimer
 from framework.protocol import commands
 from framework.protocol.messages import Reply
 from framework.system.devices import synchronize
+from framework.worker.reference_weights import ReferenceWeights
 from framework.worker.rounds import RoundRunner
 
 
@@ -26,6 +29,7 @@ class Inference:
     replicas: int
     objective: Objective | None
     """Only a rank with the head has one."""
+    reference: ReferenceWeights
     kv_caches: dict[int, KVCache] = field(default_factory=dict)
     """By replica, during generation."""
 
@@ -41,7 +45,9 @@ class Inference:
         )
 
     def on_get_log_probs(self, command: commands.GetLogProbs) -> Reply:
-        readouts = self._run(Round(command.step, command.forests, command.tensors))
+        round = Round(command.step, command.forests, command.tensors, sampling=Sampling(command.temperature))
+        with self.reference.in_use() if command.reference else contextlib.nullcontext():
+            readouts = self._run(round)
         return command.reply(
             (number, values.tolist()) for each in readouts for number, values in each.log_probs.items()
         )
@@ -68,7 +74,11 @@ class Inference:
                 f"{self.site.device} is out of memory, with a cache for {cache.slots} answers of {cache.capacity:,} "
                 "tokens. Lower the batch size of the generation."
             ) from None
-        return command.reply(pair for each in readouts for pair in zip(each.samples, each.chosen.tolist(), strict=True))
+        return command.reply(
+            commands.NextToken(sample, int(token), log_prob, entropy)
+            for each in readouts
+            for sample, (token, log_prob, entropy) in zip(each.samples, each.chosen.tolist(), strict=True)
+        )
 
     def _run(self, round: Round) -> list[Readout]:
         stages = self.rounds.run(round, None, SpanTimer(self.site.rank, self.site.device), self.kv_caches)

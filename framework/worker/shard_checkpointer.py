@@ -27,6 +27,7 @@ from framework.protocol.job import RankJob
 from framework.protocol.messages import Reply
 from framework.system import disk
 from framework.system.devices import SideStream
+from framework.worker.reference_weights import ReferenceWeights
 
 
 class ShardCheckpointer:
@@ -50,6 +51,7 @@ class ShardCheckpointer:
         self._failure: str | None = None
         self._reader: ShardReader | None = None
         self._snapshots = Snapshots(site.device)
+        self.reference = ReferenceWeights(job, params, self._snapshots.lock)
         self._attempt = ""
         self._snapshots_on_gpu = False
         self._emergency_stream = SideStream(site.device)
@@ -238,5 +240,7 @@ class ShardCheckpointer:
         return None
 
     def _states(self) -> dict[str, State]:
-        masters = {name: self._params[name].master for name in self._tensor_shards}
-        return {name: {WEIGHT: master.detach(), **self._optimizer.state(master)} for name, master in masters.items()}
+        return {
+            name: {WEIGHT: self.reference.trained(name), **self._optimizer.state(self._params[name].master)}
+            for name in self._tensor_shards
+        }

@@ -1,6 +1,7 @@
 """One rank's model and optimizer, and the commands that train them."""
 
 import functools
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,7 +28,6 @@ from framework.model.ops.randomness import seed_default
 from framework.objectives import Objective
 from framework.optim.groups import assign_groups
 from framework.optim.optimizer import OptimizerWrapper
-from framework.optim.router_bias import loads_to_steps
 from framework.pipeline.rank_channels import RankChannels
 from framework.pipeline.round import Round
 from framework.pipeline.stage import Stage
@@ -39,6 +39,7 @@ from framework.protocol.step_statistics import RankStatistics, Timings, WorkerMe
 from framework.schedules.actions import Action
 from framework.schedules.spans import NORM, UPDATE
 from framework.system.devices import autocast, free_bytes, memory_id, synchronize, to_host
+from framework.worker.accumulator import Accumulator
 from framework.worker.callback import RankView, build_worker_callbacks
 from framework.worker.compute import Compute
 from framework.worker.inference import Inference
@@ -91,11 +92,14 @@ class Worker:
         self._objective = build(Objective, settings.objective, "objective") if has_head else None
         self._callbacks = build_worker_callbacks(settings.worker_callbacks)
         self.rounds = RoundRunner(job, site, self.model, self.params, channels)
-        self._inference = Inference(site, self.rounds, placement.grid.replicas, self._objective)
+        self._inference = Inference(
+            site, self.rounds, placement.grid.replicas, self._objective, self.checkpointer.reference
+        )
         inspector = Inspector(site, placement, self.params, precision)
         self._services = self, self._inference, self.checkpointer, inspector
 
-        self._expert_loads: list[Any] = [p.gradient for p in self.params.values() if p.spec.learns == "balancing"]
+        self._accumulator = Accumulator(self.params, placement.architecture)
+        self._has_client = job.has_client
         self._timer = SpanTimer(site.rank, site.device)  # of the latest step
 
     def execute(self, command: Command) -> Reply[Any] | None:
@@ -110,12 +114,14 @@ class Worker:
     def on_train_step(self, command: commands.TrainStep) -> Reply:
         """Leaves the gradients, times the loss scale, in place for `on_optimizer_step`."""
         device = self._site.device
-        data = command.tensors
+        data = {name: tensor for name, tensor in command.tensors.items() if name != commands.OBJECTIVE}
         forests = command.forests
         previous = self._timer
         self._timer = SpanTimer(self._site.rank, device)
-        tokens = sum(forest.sample_tokens for forest in forests)
-        round = Round(command.step, forests, data, self._objective, self._loss_weights(command), self._settings.seed)
+        objective = self._objective_of(command)
+        weights = _loss_weights(command, objective)
+        round = Round(command.step, forests, data, objective, weights, self._settings.seed)
+        self._accumulator.begin(command.earlier_share)
 
         grid = self._placement.grid
         self.params.data_parallel.begin_step(len(forests) // grid.block(self._site.rank).dp)
@@ -123,7 +129,7 @@ class Worker:
         sums = self._objective_sums(stages)
         with self._timer.span(NORM):
             self.params.reduce_gradients()
-            loads_to_steps(self._expert_loads, tokens, self._placement.architecture)
+            self._accumulator.finish(tokens=sum(forest.sample_tokens for forest in forests))
             norms = self._norms(command.norm_type)
             by_tensor = self._logical_gradients.norms(command.norm_type) if command.with_tensor_norms else norms[:0]
         metrics = self._run_callbacks(RankView(command.step, self._site.rank, self.params, command.loss_scale))
@@ -201,14 +207,11 @@ class Worker:
         in_buckets = sum(bucket.allocated_bytes for bucket in self.params.data_parallel.buckets)
         return in_buckets + sum(value.nbytes for value in state if isinstance(value, Tensor))
 
-    def _loss_weights(self, command: commands.TrainStep) -> LossWeights:
-        lengths = [length for forest in command.forests for length in forest.lengths]
-        scale = command.loss_scale
-        weights = LossWeights(token=scale / sum(lengths), microbatch=1 / len(command.forests))
-        if self._objective is None:
-            return weights
-        counts = supervised_counts(lengths, command.tensors["targets"].numpy())
-        return replace(weights, supervised=scale / sum(counts), objective=scale / self._objective.denominator(counts))
+    def _objective_of(self, command: commands.TrainStep) -> Objective | None:
+        """A client on this machine may send its own. A cloud has no head and no client, and so unpickles nothing."""
+        if self._objective and self._has_client and commands.OBJECTIVE in command.tensors:
+            return pickle.loads(command.tensors[commands.OBJECTIVE].numpy().tobytes())
+        return self._objective
 
     def _objective_sums(self, stages: Sequence[Stage]) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
@@ -236,6 +239,16 @@ class Worker:
                 metric = checked(WorkerMetric, (f"{name}/{key}", callback.reduction, 0), f"worker_callbacks.{name}")
                 metrics[metric] = torch.zeros(1, dtype=torch.float64, device=self._site.device).add_(value)
         return metrics
+
+
+def _loss_weights(command: commands.TrainStep, objective: Objective | None) -> LossWeights:
+    lengths = [length for forest in command.forests for length in forest.lengths]
+    scale = command.loss_scale
+    weights = LossWeights(token=scale / sum(lengths), microbatch=1 / len(command.forests))
+    if objective is None:
+        return weights
+    counts = supervised_counts(lengths, command.tensors["targets"].numpy())
+    return replace(weights, supervised=scale / sum(counts), objective=scale / objective.denominator(counts))
 
 
 def _to_host(vectors: Sequence[Tensor]) -> list[list[float]]:

@@ -1,6 +1,6 @@
 """Detects a file's data format, such as messages or prompt and response, from its first record."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -82,6 +82,9 @@ class DataFormat:
         if missing := [column for role, column in self.columns.items() if role not in values]:
             raise BadRecord(f"lacks {missing[0]!r}, which the first record has. It has: {listed(fields)}")
         return values, unused
+
+
+Detector = Callable[[Mapping[str, Any], Columns], DataFormat]
 
 
 def detect_format(fields: Mapping[str, Any], configured: Columns) -> DataFormat:

@@ -15,7 +15,7 @@ from typing import Any
 
 from framework.config.settings import flatten
 from framework.data.formats.conversations import with_conversations
-from framework.data.formats.detection import DataFormat, detect_format
+from framework.data.formats.detection import DataFormat, Detector, detect_format
 from framework.data.formats.messages import are_messages, is_known_key, is_message, speaker_of
 from framework.data.formats.values import as_number, parsed
 from framework.data.sources.columns import (
@@ -51,12 +51,21 @@ class RecordFilter:
     files. Only the whole data shows how many values a column has, and so a question comes before the tokenizing.
     """
 
-    def __init__(self, sources: Sequence[Source], min_score: float | None) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        min_score: float | None,
+        detect: Detector = detect_format,
+        fields: Sequence[str] = (),
+    ) -> None:
+        """The columns in `fields` are the objective's to interpret, and drop nothing."""
         self._sources = sources
+        self._detect = detect
         self._entry = sources[0].entry
         self._min_score = min_score
         self._score = self._entry.columns.score and column_key(self._entry.columns.score)
-        self._given = {column_key(column): kept for column, kept in flatten(self._entry.filter).items()}
+        given = dict.fromkeys(fields, "all") | flatten(self._entry.filter)
+        self._given = {column_key(column): kept for column, kept in given.items()}
         self._named = {*self._given, self._score} if self._score else set(self._given)
         self._own_splits = {"val", "test"} if self._entry.is_held_out else {"train"}
         self._kept: dict[str, set[str]] | None = None
@@ -108,7 +117,7 @@ class RecordFilter:
             if record.dropped:
                 continue
             try:
-                data_format = data_format or detect_format(record.fields, self._entry.columns)
+                data_format = data_format or self._detect(record.fields, self._entry.columns)
             except BadRecord:  # It is reported when the file is tokenized.
                 break
             found = list(_unused_values(record.fields, data_format))

@@ -6,9 +6,11 @@ from typing import Any
 
 from framework.config.settings import Columns, DataSettings
 from framework.data.formats.conversations import Conversation, with_conversations
-from framework.data.formats.detection import CONFIGURABLE_CONTEXT, CONTEXT, configured_columns
+from framework.data.formats.detection import CONFIGURABLE_CONTEXT, CONTEXT, DataFormat, configured_columns
 from framework.data.formats.examples import to_prompt
-from framework.data.sources.columns import listed, role_of
+from framework.data.formats.messages import are_messages
+from framework.data.formats.values import as_list, as_text
+from framework.data.sources.columns import columns_by_role, listed, role_of
 from framework.data.sources.readers import file_type, read_file
 from framework.data.sources.records import BadRecord, Dropped, Record, Unrenderable
 from framework.errors import UserError
@@ -48,3 +50,28 @@ def _values(fields: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     if not values.keys() & {"messages", "prompt", "input", "text"}:
         raise BadRecord(f"has no prompt, or an empty one. data.columns.prompt can name any of: {listed(fields)}")
     return ({} if values.keys() & {"prompt", "input"} else {"prompt": values.get("text")}) | values | named
+
+
+def detect_prompts(fields: Mapping[str, Any], configured: Columns) -> DataFormat:
+    """The data format of records that need only a prompt. The one column that may be an answer is read as that."""
+    found = columns_by_role(fields)
+    columns = configured_columns(fields, configured, ("prompt", "messages", "response", *CONFIGURABLE_CONTEXT))
+    if not columns.keys() & {"prompt", "messages"}:
+        role = next((role for role in ("messages", "prompt", "input", "text") if role in found), None)
+        if role is None or len(found[role]) > 1:
+            raise BadRecord(f"has no one column of prompts. data.columns.prompt can name any of: {listed(fields)}")
+        columns["messages" if role == "messages" else "prompt"] = found[role][0]
+    if len(found.get("response", ())) == 1 and found["response"][0] not in columns.values():
+        columns.setdefault("response", found["response"][0])
+    return DataFormat("prompts", columns, tuple(role for role in ("input", *CONTEXT) if role not in columns))
+
+
+def expected_answer(values: Mapping[str, Any]) -> str | None:
+    """The text of a record's response, or of the assistant turn with which its messages end."""
+    answer = values.get("response")
+    if answer is not None and not are_messages(answer):
+        return as_text(answer) or None
+    conversation = Conversation()
+    conversation.extend(answer or as_list(values.get("messages"), "messages"))
+    last = conversation.messages[-1:]
+    return last[0]["content"] if last and last[0]["role"] == "assistant" else None

@@ -1,20 +1,20 @@
 """Reads a source's records as values by role, such as prompt and response, and warns of what is left unused."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from framework.data.formats.comparisons import TWO_ANSWERS, is_two_answers
 from framework.data.formats.conversations import with_conversations
 from framework.data.formats.counts import RecordCounts, add_new
-from framework.data.formats.detection import DataFormat, NeedsColumns, detect_format
+from framework.data.formats.detection import DataFormat, Detector, NeedsColumns
 from framework.data.formats.examples import instances
 from framework.data.formats.filters import RecordFilter
 from framework.data.formats.values import as_number
-from framework.data.sources.columns import is_rejected_answer, normalized, quoted, role_of
+from framework.data.sources.columns import is_rejected_answer, listed, normalized, quoted, role_of
 from framework.data.sources.files import Source
-from framework.data.sources.records import BadRecord, Dropped
+from framework.data.sources.records import BadRecord, Dropped, Record
 from framework.errors import UserError
 
 _IMPORTANT_ROLES = "system", "input", "history", "tools", "input_ids", "chosen"
@@ -35,24 +35,29 @@ class SourceReader:
     counts: RecordCounts
     as_pairs: bool
     """Whether the objective needs preference data."""
+    detect: Detector
+    fields: Sequence[str]
+    """The columns that `data.fields` names."""
 
-    def __iter__(self) -> Iterator[tuple[str, Mapping[str, Any] | Dropped]]:
-        """Yields each record's location, with its values by role or with the reason to drop it."""
+    def __iter__(self) -> Iterator[tuple[Record, Mapping[str, Any] | Dropped]]:
+        """Yields each record, with its values by role or with the reason to drop it."""
         data_format = None
         has_two_answers = set()
         for record in map(with_conversations, self.source.records()):
             try:
+                named = {} if record.dropped else field_values(record.fields, self.fields)
+                others = without(record.fields, named)
                 if data_format is None:
                     add_new(self.counts.warnings, [record.warning] if record.warning else [])
-                    data_format = self._detect(record.fields)
+                    data_format = self._detect(others)
                 if record.dropped:
                     raise Dropped(record.dropped)
                 self.record_filter.check(record.fields, data_format)
-                values = self._pick(record.fields, data_format)
+                values = self._pick(others, data_format)
                 has_two_answers.add(is_two_answers(values))
-                yield from ((record.where, each) for each in instances(values))
+                yield from ((record, each) for each in instances(values))
             except Dropped as reason:
-                yield record.where, Dropped(str(reason))  # without the traceback, which holds the record
+                yield record, Dropped(str(reason))  # without the traceback, which holds the record
             except NeedsColumns as error:
                 raise UserError(f"{record.where} {error} {self._overrides(error.suggested)}") from None
             except BadRecord as error:
@@ -73,7 +78,7 @@ class SourceReader:
         return values
 
     def _detect(self, fields: Mapping[str, Any]) -> DataFormat:
-        data_format = detect_format(fields, self.source.entry.columns)
+        data_format = self.detect(fields, self.source.entry.columns)
         has_rejected = "rejected" in data_format.columns or "rejected" in map(role_of, fields)
         if self.as_pairs and not ("chosen" in data_format.columns and has_rejected):
             raise BadRecord(_NO_PAIRS)
@@ -105,6 +110,22 @@ class SourceReader:
             named = ",".join(f"{role}:{quoted(name)}" for role, name in columns.items())
             return f"this entry in place of the file's path: {{path:PATH,columns:{{{named}}}}}"
         return " ".join(f"data.columns.{role}={shlex.quote(quoted(name))}" for role, name in columns.items())
+
+
+def field_values(columns: Mapping[str, Any], names: Sequence[str]) -> dict[str, float]:
+    """A record's numbers in the columns that `data.fields` names. True and false are 1 and 0."""
+    values = {}
+    for name in names:
+        if name not in columns:
+            raise BadRecord(f"has no column {name!r} for data.fields. Its columns are: {listed(columns)}")
+        if (number := as_number(columns[name])) is None:
+            raise BadRecord(f"has {columns[name]!r:.40} in {name!r}, but data.fields needs a number there")
+        values[name] = number
+    return values
+
+
+def without(columns: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+    return {name: value for name, value in columns.items() if name not in names} if names else columns
 
 
 def _is_pair(fields: Mapping[str, Any]) -> bool:

@@ -4,21 +4,26 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from framework.config.settings import DataSettings
+import numpy as np
+
+from framework.config.settings import Columns, DataSettings, Rollouts
 from framework.data.formats.counts import Location, RecordCounts, add_new
-from framework.data.formats.examples import to_example
+from framework.data.formats.detection import DataFormat, detect_format
+from framework.data.formats.examples import to_example, to_prompt
 from framework.data.formats.filters import RecordFilter
 from framework.data.formats.pretokenized import to_sample
-from framework.data.formats.reading import SourceReader
+from framework.data.formats.prompts import detect_prompts, expected_answer
+from framework.data.formats.reading import SourceReader, field_values, without
 from framework.data.rendering.pairs import both_sides, side_by_side, to_pair
 from framework.data.rendering.pseudonyms.counts import ReplacementCounts
 from framework.data.rendering.renderer import Rendered, Renderer
 from framework.data.rendering.templates import knows_chatml
 from framework.data.samples import Sample
+from framework.data.sources.columns import listed
 from framework.data.sources.files import Source
-from framework.data.sources.records import BadRecord, Dropped, Unrenderable, UnsupportedContent
+from framework.data.sources.records import BadRecord, Dropped, Record, Unrenderable, UnsupportedContent
 from framework.errors import UserError
 
 _BATCH_CHARACTERS = 200_000
@@ -29,6 +34,13 @@ _Outcome = Rendered | Sample | Dropped
 """What becomes of a record before tokenization: text, tokens that it had already, or the reason to drop it."""
 
 
+class _Item(NamedTuple):
+    location: Location
+    outcome: _Outcome
+    attributes: dict[str, Any]
+    """What its samples keep beside their tokens: their `fields`, and what a `Prompt` has."""
+
+
 @dataclass
 class SampleBuilder:
     """Renders, tokenizes and truncates the records of one split, and keeps their `counts`."""
@@ -37,6 +49,8 @@ class SampleBuilder:
     settings: DataSettings
     as_pairs: bool
     """Whether a preference record becomes a `SampleGroup`, and not just its chosen sample."""
+    rollouts: Rollouts | None = None
+    """If it is set, a record becomes a `Prompt`."""
 
     def __post_init__(self) -> None:
         self.max_length = self.renderer.max_length
@@ -47,36 +61,59 @@ class SampleBuilder:
 
     def samples(
         self, sources: Sequence[Source], on_progress: Callable[[int], None]
-    ) -> Iterator[tuple[int, list[Sample]]]:
-        """Yields each record's samples, with the number of its entry. It reads no further than `max_samples` needs."""
+    ) -> Iterator[tuple[int, list[Sample], dict[str, Any]]]:
+        """Yields each record's entry, samples and attributes. It reads no further than `max_samples` needs."""
         for entry, numbers in itertools.groupby(range(len(sources)), key=lambda number: sources[number].entry):
             outcomes = self._outcomes({number: sources[number] for number in numbers})
             wanted = min(entry.max_samples or sys.maxsize, self.settings.max_samples or sys.maxsize)
             while batch := _next_batch(outcomes, wanted):
-                for groups in self._encode(batch):
+                for groups, attributes in self._encode(batch):
                     for samples in groups:
                         if kept := samples[:wanted]:
                             wanted -= len(kept)
-                            yield entry.number, kept
+                            yield entry.number, kept, attributes
                     if not wanted:
                         break
                 on_progress(self.counts.records)
         self.counts.replaced = self._replaced.totals
         self.counts.most_replaced = self._replaced.most_frequent()
 
-    def _outcomes(self, sources: Mapping[int, Source]) -> Iterator[tuple[Location, _Outcome]]:
+    def _outcomes(self, sources: Mapping[int, Source]) -> Iterator[_Item]:
         """Reads and renders the records of one entry's sources, which are keyed by their number in the split."""
-        record_filter = RecordFilter(list(sources.values()), self.settings.min_score)
+        fields = self.settings.fields
+        record_filter = RecordFilter(list(sources.values()), self.settings.min_score, self._detect, fields)
         render = self._render_pair if self.as_pairs else self._render
         for number, source in sources.items():
-            for where, values in SourceReader(source, record_filter, self.counts, self.as_pairs):
+            for record, values in SourceReader(source, record_filter, self.counts, self.as_pairs, self._detect, fields):
+                location = number, record.where
                 try:
-                    outcome = values if isinstance(values, Dropped) else render(values, source.entry.system)
+                    if isinstance(values, Dropped):
+                        raise values
+                    item = _Item(location, render(values, source.entry.system), self._attributes(record, values))
                 except Dropped as reason:
-                    outcome = Dropped(str(reason))  # without the traceback, which holds the record
+                    item = _Item(location, Dropped(str(reason)), {})  # without the traceback, which holds the record
                 except BadRecord as error:
-                    raise UserError(f"{where} {error}") from None
-                yield (number, where), outcome
+                    raise UserError(f"{record.where} {error}") from None
+                yield item
+
+    def _detect(self, columns: Mapping[str, Any], configured: Columns) -> DataFormat:
+        detect = detect_prompts if self.rollouts else detect_format
+        return detect(without(columns, self.settings.fields), configured)
+
+    def _attributes(self, record: Record, values: Mapping[str, Any]) -> dict[str, Any]:
+        fields = field_values(record.fields, self.settings.fields)
+        if not self.rollouts:
+            return {"fields": fields} if fields else {}
+        expected = expected_answer(values)
+        if expected is None and self.rollouts.needs_expected:
+            raise BadRecord(
+                "has no one answer to compare the model's with. Name its column in data.columns.response, or set "
+                f"objective.reward_funcs. Its columns are: {listed(record.fields)}"
+            )
+        prompt = values.get("messages") or values.get("prompt")
+        given = prompt if isinstance(prompt, str) and "messages" not in values else to_prompt(values, None).messages
+        columns = {name: value for name, value in record.fields.items() if name != "prompt"}
+        return {"fields": fields, "where": record.where, "given": given, "expected": expected, "columns": columns}
 
     def _render(self, values: Mapping[str, Any], system: str | None) -> Rendered | Sample:
         try:
@@ -84,6 +121,8 @@ class SampleBuilder:
                 if self._pseudonymizer:
                     raise BadRecord("is tokenized already, so data.pseudonyms cannot treat it. Give the data as text")
                 return to_sample(values, self._vocab_size)
+            if self.rollouts:
+                return self.renderer.render(to_prompt(values, system), as_prompt=True)
             return self.renderer.render(to_example(values, system))
         except Unrenderable as part:
             if self.settings.unrenderable == "drop":
@@ -101,10 +140,10 @@ class SampleBuilder:
         assert isinstance(chosen, Rendered) and isinstance(rejected, Rendered)
         return side_by_side(chosen, rejected)
 
-    def _encode(self, batch: Sequence[tuple[Location, _Outcome]]) -> Iterator[list[list[Sample]]]:
-        """Yields the groups of samples of each record that is used."""
-        encoded = iter(self.renderer.encode([outcome for _, outcome in batch if isinstance(outcome, Rendered)]))
-        for location, outcome in batch:
+    def _encode(self, batch: Sequence[_Item]) -> Iterator[tuple[list[list[Sample]], dict[str, Any]]]:
+        """Yields the groups of samples of each record that is used, with its attributes."""
+        encoded = iter(self.renderer.encode([outcome for _, outcome, _ in batch if isinstance(outcome, Rendered)]))
+        for location, outcome, attributes in batch:
             try:
                 if isinstance(outcome, Dropped):
                     raise outcome
@@ -123,10 +162,14 @@ class SampleBuilder:
             else:
                 self.counts.add_used(location, notes)
                 self._replaced.add(outcome.replacements if isinstance(outcome, Rendered) else ())
-                yield groups
+                yield groups, attributes
 
     def _groups(self, samples: list[Sample], is_document: bool, notes: set[str]) -> list[list[Sample]]:
         """Fits a record's samples into `max_length`."""
+        if self.rollouts:  # A prompt that was cut would be another one.
+            if len(samples[0].tokens) >= self.max_length:
+                raise Dropped(too_long(self.max_length))
+            return [[Sample(samples[0].tokens, np.zeros_like(samples[0].mask))]]
         if self.as_pairs:
             groups: list[list[Sample]] = [[to_pair(self._fit(samples, notes), is_document, notes)]]
         else:
@@ -174,11 +217,12 @@ def too_long(limit: int) -> str:
     return f"longer than {limit} tokens"
 
 
-def _next_batch(outcomes: Iterator[tuple[Location, _Outcome]], most: int) -> list[tuple[Location, _Outcome]]:
+def _next_batch(items: Iterator[_Item], most: int) -> list[_Item]:
     batch = []
     size = 0
-    for location, outcome in itertools.islice(outcomes, min(most, _BATCH_RECORDS)):
-        batch.append((location, outcome))
+    for item in itertools.islice(items, min(most, _BATCH_RECORDS)):
+        batch.append(item)
+        outcome = item.outcome
         if isinstance(outcome, Rendered):
             size += sum(len(passage.text) for passage in outcome.passages)
         elif isinstance(outcome, Sample):

@@ -1,14 +1,16 @@
 """Tokenized samples, stored in flat arrays on disk and read through a memory map."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from framework.data.samples import Sample, SampleGroup
+from framework.data.samples import Prompt, Sample, SampleGroup
 from framework.errors import UserError
 
 _INDEX = np.dtype(
@@ -33,24 +35,28 @@ class TokenizedSamples:
         return cls(folder, np.fromfile(folder / "index.bin", dtype=_INDEX))
 
     def fingerprint(self) -> str:
-        """A hash of every sample's tokens and count of supervised tokens, in order, and of a mixture's weights."""
+        """A hash of each sample's tokens, count of supervised tokens and attributes, and of a mixture's weights."""
         mixture = np.array(self.weights).tobytes() + self.entries.tobytes() if self.weights else b""
-        return hashlib.sha256(self.index["digest"].tobytes() + self.index["supervised"].tobytes() + mixture).hexdigest()
+        digest = hashlib.sha256(self.index["digest"].tobytes() + self.index["supervised"].tobytes() + mixture)
+        for record in self.index["group"] if self._attributes else ():  # A file that has moved is the same data.
+            digest.update(json.dumps(json.loads(self._attributes[record]) | {"where": None}).encode())
+        return digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, number: int) -> Sample:
-        start, length, supervised, digest, *_, boundary = self.index[number].item()
+        start, length, supervised, digest, _, record, _, boundary = self.index[number].item()
         tokens, mask = (np.array(array[start : start + length]) for array in self._arrays)
         if _digest(tokens.tobytes()) != digest or np.count_nonzero(mask) != supervised:
             raise UserError(
                 f"The sample cache {self.folder} was damaged during this run. Resume it, which rebuilds it."
             )
+        attributes = json.loads(self._attributes[record]) if self._attributes else {}
         if not boundary:
-            return Sample(tokens, mask)
-        chosen = Sample(tokens[:boundary], mask[:boundary])
-        rejected = Sample(tokens[boundary:], mask[boundary:])
+            return (Prompt if "where" in attributes else Sample)(tokens, mask, **attributes)
+        chosen = Sample(tokens[:boundary], mask[:boundary], **attributes)
+        rejected = Sample(tokens[boundary:], mask[boundary:], **attributes)
         return SampleGroup(tokens, mask, members=(chosen, rejected))
 
     def __iter__(self) -> Iterator[Sample]:
@@ -91,19 +97,27 @@ class TokenizedSamples:
         return int(np.isin(self.index["prompt_digest"], other.index["prompt_digest"]).sum())
 
     @cached_property
+    def _attributes(self) -> list[bytes]:
+        """A line of JSON for each record, or none at all."""
+        return (self.folder / "attributes.json").read_bytes().splitlines()
+
+    @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
         return np.memmap(self.folder / "tokens.bin", "<i4", "r"), np.memmap(self.folder / "mask.bin", bool, "r")
 
 
-def write_samples(folder: Path, records: Iterable[tuple[int, Sequence[Sample]]]) -> None:
-    """Writes each record's samples, which come with the position in `data.path` of the record's entry."""
+def write_samples(folder: Path, records: Iterable[tuple[int, Sequence[Sample], Mapping[str, Any]]]) -> None:
+    """Writes each record's samples, which come with the position in `data.path` of its entry, and its attributes."""
     with (
         (folder / "tokens.bin").open("wb") as tokens_file,
         (folder / "mask.bin").open("wb") as mask_file,
         (folder / "index.bin").open("wb") as index_file,
+        (folder / "attributes.json").open("w", encoding="ascii") as attributes_file,
     ):
         start = 0
-        for number, (entry, samples) in enumerate(records):
+        for number, (entry, samples, attributes) in enumerate(records):
+            if attributes:
+                attributes_file.write(json.dumps(attributes, default=str) + "\n")
             for sample in samples:
                 tokens = sample.tokens
                 mask = sample.mask

@@ -119,10 +119,10 @@ def check_with_torch(settings: Settings) -> None:
 def checked_objective(settings: Settings, model: ModelSource) -> "Objective":
     """Builds the objective and tries it out, which needs torch."""
     from framework.objectives import Objective
-    from framework.objectives.trial import try_objective
+    from framework.objectives.trial import trial_samples, try_objective
 
     objective = build(Objective, settings.objective, "objective")
-    try_objective(objective)
+    try_objective(objective, trial_samples(objective, settings.data.fields))
     shape = model.architecture
     if objective.takes_pairs and shape.mtp_num_layers and shape.mtp_loss_scaling_factor:
         raise UserError(

@@ -22,7 +22,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 gc.disable()
 with hiding_extensions():
     import framework.launch.cluster.rendezvous
-    import framework.trainer.trainer  # noqa: F401
+    import framework.trainer.reward_trainer  # noqa: F401
 
 gc.freeze()
 gc.enable()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from framework import errors, link
 from framework.launch.rank.fork_server import use_expandable_segments
+from framework.launch.rank.main_module import Definitions
 from framework.launch.rank.watchdog import Cause, Failure, Stop, Watchdog
 from framework.protocol.job import DeviceAssignment, Interruption, RankJob
 from framework.runs.folder import RunFolder
@@ -50,8 +51,11 @@ class RankSpec:
     """What a full disk has kept the last leader from writing."""
 
 
-def run_rank(spec: RankSpec, launcher: Connection, *outputs: Connection) -> None:
-    """Runs one rank, and exits its process. `outputs` are the launcher's current stdout and stderr."""
+def run_rank(_: Definitions, spec: RankSpec, launcher: Connection, *outputs: Connection) -> None:
+    """Runs one rank, and exits its process. `outputs` are the launcher's current stdout and stderr.
+
+    The first argument has done its work by being unpickled before the others.
+    """
     for descriptor, output in enumerate(outputs, start=1):
         os.dup2(output.fileno(), descriptor)
     sys.stdout = LossyOutput(sys.stdout)
@@ -92,6 +96,7 @@ def _set_up_and_serve(spec: RankSpec, watchdog: Watchdog) -> None:
 
 def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdog: Watchdog) -> None:
     from framework.trainer.engine import Engine
+    from framework.trainer.reward_trainer import RewardTrainer
     from framework.trainer.step import TrainingStep
     from framework.trainer.trainer import Trainer
     from framework.worker.cloud_log import CloudLog
@@ -120,9 +125,9 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
         step = TrainingStep(leader_job, engine)
         if leader_job.program:
             stop = leader_job.program(step, any_interruption)
-            engine.shutdown()
         else:
-            stop = Trainer(step, callbacks).fit(any_interruption)
+            kind = RewardTrainer if leader_job.objective.rollouts else Trainer
+            stop = kind(step, callbacks).fit(any_interruption)
     if stop:
         watchdog.send(Stop(stop))
 

@@ -7,6 +7,7 @@ import signal
 import time
 from multiprocessing.connection import Connection
 
+from framework.launch.rank.main_module import Definitions
 from framework.launch.rank.process import RankSpec, run_rank
 from framework.launch.rank.watchdog import SILENT, Abort, Failure, Heartbeat, Hello, Stop, Unwritten
 from framework.protocol.job import Interruption
@@ -19,13 +20,14 @@ _MAX_POLL_GAP_S = 1.0
 class RankMonitor:
     """Starts one rank's process, and tracks its exit code and the heartbeats of its `Watchdog`."""
 
-    def __init__(self, spec: RankSpec) -> None:
+    def __init__(self, spec: RankSpec, definitions: Definitions) -> None:
         context = multiprocessing.get_context("forkserver")
         self.rank = spec.rank
         self.pipe, theirs = context.Pipe()
         inherited = theirs, Connection(os.dup(1)), Connection(os.dup(2))
-        self.process = context.Process(target=run_rank, args=(spec, *inherited), name=f"rank-{self.rank}")
-        self.process.start()
+        self.process = context.Process(target=run_rank, args=(definitions, spec, *inherited), name=f"rank-{self.rank}")
+        with definitions.as_main():
+            self.process.start()
         for connection in inherited:
             connection.close()
         self.failure: Failure | None = None

@@ -1,6 +1,7 @@
 """Restarts a run's ranks: after an elastic run loses or regains a replica, and for a cloud's next job."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from framework.errors import RunFailed, Stopped, UserError
 from framework.launch.cluster.launcher_group import LauncherGroup, StoreLost
 from framework.launch.cluster.signals import StopRequest
 from framework.launch.preparation import Preparation
+from framework.launch.rank.main_module import Definitions
 from framework.launch.rank.watchdog import Cause, Failure
 from framework.launch.supervision.elastic import ElasticReplicas
 from framework.launch.supervision.supervisor import Supervisor
@@ -24,10 +26,12 @@ class RestartLoop:
     preparation: Preparation
     launchers: LauncherGroup
     first_jobs: tuple[RankJob, Job | None] | None
+    is_abandoned: Callable[[], bool]
 
     def __post_init__(self) -> None:
         self.request = StopRequest()
         self.replicas = ElasticReplicas(self.preparation.settings.parallelism)
+        self._definitions = Definitions(self.preparation.config)
         self._has_ended_cleanly = False
 
     def run(self) -> dict[str, Any]:
@@ -112,7 +116,7 @@ class RestartLoop:
         self._has_ended_cleanly = False
         if self.launchers.is_leader:
             folder.forget_summary()
-        failure = Supervisor(ranks, job, folder, self.launchers, self._interruption).run()
+        failure = Supervisor(ranks, job, folder, self.launchers, self._interruption, self._definitions).run()
         self._has_ended_cleanly = failure is None
         backlog.flush()
         is_ours = failure and failure.cause in (Cause.FAULT, Cause.STORAGE, Cause.BAD_STATE, Cause.MISTAKE)
@@ -127,6 +131,8 @@ class RestartLoop:
         return self.launchers.all_gather(value)[0]
 
     def _interruption(self) -> Interruption | None:
+        if self.is_abandoned():
+            raise KeyboardInterrupt
         if self.request.signal:
             return Interruption(self.request.signal)
         if self.launchers.is_orphaned:

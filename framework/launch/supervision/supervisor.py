@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass, replace
 from multiprocessing.connection import wait
 
 from framework.launch.cluster.launcher_group import LauncherGroup, StoreLost
+from framework.launch.rank.main_module import Definitions
 from framework.launch.rank.process import RankSpec
 from framework.launch.rank.watchdog import ABSENT, GRACE_S, SILENT, STUCK, Abort, Cause, Failure, Stop
 from framework.launch.supervision.rank_monitor import RankMonitor
@@ -34,6 +35,7 @@ class Supervisor:
     folder: RunFolder
     launchers: LauncherGroup
     interruption: InterruptionCheck
+    definitions: Definitions
 
     def __post_init__(self) -> None:
         self._timeout_s = self.ranks.settings.trainer.timeout_s
@@ -51,7 +53,7 @@ class Supervisor:
                     job = None if rank else self.job
                     unwritten = backlog.take(self.folder.path) if rank == self._first else {}
                     spec = RankSpec(rank, ranks, job, self.folder, rendezvous, dict(os.environ), unwritten)
-                    self._monitors.append(RankMonitor(spec))
+                    self._monitors.append(RankMonitor(spec, self.definitions))
                 if self.ranks.settings.link.site == "cloud":
                     self._write_ranks()
                 try:

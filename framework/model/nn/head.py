@@ -64,6 +64,7 @@ class Head:
         from_logits: FromLogits | None = None,
         with_top: bool = False,
         seed: tuple[int, ...] = (),
+        temperature: float = 1.0,
     ) -> HeadOutput:
         """Scores the `targets` of `hidden`, positions x width.
 
@@ -79,6 +80,7 @@ class Head:
             logits = self._logits(inputs, block_seed)
             cap = self._table.softcap
             slopes = (logits / cap).square_().neg_().add_(1) if cap and gradient is not None else None
+            logits = logits if temperature == 1 else logits.div_(temperature)
             if is_top is not None:
                 is_top[block] = self._argmax(logits) == targets[block]
             of_log_probs, of_values = (None, None) if gradient is None else gradient[:, block]
@@ -90,19 +92,29 @@ class Head:
             if hidden_gradient is not None:  # The logits have become their own gradient.
                 logits = logits if through_values is None else logits.add_(through_values)
                 logits = logits if slopes is None else logits.mul_(slopes)
+                logits = logits if temperature == 1 else logits.div_(temperature)
                 hidden_gradient[block] = self._backward(logits, inputs, block_seed)
         return HeadOutput(scores, is_top, None if hidden_gradient is None else self._all_reduce(hidden_gradient))
 
     @torch.no_grad()
     def choose(self, hidden: Tensor, sampling: Sampling, uniforms: Tensor) -> Tensor:
-        """The next token for each row. With a temperature, the row's number in `uniforms` decides the draw."""
-        chosen = hidden.new_empty(len(hidden), dtype=torch.int64)
+        """For each row: the next token, its log-probability and the entropy, in float64.
+
+        With a temperature, the row's number in `uniforms` decides the draw.
+        """
+        chosen = hidden.new_zeros(len(hidden), 3, dtype=torch.float64)
         for block in self._blocks(len(hidden), are_gathered=sampling.temperature > 0):
             logits = self._logits(hidden[block].to(self._weight.dtype), ())
             if sampling.temperature:
-                chosen[block] = sample(self._gathered(logits), sampling, uniforms[block])
+                whole = self._gathered(logits).float()
+                tokens = sample(whole, sampling, uniforms[block])
+                log_probs = (whole / sampling.temperature).log_softmax(dim=1)
+                chosen[block, 1] = log_probs.gather(1, tokens[:, None])[:, 0]
+                chosen[block, 2] = -(log_probs.exp() * log_probs).nansum(dim=1)
             else:
-                chosen[block] = self._argmax(logits)
+                tokens = self._argmax(logits)
+                chosen[block, 1] = -self._cross_entropy(tokens, None)
+            chosen[block, 0] = tokens
         return chosen
 
     def _blocks(self, positions: int, are_gathered: bool) -> list[slice]:

@@ -1,0 +1,1 @@
+"""`TrainingClient`: a run whose loop is the user's own."""
