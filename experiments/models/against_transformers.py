@@ -1,12 +1,12 @@
 """Trains a model in Horseshoe and in a plain `transformers` loop, and compares the losses, weights and answers."""
 
 import json
-import math
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -68,24 +68,37 @@ def assert_equal(model_folder: Path, run: RunFolder) -> None:
         assert chosen.tolist() == answer, "its greedy answers differ"
 
     start = _flat(model)
+    rows = [[row["train/loss"], row["clip/max_grad_norm"]] for row in run.metrics() if "train/loss" in row]
+    expected = _fine_tune(model)
+    assert np.allclose(rows, expected, rtol=1e-4, atol=0), f"its losses and norms are {rows}, not {expected}"
+    error = float((_flat(load(run.path / "hf")) - _flat(model)).norm() / (_flat(model) - start).norm())
+    assert error < 1e-3, f"the weights differ by {error:.2g} of the distance that they moved"
+
+
+def is_chaotic(model_folder: Path) -> bool:
+    """Whether `transformers` misses that tolerance itself, when each weight is changed by one rounding error."""
+    model = load(model_folder)
+    for weight in model.parameters():
+        weight.data *= 1 + 1e-7 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    return not np.allclose(_fine_tune(model), _fine_tune(load(model_folder)), rtol=1e-4, atol=0)
+
+
+def _fine_tune(model: Any) -> list[list[float]]:
+    """Returns each step's loss and gradient norm."""
     weights = list(model.train().parameters())
     vectors = {"params": [each for each in weights if each.ndim < 2], "weight_decay": 0.0}
     options: dict[str, Any] = ADAMW
     optimizer = torch.optim.AdamW([{"params": [each for each in weights if each.ndim > 1]}, vectors], **options)
-    rows = [row for row in run.metrics() if "train/loss" in row]
-    assert len(rows) == STEPS
-    for step, row in enumerate(rows):
+    rows = []
+    for step in range(STEPS):
         batch = samples()[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]
         logits = torch.cat([_logits(model, tokens)[:-1] for tokens in batch])
         loss = torch.nn.functional.cross_entropy(logits, torch.tensor([t for tokens in batch for t in tokens[1:]]))
         optimizer.zero_grad()
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        rows.append([loss.item(), torch.nn.utils.clip_grad_norm_(weights, 1.0).item()])
         optimizer.step()
-        for name, expected in ("train/loss", loss.item()), ("clip/max_grad_norm", norm.item()):
-            assert math.isclose(row[name], expected, rel_tol=1e-4), f"{name} is {row[name]}, not {expected}"
-    error = float((_flat(load(run.path / "hf")) - _flat(model)).norm() / (_flat(model) - start).norm())
-    assert error < 1e-3, f"the weights differ by {error:.2g} of the distance that they moved"
+    return rows
 
 
 def _logits(model: Any, tokens: list[int]) -> torch.Tensor:

@@ -70,13 +70,18 @@ def survey(model_type: str) -> Result:
         return Result(kind, REFUSED, str(error).rstrip("."))
     assert facts is not None
     layout = "single" if facts.obstacle_to_splitting else "ldt"
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            model = save_small_model(facts.config, Path(folder, "model"))
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "model")
+        try:
+            save_small_model(facts.config, model)
             overrides = f"model.family={TRANSFORMERS}", f"parallelism={layout}", "parallelism.microbatches=2"
             against_transformers.assert_equal(model, against_transformers.train(model, Path(folder, "run"), overrides))
-    except Exception as error:
-        return Result(kind, WRONG, f"{type(error).__name__}: {error!s:.300}")
+        except Exception as error:
+            if isinstance(error, AssertionError) and against_transformers.is_chaotic(model):
+                return Result(
+                    kind, "cannot be judged", "its random model magnifies rounding errors in `transformers` too"
+                )
+            return Result(kind, WRONG, f"{type(error).__name__}: {error!s:.300}")
     return Result(kind, *_way(facts))
 
 

@@ -196,7 +196,8 @@ def prepare(
         inputs = _read_inputs(settings.data, checked, files, pinned, objective) if has_leader else None
     if launchers.world_size:
         shared = {f"the model's {key}": value for key, value in model.architecture.to_dict().items()}
-        shared |= {f"the version of {name}": version(name) for name in ("torch", "megatron-core")}
+        libraries = "torch", "megatron-core", *(["transformers"] if model.architecture.transformers else [])
+        shared |= {f"the version of {name}": version(name) for name in libraries}
         launchers.check_equal(shared | {"the fingerprint of the model's weights": weights_id})
 
     fingerprints = {"model": weights_id}

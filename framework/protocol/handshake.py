@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any
 
 from framework.config.settings import flatten
@@ -92,6 +93,7 @@ def _terms(job: RankJob) -> dict[str, Any]:
     return flatten(
         {
             "model": {**architecture.to_dict(), "weights": job.weights_fingerprint},
+            **({"transformers": version("transformers")} if architecture.transformers else {}),
             "model.new_tokens": len(job.source.adaptation.token_ids),
             "peft": asdict(settings.peft),
             "seed": settings.seed if uses_seed else None,

@@ -66,7 +66,9 @@ class MicrobatchCounter:
         """`at_least` is a number of microbatches for all the replicas together."""
         if isinstance(self.settings.microbatches, int):
             return self.settings.microbatches
-        fewest = next(filter(self.schedule.accepts, itertools.count(1)))  # Dummies fill them, if a loop has few samples.
+        fewest = next(
+            filter(self.schedule.accepts, itertools.count(1))
+        )  # Dummies fill them, if a loop has few samples.
         possible = range(1, max(fewest, step.samples // self.settings.dp) + 1)
         return self._fastest(possible, self.schedule.accepts, step.for_packing(), microbatch_tokens, at_least)
 

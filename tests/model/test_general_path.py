@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from experiments.models import against_transformers, survey
@@ -19,7 +19,7 @@ from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests import oracle
 from tests.model.test_chunks import assert_logits_match
-from tests.model.test_loading import edit_config
+from tests.model.test_loading import VISION, edit_config
 from tests.trainer.test_invariant import layout
 
 
@@ -119,16 +119,22 @@ def test_dropout_depends_on_neither_the_layout_nor_recomputation(small, train):
     assert whole != pytest.approx(without, rel=1e-3)
 
 
-def test_the_language_model_of_a_multimodal_checkpoint(small, train, uneven, tmp_path):
-    text = AutoConfig.from_pretrained(small("gemma4_text")).to_dict()
-    whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model("gemma4", text_config=text)).eval()
+@pytest.mark.parametrize("outer", ["gemma4", "llama4"])
+@pytest.mark.sampled(1)
+def test_the_language_model_of_a_multimodal_checkpoint(small, train, uneven, tmp_path, outer):
+    parts = {"text_config": AutoConfig.from_pretrained(small(f"{outer}_text")).to_dict()}
+    if outer == "llama4":
+        sizes = "intermediate_size", "projector_input_dim", "projector_output_dim", "vision_output_dim"
+        parts["vision_config"] = VISION | dict.fromkeys(sizes, 16)
+    whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model(outer, **parts)).eval()
     whole.save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
     val = oracle.read_samples(uneven / "val.jsonl", tmp_path / "model")
     run = train(*oracle.overrides(tmp_path / "model", uneven), "peft=lora")
     before, after = (row["val/loss"] for row in run.metrics() if "val/loss" in row)
     assert oracle.mean_loss(whole, val).item() == pytest.approx(before, rel=1e-5)
-    for trained in PeftModel.from_pretrained(whole, run.path / "adapter"), oracle.load(run.path / "hf"):
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    for trained in PeftModel.from_pretrained(base, run.path / "adapter"), oracle.load(run.path / "hf"):
         assert oracle.mean_loss(trained, val).item() == pytest.approx(after, rel=1e-5) != before
 
 
@@ -152,6 +158,17 @@ def test_only_layers_that_our_attention_equals_are_packed(small, model_type, cha
     assert ([layer.is_packed for layer in facts.layers[:4]], facts.attention) == (packed, attention)
 
 
+def test_routers_keep_their_precision_and_get_no_adapter(small, train):
+    """AFMoE's is an `nn.Linear`, and its bias a parameter that `transformers` keeps in fp32."""
+    base = small("afmoe")
+    run = train(
+        f"model.path={base}", "peft=lora", "precision=bf16", "callbacks=[export]", "callbacks.export.dtype=bf16"
+    )
+    assert not [key for key in load_file(run.path / "adapter/adapter_model.safetensors") if "router" in key]
+    before, after = (load_file(path / "model.safetensors") for path in (base, run.path / "hf"))
+    assert {torch.equal(before[key], after[key]) for key in before if "expert_bias" in key} == {True}
+
+
 def test_the_full_sized_model_is_described_without_its_weights():
     config = json.loads(default_config("qwen4_text")) | {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
     assert family_of(config).read_architecture().stream_size == 4 * config["hidden_size"]
@@ -171,6 +188,7 @@ def test_the_full_sized_model_is_described_without_its_weights():
         ("gemma4_text", "parallelism=ldt", r"tokens.*cloud.*parallelism=single"),
         ("gemma4_text", "parallelism.recompute=true", r"parallelism\.recompute"),
         ("bert", "seed=0", "not causal"),
+        ("rwkv", "model.config_overrides={rescale_every:2}", "one by one"),  # It halves weights to evaluate.
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(small, train, model_type, override, words):

@@ -93,7 +93,7 @@ def _stored_tensors(
     for name, value in weights:
         stored = family.stored_as(param_index, name)
         # A router's bias is far larger than the differences in it that decide between experts.
-        own_dtype = torch.float32 if name.endswith("expert_bias") or param_index[name].is_buffer else dtype
+        own_dtype = torch.float32 if name.endswith("expert_bias") or param_index[name].is_always_fp32 else dtype
         for place, tensor in zip(stored, to_stored(value, param_index[name], stored), strict=True):
             # safetensors refuses tensors that share their memory.
             tensor = tensor.to(own_dtype, copy=len(stored) > 1).contiguous()
@@ -113,7 +113,7 @@ def _published_tensors(
     assert general is not None
     for _, group in itertools.groupby(weights, key=lambda weight: layer_of(weight[0])):
         tensors = {
-            general.tensor_name(name): value.to(torch.float32 if param_index[name].is_buffer else dtype)
+            general.tensor_name(name): value.to(torch.float32 if param_index[name].is_always_fp32 else dtype)
             for name, value in group
         }
         for key, tensor in as_published(general.config, tensors).items():

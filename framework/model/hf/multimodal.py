@@ -54,7 +54,13 @@ class LanguageModelOf(ModelFamily):
             r"\b(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\.",
             *text.ignored_tensors,
         )
-        self.module_names = {**text.module_names, "model": "model.language_model"}
+        # Llama 4 nests its language model in another way, and `AutoModelForCausalLM` loads that alone.
+        is_nested = text.config.get("model_type") != "llama4_text"
+        self.module_names = {**text.module_names, "model": "model.language_model" if is_nested else "model"}
+        self._is_nested = is_nested
+
+    def name_in_model(self, stored: str) -> str:
+        return super().name_in_model(stored) if self._is_nested else stored.removeprefix("language_model.")
 
     def read_architecture(self) -> Architecture:
         return self.text.read_architecture()

@@ -37,6 +37,8 @@ class ParameterSpec:
     """Whether it is held in NF4."""
     is_buffer: bool = False
     """Whether it is a buffer in `transformers`, such as a router's bias. It is `frozen` too."""
+    stays_fp32: bool = False
+    """Whether `transformers` keeps it in fp32 in a model of 16 bits."""
 
     @property
     def size(self) -> int:
@@ -48,8 +50,12 @@ class ParameterSpec:
 
     @property
     def is_weight(self) -> bool:
-        """False for a buffer or a router's bias. Those are always in fp32, and count in no norm."""
+        """False for a buffer or a router's bias. Those count in no norm."""
         return not self.is_buffer and self.learns != "balancing"
+
+    @property
+    def is_always_fp32(self) -> bool:
+        return self.stays_fp32 or not self.is_weight
 
     def local_features(self, tp: int) -> float:
         """For a matrix, the number of input and output features on one tensor-parallel rank."""
@@ -57,4 +63,4 @@ class ParameterSpec:
 
     def exported_dtype(self, param_dtype: str) -> str:
         """The dtype in which the model computes with it, and so hands it out."""
-        return param_dtype if self.is_weight else "float32"
+        return "float32" if self.is_always_fp32 else param_dtype

@@ -12,6 +12,11 @@ from framework.model.spec.parameter import ParameterSpec
 NativeAttention = Literal["sdpa", "eager"]
 
 
+def is_router(path: str) -> bool:
+    """Whether a module of a layer chooses its experts, by the names that `transformers` has for that."""
+    return path.rpartition(".")[2] in ("router", "gate")
+
+
 @dataclass(frozen=True)
 class TransformersLayer:
     """One decoder layer."""
@@ -52,7 +57,7 @@ class TransformersModel:
     attention: NativeAttention = "eager"
     """The implementation in the layers that take one sample at a time."""
     ends_are_packed: bool = False
-    """Whether what comes before the first layer and after the last takes a whole microbatch."""
+    """Whether what comes before the first layer and after the last takes a whole microbatch. If not, no layer does."""
     decodes: bool = False
     """Whether generation may keep a cache. Otherwise it computes the whole sample again for each token."""
     obstacle_to_splitting: str | None = None

@@ -1,10 +1,11 @@
 """Decides by a trial on a small copy whether a model can train through its own layers, and in which ways."""
 
+import contextlib
 import functools
 import json
 import warnings
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,11 +17,28 @@ from framework.model.hf.general.small_copy import random_model, small_configs
 from framework.model.hf.general.trial import LENGTHS, SHARED, Stage, passes
 from framework.model.nn.skeleton import read_config
 from framework.model.spec.architecture import Architecture, StageLayers
+from framework.model.spec.transformers_model import NativeAttention, TransformersModel
 
 _MUST_BE_OFF = "output_router_logits", "layerdrop", "decoder_layerdrop", "add_cross_attention"
 """These ask for an auxiliary loss, for skipping layers at random, and for an encoder."""
 _READS_TOKENS = "each of its layers reads the tokens, so every stage, and under ldt the cloud, would get the text"
 _PASSES_MORE = "its layers hand each other more than their hidden states"
+
+
+@dataclass(frozen=True)
+class _Ways:
+    """What a trial has proven. `TransformersModel` says what each means."""
+
+    attention: NativeAttention
+    decodes: bool
+    ends_are_packed: bool = False
+    obstacle_to_splitting: str | None = None
+    packed: Collection[int] = ()
+    """The layers that are."""
+
+    def applied_to(self, facts: TransformersModel) -> TransformersModel:
+        layers = tuple(replace(layer, is_packed=index in self.packed) for index, layer in enumerate(facts.layers))
+        return replace(facts, layers=layers, **{key: value for key, value in vars(self).items() if key != "packed"})
 
 
 @functools.cache
@@ -31,16 +49,12 @@ def admit(config: str) -> Architecture:
             torch.default_generator.manual_seed(0)
             _check_config(config)
             small_config, seen = _observe(config)
-            small = describe(small_config, seen)
-            proven = _prove(small, seen)
             architecture = describe(config, seen)
-            assert architecture.transformers is not None
-            if architecture.transformers.length_limits:  # Its angles depend on the longest sample of a pack.
-                proven |= {"packed": set(), "ends_are_packed": False}
-            packed = proven.pop("packed")
-            layers = (replace(layer, is_packed=n in packed) for n, layer in enumerate(architecture.transformers.layers))
-            facts = replace(architecture.transformers, layers=tuple(layers), **proven)
-            return with_costs(replace(architecture, transformers=facts))
+            facts = architecture.transformers
+            assert facts is not None
+            # LongRoPE's angles would depend on the longest sample of a pack.
+            ways = _prove(describe(small_config, seen), seen, may_pack=not facts.length_limits)
+            return with_costs(replace(architecture, transformers=ways.applied_to(facts)))
     except NotAdmitted as error:
         raise UserError(f"{error}.") from None
     except Exception as error:  # It comes from the model's code, and can be of any type.
@@ -85,56 +99,54 @@ def _observe(config: str) -> tuple[str, Observation]:
     raise NotAdmitted(f"no small copy of it runs in `transformers`: {_one_line(errors[0])}")
 
 
-def _prove(small: Architecture, seen: Observation) -> dict[str, Any]:
-    """Returns the fastest ways in which the small model equals the whole one: fields of `TransformersModel`.
+def _prove(small: Architecture, seen: Observation, may_pack: bool) -> _Ways:
+    """Finds the fastest ways in which the small model equals the whole one.
 
     Each layer is tried as a stage of its own, which proves every way to split the model.
     """
     count = small.num_layers
     middle = Stage(small, StageLayers(range(count), False, False), seen)
-    ends = [Stage(small, StageLayers(range(0), True, False), seen)]
-    ends.append(Stage(small, StageLayers(range(count, count), False, True), seen))
-
-    def layer(index: int, is_packed: bool, **facts: Any) -> Stage:
-        middle.keep_only(index)
-        middle.configure(is_packed, **facts)
-        return middle
-
-    def end(stage: Stage, is_packed: bool, **facts: Any) -> Stage:
-        stage.configure(is_packed, **facts)
-        return stage
+    first = Stage(small, StageLayers(range(0), True, False), seen)
+    last = Stage(small, StageLayers(range(count, count), False, True), seen)
 
     def works_packed(stage: Stage) -> bool:
+        stage.configure(is_packed=True)
         return passes(stage.check_training) and passes(stage.check_decoding)
 
-    packed = {index for index in range(count) if works_packed(layer(index, True))}
-    ends_are_packed = all(works_packed(end(stage, True)) for stage in ends)
-    others = [functools.partial(layer, index) for index in range(count) if index not in packed]
-    others += [] if ends_are_packed else [functools.partial(end, stage) for stage in ends]
-    for attention in _attentions(seen):
-        if all(passes(stage(False, attention=attention).check_training) for stage in others):
-            decodes = all(passes(stage(False, decodes=True).check_decoding) for stage in others)
-            return {"packed": packed, "ends_are_packed": ends_are_packed, "attention": attention, "decodes": decodes}
-    return _prove_unsplit(small, seen)
+    ends_are_packed = may_pack and works_packed(first) and works_packed(last)
+    packed = {index for index in range(count) if ends_are_packed and works_packed(middle.with_only(index))}
+
+    def others() -> Iterator[Stage]:
+        yield from () if ends_are_packed else (first, last)
+        yield from (middle.with_only(index) for index in range(count) if index not in packed)
+
+    with contextlib.suppress(NotAdmitted):
+        return replace(_prove_by_sample(others, seen), ends_are_packed=ends_are_packed, packed=packed)
+    whole = Stage(small, StageLayers(range(count), True, True), seen)
+    obstacle = _READS_TOKENS if seen.gives_layers_the_text else _PASSES_MORE
+    return replace(_prove_by_sample(lambda: [whole], seen), obstacle_to_splitting=obstacle)
 
 
-def _prove_unsplit(small: Architecture, seen: Observation) -> dict[str, Any]:
-    whole = Stage(small, StageLayers(range(small.num_layers), True, True), seen)
-    for attention in _attentions(seen):
-        whole.configure(False, attention=attention, decodes=True)
-        if passes(whole.check_training):
-            obstacle = _READS_TOKENS if seen.gives_layers_the_text else _PASSES_MORE
-            decodes = passes(whole.check_decoding)
-            return {"packed": set(), "attention": attention, "decodes": decodes, "obstacle_to_splitting": obstacle}
+def _prove_by_sample(stages: Callable[[], Iterable[Stage]], seen: Observation) -> _Ways:
+    """Finds the ways for stages that take one sample at a time, or raises `NotAdmitted`."""
+
+    def check_all(check: Callable[[Stage], None], attention: NativeAttention, decodes: bool = False) -> None:
+        for stage in stages():
+            stage.configure(is_packed=False, attention=attention, decodes=decodes)
+            check(stage)
+
     try:
-        whole.check_training()
+        has_sdpa = seen.model._supports_sdpa and passes(lambda: check_all(Stage.check_training, "sdpa"))
+        attention: NativeAttention = "sdpa" if has_sdpa else "eager"
+        if not has_sdpa:
+            check_all(Stage.check_training, attention)
+        decodes = passes(lambda: check_all(Stage.check_decoding, attention, decodes=True))
+        if not decodes:
+            check_all(Stage.check_evaluation, attention)
     except Exception as error:
         reason = error if isinstance(error, NotAdmitted) else f"it fails with {_one_line(error)}"
-    raise NotAdmitted(f"when its layers are called one by one, {reason}")
-
-
-def _attentions(seen: Observation) -> list[str]:
-    return ["sdpa", "eager"] if seen.model._supports_sdpa else ["eager"]
+        raise NotAdmitted(f"when its layers are called one by one, {reason}") from None
+    return _Ways(attention, decodes)
 
 
 def _one_line(error: Exception) -> str:

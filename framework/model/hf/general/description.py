@@ -1,6 +1,7 @@
 """Describes a model of `transformers` at any size, given an observation of its small copy. It allocates no weights."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from framework.model.hf.general.small_copy import is_random
 from framework.model.nn.skeleton import Inputs, Skeleton, build_model, owner_of
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.parameter import ParameterSpec
-from framework.model.spec.transformers_model import TransformersLayer, TransformersModel
+from framework.model.spec.transformers_model import TransformersLayer, TransformersModel, is_router
 
 _CONTEXT_KEYS = "max_position_embeddings", "max_seq_len"
 _NO_LIMIT = 2**24
@@ -98,10 +99,13 @@ def _parameters(model: Any, seen: Observation) -> dict[str, ParameterSpec]:
             raise NotAdmitted(f"its {name} holds no real numbers")
         is_buffer = not isinstance(tensor, nn.Parameter)
         spec = ParameterSpec(tuple(tensor.shape) or (1,), frozen=not seen.trains(name), is_buffer=is_buffer)
+        if any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ()):
+            spec = replace(spec, stays_fp32=True)
         module, _ = owner_of(model, name)
         path = name.rpartition(".")[0]
         is_linear = type(module) is nn.Linear and name.startswith(f"{seen.layers_path}.")
-        if is_linear and seen.trains(name) and not _may_be_bypassed(model, path, seen):
+        in_router = any(map(is_router, path.split(".")))
+        if is_linear and seen.trains(name) and not in_router and not _may_be_bypassed(model, path, seen):
             spec = replace(spec, projections={path.rpartition(".")[2]: spec.shape[0]})
         specs[name] = spec
     return specs

@@ -9,8 +9,11 @@ from framework.model.hf.general.admission import admit
 from framework.model.nn.skeleton import read_config
 from framework.model.spec.architecture import Architecture
 
-_OF_THE_FILES = "architectures auto_map dtype torch_dtype quantization_config transformers_version transformers_weights"
-_WITHOUT_EFFECT = {"_name_or_path", "bos_token_id", "eos_token_id", "use_cache", *_OF_THE_FILES.split()}
+_OF_THE_FILES = {
+    *("_name_or_path", "architectures", "auto_map", "dtype", "torch_dtype", "quantization_config"),
+    *("transformers_version", "transformers_weights"),
+}
+_CHANGED_BY_AN_EXPORT = "bos_token_id", "eos_token_id", "use_cache"
 
 
 class TransformersFamily(ModelFamily):
@@ -22,8 +25,9 @@ class TransformersFamily(ModelFamily):
 
     def read_architecture(self) -> Architecture:
         self.check_quantization()
-        config = json.dumps({k: v for k, v in self.config.items() if k not in _WITHOUT_EFFECT}, sort_keys=True)
-        return replace(admit(config), config_hash=hashlib.sha256(config.encode()).hexdigest()[:12])
+        config = {key: value for key, value in self.config.items() if key not in _OF_THE_FILES}
+        identity = json.dumps(config | dict.fromkeys(_CHANGED_BY_AN_EXPORT), sort_keys=True)
+        return replace(admit(json.dumps(config)), config_hash=hashlib.sha256(identity.encode()).hexdigest()[:12])
 
     def reads(self, key: str) -> bool:
         return hasattr(read_config(json.dumps({"model_type": self.config["model_type"]})), key)

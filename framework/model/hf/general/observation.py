@@ -46,7 +46,7 @@ class Observation:
     """What the passes of these samples show. Afterwards the model's parameters have their summed gradients."""
 
     def __init__(self, model: Any, samples: Sequence[Tensor]) -> None:
-        self.model = model.train()
+        self.model = model.train().requires_grad_()  # `from_pretrained` freezes nothing either.
         paths = {module: path for path, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:

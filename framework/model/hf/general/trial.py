@@ -39,10 +39,11 @@ class Stage:
         self.chunk: Any = self._model.chunks[0]
         self._layers = list(self.chunk.decoder.layers)
 
-    def keep_only(self, index: int) -> None:
+    def with_only(self, index: int) -> "Stage":
         """Makes a stage without the embedding and the head, which was built with all layers, hold just one."""
         self.chunk.decoder["layers"] = nn.ModuleList([self._layers[index]])
         self.chunk.stage_layers = StageLayers(range(index, index + 1), False, False)
+        return self
 
     def configure(self, is_packed: bool, **facts: Any) -> None:
         self.chunk.facts = replace(self.chunk.facts, ends_are_packed=is_packed, **facts)
@@ -69,6 +70,13 @@ class Stage:
         if given.grad is not None:
             _compare("gradients", given.grad, torch.zeros_like(given).index_add_(0, rows, _gradients(inputs)))
         self._compare_weight_gradients()
+
+    @torch.no_grad()
+    def check_evaluation(self) -> None:
+        inputs, outputs = self._ends()
+        self.chunk.eval()
+        found = self._run(torch.cat(inputs), Microbatch(Forest.of_separate(LENGTHS)))
+        _compare("hidden states in evaluation", found, torch.cat(outputs))
 
     @torch.no_grad()
     def check_decoding(self) -> None:

@@ -17,7 +17,8 @@ from framework.model.ops.attention import AttentionOptions
 from framework.model.ops.kernels import RuntimeModule
 from framework.model.ops.randomness import seed_default
 from framework.model.spec.parameter import ParameterSpec
-from framework.model.spec.transformers_model import TransformersModel
+from framework.model.spec.transformers_model import TransformersModel, is_router
+from framework.system.devices import autocast
 
 PACKED = "horseshoe"
 """The name of our attention in the registries of `transformers`."""
@@ -55,6 +56,9 @@ class TransformersLayer(StageLayer, RuntimeModule):
             if spec.projections and name.endswith(".weight"):
                 path = name.removesuffix(".weight")
                 self.module.set_submodule(path, PlainLinear(self.module.get_submodule(path)))
+        for path, module in self.module.named_modules():
+            if is_router(path):
+                module.forward = functools.partial(_without_autocast, module, module.forward)
 
     def _forward(self, hidden: Tensor, passes: Mapping[bool, Sequence[Pass]]) -> Tensor:
         own = passes[self.is_packed]
@@ -96,10 +100,17 @@ class TransformersLayer(StageLayer, RuntimeModule):
         return attend(self.runtime, packing, (self, len(earlier)), query, key, value, options)[None]
 
 
+def _without_autocast(router: nn.Module, forward: Callable, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """In 16 bits, a tenth of the tokens would get other experts. So a router computes as its weights are stored."""
+    matrix = next((weight for weight in router.parameters() if weight.ndim > 1), hidden)
+    with autocast(hidden.device, None):
+        return forward(hidden.to(matrix.dtype), *args, **kwargs)
+
+
 def adopt(root: nn.Module, name: str, spec: ParameterSpec) -> None:
     """Makes a parameter or a buffer of `transformers` a parameter on the meta device, with the shape in its `spec`."""
     module, attribute = owner_of(root, name)
-    dtype = torch.float32 if spec.is_buffer else getattr(module, attribute).dtype
+    dtype = torch.float32 if spec.is_always_fp32 else getattr(module, attribute).dtype
     setattr(module, attribute, nn.Parameter(torch.empty(spec.shape, dtype=dtype, device="meta")))
 
 

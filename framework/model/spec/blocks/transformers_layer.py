@@ -45,7 +45,7 @@ class TransformersLayerSpec(BlockSpec):
 
     @property
     def needs_whole_samples(self) -> bool:
-        return not (self.measured.is_packed and self.model.ends_are_packed)
+        return not self.measured.is_packed
 
     @property
     def length_limits(self) -> tuple[int, ...]:
