@@ -38,7 +38,7 @@ RUNS = [
     for page in PAGES
     for command in commands(page.read_text())
     if command[:2] in (["python", "run.py"], *(["horseshoe", name] for name in ("train", "plan", "data", "audit")))
-    and not {"--config-dir", "model.family=glm4.Glm4"} & set(command)
+    and not re.search(r"--config-dir|glm4\.Glm4|my_rewards", " ".join(command))
 ]
 
 
@@ -112,10 +112,10 @@ def test_links(page):
 
 @pytest.fixture
 def follow(tmp_path, horseshoe, monkeypatch):
-    """Writes the files of a section of docs/extending.md in a folder of its own, and runs its commands there."""
+    """Writes the files of a section of a page in a folder of its own, and runs its commands there."""
 
-    def run(section):
-        text = (ROOT / "docs/extending.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
+    def run(section, page="extending"):
+        text = (ROOT / f"docs/{page}.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
         for block in blocks(text, "(?:python|yaml)"):
             file = tmp_path / re.search(r"^# (\S+)$", block, re.MULTILINE)[1]
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -151,6 +151,11 @@ def follow(tmp_path, horseshoe, monkeypatch):
 )
 def test_extending_from_a_folder_of_ones_own(follow, section, holds):
     assert holds(follow(section))
+
+
+@pytest.mark.parametrize(("page", "section"), [("client", "A first loop"), ("objectives", "Reward functions")])
+def test_learning_from_rewards(follow, page, section):
+    assert "train/reward" in follow(section, page).metrics()[-1]
 
 
 def test_the_model_family_of_the_manual_computes_what_transformers_does(follow, horseshoe, tmp_path, capfd):

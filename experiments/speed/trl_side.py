@@ -18,6 +18,22 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from experiments.harness import read_lines
 
 BATCH_SIZE = 8
+COMMON: dict[str, Any] = {
+    "optim": "adamw_torch_fused",
+    "learning_rate": 1e-4,
+    "lr_scheduler_type": "constant",
+    "adam_beta2": 0.95,
+    "weight_decay": 0.01,
+    "max_grad_norm": 1.0,
+    "gradient_checkpointing": False,
+    "bf16": torch.cuda.is_available(),
+    "use_cpu": not torch.cuda.is_available(),
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+"""The settings of every trainer of TRL that is timed."""
 
 
 class Timer(TrainerCallback):
@@ -68,7 +84,6 @@ def train(
 
     A step's samples are sorted by length, which spares TRL most of its padding.
     """
-    cuda = torch.cuda.is_available()
     samples = [sample for step in steps for sample in sorted(step, key=tokens_of)]
     is_dpo = "chosen" in samples[0]
     arguments = {
@@ -77,25 +92,12 @@ def train(
         "train_sampling_strategy": "sequential",
         **({} if is_dpo else {"completion_only_loss": True}),
         "max_length": None,
-        "optim": "adamw_torch_fused",
-        "learning_rate": 1e-4,
-        "lr_scheduler_type": "constant",
-        "adam_beta2": 0.95,
-        "weight_decay": 0.01,
-        "max_grad_norm": 1.0,
-        "gradient_checkpointing": False,
-        "bf16": cuda,
-        "use_cpu": not cuda,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
     }
     trainer_class, config_class = (TokenizedDpoTrainer, DPOConfig) if is_dpo else (SFTTrainer, SFTConfig)
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainer_class(
             model,
-            args=config_class(folder, **arguments | setting),
+            args=config_class(folder, **COMMON | arguments | setting),
             train_dataset=Dataset.from_list(list(map(as_row, samples))),
             processing_class=tokenizer,
             callbacks=[timer := Timer()],

@@ -74,6 +74,19 @@ def weights(run):
     return oracle.flat(oracle.load(run.path / "hf").parameters())
 
 
+def test_a_cloud_waits_while_the_user_of_a_client_thinks(sites):
+    common = *TINY, "parallelism.pp=3", "trainer.timeout_s=8", "callbacks=[]"
+    cloud = sites.start("cloud", *common)
+    with framework.TrainingClient(framework.compose([*sites.overrides("edge"), *common]), sites.run.path) as client:
+        samples = [framework.Sample([1, 2, 3], [0, 1, 1])]
+        before = client.forward_backward(samples)["loss"]
+        time.sleep(10)
+        client.optim_step()
+        assert client.forward_backward(samples)["loss"] < before
+    cloud.result(60)
+    assert (sites.run.summary()["status"], sites.run.summary()["steps"]) == ("finished", 1)
+
+
 def test_keys_are_for_their_owner_only_and_never_overwritten(certs):
     assert {stat.S_IMODE(file.stat().st_mode) for file in certs.glob("*/key.pem")} == {0o600}
     assert sorted(file.name for file in certs.iterdir()) == ["cloud", "edge"]

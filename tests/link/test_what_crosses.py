@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import framework
 from tests import oracle
 
 FIELDS = {
@@ -18,9 +19,9 @@ FIELDS = {
         "measure_peak_flops": set(),
         "ping": set(),
         "echo": set(),
-        "train_step": {"step", "forests", "order", "norm_type", "loss_scale", "with_tensor_norms"},
+        "train_step": {"step", "forests", "order", "norm_type", "loss_scale", "with_tensor_norms", "earlier_share"},
         "evaluate": {"step", "forests"},
-        "get_log_probs": {"step", "forests"},
+        "get_log_probs": {"step", "forests", "temperature", "reference"},
         "verify_checkpoint": {"name", "stamp"},
         "read_parameter": {"name"},
         "open_run": {"run_ids", "attempt"},
@@ -166,6 +167,20 @@ def test_only_what_the_design_allows_crosses_the_link(train, models, uneven, pai
 
     for row in run.metrics()[1:-1]:  # The last step's number is shared with an evaluation.
         assert 0 < row["link/bytes"] - tensor_bytes[row["step"]] < 3000
+
+
+def test_no_field_of_a_sample_crosses_the_link(tmp_path):
+    settings = "model=tiny parallelism=ldt trainer.device=cpu callbacks=[] objective=grpo objective.beta=0.125"
+    config = framework.compose([*settings.split(), "+callbacks.tap._target_=tests.link.tap.Tap"])
+    numbers = np.array([0.123456789, -1.987654321, -2.192837465])
+    with framework.TrainingClient(config, tmp_path) as client:
+        fields = {"advantage": numbers[0], "ref_log_probs": [0, *numbers[1:]]}
+        client.forward_backward([framework.Sample([1, 2, 3], [0, 1, 1], fields)])
+        client.optim_step()
+    everything = b"".join((tmp_path / direction).read_bytes() for direction in FIELDS)
+    secrets = [b"advantage", b"ref_log_probs", *(str(number)[:8].encode() for number in numbers)]
+    secrets += [number.astype(dtype).tobytes() for number in numbers for dtype in (np.float64, np.float32)]
+    assert b"train_step" in everything and not [secret for secret in secrets if secret in everything]
 
 
 def test_an_activation_crosses_once_however_many_ranks_share_it(train):

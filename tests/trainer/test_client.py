@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import textwrap
@@ -299,6 +300,21 @@ def test_a_script_needs_no_guard_for_its_own_classes_and_leaves_no_process(tmp_p
         (row,) = RunFolder(tmp_path / name).metrics()
         assert (row["train/loss"], row["train/factor"]) == (pytest.approx(2 * row["train/plain"]), 2)
         assert RunFolder(tmp_path / name).summary()["status"] == "finished"
+
+
+def test_the_example_of_distillation_brings_a_student_closer_to_its_teacher(tmp_path):
+    student = oracle.save_llama(tmp_path / "small", tied=False, num_hidden_layers=3)
+    teacher = oracle.load(student)
+    teacher.lm_head.weight.data *= 4
+    shutil.copytree(student, tmp_path / "large")
+    teacher.save_pretrained(tmp_path / "large")
+    (tmp_path / "prompts.jsonl").write_text("".join(f'{{"prompt": "{n}?"}}\n' for n in range(100)))
+    arguments = ROOT / "examples/distill.py", student, tmp_path / "large", "prompts.jsonl"
+    settings = "trainer.steps=8", "optimizer.lr=1e-2", "trainer.device=cpu", "callbacks=[]"
+    command = Command(*arguments, *settings, program=[sys.executable], cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+    assert command.wait().code == 0, command.err
+    first, *_, last = RunFolder(tmp_path / "outputs/student").metrics()
+    assert 0 < last["val/kl"] < 0.8 * first["val/kl"]
 
 
 def test_ctrl_c_saves_and_leaves_no_process(tmp_path):
