@@ -46,6 +46,7 @@ link:  # between the edge and the cloud
   peer_name: null  # with your own authority: the name in the other site's certificate; the edge's default is the host
   streams: auto  # the TCP connections that the edge opens; auto takes up to 8 on a fast line, and 1 with link.site=both
   stay: false  # the cloud waits for the next job for ever, and not only within a sweep
+  leave_shards: false  # a finished run's checkpoints stay on a separately started cloud, and do not move to the edge
   noise: 0.0  # on what the edge sends, as a multiple of each token's root mean square
   max_frame_mb: 256  # the largest tensor that a site accepts
   delay_ms: 0  # one way; this and the next emulate a slow link

@@ -52,6 +52,10 @@ class Reshaped(HorseshoeError):
         self.replicas = replicas
 
 
+class Reconfigured(HorseshoeError):
+    """The cloud must restart with the settings that the edge has chosen. They are its message, as JSON."""
+
+
 class BadState(HorseshoeError):
     """The weights are corrupt, so they must not be saved or exported."""
 

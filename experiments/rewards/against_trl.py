@@ -63,7 +63,10 @@ def with_horseshoe(options: argparse.Namespace, prompts: list[str], case: str) -
         settings = [
             *(f"model.path={options.model}", f"data.path={data}", "data.shuffle=false", "callbacks=[]"),
             *("objective=grpo", f"objective.max_completion_length={options.tokens}"),
-            *("objective.reward_funcs=[experiments.rewards.against_trl.variety]", f"objective.num_generations={ANSWERS}"),
+            *(
+                "objective.reward_funcs=[experiments.rewards.against_trl.variety]",
+                f"objective.num_generations={ANSWERS}",
+            ),
             *("optimizer.lr=1e-6", "optimizer/clip=fixed", "optimizer/lr_schedule=constant"),
             *(f"trainer.steps={options.steps}", f"trainer.batch_size={options.prompts}", f"hydra.run.dir={run}"),
         ]

@@ -36,6 +36,8 @@ class Checkpoint(Callback):
         trainer.checkpoints.saves_best = self.keep_best and self._saves_weights(trainer)
         self._best.observe(trainer)
         trainer.checkpoints.check_directories()
+        if self._saves_weights(trainer) or self.every:
+            trainer.checkpoints.check_room()
         self._saved_at = time.monotonic()
         self._has_saved = False
 

@@ -91,6 +91,16 @@ class CheckpointDirectory:
             if obsolete or path.name in remove:
                 remove_checkpoint(path)
 
+    def forget(self) -> list[Path]:
+        """Deletes all of a run's checkpoints on a cloud, but not its ancestors'. Returns the directories that stay."""
+        own = {path for path in (self.own, *self.others) if path.name == self.own.name}
+        for path in own:
+            if not any(path.glob("*/edge")):  # If the sites share a disk, the edge's copy is this one.
+                CheckpointDirectory(path).prune([each.path.name for each in checkpoints_in(path)], ())
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+        return sorted(path for path in {self.own, *self.others} if checkpoints_in(path))
+
     def probe(self, token: str) -> Path:
         """Returns the path of a file by which the ranks test whether they all see this directory."""
         return self.own / f"{_STAGING}-{token}" / "probe"

@@ -125,7 +125,7 @@ def _only_the_edge(checkpoint: CheckpointMetadata, use_export: str) -> str:
         *([f"{use_export}."] if use_export else []),
         f"Copy the folder {checkpoint.name}/cloud from the cloud into {edge}. It is under the run's id, {run_id}, in "
         "the cloud's trainer.cloud_checkpoint_dir, or else in checkpoints/ in its run folder.",
-        "Train with callbacks.checkpoint.copy_cloud=true, with which the edge keeps a copy.",
+        "Let the run finish with link.leave_shards=false, or train with callbacks.checkpoint.copy_cloud=true.",
     ]
     missing = f"{edge} is the edge's half of a checkpoint. It lacks the middle layers, which the cloud has saved."
     return f"{missing} There are these ways to the whole model:" + "".join(f"\n  {way}" for way in ways)

@@ -265,6 +265,7 @@ class LinkSettings:
     address: Text | None
     certs: Text | None
     stay: bool
+    leave_shards: bool
     codec: Component
     noise: NonNegative
     max_frame_mb: Annotated[Positive, Field(le=10**6)]

@@ -81,6 +81,8 @@ class Preparation:
     resume: Resume | None
     """Only the first launcher of the group has it."""
     make_program: ProgramFactory | None
+    edge_choices: str = ""
+    """As in `RankJob`."""
 
     @property
     def dataset(self) -> Dataset | None:
@@ -110,6 +112,7 @@ class Preparation:
             session=secrets.token_hex(),
             run_id=self.identity.id,
             more_jobs=self.identity.sweep is not None,
+            edge_choices=self.edge_choices,
             has_client=self.make_program is not None and not launchers.world_size,
         )
         with launchers.together():

@@ -54,7 +54,7 @@ def launch(
         if launchers.is_leader:
             console().print(printable(f"{short_path(folder.path)} has finished already."))
         return done
-    restart_loop = RestartLoop(preparation, launchers, (ranks, job), is_abandoned)
+    restart_loop = RestartLoop(config, preparation, launchers, (ranks, job), is_abandoned)
     with restart_loop.request.listening(), contextlib.ExitStack() as claims:
         with launchers.together():
             if job:

@@ -20,7 +20,7 @@ class Duration:
     training: float
     evaluation: float
     export: float
-    """The time to send the cloud's trained weights to the edge."""
+    """The time to send the cloud's trained weights to the edge, and the most checkpoints that may move there."""
     reference: float
     """The time of the reference model's pass over the data, if the objective needs one."""
 
@@ -32,6 +32,7 @@ class Duration:
 def run_duration(predicted: Forecast) -> Duration | None:
     """Predicts a run's time, or returns `None` if that depends on a number of samples that is not known."""
     from framework.objectives import Objective
+    from framework.trainer.cloud_copy import BYTES_A_PARAMETER
 
     settings = predicted.scenario.settings
     corpus = predicted.scenario.corpus
@@ -40,7 +41,14 @@ def run_duration(predicted: Forecast) -> Duration | None:
         return None
     rounds = _evaluations(predicted.scenario, steps)
     evaluation = sum(rounds[split] * _evaluation_seconds(predicted, n) for split, n in corpus.held_out_tokens.items())
-    export = _export_seconds(predicted) if "export" in settings.callbacks else 0.0
+    bytes_a_parameter = settings.precision.param_bytes if "export" in settings.callbacks else 0
+    if (
+        (saves := settings.callbacks.get("checkpoint"))
+        and settings.link.site != "both"
+        and not settings.link.leave_shards
+    ):
+        bytes_a_parameter += BYTES_A_PARAMETER * min(steps, (saves.get("keep") or 1) + bool(saves.get("keep_best")))
+    export = bytes_a_parameter * _seconds_a_byte_of_each_parameter(predicted)
     reference = 0.0
     if build(Objective, settings.objective, "objective").needs_reference:
         tokens = min(
@@ -74,10 +82,11 @@ def _evaluation_seconds(predicted: Forecast, tokens: float) -> float:
     return simulation.step_seconds * microbatches / in_a_round
 
 
-def _export_seconds(predicted: Forecast) -> float:
+def _seconds_a_byte_of_each_parameter(predicted: Forecast) -> float:
+    """The time to send one byte for each parameter that the cloud trains."""
     scenario = predicted.scenario
     if not scenario.schedule.has_link:
         return 0.0
     kinds = scenario.placement.kinds_held(range(1, scenario.placement.topology.stages - 1))
     trained = sum(spec.size * layers * experts for _, spec, layers, experts in kinds if spec.learns)
-    return trained * scenario.settings.precision.param_bytes / predicted.model.link_bytes_per_second
+    return trained / predicted.model.link_bytes_per_second

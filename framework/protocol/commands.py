@@ -258,6 +258,10 @@ class PruneCheckpoints(Query[None], kind="prune_checkpoints", root_only=True):
     """All other emergency checkpoints are removed. `None` keeps them all."""
 
 
+class ForgetRun(Query[Fault], kind="forget_run", root_only=True):
+    """Has a separately started cloud delete all its checkpoints of the run. A fault says what is left."""
+
+
 @dataclass(frozen=True)
 class ListShardFiles(Query[str], kind="list_shard_files", root_only=True):
     """Asks the cloud for the names of its files of a checkpoint."""

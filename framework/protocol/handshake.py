@@ -3,12 +3,12 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
 
-from framework.config.settings import flatten
-from framework.errors import Dismissed, Interrupted, Refused, Reshaped
+from framework.config.settings import Component, CountOrZero, DType, ParameterGroup, Peft, flatten
+from framework.errors import Dismissed, Interrupted, Reconfigured, Refused, Reshaped
 from framework.link.addresses import read_access
 from framework.link.client import LinkClient
 from framework.link.frames import validated
@@ -21,6 +21,26 @@ from framework.system.versions import versions
 
 _HINT_AFTER_S = 30.0
 _HINT = "If the cloud is up, run `horseshoe doctor` with the same link settings to check the connection."
+
+
+@dataclass(frozen=True)
+class EdgeChoices:
+    """The settings that a separately started cloud takes from its edge. Its command fixes the model and the devices."""
+
+    seed: CountOrZero | None
+    """The cloud is told it only if it draws random numbers."""
+    peft: Peft
+    layers: list[CountOrZero]
+    optimizer: Component
+    groups: list[ParameterGroup]
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"]
+    param_dtype: DType
+    codec: Component
+
+
+def precisions_fit(one: object, other: object) -> bool:
+    """Only the loss scale and the hidden states concern both sites."""
+    return one == other or ("auto" in (one, other) and "fp16" not in (one, other))
 
 
 def connect_separate_sites(gateway: Gateway, job: RankJob, interruption: InterruptionCheck) -> None:
@@ -59,11 +79,14 @@ def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool
     ours = json.loads(json.dumps(_terms(job)))  # as the other site gets them, with lists for tuples
     replicas = job.placement.grid.replicas
     noise = job.settings.link.noise
-    theirs = greet(gateway, {**ours, "replicas": replicas, "more": job.more_jobs, "noise": noise})
+    is_edge = job.settings.link.site == "edge"
+    choices = json.dumps(asdict(_choices(job))) if is_edge else job.edge_choices
+    theirs = greet(gateway, {**ours, "replicas": replicas, "more": job.more_jobs, "noise": noise, "choices": choices})
     if theirs.get("goodbye") is True:
         gateway.close()
         raise Dismissed("The edge has no more jobs.")
     their_replicas, more, their_noise = (theirs.pop(key, None) for key in ("replicas", "more", "noise"))
+    their_choices = validated(str, theirs.pop("choices", ""), "What the other site has chosen")
     reshaped = job.settings.parallelism.elastic and their_replicas != replicas
     on_hello(more is True or reshaped)
     if reshaped:  # The edge will come back with the cloud's sizes.
@@ -72,10 +95,14 @@ def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool
     if clouds_noise:  # Only the edge adds noise, so a level that only the cloud has would do nothing.
         ours["link.noise"] = noise
         theirs["link.noise"] = their_noise
-    precisions = [ours["precision"], theirs.get("precision")]
-    if "auto" in precisions and "fp16" not in precisions:  # Only the loss scale and the hidden states concern both.
+    if precisions_fit(ours["precision"], theirs.get("precision")):
         theirs["precision"] = ours["precision"]
-    if different := [key for key in ours | theirs if theirs.get(key) != ours.get(key)]:
+    different = [key for key in ours | theirs if theirs.get(key) != ours.get(key)]
+    chosen, followed = (choices, their_choices) if is_edge else (their_choices, choices)
+    if chosen != followed and (different or followed):  # No job may run with what an earlier edge has chosen.
+        gateway.close()
+        raise Reconfigured(chosen)
+    if different:
         gateway.close()  # so that the other site gets our terms, and can report the same
         details = (f"{key:.80} is {ours.get(key)} here and {theirs.get(key)!s:.80} there" for key in different[:6])
         raise Refused(f"The edge and the cloud disagree: {'; '.join(details)}.")
@@ -84,25 +111,37 @@ def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool
         raise Reshaped(validated(int, their_replicas, "The number of replicas"))
 
 
+def _choices(job: RankJob) -> EdgeChoices:
+    settings = job.settings
+    uses_seed = job.weight_files is None or job.source.architecture.has_dropout or job.source.param_index.has_adapters
+    precision: Any = settings.precision.name
+    return EdgeChoices(
+        settings.seed if uses_seed else None,
+        settings.peft,
+        list(job.placement.layers),
+        {key: value for key, value in settings.optimizer.algorithm.items() if key != "lr"},
+        settings.optimizer.groups,
+        precision,
+        settings.precision.param_dtype,
+        settings.link.codec,
+    )
+
+
 def _terms(job: RankJob) -> dict[str, Any]:
     """What the sites must agree on. The edge sends the learning rate, the clipping and the order with each step."""
-    settings = job.settings
     architecture = job.source.architecture
+    choices = asdict(_choices(job))
     sizes = "pp", "tp", "edge_tp", "elastic", "dp", "edge_dp", "cp", "edge_cp", "ep"
-    uses_seed = job.weight_files is None or architecture.has_dropout or job.source.param_index.has_adapters
     return flatten(
         {
             "model": {**architecture.to_dict(), "weights": job.weights_fingerprint},
             **({"transformers": version("transformers")} if architecture.transformers else {}),
             "model.new_tokens": len(job.source.adaptation.token_ids),
-            "peft": asdict(settings.peft),
-            "seed": settings.seed if uses_seed else None,
-            "parallelism": {key: getattr(settings.parallelism, key) for key in sizes}
-            | {"layers": job.placement.layers},
-            "optimizer": {key: value for key, value in settings.optimizer.algorithm.items() if key != "lr"},
-            "optimizer.groups": list(map(asdict, settings.optimizer.groups)),
-            "precision": settings.precision.name,
-            "precision.param_dtype": settings.precision.param_dtype,
-            "link": {"codec": settings.link.codec},
+            **{key: choices[key] for key in ("peft", "seed", "optimizer", "precision")},
+            "parallelism": {key: getattr(job.settings.parallelism, key) for key in sizes},
+            "parallelism.layers": choices["layers"],
+            "optimizer.groups": choices["groups"],
+            "precision.param_dtype": choices["param_dtype"],
+            "link.codec": choices["codec"],
         }
     )

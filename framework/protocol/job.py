@@ -74,6 +74,8 @@ class RankJob:
     """By this it recognises an edge that has been restarted."""
     more_jobs: bool = False
     """Whether the edge is in a sweep."""
+    edge_choices: str = ""
+    """On a separately started cloud, the `EdgeChoices` that it was last given, as JSON. It may have refused some."""
     has_client: bool = False
     """Whether a `TrainingClient` drives the leader."""
 

@@ -19,7 +19,7 @@ from framework.protocol import commands
 from framework.runs.monitor import Mode, Monitor
 from framework.system import disk
 from framework.system.terminal import print_warning
-from framework.trainer.cloud_copy import fetch_cloud_copy
+from framework.trainer.cloud_copy import check_room, fetch_cloud_copy, take_from_cloud
 from framework.trainer.command_client import CommandClient
 from framework.trainer.job import Job
 from framework.trainer.recovery import choose_checkpoint, verify
@@ -37,6 +37,7 @@ class CheckpointManager:
         self._attempt = secrets.token_hex(4)
         self._retention = Retention(monitor=Monitor.of_config(job.config))
         self._copies_cloud = False
+        self._takes_from_cloud = job.settings.link.site == "edge" and not job.settings.link.leave_shards
         self.saves_best = False
         """Whether a callback saves each step that would be the best."""
         self._pending: tuple[int, SavedStep] | None = None
@@ -70,6 +71,17 @@ class CheckpointManager:
                 f"No checkpoint could be saved: {fault}. Set trainer.{key} to a folder that all ranks of the site "
                 "can write to, or leave checkpoint out of callbacks."
             )
+
+    def check_room(self) -> None:
+        """Raises `UserError` if the edge has no room for the checkpoints that would move to it at the end."""
+        if self._takes_from_cloud:
+            kept = (self._retention.newest or 1) + self._retention.keeps_best
+            check_room(self._job.ranks, self._directory, min(kept, self._job.total_steps))
+
+    def take_from_cloud(self) -> None:
+        """At the end of a job, moves the shards of a separately started cloud to the edge."""
+        if self._takes_from_cloud:
+            take_from_cloud(self._client, self._job.ranks, self._directory, has_trained=self._job.total_steps > 0)
 
     def restore(self) -> CheckpointMetadata | None:
         """Has all ranks load the newest checkpoint that is whole on both sites, or else the initial weights."""

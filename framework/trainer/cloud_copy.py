@@ -1,18 +1,82 @@
-"""Copies the cloud's shard files of a checkpoint to the edge, and back to a cloud that has lost them."""
+"""Copies the cloud's shard files of a checkpoint to the edge, and back to a cloud that no longer has them."""
 
 import itertools
+import shutil
 from pathlib import Path
 from typing import Any
 
 from framework.checkpoints import files
-from framework.checkpoints.directory import CHUNK_BYTES, CheckpointDirectory, read_chunk, shard_files
-from framework.errors import LinkError
+from framework.checkpoints.directory import CHUNK_BYTES, CheckpointDirectory, checkpoints_in, read_chunk, shard_files
+from framework.checkpoints.files import CorruptCheckpoint, UnreadableCheckpoint
+from framework.checkpoints.metadata import CheckpointMetadata
+from framework.checkpoints.shard_files import ShardReader
+from framework.errors import LinkError, StorageError, UserError
 from framework.link.frames import as_bytes, as_tensor, validated
-from framework.protocol.commands import ListShardFiles, ReadChunk, WriteChunk
+from framework.model.spec.tensor_shard import TensorShard
+from framework.protocol.commands import ForgetRun, ListShardFiles, ReadChunk, WriteChunk
 from framework.protocol.job import RankJob
+from framework.system.terminal import console, print_warning
 from framework.trainer.command_client import CommandClient
 
+BYTES_A_PARAMETER = 12
+"""In a checkpoint under AdamW."""
 _MOST_BYTES_A_PARAMETER = 64
+_OR_LEAVE = "or leave the cloud's shards there, with link.leave_shards=true"
+
+
+def check_room(job: RankJob, folders: CheckpointDirectory, checkpoints: int) -> None:
+    """Raises `UserError` if the edge's disk could not hold so many whole checkpoints, with those that it has."""
+    index = job.source.param_index
+    needed = checkpoints * BYTES_A_PARAMETER * sum(index[name].size for name in index.trained)
+    used = sum(file.stat().st_size for file in folders.own.glob("step-*/*/rank-*"))
+    free = shutil.disk_usage(next(path for path in (folders.own, *folders.own.parents) if path.exists())).free
+    if needed > used + free:
+        raise UserError(
+            f"At the end, the cloud's shards move to {folders.own}. For {checkpoints} whole checkpoints, that needs up "
+            f"to {needed / 1e9:,.1f} GB, and it has room for {(used + free) / 1e9:,.1f} GB. Set "
+            f"trainer.checkpoint_dir, keep fewer with callbacks.checkpoint.keep, {_OR_LEAVE}."
+        )
+
+
+def take_from_cloud(client: CommandClient, job: RankJob, folders: CheckpointDirectory, has_trained: bool) -> None:
+    """Has the cloud delete the run, once each of its checkpoints is whole on the edge.
+
+    A job that has only evaluated fetches nothing, since its run may be unfinished.
+    """
+    for path, step, is_emergency in checkpoints_in(folders.own):
+        if (has_trained and is_emergency) or not _fault(job, path):
+            continue
+        if not has_trained:
+            return
+        console().print(f"Moving the cloud's shards of step {step} to the edge.")
+        try:
+            fetch_cloud_copy(client, job, folders, path.name)
+            fault = _fault(job, path)
+        except (OSError, CorruptCheckpoint, UnreadableCheckpoint) as error:
+            fault = error
+        if fault:
+            raise StorageError(
+                f"{path} could not be made whole on the edge, so the cloud has deleted nothing: {fault}. Make room or "
+                f"delete that checkpoint, {_OR_LEAVE}. Then resume."
+            )
+    if left := client.ask_cloud(ForgetRun()).rows:
+        print_warning(
+            f"The cloud still has checkpoints in {left[0].reason:.300}. It deletes none of an unfinished run that this "
+            "one has resumed from, and none in a folder that it shares with the edge."
+        )
+    else:
+        console().print("The cloud has deleted its checkpoints of this run.")
+
+
+def _fault(job: RankJob, checkpoint: Path) -> Exception | None:
+    """What keeps the edge from reading every trained parameter from this folder."""
+    try:
+        reader = ShardReader([checkpoint], CheckpointMetadata.read(checkpoint).content["stamp"])
+        for name in job.source.param_index.trained:
+            reader.check(name, TensorShard.full(job.source.param_index[name].shape))
+    except (CorruptCheckpoint, UnreadableCheckpoint) as error:
+        return error
+    return None
 
 
 def fetch_cloud_copy(client: CommandClient, job: RankJob, folders: CheckpointDirectory, name: str) -> None:

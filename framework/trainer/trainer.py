@@ -168,6 +168,8 @@ class Trainer:
                 callback.after_training(self)
         self.checkpoints.finish()
         self._log_metrics()
+        if not interrupted:
+            self.checkpoints.take_from_cloud()
         return interrupted
 
     def _take_steps(self) -> Interruption | None:

@@ -5,7 +5,7 @@ import time
 
 from framework.link.gateway import Gateway
 from framework.protocol import commands
-from framework.protocol.messages import Command
+from framework.protocol.messages import Command, Reply
 from framework.runs.folder import RunFolder
 from framework.system.terminal import console
 
@@ -26,7 +26,7 @@ class CloudLog:
         self._since = time.monotonic()
         self._printed = -math.inf
 
-    def note(self, command: Command) -> None:
+    def note(self, command: Command, reply: Reply | None) -> None:
         """Call it once the cloud has executed `command`."""
         match command:
             case commands.LoadWeights(step=step):
@@ -41,6 +41,12 @@ class CloudLog:
                 self._log(command)
             case commands.SaveCheckpoint(step=step):
                 self._say(f"step {step}  saving a checkpoint")
+            case commands.ForgetRun():
+                self._say(
+                    f"Checkpoints stay in {reply.rows[0].reason}."
+                    if reply and reply.rows
+                    else "The run's checkpoints are deleted."
+                )
             case commands.Shutdown():
                 self._say(f"The edge has ended its job, after step {self._step or 0}.")
         self._since = time.monotonic()

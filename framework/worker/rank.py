@@ -105,7 +105,7 @@ class Rank:
             )
             reply = self.serve(command)
             if log:
-                log.note(command)
+                log.note(command, reply)
             if self.gateway and reply:
                 if isinstance(command, TrainStep) and (stop := interruption()):
                     reply = replace(reply, stop=stop)

@@ -172,7 +172,10 @@ class ShardCheckpointer:
 
     def on_adopt_checkpoint(self, command: commands.AdoptCheckpoint) -> Reply:
         def takes(site: str) -> bool:  # The earlier run may have had other sites.
-            return self._site_name == "local" or (site == "cloud") == (self._site_name == "cloud")
+            is_alone = (
+                self._site_name == "local" or self._job.settings.link.site == "edge"
+            )  # with any copy of the cloud's
+            return is_alone or (site == "cloud") == (self._site_name == "cloud")
 
         try:
             self._directory.adopt(command.name, takes)
@@ -183,6 +186,10 @@ class ShardCheckpointer:
     def on_prune_checkpoints(self, command: commands.PruneCheckpoints) -> Reply:
         self._directory.prune(command.remove, command.emergency_to_keep)
         return command.reply()
+
+    def on_forget_run(self, command: commands.ForgetRun) -> Reply:
+        left = self._directory.forget()
+        return command.reply(Fault("cloud", str(path)) for path in left)
 
     def on_list_shard_files(self, command: commands.ListShardFiles) -> Reply:
         return command.reply(shard_files(self._directory.site_folder(command.name, "cloud")))

@@ -19,7 +19,8 @@ import framework
 from experiments.faults.injection import full_disk, injecting
 from framework import RunFailed, UserError
 from framework.cli.certs import main as make_certs
-from framework.errors import Stopped
+from framework.errors import LinkError, Stopped
+from framework.launch.edge_choices import with_edge_choices
 from framework.link import certificates
 from framework.runs.folder import RunFolder
 from tests import oracle
@@ -130,8 +131,7 @@ def test_the_edge_may_start_first_and_a_link_that_keeps_breaking_changes_nothing
     oracle.assert_invariant(sites.run, oracle.fine_tune(models["tied"], uneven))
     assert sites.forward.connections > 3 * 2
     left = {file.name for file in (tmp_path / "cloud").rglob("*") if file.is_file()}
-    shards = {f"rank-{rank}.{suffix}" for rank in (1, 2) for suffix in ("json", "safetensors")}
-    assert left == {"run.json", "config.yaml", "ranks.json", "summary.json", "metrics.jsonl", *shards}
+    assert left == {"run.json", "config.yaml", "ranks.json", "summary.json", "metrics.jsonl"}
     assert "data" not in RunFolder(tmp_path / "cloud").config()
     for figure in "steps", "clipped_steps", "dropped_steps":
         assert cloud.result()[figure] == edge.result()[figure]
@@ -142,7 +142,7 @@ def test_the_edge_may_start_first_and_a_link_that_keeps_breaking_changes_nothing
     )
 
 
-def test_sites_may_differ_in_precision_unless_one_scales_its_loss(sites, train):
+def test_the_cloud_keeps_its_own_precision_unless_it_would_scale_its_loss(sites, train):
     """So an edge on a CPU works with a cloud on GPUs."""
     common = [*TINY, "trainer.steps=3"]
     cloud, edge = sites.start("cloud", *common, "precision=bf16"), sites.start("edge", *common)
@@ -153,9 +153,7 @@ def test_sites_may_differ_in_precision_unless_one_scales_its_loss(sites, train):
     assert 0 < abs(mixed / exact - 1) < 2**-8
 
     cloud, edge = sites.start("cloud", *common, "precision=fp16", folder="c"), sites.start("edge", *common, folder="e")
-    for site in edge, cloud:
-        with pytest.raises(UserError, match="precision"):
-            site.result()
+    assert edge.result()["final"]["train/loss"] == exact and cloud.result()["status"] == "finished"
 
 
 def test_the_clouds_summary_tells_overflows_from_dropped_steps(sites):
@@ -193,14 +191,93 @@ def test_a_long_outage_stops_both_at_a_step_that_they_share(sites, train, capfd)
     assert torch.equal(weights(sites.run), weights(train(*common, "callbacks=[export]")))
 
 
-def test_both_sites_name_what_they_disagree_on(sites, models):
-    cloud = sites.start("cloud", *TINY, "link/codec=int8", "optimizer.weight_decay=0.5")
-    edge = sites.start("edge", *TINY, "parallelism.layers=[2,1,1]")
-    for site, layers in (edge, r"\[2, 1, 1\] here and \[1, 2, 1\]"), (cloud, r"\[1, 2, 1\] here and \[2, 1, 1\]"):
-        with pytest.raises(
-            UserError, match=f"parallelism.layers is {layers} there; optimizer.weight_decay.*link.codec"
-        ):
+def test_both_sites_name_what_the_edge_cannot_choose(sites):
+    """The cloud takes no class that is not shipped, and keeps its devices."""
+    cloud = sites.start("cloud", *TINY, "parallelism.tp=2")
+    edge = sites.start("edge", *TINY, "optimizer._target_=torch.optim.Adam", "seed=5")
+    for site, ours, theirs in (edge, ("Adam", 1), ("AdamW", 2)), (cloud, ("AdamW", 2), ("Adam", 1)):
+        with pytest.raises(UserError) as refusal:
             site.result()
+        assert str(refusal.value) == (
+            f"The edge and the cloud disagree: optimizer._target_ is torch.optim.{ours[0]} here and "
+            f"torch.optim.{theirs[0]} there; parallelism.tp is {ours[1]} here and {theirs[1]} there."
+        )
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "seed=3 peft=lora peft.rank=2 optimizer.weight_decay=0.5 parallelism.layers=[2,1,1]",
+        "optimizer=muon link/codec=int8 precision=bf16 optimizer.groups=[{pattern:'*norm*',frozen:true}]",
+    ],
+)
+@pytest.mark.sampled(1)
+def test_the_edge_chooses_what_is_plain_data(sites, train, chosen):
+    cloud = sites.start("cloud", *TINY, "precision=fp32", "optimizer.eps=0.1")
+    settings = *TINY, "trainer.steps=3", *chosen.split()
+    final = sites.start("edge", *settings).result()["final"]
+    assert cloud.result()["status"] == "finished"
+    assert final["train/loss"] == train(*settings).summary()["final"]["train/loss"]
+
+
+def test_a_cloud_imports_and_resolves_nothing_that_an_edge_names():
+    config = framework.compose(TINY)
+    plain = {"seed": 1, "peft": {"method": "none"}, "layers": [1, 2, 1], "optimizer": {}, "groups": [], "codec": {}}
+    plain |= {"precision": "auto", "param_dtype": "float32"}
+    for optimizer in {"_target_": "os.system"}, {"_target_": "torch.optim.AdamW", "eps": {"_target_": "os.system"}}:
+        text = json.dumps(plain | {"optimizer": optimizer, "codec": {"_target_": "torch.optim.AdamW"}})
+        taken = with_edge_choices(config, "auto", text)
+        assert (taken.seed, taken.optimizer, taken.link) == (1, config.optimizer, config.link)
+    hidden = json.dumps(plain | {"groups": [{"pattern": "${oc.env:HOME}"}]}).replace("$", r"\u0024")
+    for text in hidden, "[", json.dumps(plain | {"precision": "../config"}):
+        with pytest.raises(LinkError):
+            with_edge_choices(config, "auto", text)
+
+
+def shards_in(folder):
+    return sorted(file.parent.parent.name for file in folder.rglob("cloud/*.safetensors"))
+
+
+def test_a_finished_run_moves_to_the_edge_and_resumes_from_there(sites, train, horseshoe, tmp_path):
+    """Its first step is the best, which the resumed run takes over."""
+    common = [*TINY, "optimizer/lr_schedule=constant", "callbacks=[checkpoint]", "callbacks.checkpoint.keep=1"]
+    common += ["callbacks.checkpoint.monitor=step", "callbacks.checkpoint.mode=min"]
+    for folder, last, more in ("edge", 2, ()), ("longer", 4, [f"trainer.resume={sites.run.path}"]):
+        cloud = sites.start("cloud", *TINY)
+        sites.start("edge", *common, f"trainer.steps={last}", *more, folder=folder).result()
+        cloud.result()
+        assert shards_in(tmp_path / folder) == ["step-000001", f"step-00000{last}"]
+        assert not list((tmp_path / "cloud/checkpoints").iterdir())
+    assert horseshoe("export", tmp_path / "longer", "--to", tmp_path / "longer/hf") == 0
+    whole = train(*common[:-4], "trainer.steps=4", "callbacks=[export]")
+    assert torch.equal(weights(RunFolder(tmp_path / "longer")), weights(whole))
+
+
+class DamageOnCloud(framework.Callback):
+    priority = -2
+
+    def after_training(self, trainer):
+        (file,) = trainer.folder.parent.glob("cloud/checkpoints/*/step-*/cloud/*.safetensors")
+        file.write_bytes(file.read_bytes()[:-1])
+
+
+@pytest.mark.parametrize("case", ["damaged", "asked to", "one disk"])
+def test_the_cloud_keeps_its_shards_if_the_edge_has_no_whole_copy_of_its_own(sites, tmp_path, case):
+    shared = [f"trainer.checkpoint_dir={tmp_path}/cloud/shared"] * (case == "one disk")
+    more = {"damaged": [f"+callbacks.damage._target_={__name__}.DamageOnCloud"], "asked to": ["link.leave_shards=true"]}
+    cloud = sites.start("cloud", *TINY, *shared)
+    edge = sites.start("edge", *TINY, "trainer.steps=1", "callbacks=[checkpoint]", *shared, *more.get(case, ()))
+    assert ("the cloud has deleted nothing" in str(edge.exception())) == (case == "damaged")
+    assert (cloud.exception() is None) == (case != "damaged")
+    assert "step-000001" in shards_in(tmp_path / "cloud") and not shards_in(sites.run.path / "checkpoints/step-000001")
+
+
+def test_an_edge_without_room_for_the_shards_is_told_at_the_start(sites):
+    cloud = sites.start("cloud", *TINY)
+    many = "callbacks=[checkpoint]", "callbacks.checkpoint.keep=999999999", "trainer.steps=1000000000"
+    with pytest.raises(UserError, match=r"GB.*link\.leave_shards=true"):
+        sites.start("edge", *TINY, *many).result()
+    assert cloud.exception() and sites.run.furthest_step() < 1
 
 
 @pytest.mark.parametrize(
@@ -234,7 +311,14 @@ def test_the_edge_follows_an_elastic_cloud_down_and_up_again(sites, train):
 
 def test_one_cloud_command_serves_a_whole_sweep(sites, train, horseshoe, tmp_path):
     cloud = sites.start("cloud", *TINY)
-    sweep = "-m", "optimizer.lr=0.01,0.001", "trainer.steps=2", "callbacks=[]", f"hydra.sweep.dir={tmp_path}/sweep"
+    sweep = (
+        "-m",
+        "optimizer.lr=0.001",
+        "seed=7,0",
+        "trainer.steps=2",
+        "callbacks=[]",
+        f"hydra.sweep.dir={tmp_path}/sweep",
+    )
     assert horseshoe("train", *TINY, *sites.overrides("edge"), *sweep) == 0
     assert cloud.result(timeout=60)["status"] == "finished"
     alone = train(*TINY, "optimizer.lr=0.001").metrics()[-1]
@@ -303,14 +387,14 @@ def test_a_cloud_that_stays_outlives_bad_jobs_and_gives_each_edge_fresh_weights(
     try:
         with pytest.raises(RunFailed, match="the callback's own fault"):
             sites.start("edge", *common, *callback("Raise"), folder="failing").result()
-        with pytest.raises(UserError, match=r"link\.codec"):
-            sites.start("edge", *common, "link/codec=bf16", folder="incompatible").result()
+        with pytest.raises(UserError, match=r"num_layers is 5 here and 4 there"):
+            sites.start("edge", *common, "model.architecture.num_layers=5", folder="incompatible").result()
         later = sites.start("edge", *common).result()
         assert cloud.process.poll() is None
     finally:
         cloud.process.send_signal(signal.SIGTERM)
     assert cloud.wait().code == 3, cloud.err
-    assert "has ended this job" in cloud.err and "link.codec" in cloud.err
+    assert "has ended this job" in cloud.err and "num_layers" in cloud.err
     assert RunFolder(tmp_path / "cloud").summary()["status"] == "stopped"
     assert cloud.survivors() == []
     assert later["final"]["train/loss"] == train(*common).summary()["final"]["train/loss"]

@@ -52,6 +52,7 @@ HELLO = {
     "replicas",
     "more",
     "noise",
+    "choices",
 }
 TENSOR_FIELDS = {"step", "replica", "microbatch", "stage"}
 

@@ -62,4 +62,7 @@ def test_a_runs_time_has_its_evaluations_and_the_return_of_the_clouds_weights(un
     assert bare.seconds == bare.training
     layer = 64 * (128 + 64 + 3 * 128 + 2)
     assert duration("parallelism=ldt link.mbit_per_s=8").export == pytest.approx(6 * layer * 4 / 1e6)
+    at_edge = "parallelism=ldt link.mbit_per_s=8 link.site=edge link.address=127.0.0.1 callbacks=[export,checkpoint]"
+    assert duration(at_edge).export == pytest.approx(6 * layer * (4 + 3 * 12) / 1e6)
+    assert duration(f"{at_edge} link.leave_shards=true").export == pytest.approx(6 * layer * 4 / 1e6)
     assert run_duration(forecast(scenario("model=tiny --tflops=1 --sample-tokens=9"))) is None

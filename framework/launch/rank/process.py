@@ -32,6 +32,7 @@ _BETWEEN_SITES: dict[type, Cause] = {
     errors.Dismissed: Cause.DISMISSED,
     errors.Interrupted: Cause.INTERRUPTED,
     errors.Reshaped: Cause.RESHAPED,
+    errors.Reconfigured: Cause.RECONFIGURED,
 }
 
 

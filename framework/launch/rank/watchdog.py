@@ -47,6 +47,7 @@ class Cause(enum.StrEnum):
     DISMISSED = "dismissed"
     INTERRUPTED = "interrupted"
     RESHAPED = "reshaped"
+    RECONFIGURED = "reconfigured"
 
 
 # Failure times that sort before all real ones.

@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from framework.errors import RunFailed, Stopped, UserError
+from omegaconf import DictConfig
+
+from framework.errors import HorseshoeError, RunFailed, Stopped, UserError
 from framework.launch.cluster.launcher_group import LauncherGroup, StoreLost
 from framework.launch.cluster.signals import StopRequest
-from framework.launch.preparation import Preparation
+from framework.launch.preparation import Preparation, prepare
 from framework.launch.rank.main_module import Definitions
 from framework.launch.rank.watchdog import Cause, Failure
 from framework.launch.supervision.elastic import ElasticReplicas
 from framework.launch.supervision.supervisor import Supervisor
 from framework.protocol.job import Interruption, RankJob
 from framework.system import backlog
-from framework.system.terminal import console, print_warning
+from framework.system.terminal import console, print_warning, printable
 from framework.trainer.job import Job
 
 
@@ -23,6 +25,7 @@ from framework.trainer.job import Job
 class RestartLoop:
     """Runs one set of ranks after another under a `Supervisor`, and returns the summary."""
 
+    config: DictConfig
     preparation: Preparation
     launchers: LauncherGroup
     first_jobs: tuple[RankJob, Job | None] | None
@@ -33,6 +36,7 @@ class RestartLoop:
         self.replicas = ElasticReplicas(self.preparation.settings.parallelism)
         self._definitions = Definitions(self.preparation.config)
         self._has_ended_cleanly = False
+        self._of_the_command = self.preparation
 
     def run(self) -> dict[str, Any]:
         try:
@@ -66,6 +70,9 @@ class RestartLoop:
                 raise Stopped(failure.description, self._write_summary("stopped", failure.description))
             elif failure.cause == Cause.RESHAPED:
                 self.replicas.follow_cloud(failure.replicas)
+            elif failure.cause == Cause.RECONFIGURED:
+                if self.launchers.is_leader:
+                    console().print("The cloud restarts with this job's settings.")
             elif self.request.signal or has_finished:
                 raise _error(failure, ranks)
             elif failure.cause == Cause.PEER_GONE and self.replicas.full.elastic:
@@ -99,6 +106,10 @@ class RestartLoop:
                     console().print(failure.description)
                 if not has_more:
                     return self._write_summary("finished", None)
+            elif cause == Cause.RECONFIGURED:
+                self._follow_edge(failure.description)
+            elif not hellos and cause != Cause.INTERRUPTED and self._has_other_settings():
+                self._refuse_edge(self.preparation.edge_choices, _error(failure, ranks))
             elif cause == Cause.EDGE_RESTARTED:
                 print_warning(failure.description)
             elif cause == Cause.INTERRUPTED or self._shrink(failure, ranks):
@@ -107,6 +118,33 @@ class RestartLoop:
                 raise _error(failure, ranks)
             elif cause != Cause.RESHAPED:
                 print_warning(_error(failure, ranks))
+
+    def _follow_edge(self, choices: str) -> None:
+        """Prepares the cloud's next ranks with what an edge has chosen."""
+        from framework.launch.edge_choices import with_edge_choices
+
+        own = self._of_the_command
+        try:
+            config = with_edge_choices(self.config, own.settings.precision.name, choices)
+            self._use(replace(prepare(config, own.folder, own.identity, self.launchers), edge_choices=choices))
+            self.first_jobs = self.preparation.jobs(self.replicas.settings, self.launchers, self.replicas.lost_devices)
+        except HorseshoeError as error:
+            self._refuse_edge(choices, error)
+        else:
+            if self.launchers.is_leader:
+                console().print(printable(f"Restarting with the edge's settings: {choices:.1000}"))
+
+    def _refuse_edge(self, choices: str, error: Exception) -> None:
+        """Goes back to the command's settings. When the edge returns, both sites then name what differs."""
+        print_warning(f"The edge's settings cannot be used here: {error}")
+        self._use(replace(self._of_the_command, edge_choices=choices))
+
+    def _use(self, preparation: Preparation) -> None:
+        self.preparation = preparation
+        self.replicas.full = preparation.settings.parallelism
+
+    def _has_other_settings(self) -> bool:
+        return self.preparation.settings != self._of_the_command.settings
 
     def _attempt(self) -> tuple[RankJob, Failure | None]:
         folder = self.preparation.folder
