@@ -31,6 +31,7 @@ with (
     framework.TrainingClient(student_config, "outputs/student") as student,
     framework.TrainingClient(teacher_config, "outputs/teacher") as teacher,
 ):
+    assert student.tokenizer.get_vocab() == teacher.tokenizer.get_vocab(), "The models must have one tokenizer."
     prompts = [student.prompt(json.loads(line)["prompt"]) for line in options.prompts.read_bytes().splitlines()]
     held_out, training = prompts[::5], [prompt for number, prompt in enumerate(prompts) if number % 5]
 

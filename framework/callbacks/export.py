@@ -59,7 +59,9 @@ class Export(Callback):
 
             trainer.results["Model"] = f"not exported: {NO_FAMILY}"
             return
-        earlier = None if step == trainer.step else step
+        if model.loaded_step is not None and not self.best:
+            step = model.loaded_step
+        earlier = None if step == trainer.step and model.loaded_step is None else step
         if model.has_adapters:
             model.save_adapter(trainer.folder / "adapter", self.dtype, earlier, self.data_text)
             trainer.results["Adapter"] = short_path(trainer.folder / "adapter")

@@ -12,7 +12,7 @@ from rich.text import Text
 from framework.cli.overrides import parser_with_overrides, settings_from
 from framework.data.dataset import Dataset, load_dataset
 from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
-from framework.data.samples import Sample
+from framework.data.samples import Prompt, Sample
 from framework.data.sources.files import find_sources
 from framework.data.store.splits import SPLIT_NAMES, split_name
 from framework.data.store.tokenized_samples import TokenizedSamples
@@ -92,6 +92,8 @@ def _show(title: str, sample: Sample, dataset: Dataset, tokenizer: Tokenizer) ->
     if found:
         text.highlight_words([each.stand_in for each in found], "underline")
     screen.print(text)
+    if isinstance(sample, Prompt) and sample.expected is not None:
+        screen.print(printable(f"The data's answer: {sample.expected}"), style="green")
     for each in dict.fromkeys(found):
         screen.print(printable(f"  {each.kind}: {each.original} → {each.stand_in}"), style="cyan")
 

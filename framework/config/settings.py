@@ -293,6 +293,7 @@ class Rollouts(NamedTuple):
     """The steps that each batch of answers is used for."""
     needs_expected: bool
     """Whether the answers are compared with the data's."""
+    needs_reference: bool
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from framework.errors import UserError
+
 IGNORED = -100
 """The label of a token that is not supervised, as in `transformers`."""
 
@@ -79,6 +81,8 @@ class Answer:
 
     def as_sample(self, **fields: Any) -> Sample:
         """A sample that supervises the answer. A field is one number, or one for each token of the answer."""
+        if wrong := [name for name, value in fields.items() if np.shape(value) not in ((), (len(self.tokens),))]:
+            raise UserError(f"The field {wrong[0]} must be a number, or one for each of {len(self.tokens)} tokens.")
         before = len(self.prompt)
         padded = {name: np.pad(value, (before, 0)) if np.ndim(value) else value for name, value in fields.items()}
         tokens = np.array([*self.prompt, *self.tokens], np.int64)

@@ -49,7 +49,9 @@ class Grpo(Objective):
 
     @property
     def rollouts(self) -> Rollouts:
-        return Rollouts(self.num_generations, self.max_completion_length, self.num_iterations, not self.reward_funcs)
+        return Rollouts(
+            self.num_generations, self.max_completion_length, self.num_iterations, not self.reward_funcs, self.beta > 0
+        )
 
     @property
     def sampling(self) -> Sampling:

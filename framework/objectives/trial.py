@@ -116,6 +116,6 @@ def _blaming(objective: Objective, fields: Mapping[str, Any]) -> Iterator[None]:
         if isinstance(error, KeyError):
             names = [name for name in fields if name != REFERENCE_LOG_PROBS]
             reason = (
-                f"it lacks the key {error}. The samples have the fields {names}; data.fields takes them from columns"
+                f"it lacks the key {error}. The samples have the fields {names}; in a file, name them in data.fields"
             )
         raise UserError(f"The objective {type(objective).__name__} cannot be used: {reason}.") from None

@@ -88,6 +88,8 @@ def show_step(predicted: Forecast) -> None:
     say("Memory", f"{'fits' if fit.fits else 'DOES NOT FIT'}: {_memory_limit(predicted)}")
     speed = scenario.step_tokens / predicted.step_seconds
     say("Step time", f"{duration(predicted.step_seconds)}, or {speed:,.0f} tokens/s")
+    if scenario.settings.objective["_target_"] == "framework.objectives.Grpo":
+        say("Not counted", "sampling, which waits for a round trip of any link at each token, and its cache")
     sent = [predicted.sent_bytes(rank) for rank in ranks]
     if most := {kind: max(each.get(kind, 0) for each in sent) for each in sent for kind in each}:
         sizes = ", ".join(f"{kind} {amount(size, 'B')}" for kind, size in most.items())

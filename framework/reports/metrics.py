@@ -12,7 +12,7 @@ from framework.runs.monitor import Mode, Monitor, usual_mode
 
 LOSS = "val/loss"
 CROSS_ENTROPY = "val/cross_entropy"
-_USUAL = "val/score", "val/reward_accuracy"
+_USUAL = "val/score", "val/reward", "val/reward_accuracy"
 _OF_TOKENS = "/cross_entropy", "/token_accuracy"
 
 
@@ -42,7 +42,11 @@ class ShownMetrics:
         judged = chosen[0] if chosen else monitor.metric
         asked = [name for run in runs for name in flatten(run.config).get("callbacks.report.metrics", ())]
         columns = [name for name in dict.fromkeys([LOSS, judged, *chosen, *asked, *_USUAL]) if name in {LOSS, *logged}]
-        charts = [name for name in dict.fromkeys([*columns, "val/token_accuracy"]) if name in logged - {"train/loss"}]
+        charts = [
+            name
+            for name in dict.fromkeys([*columns, "val/token_accuracy", "train/reward"])
+            if name in logged - {"train/loss"}
+        ]
         usual = monitor.mode if judged == monitor.metric else usual_mode(judged)
         return cls(columns, ["train/loss", *charts], judged, usual if mode == "auto" else mode, _obstacle(runs, judged))
 

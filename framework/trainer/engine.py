@@ -1,8 +1,8 @@
 """The distributed model as one object, for the leader."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 import cloudpickle
 import numpy as np
@@ -174,8 +174,8 @@ class Engine:
             spans.append(span._replace(start=span.start - ahead, end=span.end - ahead))
         return spans
 
-    def gather_parameters(self, stored: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Yields each trainable parameter, unsharded and in model order. Give no other command until it ends.
+    def gather_parameters(self, stored: bool = False) -> Generator[tuple[str, Tensor], None, None]:
+        """Yields each trainable parameter, unsharded and in model order. Give no other command until it is closed.
 
         `stored` takes them from the checkpoint that was verified last.
         """
@@ -184,17 +184,24 @@ class Engine:
         remote = [name for name in index.trained if self._job.placement.owners(name)[0] not in self._site.ranks]
         requests = map(query, remote)
         remote_names = set(remote)
+        in_flight: deque[Query[None]] = deque()
         for name in index.trained:
             if name in remote_names:  # Some requests are always in flight, to hide the link's delay.
                 for request in itertools.islice(requests, _GATHERS_IN_FLIGHT if name == remote[0] else 1):
                     self.client.send_to_cloud(request)
-                tensors = self.client.receive_from_cloud(query(name)).tensors
+                    in_flight.append(request)
+                tensors = self.client.receive_from_cloud(in_flight.popleft()).tensors
             else:
                 tensors = self.client.ask_own_site(query(name)).tensors
             dtype = getattr(torch, index[name].exported_dtype(self._job.settings.precision.param_dtype))
             if {key: (each.shape, each.dtype) for key, each in tensors.items()} != {name: (index[name].shape, dtype)}:
                 raise LinkError(f"The reply to an export of {name} holds something else.")
-            yield name, tensors[name]
+            try:
+                yield name, tensors[name]
+            except GeneratorExit:
+                for request in in_flight:
+                    self.client.receive_from_cloud(request)
+                raise
 
     def shutdown(self) -> None:
         self.client.tell(commands.Shutdown())

@@ -81,7 +81,9 @@ class Job:
             terms["pseudonyms"] = self.text_format.pseudonymizer.fingerprints
         if self.ranks.source.param_index.has_adapters:  # The checkpoint lacks the frozen weights, and must name them.
             terms["base"] = self.starting_weights
-        if self.objective.needs_reference:
+        rollouts = self.objective.rollouts
+        is_users_loop = self.dataset is None and self.total_steps > 0  # It may ask for the reference at any time.
+        if self.objective.needs_reference or (rollouts and rollouts.needs_reference) or is_users_loop:
             terms["reference"] = self.starting_weights
         return terms
 

@@ -1,6 +1,7 @@
 """What callbacks may know and ask of the model."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from torch import Tensor
@@ -37,6 +38,8 @@ class ModelHandle:
         """What has been saved in the run folder, so that a finished run can tell later if any of it is gone."""
         self.exported_step: int | None = None
         """That of the latest export, if it was from a checkpoint."""
+        self.loaded_step: int | None = None
+        """The step whose weights the ranks hold in place of those in this step's checkpoint, if they do."""
 
     def replica_hashes(self) -> list[tuple[str, dict[int, str]]]:
         """For each such shard: the name of its parameter, and the digest on each rank."""
@@ -54,11 +57,12 @@ class ModelHandle:
 
         job = self._job
         source = self._source
-        weights = self._weights(step)
-        if self.has_adapters:
-            frozen = InitialWeights(source, job.ranks.weight_files, job.settings.seed)
-            weights = merged(source.param_index, frozen, dict(weights))
-        self._export(Path(folder), lambda path: export(path, source, self._files(data_text), weights, dtype))
+        with contextlib.closing(self._weights(step)) as trained:
+            weights: Iterator[tuple[str, Tensor]] = trained
+            if self.has_adapters:
+                frozen = InitialWeights(source, job.ranks.weight_files, job.settings.seed)
+                weights = merged(source.param_index, frozen, dict(trained))
+            self._export(Path(folder), lambda path: export(path, source, self._files(data_text), weights, dtype))
 
     def save_adapter(
         self, folder: Path, dtype: str = "float32", step: int | None = None, data_text: bool = False
@@ -74,7 +78,7 @@ class ModelHandle:
     def _files(self, data_text: bool) -> dict[str, bytes]:
         return self._job.model_files | for_export(self._job.terms, data_text)
 
-    def _weights(self, step: int | None) -> Iterator[tuple[str, Tensor]]:
+    def _weights(self, step: int | None) -> Generator[tuple[str, Tensor], None, None]:
         if step is not None and (fault := self._checkpoints.fault(step)):
             raise UserError(f"Step {step} cannot be exported: {fault}.")
         self.exported_step = step

@@ -1,7 +1,8 @@
 """The training loop for an objective that learns from the model's own answers to the data's prompts."""
 
+import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.data.samples import Answer, Prompt, Sample, SampleGroup
+from framework.errors import UserError
 from framework.objectives import Grpo
 from framework.objectives.grpo import ADVANTAGE, OLD_LOG_PROBS, REF_LOG_PROBS
 from framework.trainer.trainer import Trainer
@@ -44,11 +46,13 @@ class RewardTrainer(Trainer):
         started = time.perf_counter()
         groups = self._groups or self._answer(prompts, objective.num_generations, seed=(_TRAINING, batch))
         self._groups = groups if iteration + 1 < objective.num_iterations else ()
-        samples = self._samples(prompts, groups)
+        samples, share = self._samples(prompts, groups)
         seconds = time.perf_counter() - started
-        self.training_step.forward_backward(samples)
+        losses = self.training_step.forward_backward(samples)
         rewards = self._totals(groups)
         metrics = self._reward_metrics(groups) | {"frac_reward_zero_std": float(np.mean(np.ptp(rewards, axis=1) == 0))}
+        if "clip_ratio" in losses:
+            metrics["clip_ratio"] = share * losses["clip_ratio"]
         return {f"train/{name}": value for name, value in metrics.items()} | {"perf/sampling_seconds": seconds}
 
     def _answer(self, prompts: Sequence[Prompt], count: int, seed: tuple[int, int]) -> list[_Group]:
@@ -61,7 +65,7 @@ class RewardTrainer(Trainer):
             **objective.sampling._asdict(),
         )
         groups = []
-        with self.training_step.clock.paused():
+        with self.training_step.clock.paused(), self._saving_at_a_mistake():
             for number, prompt in enumerate(prompts):
                 own = answers[number * count : (number + 1) * count]
                 token_ids = [answer.tokens for answer in own]
@@ -73,16 +77,30 @@ class RewardTrainer(Trainer):
                 groups.append(_Group(own, rewards))
         return groups
 
-    def _samples(self, prompts: Sequence[Prompt], groups: Sequence[_Group]) -> list[Sample]:
-        """A group without advantages has no gradient unless there is a KL term, and is then not computed at all."""
+    @contextlib.contextmanager
+    def _saving_at_a_mistake(self) -> Iterator[None]:
+        """A reward function may fail at any step. The run can then resume with a mended one."""
+        try:
+            yield
+        except UserError:
+            if self.step and self.total_steps:
+                unlogged = self.metrics
+                self.metrics = unlogged or self.training_step.metrics
+                self.save()
+                self.metrics = unlogged
+            raise
+
+    def _samples(self, prompts: Sequence[Prompt], groups: Sequence[_Group]) -> tuple[list[Sample], float]:
+        """Returns those that are computed, and their share of the batch's denominator.
+
+        A group without advantages has no gradient unless there is a KL term, and is then left out.
+        """
         objective = self._objective
         advantages = objective.advantages(self._totals(groups))
         kept = [n for n in range(len(groups)) if objective.beta or advantages[n].any()] or [0]
         lengths = np.array([[len(answer.tokens) for answer in group.answers] for group in groups])
-        # The loss is linear in the advantages, so this gives it the denominator of the whole batch.
-        advantages *= objective.denominator(lengths[kept].ravel().tolist()) / objective.denominator(
-            lengths.ravel().tolist()
-        )
+        share = objective.denominator(lengths[kept].ravel().tolist()) / objective.denominator(lengths.ravel().tolist())
+        advantages *= share  # The loss is linear in them, so this gives it the denominator of the whole batch.
 
         plain = [answer.as_sample() for n in kept for answer in groups[n].answers]
         reference = iter(self.training_step.log_probs(plain, objective.temperature, True) if objective.beta else ())
@@ -96,7 +114,7 @@ class RewardTrainer(Trainer):
                 )
             fits = len(prompts[number].tokens) + lengths[number].sum() <= self.microbatch_tokens
             samples += [SampleGroup.of(members)] if fits and self.training_step.planner.shares else members
-        return samples
+        return samples, share
 
     def _totals(self, groups: Sequence[_Group]) -> np.ndarray:
         """The weighted sum of the functions' rewards, as prompts x answers."""

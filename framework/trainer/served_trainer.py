@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from framework.data.samples import Answer, Sample, SampleGroup
-from framework.errors import UserError
+from framework.errors import StorageError, UserError
 from framework.objectives import Objective
 from framework.objectives.base import REFERENCE_LOG_PROBS
 from framework.optim.clipping import AdaptiveGradClipInfo
@@ -43,9 +43,14 @@ class ServedTrainer(Trainer):
     client: Connection
     _sample_calls = 0
     """Those since the latest step."""
-    _loaded_after_save = False
+    _callbacks_are_due = False
 
     def _take_steps(self) -> Interruption | None:
+        interrupted = self._serve()
+        self.on_end_step()
+        return interrupted
+
+    def _serve(self) -> Interruption | None:
         reply: Any = None
         while True:
             self.client.send((self.step, self.stop_reason, reply))
@@ -53,18 +58,28 @@ class ServedTrainer(Trainer):
                 while not self.client.poll(_POLL_S):
                     if interrupted := self.interruption():
                         return interrupted
-            name, arguments = pickle.loads(self.client.recv_bytes())
-            if name == "close":
-                (has_raised,) = arguments
-                return Interruption.CLIENT if has_raised else None
-            if interrupted := self.interruption():
-                return interrupted
             try:
+                name, arguments = _unpickled(self.client.recv_bytes())
+                if name == "close":
+                    (has_raised,) = arguments
+                    return Interruption.CLIENT if has_raised else None
+                if interrupted := self.interruption():
+                    return interrupted
                 reply = getattr(self, f"on_{name}")(*arguments)
             except UserError as error:
                 reply = error
 
+    def _after_step(self) -> None:
+        """The callbacks wait for what the user's loop logs of this step, such as a validation loss."""
+        self._callbacks_are_due = True
+
+    def on_end_step(self) -> None:
+        if self._callbacks_are_due:
+            self._callbacks_are_due = False
+            super()._after_step()
+
     def on_forward_backward(self, samples: Sequence[Sample], objective: Objective | None) -> dict[str, float]:
+        self.on_end_step()
         if self.stop_reason:
             raise UserError(f"The run has been stopped: {self.stop_reason}")
         if self.step >= self.total_steps:
@@ -85,7 +100,7 @@ class ServedTrainer(Trainer):
         if self.training_step.has_gradients:
             self._log_metrics()
             self._sample_calls = 0
-            self._loaded_after_save = False
+            self.model.loaded_step = None
         return self._optim_step({})
 
     def on_log_probs(self, samples: Sequence[Sample], temperature: float, reference: bool) -> list[np.ndarray]:
@@ -102,7 +117,8 @@ class ServedTrainer(Trainer):
         self.metrics |= metrics
 
     def on_save(self) -> Path | None:
-        if self._loaded_after_save:
+        self.on_end_step()
+        if self.model.loaded_step is not None:
             raise UserError(f"Step {self.step} was saved before other weights were loaded. Take a step first.")
         self.save()
         if failure := self.checkpoints.take_failure():
@@ -112,8 +128,22 @@ class ServedTrainer(Trainer):
     def on_load(self, step: int) -> None:
         if self.training_step.has_gradients:
             raise UserError("optim_step must follow forward_backward before other weights are loaded.")
+        self.on_end_step()
         self.checkpoints.load(step)
-        self._loaded_after_save = step != self.step and self.checkpoints.has(self.step)
+        self.model.loaded_step = step if step != self.step and self.checkpoints.has(self.step) else None
 
     def on_export(self, folder: Path, adapter: bool, dtype: str) -> None:
-        (self.model.save_adapter if adapter else self.model.save_pretrained)(folder, dtype)
+        try:
+            (self.model.save_adapter if adapter else self.model.save_pretrained)(folder, dtype)
+        except StorageError as error:
+            raise UserError(f"{folder} cannot be written: {error.__context__}.") from None
+
+
+def _unpickled(call: bytes) -> tuple[str, Sequence[Any]]:
+    try:
+        return pickle.loads(call)
+    except Exception as error:  # It imports the user's modules.
+        raise UserError(
+            f"The ranks cannot load an argument: {type(error).__name__}: {error}. Its module must be one that could be "
+            "imported when the client was opened."
+        ) from None

@@ -1,15 +1,18 @@
 """GRPO, against TRL's `GRPOTrainer` on the same answers."""
 
 import json
+import shutil
 from dataclasses import dataclass
 
 import datasets
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from framework import Callback, Objective, UserError
+from framework.objectives.ticket_reward import issue_overlap
+from framework.runs.folder import RunFolder
 from tests import oracle
 from tests.objectives import rewards
 from tests.trainer.test_invariant import layout
@@ -150,6 +153,46 @@ def test_a_run_that_resumes_amid_the_updates_of_a_batch_equals_one_that_did_not(
     torch.testing.assert_close(
         *(load_file(run.path / "hf/model.safetensors") for run in (whole, resumed)), rtol=0, atol=0
     )
+
+
+def test_groups_that_are_left_out_change_no_metric(grpo):
+    skipping, whole = (
+        grpo("objective.num_iterations=2", "trainer.steps=2", "optimizer.lr=0.01", f"objective.beta={beta}").metrics()[
+            -1
+        ]
+        for beta in (0, 1e-12)
+    )
+    assert skipping["train/tokens"] < whole["train/tokens"] and whole["train/clip_ratio"] > 0
+    for name in "train/clip_ratio", "train/loss":
+        assert skipping[name] == pytest.approx(whole[name], rel=1e-4)
+
+
+def test_a_run_whose_reward_fails_resumes_from_there_but_not_with_another_reference(grpo, model, tmp_path):
+    settings = "trainer.batch_size=1", "trainer.steps=3", "objective.beta=0.1", "trainer.resume=auto"
+    run = RunFolder(tmp_path / "failing")
+    with pytest.raises(UserError, match="line 3"):
+        grpo(*settings, functions=["divides"], records=RECORDS[1:], folder=run)
+    assert run.checkpoints()["newest"] == "step-000002"
+    other = shutil.copytree(model, tmp_path / "other")
+    save_file(
+        {name: 2 * each for name, each in load_file(model / "model.safetensors").items()}, other / "model.safetensors"
+    )
+    with pytest.raises(UserError, match="reference model"):
+        grpo(*settings, f"model.path={other}", functions=["checksum"], records=RECORDS[1:], folder=run)
+    grpo(*settings, functions=["checksum"], records=RECORDS[1:], folder=run)
+    assert [row["step"] for row in run.metrics() if "train/reward" in row] == [1, 2, 3]
+
+
+def test_plain_text_is_not_taken_for_one_prompt(grpo, tmp_path):
+    (tmp_path / "lines.txt").write_text("One?\nTwo?\n")
+    with pytest.raises(UserError, match=r"lines\.txt.*plain text"):
+        grpo(f"data.path={tmp_path}/lines.txt")
+
+
+def test_the_tickets_reward_is_the_f1_score_of_the_issues_words():
+    response = ["team: billing\npriority: high\nissue: double charge"] * 4
+    answers = ["Double charge!", "charge charge", "billing issue", ""]
+    assert issue_overlap(answers, response) == [1, 0.5, 0, 0]
 
 
 def test_a_groups_prompt_is_computed_once(grpo):

@@ -183,8 +183,12 @@ def test_answers_come_with_their_log_probabilities_and_entropies(client, models,
         assert answer.entropies == pytest.approx((expected.entropy() * (temperature > 0)).tolist(), rel=1e-4)
 
 
-def test_a_mistake_raises_and_leaves_the_client_usable(client, tmp_path):
+def test_a_mistake_raises_and_leaves_the_client_usable(client, tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("from framework.objectives import Sft\nclass Late(Sft): ...")
     with client(*layout("ldt", ""), "trainer.steps=1") as ours:
+        monkeypatch.syspath_prepend(tmp_path)
+        import late_module
+
         mistakes = {
             "forward_backward": ours.optim_step,
             "empty": lambda: ours.forward_backward([]),
@@ -207,6 +211,12 @@ def test_a_mistake_raises_and_leaves_the_client_usable(client, tmp_path):
             "Step 7": lambda: ours.load(7),
             "adapters": lambda: ours.export(tmp_path / "adapter", adapter=True),
             str(tmp_path): lambda: ours.export(tmp_path),
+            "cannot be written": lambda: ours.export(ours.folder / "run.json/model"),
+            "one list of messages": lambda: ours.prompt(["a", "b"]),
+            "end with an answer": lambda: ours.prompt([{"role": "user", "content": "a"}, {"role": "assistant"}]),
+            "tokens has": lambda: ours.decode([9999]),
+            "each of 1 tokens": lambda: ours.sample([[1]], 1)[0].as_sample(advantage=[1, 2]),
+            "ModuleNotFoundError": lambda: ours.forward_backward([PLAIN], late_module.Late()),
         }
         for words, call in mistakes.items():
             with pytest.raises(UserError, match=words):
@@ -248,6 +258,35 @@ def test_its_run_folder_resumes_loads_and_works_with_the_commands(client, horses
     torch.testing.assert_close([first, first], others, rtol=0, atol=0)
     assert horseshoe("compare", ours.folder, "--to", tmp_path / "page.html") == 0
     assert horseshoe("generate", ours.folder, "Hello", "--max-tokens", 2, "trainer.device=cpu") == 0
+
+
+@pytest.mark.parametrize("way", ["export.best", "load"])
+def test_a_logged_loss_decides_the_best_step_and_the_export_says_which_it_has(client, horseshoe, tmp_path, way):
+    with client("callbacks=[checkpoint,export]", f"callbacks.export.best={way != 'load'}") as ours:
+        for loss in 3, 1, 2, 4:
+            ours.forward_backward([PLAIN])
+            ours.optim_step()
+            ours.log({"val/loss": loss})
+        if way == "load":
+            ours.save()
+            ours.load(2)
+    run = RunFolder(ours.folder)
+    assert (run.checkpoints()["best"], run.summary()["exported_step"]) == ("step-000002", 2)
+    assert horseshoe("export", run.path, "--best", "--to", tmp_path / "best") == 0
+    weights = (load_file(each / "model.safetensors") for each in (run.path / "hf", tmp_path / "best"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+class GivesUpAnExport(framework.Callback):
+    def after_step(self, trainer):
+        weights = trainer.training_step.engine.gather_parameters()
+        next(name for name, _ in weights if ".layers.1." in name)  # The cloud has been asked for more by now.
+        weights.close()
+
+
+def test_the_ranks_go_on_after_an_export_that_fails_halfway(train):
+    run = train("parallelism=ldt", f"+callbacks.giving_up._target_={__name__}.GivesUpAnExport")
+    assert run.summary()["steps"] == 2
 
 
 def test_two_clients_are_open_at_once_and_one_logs_to_wandb(client):

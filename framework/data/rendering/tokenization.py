@@ -22,7 +22,8 @@ from framework.data.rendering.renderer import Rendered, Renderer
 from framework.data.rendering.templates import knows_chatml
 from framework.data.samples import Sample
 from framework.data.sources.columns import listed
-from framework.data.sources.files import Source
+from framework.data.sources.files import File, Source
+from framework.data.sources.readers import file_type
 from framework.data.sources.records import BadRecord, Dropped, Record, Unrenderable, UnsupportedContent
 from framework.errors import UserError
 
@@ -84,11 +85,14 @@ class SampleBuilder:
         record_filter = RecordFilter(list(sources.values()), self.settings.min_score, self._detect, fields)
         render = self._render_pair if self.as_pairs else self._render
         for number, source in sources.items():
+            is_text = isinstance(source, File) and file_type(source.path) == "text"
             for record, values in SourceReader(source, record_filter, self.counts, self.as_pairs, self._detect, fields):
                 location = number, record.where
                 try:
                     if isinstance(values, Dropped):
                         raise values
+                    if self.rollouts and is_text and record.fields.keys() == {"text"}:
+                        raise BadRecord("is plain text. Give the prompts as JSON lines, or as a table with a header")
                     item = _Item(location, render(values, source.entry.system), self._attributes(record, values))
                 except Dropped as reason:
                     item = _Item(location, Dropped(str(reason)), {})  # without the traceback, which holds the record
@@ -110,6 +114,8 @@ class SampleBuilder:
                 "has no one answer to compare the model's with. Name its column in data.columns.response, or set "
                 f"objective.reward_funcs. Its columns are: {listed(record.fields)}"
             )
+        if self.rollouts.needs_expected:  # No function reads the rest, so the cache does not hold it.
+            return {"fields": fields, "where": record.where, "expected": expected}
         prompt = values.get("messages") or values.get("prompt")
         given = prompt if isinstance(prompt, str) and "messages" not in values else to_prompt(values, None).messages
         columns = {name: value for name, value in record.fields.items() if name != "prompt"}

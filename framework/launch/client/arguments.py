@@ -28,6 +28,12 @@ def checked_tokens(given: Any, model: Architecture, name: str) -> np.ndarray:
     return tokens.astype(np.int64)
 
 
+def checked_messages(given: Any) -> list[Mapping[str, Any]]:
+    if not (isinstance(given, list | tuple) and given and all(isinstance(each, Mapping) for each in given)):
+        raise UserError(f"messages must be one list of messages, each with a role and content, and is {given!r:.60}.")
+    return list(given)
+
+
 def checked_samples(given: Iterable[Any], model: Architecture, with_fields: bool) -> list[Sample]:
     """Each item is a sample, or a list of samples that form a group."""
     samples: list[Sample] = []

@@ -14,10 +14,8 @@ from framework.launch.rank.fork_server import start_fork_server
 from framework.launch.rank.main_module import pickled
 from framework.launch.run import launch
 from framework.runs.folder import Identity, RunFolder
+from framework.system.terminal import print_warning
 from framework.trainer.job import Job, Program
-
-_PATIENCE_S = 10.0
-"""How long closing waits for a call that Ctrl-C has left under way."""
 
 
 class Session:
@@ -55,18 +53,22 @@ class Session:
             raise reply
         return reply
 
+    @property
+    def is_open(self) -> bool:
+        return self._launcher.is_alive()
+
     def close(self, has_raised: bool) -> None:
         """Ends the run as a trainer does: at its end or, if the loop has raised, at a signal. No rank is left."""
-        if not self._launcher.is_alive():
+        if not self.is_open:
             return
         try:
-            if not self._is_waiting or self._pipe.poll(_PATIENCE_S):
-                if self._is_waiting:
-                    self._receive()
-                self._send(pickled(("close", [has_raised]), "It"))
-                self._launcher.join()
-                if self._error and not isinstance(self._error, Stopped):
-                    raise self._error
+            if self._is_waiting:
+                print_warning("The run is saved once the call under way has ended. Ctrl-C gives that up.", "Note")
+                self._receive()
+            self._send(pickled(("close", [has_raised]), "It"))
+            self._launcher.join()
+            if self._error and not isinstance(self._error, Stopped):
+                raise self._error
         finally:
             self._abandon()
 
@@ -105,7 +107,7 @@ class Session:
         return reply
 
     def _check_is_running(self) -> None:
-        if not self._launcher.is_alive():
+        if not self.is_open:
             raise self._error or UserError("This TrainingClient is closed.")
 
     def _abandon(self) -> None:

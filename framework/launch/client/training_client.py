@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 from omegaconf import DictConfig
 
 from framework.config.components import checked
@@ -15,7 +17,13 @@ from framework.data.formats.examples import to_example, to_prompt
 from framework.data.samples import Answer, Sample
 from framework.data.sources.records import BadRecord, Dropped, Unrenderable
 from framework.errors import UserError
-from framework.launch.client.arguments import check_objective, checked_metrics, checked_samples, checked_tokens
+from framework.launch.client.arguments import (
+    check_objective,
+    checked_messages,
+    checked_metrics,
+    checked_samples,
+    checked_tokens,
+)
 from framework.launch.client.session import Session
 from framework.model.hf.tokenizer import Tokenizer
 from framework.objectives import Objective
@@ -36,18 +44,21 @@ class TrainingClient:
         self._session = Session(config, self.folder)
         self._job = self._session.job
         self._model = self._job.ranks.source.architecture
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         self._session.close(has_raised=kind is not None)
 
     def close(self) -> None:
         """Ends the run. Its callbacks then do what they do after training: by default they save, export and report."""
         self.__exit__(None, None, None)
+
+    def _close_at_exit(self) -> None:
+        self._session.close(has_raised=hasattr(sys, "last_value"))  # Python keeps an exception that nobody has caught.
 
     @property
     def step(self) -> int:
@@ -56,7 +67,9 @@ class TrainingClient:
 
     @property
     def stop_reason(self) -> str | None:
-        """Why a callback or the clipping policy has stopped the training, if one has."""
+        """Why a callback or the clipping policy has stopped the training, if one has. Asking fires the callbacks."""
+        if self._session.is_open:
+            self._session.call("end_step")
         return self._session.stop_reason
 
     @property
@@ -65,7 +78,9 @@ class TrainingClient:
 
     def prompt(self, messages: str | Messages, tools: Sequence[Any] | None = None) -> list[int]:
         """The token ids after which the model answers. A text is the one message of a user."""
-        values = {"prompt": messages} if isinstance(messages, str) else {"messages": list(messages)}
+        values = {"prompt": messages} if isinstance(messages, str) else {"messages": checked_messages(messages)}
+        if not isinstance(messages, str) and messages[-1].get("role") == "assistant":
+            raise UserError("These messages end with an answer. Leave it out, or add its tokens to the prompt's.")
         with _rendering():
             return self._job.renderer.prompt(to_prompt(values | {"tools": tools}, None))
 
@@ -73,12 +88,13 @@ class TrainingClient:
         """The samples that teach a conversation's assistant turns. It is one, unless the template rewrites turns."""
         renderer = self._job.renderer
         with _rendering():
-            example = to_example({"messages": list(messages), "tools": tools}, self._job.text_format.system)
+            example = to_example({"messages": checked_messages(messages), "tools": tools}, self._job.text_format.system)
             return renderer.encode([renderer.render(example)])
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of token ids, without special tokens, and with any pseudonyms undone."""
-        return self._job.text_format.restore(self.tokenizer.decode(list(tokens), skip_special_tokens=True))
+        ids = checked_tokens(tokens, self._model, "tokens").tolist() if np.size(tokens) else []
+        return self._job.text_format.restore(self.tokenizer.decode(ids, skip_special_tokens=True))
 
     def sample(
         self,
@@ -93,9 +109,9 @@ class TrainingClient:
     ) -> list[Answer]:
         """Answers each prompt once. Without a `seed`, the draws follow from the run's, the step and the call."""
         tokens = [checked_tokens(each, self._model, f"prompts[{n}]").tolist() for n, each in enumerate(prompts)]
-        options = checked(Sampling, {"temperature": temperature, "top_k": top_k, "top_p": top_p}, "")._asdict()
+        options = checked(Sampling, {"temperature": temperature, "top_k": top_k or None, "top_p": top_p}, "")._asdict()
         options["batch_size"] = checked(Count, batch_size, "batch_size")
-        seed = checked(CountOrZero | None, seed, "seed")
+        seed = checked(CountOrZero | None, int(seed) if isinstance(seed, np.integer) else seed, "seed")
         return self._session.call("sample", tokens, checked(Count, max_tokens, "max_tokens"), seed, options)
 
     def forward_backward(self, samples: Samples, objective: Objective | None = None) -> dict[str, float]:
@@ -105,7 +121,7 @@ class TrainingClient:
         return self._session.call("forward_backward", groups, objective)
 
     def optim_step(self) -> AdaptiveGradClipInfo:
-        """Clips the gradient, updates the weights, and fires the callbacks."""
+        """Clips the gradient and updates the weights."""
         return self._session.call("optim_step")
 
     def log_probs(self, samples: Samples, temperature: float = 1.0, reference: bool = False) -> list[list[float]]:
