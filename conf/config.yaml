@@ -45,7 +45,7 @@ link:  # between the edge and the cloud
   certs: null  # this site's folder, from `horseshoe certs` or your own authority; needed on any address but loopback
   peer_name: null  # with your own authority: the name in the other site's certificate; the edge's default is the host
   streams: auto  # the TCP connections that the edge opens; auto takes up to 8 on a fast line, and 1 with link.site=both
-  stay: false  # the cloud waits for the next job for ever, and not only within a sweep
+  stay: false  # the cloud serves edges in turn for ever, and not only for one job or sweep
   leave_shards: false  # a finished run's checkpoints stay on a separately started cloud, and do not move to the edge
   noise: 0.0  # on what the edge sends, as a multiple of each token's root mean square
   max_frame_mb: 256  # the largest tensor that a site accepts

@@ -29,10 +29,13 @@ class CheckpointDirectory:
     others: tuple[Path, ...] = ()
     """Further directories with checkpoints from which it may resume."""
 
-    def of_run(self, run_ids: Sequence[str]) -> "CheckpointDirectory":
-        """Narrows directories that serve many runs to one run. The first id is its own, the rest its ancestors'."""
+    def of_run(self, run_ids: Sequence[str], edge: str = "") -> "CheckpointDirectory":
+        """Narrows directories that serve many runs to one run. The first id is its own, the rest its ancestors'.
+
+        The folders of an added `edge` have its name in front, which no id can imitate.
+        """
         bases = self.own, *self.others
-        ids = [_checked(run_id, _RUN_ID) for run_id in run_ids]
+        ids = [(edge and f"{edge}-") + _checked(run_id, _RUN_ID) for run_id in run_ids]
         own = next((base for base in bases if (base / ids[0]).is_dir()), self.own) / ids[0]
         return CheckpointDirectory(
             own, tuple(base / run_id for base in bases for run_id in ids if (base / run_id).is_dir())

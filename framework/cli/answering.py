@@ -58,6 +58,7 @@ class _AnswerPrompts:
             return interruption() is not None
 
         step.sample(self.prompts, on_answer=send, skip=self.answered, **self.options)
+        step.checkpoints.take_from_cloud()  # It may have been sent its shards back.
         step.engine.shutdown()
         return interruption()
 

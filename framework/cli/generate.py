@@ -24,7 +24,9 @@ from framework.system.terminal import printable
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
     given = compose([*options.overrides, "trainer.resume=auto"], options.config_dir)  # as it takes a run's keys
-    source = GenerationSource.find(options.model, options.best, resolve(given)["model"]["revision"])
+    source = GenerationSource.find(
+        options.model, options.best, resolve(given)["model"]["revision"], has_cloud=given.link.site == "edge"
+    )
     config = source.config(given)
     if options.system is not None:  # It goes with the prompts, which reach no file.
         config["data"]["system"] = None

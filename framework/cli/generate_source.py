@@ -33,10 +33,11 @@ class GenerationSource:
     """The `text_record` of the run that made it. It is empty if that was no run of Horseshoe's."""
 
     @classmethod
-    def find(cls, name: str, best: bool, revision: str | None) -> "GenerationSource":
+    def find(cls, name: str, best: bool, revision: str | None, has_cloud: bool = False) -> "GenerationSource":
+        """With `has_cloud`, a waiting cloud may have the other half of a checkpoint."""
         path = Path(name).expanduser()
         if path.is_dir() and not _is_model(path):
-            return cls._from_checkpoints(path, best)
+            return cls._from_checkpoints(path, best, has_cloud)
         if best:
             raise UserError(f"--best chooses among a run's checkpoints, and {name} is no run folder.")
         if not path.is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists()):
@@ -52,7 +53,7 @@ class GenerationSource:
         return cls(name, None, text_record.text_record({"config": run_config, "revisions": run.revisions()}))
 
     @classmethod
-    def _from_checkpoints(cls, path: Path, best: bool) -> "GenerationSource":
+    def _from_checkpoints(cls, path: Path, best: bool, has_cloud: bool) -> "GenerationSource":
         exports = [path / name for name in ("hf", "adapter") if _is_model(path / name)]
         use_export = f"Name its export, {shlex.quote(short_path(exports[0]))}" if exports else ""
         try:
@@ -61,13 +62,16 @@ class GenerationSource:
             raise UserError(f"{error} {use_export}".strip()) from None
         if (found := best_of(folders)[0] if best else next(newest_first(folders), None)) is None:
             raise UserError(f"{path} has no complete checkpoint. {use_export}".strip())
-        has_cloud = any(any(each.glob("cloud/rank-*.json")) for each in folders if each.name == found.name)
-        if found.folder.name == "edge" and not has_cloud:
+        is_whole = any(any(each.glob("cloud/rank-*.json")) for each in folders if each.name == found.name)
+        if found.folder.name == "edge" and not (is_whole or has_cloud):
             raise UserError(_only_the_edge(found, use_export))
         return cls(str(found.folder.parent if best else path), found, text_record.text_record(found.content))
 
     def config(self, given: DictConfig) -> dict[str, Any]:
-        """The command's config, over the model and the text format of this source. The layout is the command's own."""
+        """The command's config, over the model and the text format of this source.
+
+        The layout is the command's own, except that an edge starts from the run's, as its half has those layers.
+        """
         recorded = {key: value for key, value in self.record.get("data", {}).items() if key in text_record.KEYS}
         stored = {"data": resolve(compose())["data"] | recorded}
         options = None
@@ -76,6 +80,8 @@ class GenerationSource:
             trained_with = anchored(content["config"], content.get("working_folder"))
             options = content.get("options")
             stored |= {key: trained_with[key] for key in ("seed", "model", "peft")}
+            if given.link.site == "edge" and self.checkpoint.folder.name == "edge":
+                stored["parallelism"] = trained_with["parallelism"]
             stored["data"]["template"] = str(self.checkpoint.model_folder)
         config = resolve(over_stored(given, StoredRun(stored, options))[0])
         if self.checkpoint is None:
@@ -123,6 +129,7 @@ def _only_the_edge(checkpoint: CheckpointMetadata, use_export: str) -> str:
     run_id = checkpoint.content["run_id"]
     ways = [
         *([f"{use_export}."] if use_export else []),
+        "Start that cloud, and add link.site=edge with the run's other link settings.",
         f"Copy the folder {checkpoint.name}/cloud from the cloud into {edge}. It is under the run's id, {run_id}, in "
         "the cloud's trainer.cloud_checkpoint_dir, or else in checkpoints/ in its run folder.",
         "Let the run finish with link.leave_shards=false, or train with callbacks.checkpoint.copy_cloud=true.",

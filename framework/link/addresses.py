@@ -34,6 +34,8 @@ class Access:
     widen_at: float = 0.0
     """The bytes a second that the first stream must have carried before the others are opened."""
     proxy: SplitResult | None = None
+    folder: Path | None = None
+    """Where the credentials are from."""
 
     @property
     def proxy_address(self) -> str | None:
@@ -87,9 +89,8 @@ def read_access(settings: LinkSettings) -> Access:
             )
         peer_name = host
     proxy = _proxy(host, address) if settings.site == "edge" and not _is_loopback(host) else None
-    if settings.streams == "auto":
-        return Access(address, credentials, "", peer_name, _AUTO_STREAMS, _AUTO_WIDEN_AT, proxy)
-    return Access(address, credentials, "", peer_name, settings.streams, proxy=proxy)
+    streams, widen_at = (_AUTO_STREAMS, _AUTO_WIDEN_AT) if settings.streams == "auto" else (settings.streams, 0.0)
+    return Access(address, credentials, "", peer_name, streams, widen_at, proxy, folder)
 
 
 def _proxy(host: str, address: str) -> SplitResult | None:

@@ -1,5 +1,6 @@
 """Certificates for mutual TLS. Ours name a role and not a host, so they work through NAT and tunnels."""
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -22,12 +23,15 @@ from framework.system.terminal import print_warning
 
 CLOUD_NAME = "cloud.horseshoe.invalid"
 ROLE_NAMES = {"edge": "edge.horseshoe.invalid", "cloud": CLOUD_NAME}
+EDGES = "edges"
+"""The folder, within a cloud's, that has the certificate of each added edge."""
 _FILES = {"authority": "authority.pem", "certificate": "certificate.pem", "key": "key.pem"}
 _CLOCK_SKEW = timedelta(hours=1)
 _WARNING_PERIOD = timedelta(days=14)
 _PASSWORD = "HORSESHOE_KEY_PASSWORD"
 """The environment variable with an encrypted key's password. A setting would be stored and logged with the run."""
 _USAGES = {"edge": ExtendedKeyUsageOID.CLIENT_AUTH, "cloud": ExtendedKeyUsageOID.SERVER_AUTH}
+_Party = tuple[str, ec.EllipticCurvePrivateKey]
 
 
 @dataclass(frozen=True)
@@ -46,33 +50,54 @@ class Credentials:
 
     @property
     def is_for_a_role(self) -> bool:
-        """Whether it is from `issue`, and not from an authority of the user's."""
-        return self.chain[0].subject.rfc4514_string() in (f"CN={name}" for name in ROLE_NAMES.values())
+        """Whether it is from `horseshoe certs`, and not from an authority of the user's."""
+        return self.chain[0].subject.rfc4514_string().endswith(tuple(ROLE_NAMES.values()))
 
 
 def issue(days: float) -> tuple[Credentials, Credentials]:
     """Issues the edge's and the cloud's credentials. The authority's key is discarded, so no third can be made."""
-    authority_key = ec.generate_private_key(ec.SECP256R1())
-    now = datetime.now(UTC)
-
-    def sign(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> str:
-        issuer, subject = (x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, n)]) for n in ("Horseshoe", name))
-        builder = x509.CertificateBuilder(
-            issuer, subject, key.public_key(), x509.random_serial_number(), now - _CLOCK_SKEW, now + timedelta(days)
-        )
-        for extension in extensions:
-            builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
-        return builder.sign(authority_key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
-
-    authority = sign("Horseshoe", authority_key, x509.BasicConstraints(ca=True, path_length=0))
+    signer = "Horseshoe", ec.generate_private_key(ec.SECP256R1())
+    authority = _signed(signer, signer, days, x509.BasicConstraints(ca=True, path_length=0))
 
     def for_role(site: str) -> Credentials:
         key = ec.generate_private_key(ec.SECP256R1())
         names = x509.SubjectAlternativeName([x509.DNSName(ROLE_NAMES[site])])
-        certificate = sign(ROLE_NAMES[site], key, names, x509.ExtendedKeyUsage([_USAGES[site]]))
+        certificate = _signed((ROLE_NAMES[site], key), signer, days, names, x509.ExtendedKeyUsage([_USAGES[site]]))
         return Credentials(authority, certificate, _plain_pem(key))
 
     return for_role("edge"), for_role("cloud")
+
+
+def issue_for_edge(name: str, clouds_authority: str, days: float) -> Credentials:
+    """Issues an added edge's credentials. It signs its own certificate, and the cloud trusts exactly that one."""
+    own = f"{name}.{ROLE_NAMES['edge']}", ec.generate_private_key(ec.SECP256R1())
+    certificate = _signed(own, own, days, x509.ExtendedKeyUsage([_USAGES["edge"]]))
+    return Credentials(clouds_authority, certificate, _plain_pem(own[1]))
+
+
+def named_edges(folder: Path) -> dict[x509.Certificate, str]:
+    """The certificate and the name of each edge that has been added to a cloud's folder."""
+    edges = {}
+    for file in (folder / EDGES).glob("*.pem"):
+        with contextlib.suppress(OSError, ValueError):  # An edge whose file cannot be read has no access.
+            edges[x509.load_pem_x509_certificate(file.read_bytes())] = file.stem
+    return edges
+
+
+def _signed(subject: _Party, issuer: _Party, days: float, *extensions: x509.ExtensionType) -> str:
+    now = datetime.now(UTC)
+    names = [x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)]) for name, _ in (issuer, subject)]
+    builder = x509.CertificateBuilder(
+        names[0],
+        names[1],
+        subject[1].public_key(),
+        x509.random_serial_number(),
+        now - _CLOCK_SKEW,
+        now + timedelta(days),
+    )
+    for extension in extensions:
+        builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
+    return builder.sign(issuer[1], hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
 
 
 def write_credentials(folder: Path, credentials: Credentials) -> None:
@@ -106,8 +131,9 @@ def read_credentials(folder: Path, site: str) -> Credentials:
         key = _private_key(found.key, folder)
         if key.public_key() != chain[0].public_key():
             raise ValueError("the key is not that of the first certificate")
-        # With a user's certificates, authority.pem may be for the other site alone.
-        for issued, issuer in itertools.pairwise([*chain, authorities[0]] if found.is_for_a_role else chain):
+        # With a user's certificates and an added edge's, authority.pem may be for the other site alone.
+        has_issuer = found.is_for_a_role and chain[0].issuer != chain[0].subject
+        for issued, issuer in itertools.pairwise([*chain, authorities[0]] if has_issuer else chain):
             issued.verify_directly_issued_by(issuer)
     except (OSError, ValueError, TypeError, InvalidSignature) as error:
         raise UserError(

@@ -61,6 +61,10 @@ class LinkClient:
         self._streams = access.streams
         self.last_error = ""
         """Why the latest connection attempt failed."""
+        self.place = ""
+        """Its place in the cloud's line, if it has had to wait."""
+        self.answered_at = time.monotonic()
+        """When it was last told that, or else when it began to dial."""
         _start(self._keep_connecting)
 
     def _keep_connecting(self) -> None:
@@ -126,7 +130,10 @@ class LinkClient:
         code = error.code()
         reason = refusal(self._access, error)
         self.last_error = (error.details() or "")[-200:]
-        if code == grpc.StatusCode.ABORTED and wire.down_s > wire.timeout_s / 2:
+        if code == grpc.StatusCode.FAILED_PRECONDITION and self.last_error.isdecimal():
+            self.place = self.last_error
+            self.answered_at = time.monotonic()
+        elif code == grpc.StatusCode.ABORTED and wire.down_s > wire.timeout_s / 2:
             wire.fail(Outage(f"The cloud at {self._access.address} gave up this job while the link was down."))
         elif code == grpc.StatusCode.ABORTED:
             wire.fail(PeerGone(f"The cloud at {self._access.address} has ended this job. Its output says why."))

@@ -35,6 +35,8 @@ class Gateway:
     def __init__(self, wire: Wire, incoming: Iterable[Lane], peer: str) -> None:
         self.wire = wire
         self.peer = peer
+        self.edge_name = ""
+        """On a cloud, the name of the edge's certificate, if that is an added one."""
         self.meter = LinkMeter()
         self._inboxes: dict[Lane, queue.SimpleQueue[tuple[Frame, int] | LinkError]] = {
             lane: queue.SimpleQueue() for lane in (CONTROL_LANE, *incoming)

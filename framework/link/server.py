@@ -1,18 +1,23 @@
-"""The cloud's end of the transport: a gRPC server for one edge, which also answers `horseshoe doctor`."""
+"""The cloud's end of the transport: a gRPC server for one edge at a time, which also answers `horseshoe doctor`."""
 
 import contextlib
 import hmac
 import json
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
-from framework.errors import EdgeRestarted, PeerGone, Refused
+from framework.errors import EdgeRestarted, Outage, PeerGone, Refused
 from framework.link import transport
 from framework.link.addresses import Access
+from framework.link.certificates import named_edges
 from framework.link.handshake import PROTOCOL
+from framework.link.turns import Turns
 from framework.link.wire import LONG_FRAGMENT_BYTES, RECONNECT_S, Wire
 
 _MAX_CALLS = 128
@@ -20,13 +25,16 @@ _MAX_CALLS = 128
 
 
 class LinkServer:
-    """Serves the first edge that joins. Other clients are rejected, and do not disturb it."""
+    """Serves the first edge that joins. Others wait in `turns` or, without that, are rejected. None disturbs it."""
 
-    def __init__(self, wire: Wire, access: Access, versions: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, wire: Wire, access: Access, versions: Mapping[str, str] | None = None, turns: Turns | None = None
+    ) -> None:
         """`versions` are those of this site's software, for `horseshoe doctor`."""
         self._wire = wire
         self._access = access
         self._versions = versions or {}
+        self._turns = turns
         self._admitting = threading.Lock()
         self._edge: Mapping[str, str] = {}
         """The metadata with which the edge last opened a connection."""
@@ -43,9 +51,8 @@ class LinkServer:
         options = transport.options(wire.timeout_s)
         server = grpc.server(ThreadPoolExecutor(_MAX_CALLS), handlers, None, options, _MAX_CALLS)
         try:
-            if credentials := access.credentials:
-                identity = credentials.key.encode(), credentials.certificate.encode()
-                tls = grpc.ssl_server_credentials([identity], credentials.authority.encode(), require_client_auth=True)
+            if access.credentials:
+                tls = grpc.dynamic_ssl_server_credentials(self._tls(), self._tls, require_client_authentication=True)
                 port = server.add_secure_port(access.address, tls)
             else:
                 port = server.add_insecure_port(access.address)
@@ -54,6 +61,38 @@ class LinkServer:
         server.start()
         wire.release = lambda: server.stop(grace=2).wait()
         self.address = f"{access.address.rpartition(':')[0]}:{port}"
+
+    @property
+    def edge_name(self) -> str:
+        """That of the edge that it serves, if it is an added one."""
+        return self._edge.get("name", "")
+
+    def watch(self) -> None:
+        """Returns once the job is over. It ends it if the edge is revoked, or stays silent while another waits."""
+        wire = self._wire
+        carried = -1
+        since = time.monotonic()
+        while not wire.is_over:
+            if wire.carried_bytes != carried:
+                carried = wire.carried_bytes
+                since = time.monotonic()
+            if self.edge_name and self.edge_name not in self._named_edges().values():
+                wire.fail(PeerGone(f"The certificate of the edge {self.edge_name} has been revoked."))
+            elif self._turns and not self._turns.is_empty and time.monotonic() - since > wire.timeout_s:
+                wire.fail(Outage(f"The edge has lost its turn, after trainer.timeout_s={wire.timeout_s:g} of silence."))
+            time.sleep(0.5)
+
+    def _named_edges(self) -> dict[x509.Certificate, str]:
+        return named_edges(self._access.folder) if self._access.folder else {}
+
+    def _tls(self) -> grpc.ServerCertificateConfiguration:
+        """gRPC asks at each connection, so an edge can be added while the cloud runs."""
+        own = self._access.credentials
+        assert own is not None
+        trusted = [own.authority.encode(), *(each.public_bytes(Encoding.PEM) for each in self._named_edges())]
+        return grpc.ssl_server_certificate_configuration(
+            [(own.key.encode(), own.certificate.encode())], b"\n".join(trusted)
+        )
 
     def _exchange(self, messages: Iterable[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         with self._admitting:
@@ -82,11 +121,15 @@ class LinkServer:
         return transport.padding()
 
     def _authenticate(self, context: grpc.ServicerContext) -> dict[str, str]:
-        """Rejects every caller but the edge, and returns the call's metadata."""
+        """Rejects every caller but the edges. Returns the call's metadata, and the `name` of its certificate."""
         access = self._access
-        offered = dict(context.invocation_metadata())
-        if access.credentials and access.expected_name("edge").encode() not in (context.peer_identities() or ()):
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, "its certificate lacks the cloud's link.peer_name.")
+        offered = dict(context.invocation_metadata()) | {"name": ""}
+        if access.credentials:
+            certificate = x509.load_pem_x509_certificate(context.auth_context()["x509_pem_cert"][0])
+            offered["name"] = self._named_edges().get(certificate, "")
+            if not offered["name"] and access.expected_name("edge").encode() not in (context.peer_identities() or ()):
+                reason = "its certificate is revoked, or lacks the cloud's link.peer_name."
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
         if not (offered.get("session") and _same(offered.get("secret", ""), access.secret)):
             context.abort(grpc.StatusCode.PERMISSION_DENIED, "its secret is wrong.")
         return offered
@@ -100,7 +143,11 @@ class LinkServer:
             if not (self._matches(offered, "session") and self._matches(offered, "attempt")):
                 context.abort(grpc.StatusCode.UNAVAILABLE, "That connection is over.")
             return self._connection
-        if purpose == "join" and not wire.has_been_up and not wire.is_over:
+        place = 0
+        if self._turns and purpose == "join" and offered.get("run") and not self._matches(offered, "session"):
+            place = self._turns.place(offered["name"])
+        is_first = place == 1 or self._turns is None or self._turns.is_empty
+        if purpose == "join" and is_first and not wire.has_been_up and not wire.is_over:
             self._edge = offered
         is_ours = self._matches(offered, "session")
         if purpose == "join" and not is_ours and not wire.is_closing and self._replaces_edge(offered):
@@ -110,6 +157,8 @@ class LinkServer:
         if purpose != "join" and (wire.is_over or not is_ours):
             self.has_told.set()
             context.abort(grpc.StatusCode.ABORTED, "That job is over.")
+        if place and not (is_ours or wire.is_over or wire.is_closing):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(place))
         if wire.is_over or (not is_ours and (wire.is_closing or not wire.is_up)):
             context.abort(grpc.StatusCode.UNAVAILABLE, "It is still closing the previous job.")
         if not is_ours:
@@ -128,8 +177,12 @@ class LinkServer:
         return self._matches(offered, "run") or (self._matches(offered, "host") and self._wire.down_s > RECONNECT_S)
 
     def _matches(self, offered: Mapping[str, str], key: str) -> bool:
-        """Whether a caller has the same value for `key` as the present edge."""
-        return bool(offered.get(key)) and _same(offered[key], self._edge.get(key, ""))
+        """Whether a caller has the same certificate as the present edge, and the same value for `key`."""
+        return (
+            offered["name"] == self.edge_name
+            and bool(offered.get(key))
+            and _same(offered[key], self._edge.get(key, ""))
+        )
 
 
 def _same(offered: str, expected: str) -> bool:

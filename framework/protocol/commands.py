@@ -194,6 +194,8 @@ class OpenRun(Query[Fault], kind="open_run"):
     run_ids: Annotated[list[str], Field(min_length=1)]
     attempt: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
     """Tells apart the files of each set of ranks that a run has had."""
+    edge: str = ""
+    """Whose run it is. The cloud's root replaces it with the name of the edge's certificate."""
 
 
 class CheckWritable(Query[Fault], kind="check_writable"):

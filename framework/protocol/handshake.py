@@ -1,24 +1,29 @@
 """Connects the roots of the two sites, and checks that their settings are compatible."""
 
 import json
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Literal
 
 from framework.config.settings import Component, CountOrZero, DType, ParameterGroup, Peft, flatten
 from framework.errors import Dismissed, Interrupted, Reconfigured, Refused, Reshaped
-from framework.link.addresses import read_access
+from framework.link.addresses import Access, read_access
 from framework.link.client import LinkClient
 from framework.link.frames import validated
 from framework.link.gateway import Gateway
 from framework.link.handshake import greet
 from framework.link.server import LinkServer
+from framework.link.turns import Turns
+from framework.link.wire import Wire
 from framework.protocol.job import InterruptionCheck, RankJob
 from framework.system.terminal import console, printable
 from framework.system.versions import versions
 
+_LINE = "line.json"
 _HINT_AFTER_S = 30.0
 _HINT = "If the cloud is up, run `horseshoe doctor` with the same link settings to check the connection."
 
@@ -43,34 +48,68 @@ def precisions_fit(one: object, other: object) -> bool:
     return one == other or ("auto" in (one, other) and "fp16" not in (one, other))
 
 
-def connect_separate_sites(gateway: Gateway, job: RankJob, interruption: InterruptionCheck) -> None:
-    """Opens the link. The cloud waits without a limit, and the edge tries for `trainer.timeout_s`."""
-    wire = gateway.wire
+def meet_separate_site(
+    gateway: Gateway, job: RankJob, folder: Path, interruption: InterruptionCheck, on_hello: Callable[[bool], None]
+) -> None:
+    """Opens the link to a site that has a command of its own, and checks that the two are compatible."""
     access = read_access(job.settings.link)
-    say = console().print
-    wire.report = say
-    client = None
-    if job.settings.link.site == "cloud":
-        LinkServer(wire, access, versions())
-        say(printable(f"Waiting for an edge on {access.address}, with mutual TLS."))
+    gateway.wire.report = console().print
+    turns = None
+    if job.settings.link.site == "edge":
+        _dial(gateway.wire, access, job, interruption)
     else:
-        client = LinkClient(wire, access, job.session, run_id=job.run_id)
-        route = f" through the proxy at {access.proxy_address}" if access.proxy else ""
-        say(printable(f"Waiting for the cloud at {access.address}{route}, with mutual TLS."))
-    started = time.monotonic()
+        turns = Turns(folder / _LINE) if job.settings.link.stay else None
+        gateway.edge_name = _listen(gateway.wire, access, turns, interruption)
+    console().print(printable(f"Connected to the {gateway.peer} {gateway.edge_name}".strip() + "."))
+    try:
+        check_compatibility(gateway, job, on_hello)
+    except (Reconfigured, Reshaped):
+        if turns:
+            turns.put_first(gateway.edge_name)
+        raise
+
+
+def _listen(wire: Wire, access: Access, turns: Turns | None, interruption: InterruptionCheck) -> str:
+    """Waits for an edge without a limit, and returns its name."""
+    server = LinkServer(wire, access, versions(), turns)
+    console().print(printable(f"Waiting for an edge on {access.address}, with mutual TLS."))
+    while not _is_up(wire, interruption):
+        pass
+    if turns:
+        turns.leave(server.edge_name)
+    threading.Thread(target=server.watch, name="link-watcher", daemon=True).start()
+    return server.edge_name
+
+
+def _dial(wire: Wire, access: Access, job: RankJob, interruption: InterruptionCheck) -> None:
+    """Tries for `trainer.timeout_s`, or for as long as the cloud keeps this edge in line."""
+    say = console().print
+    client = LinkClient(wire, access, job.session, run_id=job.run_id)
+    route = f" through the proxy at {access.proxy_address}" if access.proxy else ""
+    say(printable(f"Waiting for the cloud at {access.address}{route}, with mutual TLS."))
+    place = ""
     has_hinted = False
-    while not wire.wait_until_up(0.2):
-        if stop := interruption():
-            raise Interrupted(stop.reason)
-        if client and time.monotonic() - started > _HINT_AFTER_S and not has_hinted:
+    while not _is_up(wire, interruption):
+        if client.place != place:
+            place = client.place
+            say(f"The cloud is busy. This edge is number {place} in line.")
+        silent_s = time.monotonic() - client.answered_at
+        if silent_s > _HINT_AFTER_S and not has_hinted:
             say(printable(f"No answer yet ({client.last_error}). {_HINT}"))
             has_hinted = True
-        if client and time.monotonic() - started > wire.timeout_s:
+        if silent_s > wire.timeout_s:
             raise Refused(
                 f"The cloud at {access.address} did not answer within trainer.timeout_s={wire.timeout_s:g} "
                 f"({client.last_error}). {_HINT}"
             )
-    say(f"Connected to the {gateway.peer}.")
+
+
+def _is_up(wire: Wire, interruption: InterruptionCheck) -> bool:
+    if wire.wait_until_up(0.2):
+        return True
+    if stop := interruption():
+        raise Interrupted(stop.reason)
+    return False
 
 
 def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool], None]) -> None:

@@ -59,13 +59,13 @@ def take_from_cloud(client: CommandClient, job: RankJob, folders: CheckpointDire
                 f"{path} could not be made whole on the edge, so the cloud has deleted nothing: {fault}. Make room or "
                 f"delete that checkpoint, {_OR_LEAVE}. Then resume."
             )
-    if left := client.ask_cloud(ForgetRun()).rows:
+    if not (left := client.ask_cloud(ForgetRun()).rows):
+        console().print("The cloud has deleted its checkpoints of this run.")
+    elif has_trained:
         print_warning(
             f"The cloud still has checkpoints in {left[0].reason:.300}. It deletes none of an unfinished run that this "
             "one has resumed from, and none in a folder that it shares with the edge."
         )
-    else:
-        console().print("The cloud has deleted its checkpoints of this run.")
 
 
 def _fault(job: RankJob, checkpoint: Path) -> Exception | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -18,8 +19,8 @@ from framework.link.wire import Wire
 from framework.model.spec.architecture import layer_of
 from framework.pipeline.link_channels import LinkEncoding
 from framework.pipeline.rank_channels import RankChannels, incoming_lanes
-from framework.protocol.commands import Shutdown, TrainStep
-from framework.protocol.handshake import check_compatibility, connect_separate_sites
+from framework.protocol.commands import OpenRun, Shutdown, TrainStep
+from framework.protocol.handshake import check_compatibility, meet_separate_site
 from framework.protocol.job import Interruption, InterruptionCheck, RankJob
 from framework.protocol.messages import Command, Reply
 from framework.worker.cloud_log import CloudLog
@@ -70,18 +71,23 @@ class Rank:
         return cls(site, gateway, channels, Worker(job, site, groups, channels, compute))
 
     def meet(
-        self, job: RankJob, rendezvous: Rendezvous, interruption: InterruptionCheck, on_hello: Callable[[bool], None]
+        self,
+        job: RankJob,
+        folder: Path,
+        rendezvous: Rendezvous,
+        interruption: InterruptionCheck,
+        on_hello: Callable[[bool], None],
     ) -> None:
         """On the root of a site, opens the link and checks that the sites are compatible."""
         if self.gateway is None:
             return
         if job.sites_are_separate:
-            connect_separate_sites(self.gateway, job, interruption)
+            meet_separate_site(self.gateway, job, folder, interruption, on_hello)
         else:
             site = job.placement.grid.site(self.site.rank)
             streams = job.settings.link.streams
             rendezvous.connect(self.gateway.wire, site, 1 if streams == "auto" else streams)
-        check_compatibility(self.gateway, job, on_hello)
+            check_compatibility(self.gateway, job, on_hello)
 
     def serve(self, command: Command) -> Reply[Any] | None:
         """Has this rank's whole site execute `command`. The root returns the rows of all its ranks."""
@@ -103,6 +109,8 @@ class Rank:
             command = Command.from_frame(
                 self.gateway.receive(no_timeout=True) if self.gateway else self.site.receive_command()
             )
+            if self.gateway and isinstance(command, OpenRun):
+                command = replace(command, edge=self.gateway.edge_name)
             reply = self.serve(command)
             if log:
                 log.note(command, reply)

@@ -41,6 +41,8 @@ class ShardCheckpointer:
         grid = job.placement.grid
         self._site_name = grid.site(site.rank)
         self._directory = job.checkpoints[self._site_name]
+        if job.settings.link.site == "cloud":  # Until the edge has named its run, it reaches no other.
+            self._directory = self._directory.of_run([job.session[:32]])
         self._writer = grid.block(site.rank).first_copy(site.rank)
         """The rank that writes these shards: of all replicas that hold them, the first."""
         owned = [name for name in params.trained if self._writer in job.placement.owners(name)]
@@ -95,7 +97,7 @@ class ShardCheckpointer:
     def on_open_run(self, command: commands.OpenRun) -> Reply:
         self._attempt = command.attempt
         if self._job.settings.link.site == "cloud":
-            self._directory = self._job.checkpoints["cloud"].of_run(command.run_ids)
+            self._directory = self._job.checkpoints["cloud"].of_run(command.run_ids, command.edge)
             if not self._directory.others:
                 return command.reply([Fault("cloud", f"it has no folder {self._directory.own}")])
         return command.reply()

@@ -24,7 +24,7 @@ FIELDS = {
         "get_log_probs": {"step", "forests", "temperature", "reference"},
         "verify_checkpoint": {"name", "stamp"},
         "read_parameter": {"name"},
-        "open_run": {"run_ids", "attempt"},
+        "open_run": {"run_ids", "attempt", "edge"},
         "load_weights": {"step", "initial", "optimizer_state"},
         "save_checkpoint": {"step", "in_background"},
         "get_save_status": set(),

@@ -111,7 +111,7 @@ def _serve(spec: RankSpec, rank: "Rank", callbacks: dict[str, Callback], watchdo
     def interruption() -> Interruption | None:
         return watchdog.interruption
 
-    rank.meet(job, spec.rendezvous, interruption, watchdog.hello)
+    rank.meet(job, spec.folder.path, spec.rendezvous, interruption, watchdog.hello)
     if leader_job is None:
         log = CloudLog(spec.folder, rank.gateway) if rank.gateway and job.sites_are_separate else None
         rank.follow(interruption, watchdog.hello, log)
