@@ -119,7 +119,7 @@ def test_the_edge_may_start_first_and_a_link_that_keeps_breaking_changes_nothing
     sites, models, uneven, tmp_path, capfd
 ):
     common = [*oracle.overrides(models["tied"], uneven)[:-1], "parallelism=ldt", "parallelism.pp=3"]
-    common.append("link.streams=3")
+    common += ["link.streams=3", "link.leave_shards=true"]  # A fragment of a shard would not fit between two cuts.
     sites.forward.cut_every = 300_000  # The probe of the link must fit.
     edge = sites.start("edge", *common, "callbacks=[evaluate,checkpoint,export]", *callback("Slow", seconds=0.6))
     wait_until(lambda: "Waiting for the cloud at 127.0.0.1" in capfd.readouterr().out)
@@ -131,7 +131,8 @@ def test_the_edge_may_start_first_and_a_link_that_keeps_breaking_changes_nothing
     oracle.assert_invariant(sites.run, oracle.fine_tune(models["tied"], uneven))
     assert sites.forward.connections > 3 * 2
     left = {file.name for file in (tmp_path / "cloud").rglob("*") if file.is_file()}
-    assert left == {"run.json", "config.yaml", "ranks.json", "summary.json", "metrics.jsonl"}
+    shards = {f"rank-{rank}.{suffix}" for rank in (1, 2) for suffix in ("json", "safetensors")}
+    assert left == {"run.json", "config.yaml", "ranks.json", "summary.json", "metrics.jsonl", *shards}
     assert "data" not in RunFolder(tmp_path / "cloud").config()
     for figure in "steps", "clipped_steps", "dropped_steps":
         assert cloud.result()[figure] == edge.result()[figure]
