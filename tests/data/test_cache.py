@@ -25,7 +25,7 @@ DAMAGE = {
 def test_any_damaged_file_has_the_cache_rebuilt_with_one_warning(load, capsys, kind):
     expected = load(RECORDS[:5]), load.dataset.summary()
     files = list(load.dataset.splits["train"].folder.iterdir())
-    assert len(files) == 5
+    assert len(files) == 6
     for file in files:
         DAMAGE[kind](file)
         for _ in range(2):
