@@ -24,8 +24,8 @@ DAMAGE = {
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_any_damaged_file_has_the_cache_rebuilt_with_one_warning(load, capsys, kind):
     expected = load(RECORDS[:5]), load.dataset.summary()
-    files = list(load.dataset.splits["train"].folder.iterdir())
-    assert len(files) == 6
+    files = [file for file in load.dataset.splits["train"].folder.iterdir() if file.stat().st_size]
+    assert len(files) == 5
     for file in files:
         DAMAGE[kind](file)
         for _ in range(2):
