@@ -78,7 +78,7 @@ def test_a_family_learns_in_bf16_as_in_fp32(train, uneven, tmp_path, name):
     assert rounded["val/loss"] == pytest.approx(exact["val/loss"], rel=2**-6)
 
 
-@pytest.mark.parametrize("model_type", ["glm4_moe", "gemma2"])
+@pytest.mark.parametrize("model_type", ["olmo3", "gemma2"])  # The simulated card cannot run the library's experts.
 def test_the_layers_of_transformers_learn_in_bf16_as_in_fp32(train, uneven, tmp_path, model_type):
     model = save_small_model(default_config(model_type), tmp_path / "model")
     common = *oracle.overrides(model, uneven), "callbacks=[evaluate,samples]", "callbacks.samples.max_tokens=4"
