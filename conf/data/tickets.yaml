@@ -28,10 +28,13 @@ template_date: null  # for a template that writes the date, as YYYY-MM-DD; null:
 parse_special_tokens: false  # true: a special token that is typed into the data becomes that token
 unrenderable: refuse  # or drop: records with tool calls or images that the template has no place for
 pseudonyms:  # identifiers that are replaced by keyed stand-ins before tokenizing
-  kinds: []  # all, or a list of email, phone, card and iban
+  kinds: []  # all, or a list of email, phone, card, iban, person, address, number, ip and credential
   names: null  # a file of names, one a line
   patterns: null  # a file of regular expressions, one a line
   key_file: null  # made if it is missing; null: horseshoe/pseudonyms.key in the user's config folder
+  models: [openai/privacy-filter, dslim/bert-base-NER]  # token classifiers, for the kinds from person on
+  labels: {}  # the kinds of other models' labels, such as +data.pseudonyms.labels.SURNAME=person
+  device: cpu  # or cuda, for those models
 corrupt_steps: []  # steps whose answers are replaced by random tokens, to provoke spikes
 on_change: refuse  # or resume: continue from a checkpoint although the training samples have changed
 cache_dir: null  # null: horseshoe/samples in the user's cache folder

@@ -36,6 +36,10 @@ class Secret(NamedTuple):
     kind: str
     text: str
 
+    @property
+    def sentence(self) -> str:
+        return f" {_LEAD_INS[self.kind]} {self.text}."
+
 
 def make_secrets(count: int, names: Sequence[str], matches: Sequence[str], seed: int) -> list[Secret]:
     """Returns `count` of each kind, the kinds in turn. It draws on listed `names` and on `matches` of patterns."""
@@ -99,11 +103,12 @@ class Planter:
         for original, secret in zip(samples, itertools.cycle(secrets)):
             tokens = original.tokens
             mask = original.mask
-            sentence = self.treat(f" {_LEAD_INS[secret.kind]} {secret.text}.")
+            sentence = self.treat(secret.sentence)
             added = np.array(self.tokenizer(sentence, add_special_tokens=False)["input_ids"], tokens.dtype)
             start = max(1, int(mask.argmax()) - self.closing)
             sample = Sample(np.insert(tokens, start, added), np.insert(mask, start, np.zeros(len(added), bool)))
-            planted.append(Planted(sample, slice(start, start + len(added)), secret, self.treat(secret.text)))
+            sent = sentence.split(maxsplit=len(_LEAD_INS[secret.kind].split()))[-1].removesuffix(".")
+            planted.append(Planted(sample, slice(start, start + len(added)), secret, sent))
         return planted
 
 

@@ -45,6 +45,8 @@ class PlantedData:
         """Plants `secrets` in training samples, and the `held_out` secrets in validation samples."""
         train = dataset.splits["train"]
         size = settings.trainer.batch_size
+        if dataset.pseudonymizer:
+            dataset.pseudonymizer.prepare(secret.sentence for secret in (*secrets, *held_out))
         treat = dataset.pseudonymizer.replace if dataset.pseudonymizer else str
         planter = Planter(tokenizer, treat, closing_tokens(itertools.islice(train, _SURVEYED)))
         batches = Batches(train, size, settings.seed, settings.data.shuffle, (), len(tokenizer))

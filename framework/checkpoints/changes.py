@@ -100,7 +100,9 @@ def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         if saved["pseudonyms"]["key"] != now["pseudonyms"]["key"]:
             return "(the pseudonyms have another key: set data.pseudonyms.key_file to the one that the run began with)."
         if saved["pseudonyms"]["rules"] != now["pseudonyms"]["rules"] and not changed:
-            return "(the files in data.pseudonyms.names or data.pseudonyms.patterns changed)."
+            return "(the files in data.pseudonyms.names, patterns or models changed)."
+        if saved["pseudonyms"].get("vault") != now["pseudonyms"].get("vault") and not changed:
+            return "(the pseudonyms have another vault: copy the run's own beside the key)."
     if saved["data_files"] is None:
         return (
             f"({changed or 'the files or data.template_date may have'} changed). It is also from an earlier Horseshoe, "

@@ -74,6 +74,8 @@ def answer_prompts(
     receiving_end, sending_end = multiprocessing.Pipe(duplex=False)
 
     def make_program(job: Job) -> Program:
+        if job.text_format.pseudonymizer:
+            job.text_format.pseudonymizer.prepare(conversation for _, conversation in prompts)
         tokens = [_tokenize(job, record, conversation) for record, conversation in prompts]
         return _AnswerPrompts(tokens, frozenset(answered), options, sending_end)
 

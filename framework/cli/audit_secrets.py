@@ -18,7 +18,7 @@ from framework.config.composition import compose, resolve
 from framework.config.references import as_config
 from framework.config.settings import PseudonymSettings, Settings
 from framework.data.dataset import Dataset, load_dataset
-from framework.data.rendering.pseudonyms.files import ALL_KINDS
+from framework.data.rendering.pseudonyms.files import RULE_KINDS
 from framework.data.rendering.pseudonyms.patterns import Pattern
 from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
 from framework.data.samples import Sample
@@ -66,7 +66,7 @@ class SecretAudit:
             matches = _pattern_matches(dataset, own)
         else:
             patterns = [Pattern("pattern", re.compile(PATTERN))]
-            trial = Pseudonymizer(dataset.files_fingerprint.encode(), ALL_KINDS, patterns, NAMES)
+            trial = Pseudonymizer(dataset.files_fingerprint.encode(), RULE_KINDS, patterns, NAMES)
             names = NAMES
             matches = [f"CUS-{n}" for n in random.Random(0).sample(range(10**6, 10**7), 1000)]
             try:
@@ -141,8 +141,8 @@ class SecretAudit:
         say(table(["secret", "planted", "without pseudonyms", "with pseudonyms", "their stand-ins"], rows))
         if not self.is_own:
             say(
-                "\nThis run has no pseudonyms, so 'without' is what it leaks. 'With' has "
-                "data.pseudonyms.kinds=all, with names and a pattern of the audit's."
+                "\nThis run has no pseudonyms, so 'without' is what it leaks. 'With' has the rules that need no "
+                "model, with names and a pattern of the audit's. To try the models too, add data.pseudonyms.kinds=all."
             )
         if plain["val_loss"] is None:
             say("For a validation loss, set data.val_path or data.val_fraction.")

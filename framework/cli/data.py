@@ -11,7 +11,7 @@ from rich.text import Text
 
 from framework.cli.overrides import parser_with_overrides, settings_from
 from framework.data.dataset import Dataset, load_dataset
-from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
+from framework.data.rendering.pseudonyms.vault import Replacement
 from framework.data.samples import Prompt, Sample
 from framework.data.sources.files import find_sources
 from framework.data.store.splits import SPLIT_NAMES, split_name

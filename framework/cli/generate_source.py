@@ -12,11 +12,12 @@ from framework.checkpoints import text_record
 from framework.checkpoints.metadata import CheckpointMetadata, best_of, checkpoints_at, newest_first
 from framework.config.composition import compose, resolve
 from framework.config.settings import PseudonymSettings, flatten
-from framework.data.rendering.pseudonyms.files import key_file, load_pseudonymizer
+from framework.data.rendering.pseudonyms.files import key_file, load_pseudonymizer, vault_file
 from framework.errors import UserError
 from framework.launch.stored_settings import StoredRun, over_stored
 from framework.model.hf.repository import ADAPTER_CONFIG, CONFIG, Repository
 from framework.runs.folder import RunFolder
+from framework.runs.migration import upgraded
 from framework.runs.paths import anchored
 from framework.system.terminal import print_warning, short_path
 
@@ -72,7 +73,8 @@ class GenerationSource:
 
         The layout is the command's own, except that an edge starts from the run's, as its half has those layers.
         """
-        recorded = {key: value for key, value in self.record.get("data", {}).items() if key in text_record.KEYS}
+        data = upgraded(self.record).get("data", {})
+        recorded = {key: value for key, value in data.items() if key in text_record.KEYS}
         stored = {"data": resolve(compose())["data"] | recorded}
         options = None
         if self.checkpoint:
@@ -100,7 +102,8 @@ class GenerationSource:
 
     def check_pseudonyms(self, settings: PseudonymSettings) -> None:
         """The pseudonyms must have the key of the run, or the model would get stand-ins that it has never seen."""
-        was_used = any(self.record.get("data", {}).get("pseudonyms", {}).values())
+        trained_with = self.record.get("data", {}).get("pseudonyms", {})
+        was_used = any(map(trained_with.get, ("kinds", "names", "patterns")))
         pseudonymizer = load_pseudonymizer(settings, create_key=not was_used)
         recorded = self.record.get("pseudonyms")
         if pseudonymizer is None or not recorded or pseudonymizer.fingerprints == recorded:
@@ -110,7 +113,13 @@ class GenerationSource:
                 f"This model was trained on pseudonyms of another key than {key_file(settings)}. Name that key in "
                 "data.pseudonyms.key_file."
             )
-        print_warning("The pseudonyms' kinds, names or patterns are not those that the model was trained with.")
+        if pseudonymizer.fingerprints["rules"] != recorded["rules"]:
+            print_warning("The pseudonyms' kinds, names, patterns or models are not those of the model's training.")
+        if pseudonymizer.detector and recorded.get("vault") not in (None, pseudonymizer.fingerprints["vault"]):
+            print_warning(
+                f"{vault_file(settings)} is not the vault of the model's training, so an answer may keep the stand-ins "
+                "that the model has learned. Copy that vault there, or rebuild it: run `horseshoe data` on that data."
+            )
 
     def version(self) -> list[Any]:
         """What changes if other weights come to lie at its path."""

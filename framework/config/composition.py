@@ -136,7 +136,7 @@ def read_settings(config: dict[str, Any]) -> Settings:
     data = config.get("data")
     if isinstance(data, dict) and not isinstance(data.get("pseudonyms", {}), dict):
         raise UserError(
-            f"data.pseudonyms={data['pseudonyms']} is a section, with the keys kinds, names, patterns and key_file. "
+            f"data.pseudonyms={data['pseudonyms']} is a section, with keys such as kinds, names and patterns. "
             "Start with data.pseudonyms.kinds=all."
         )
     settings = checked(Settings, config | sections, "")

@@ -112,14 +112,20 @@ DataPaths = Text | list[Text | dict[str, Any]] | dict[str, Any]
 """A path or a `DataEntry`, a list of those, or a mapping from names to any of these."""
 
 
+IdentifierKind = Literal["email", "phone", "card", "iban", "person", "address", "number", "ip", "credential"]
+
+
 @dataclass(frozen=True)
 class PseudonymSettings:
     """What `data.pseudonyms` replaces. The names, the patterns and the key are files, since settings get shared."""
 
-    kinds: list[Literal["email", "phone", "card", "iban"]] | Literal["all"] = field(default_factory=list)
+    kinds: list[IdentifierKind] | Literal["all"] = field(default_factory=list)
     names: Text | None = None
     patterns: Text | None = None
     key_file: Text | None = None
+    models: list[Text] = field(default_factory=list)
+    labels: dict[Text, IdentifierKind | Literal["place"] | None] = field(default_factory=dict)
+    device: Literal["cpu", "cuda"] = "cpu"
 
 
 @dataclass(frozen=True)

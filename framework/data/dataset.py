@@ -208,6 +208,8 @@ def load_dataset(
         folder = cached(cache / key, functools.partial(fill, split))
         tokenized[split] = TokenizedSamples.open(folder)
         record_counts[split] = RecordCounts(**json.loads((folder / "counts.json").read_bytes()))
+    if text_format.pseudonymizer and text_format.pseudonymizer.detector:
+        text_format.pseudonymizer.detector.unload()
     file_warnings = [file.warning for file in sources["train"] if isinstance(file, File) and file.warning]
     return Dataset(
         splits=derive_splits(tokenized, entries, settings),

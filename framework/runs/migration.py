@@ -68,6 +68,10 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     for neighbor, later in _LATER_KEYS.items():
         if section := _section_with(config, neighbor):
             section |= {key: copy.deepcopy(value) for key, value in later.items() if key not in section}
+    if (section := _section_with(config, "data.pseudonyms.kinds")) and "models" not in section:
+        # Without models, kinds=all is the four kinds that it was, and the run keeps its stand-ins.
+        models = [] if section["kinds"] else ["openai/privacy-filter", "dslim/bert-base-NER"]
+        section |= {"models": models, "labels": {}, "device": "cpu"}
     if section := _section_with(config, "parallelism.regrow_s"):
         section["regrow_after_s"] = section.pop("regrow_s")
     return config

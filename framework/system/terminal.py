@@ -1,9 +1,11 @@
 """Terminal output that cannot fail, and in which users' text is never read as markup or as control codes."""
 
+import contextlib
 import functools
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -74,3 +76,16 @@ def print_warning(message: object, heading: str = "Warning") -> None:
 
 
 print_warning_once = functools.cache(print_warning)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides the advice of `transformers`, which is about its own trainer and kernels."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

@@ -1,6 +1,8 @@
 """Pseudonyms in real runs: what is trained, shown, stored and resumed."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from transformers import AutoTokenizer
 
 from framework import UserError
 from framework.cli import data, export, generate
+from framework.runs.folder import RunFolder
 from framework.system.terminal import printable
 from tests import oracle
 
@@ -22,6 +25,7 @@ def overrides(tmp_path, monkeypatch):
     return (
         f"data.path={tmp_path}/data.jsonl",
         "data.pseudonyms.kinds=all",
+        "data.pseudonyms.models=[]",
         f"data.pseudonyms.names={tmp_path}/names.txt",
     )
 
@@ -84,3 +88,15 @@ def test_the_model_learns_stand_ins_and_its_user_sees_originals(train, models, o
     (tmp_path / "names.txt").write_text("Quillfeather\n")
     with pytest.raises(UserError, match=r"the files in data\.pseudonyms\.names"):
         train(*common, own_key, "trainer.steps=62", f"trainer.resume={resumed.path}")
+
+
+def test_a_run_of_bfe759d_keeps_its_stand_ins(horseshoe, tmp_path, monkeypatch, capfd):
+    """That release made it by these overrides, with kinds=all. Its data has people that the list does not have."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("pseudonyms_bfe759d"), tmp_path / "old"))
+    command = "train", *Path("overrides.txt").read_text().split()
+    assert horseshoe(*command, "hydra.run.dir=fork", "trainer.resume=run/checkpoints/step-000001") == 0
+    then, now = (RunFolder(Path(name)).metrics()[-1] for name in ("run", "fork"))
+    assert now["train/loss"] == pytest.approx(then["train/loss"], rel=1e-5)
+    assert horseshoe("generate", "run", "Hello", "--max-tokens=1", "trainer.device=cpu") == 0
+    assert "pseudonyms" not in capfd.readouterr().err
+    assert not Path("key.vault").exists()

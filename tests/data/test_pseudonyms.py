@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from framework import UserError
 from framework.config.composition import compose, read_settings, resolve
 from framework.config.settings import PseudonymSettings
-from framework.data.rendering.pseudonyms.files import ALL_KINDS, load_pseudonymizer
+from framework.data.rendering.pseudonyms.files import RULE_KINDS, load_pseudonymizer
 from framework.data.rendering.pseudonyms.patterns import Pattern
 from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
 
@@ -30,7 +30,7 @@ EACH = [(kind, text) for kind, texts in IDENTIFIERS.items() for text in texts]
 
 
 def make(*patterns, key=b"one", names=NAMES):
-    return Pseudonymizer(key, ALL_KINDS, [Pattern("pattern", re.compile(each)) for each in patterns], names)
+    return Pseudonymizer(key, RULE_KINDS, [Pattern("pattern", re.compile(each)) for each in patterns], names)
 
 
 def shape(text):
@@ -267,7 +267,7 @@ def test_a_bad_file_is_named(pseudonyms, tmp_path, key, content, message):
     ("override", "message"),
     [
         ("data.pseudonyms=true", "data.pseudonyms.kinds=all"),
-        ("data.pseudonyms.kinds=[mail]", "'email', 'phone', 'card' or 'iban'"),
+        ("data.pseudonyms.kinds=[mail]", "'email', 'phone', 'card', 'iban', 'person'"),
         ("data.pseudonyms.key_file=key", "data.pseudonyms.key_file=key"),
     ],
 )

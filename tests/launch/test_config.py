@@ -70,7 +70,7 @@ def test_the_defaults_of_classes_that_code_builds_are_those_in_conf():
     settings = read_settings(resolve(compose(["peft=lora"])))
     peft = settings.peft
     assert settings.model == ModelSettings(settings.model.path, None)
-    assert settings.data.pseudonyms == PseudonymSettings()
+    assert settings.data.pseudonyms == PseudonymSettings(models=["openai/privacy-filter", "dslim/bert-base-NER"])
     assert peft == Lora("lora", peft.rank, peft.alpha, peft.target_modules, peft.lr_ratio)
 
 

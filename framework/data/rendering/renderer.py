@@ -17,7 +17,7 @@ from framework.data.rendering.chat_template import ChatTemplate, Tools
 from framework.data.rendering.long_texts import encode_all
 from framework.data.rendering.markers import Encoding, final_marker
 from framework.data.rendering.omissions import OmissionCheck
-from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
+from framework.data.rendering.pseudonyms.vault import Replacement
 from framework.data.rendering.templates import adds_bos
 from framework.data.rendering.text_format import TextFormat
 from framework.data.rendering.turns import Turn, TurnFinder
@@ -82,12 +82,17 @@ class Renderer:
             "generate after the generation prompt."
         ]
 
-    def render(self, example: Conversation | str, as_prompt: bool = False) -> Rendered:
-        """Applies the pseudonyms and the chat template. `as_prompt` gives the prompt for a conversation's next turn."""
+    def render(
+        self, example: Conversation | str, as_prompt: bool = False, related: Sequence[Conversation | str] = ()
+    ) -> Rendered:
+        """Applies the pseudonyms and the chat template. `as_prompt` gives the prompt for a conversation's next turn.
+
+        `related` are the other examples of the same record, with which it shares its stand-ins.
+        """
         typed: set[str] | None = None if self.text_format.parse_special_tokens else set()
         found: list[Replacement] = []
         if self.text_format.pseudonymizer:
-            example = self.text_format.pseudonymizer.replace_in(example, found)
+            example = self.text_format.pseudonymizer.replace_in(example, found, related)
         if isinstance(example, str):
             rendered = Rendered([Passage(self._markers.unescape(self._markers.escape(example, typed)), None)])
         else:

@@ -1,5 +1,6 @@
 """Turns records into tokenized samples, and counts every record as used or dropped."""
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from framework.config.settings import Columns, DataSettings, Rollouts
+from framework.data.formats.conversations import Conversation
 from framework.data.formats.counts import Location, RecordCounts, add_new
 from framework.data.formats.detection import DataFormat, detect_format
 from framework.data.formats.examples import to_example, to_prompt
@@ -22,6 +24,7 @@ from framework.data.rendering.renderer import Rendered, Renderer
 from framework.data.rendering.templates import knows_chatml
 from framework.data.samples import Sample
 from framework.data.sources.columns import listed
+from framework.data.sources.entries import DataEntry
 from framework.data.sources.files import File, Source
 from framework.data.sources.readers import file_type
 from framework.data.sources.records import BadRecord, Dropped, Record, Unrenderable, UnsupportedContent
@@ -29,8 +32,10 @@ from framework.errors import UserError
 
 _BATCH_CHARACTERS = 200_000
 _BATCH_RECORDS = 2_000
+_DETECTED_RECORDS = 1_000
 _TRUNCATED = "truncated to"
 
+_Read = tuple[Record, Mapping[str, Any] | Dropped]
 _Outcome = Rendered | Sample | Dropped
 """What becomes of a record before tokenization: text, tokens that it had already, or the reason to drop it."""
 
@@ -66,7 +71,7 @@ class SampleBuilder:
         """Yields each record's entry, samples and attributes. It reads no further than `max_samples` needs."""
         for entry, numbers in itertools.groupby(range(len(sources)), key=lambda number: sources[number].entry):
             outcomes = self._outcomes({number: sources[number] for number in numbers})
-            wanted = min(entry.max_samples or sys.maxsize, self.settings.max_samples or sys.maxsize)
+            wanted = self._wanted(entry)
             while batch := _next_batch(outcomes, wanted):
                 for groups, attributes in self._encode(batch):
                     for samples in groups:
@@ -83,22 +88,45 @@ class SampleBuilder:
         """Reads and renders the records of one entry's sources, which are keyed by their number in the split."""
         fields = self.settings.fields
         record_filter = RecordFilter(list(sources.values()), self.settings.min_score, self._detect, fields)
-        render = self._render_pair if self.as_pairs else self._render
         for number, source in sources.items():
             is_text = isinstance(source, File) and file_type(source.path) == "text"
-            for record, values in SourceReader(source, record_filter, self.counts, self.as_pairs, self._detect, fields):
+            reader = SourceReader(source, record_filter, self.counts, self.as_pairs, self._detect, fields)
+            for record, values in self._read_ahead(iter(reader), source.entry):
                 location = number, record.where
                 try:
                     if isinstance(values, Dropped):
                         raise values
                     if self.rollouts and is_text and record.fields.keys() == {"text"}:
                         raise BadRecord("is plain text. Give the prompts as JSON lines, or as a table with a header")
-                    item = _Item(location, render(values, source.entry.system), self._attributes(record, values))
+                    item = _Item(location, self._render(values, source.entry.system), self._attributes(record, values))
                 except Dropped as reason:
                     item = _Item(location, Dropped(str(reason)), {})  # without the traceback, which holds the record
                 except BadRecord as error:
                     raise UserError(f"{record.where} {error}") from None
                 yield item
+
+    def _read_ahead(self, records: Iterator[_Read], entry: DataEntry) -> Iterator[_Read]:
+        """Has the pseudonyms' models read the records in batches, before they are rendered one by one."""
+        if not (self._pseudonymizer and self._pseudonymizer.detector):
+            yield from records
+            return
+        while batch := list(itertools.islice(records, min(_DETECTED_RECORDS, self._wanted(entry)))):
+            examples = []
+            for _, values in batch:
+                with contextlib.suppress(BadRecord, Dropped, Unrenderable):  # Rendering will report it.
+                    if not isinstance(values, Dropped) and "input_ids" not in values:
+                        examples += self._examples(values, entry.system)
+            self._pseudonymizer.prepare(examples)
+            yield from batch
+
+    def _wanted(self, entry: DataEntry) -> int:
+        return min(entry.max_samples or sys.maxsize, self.settings.max_samples or sys.maxsize)
+
+    def _examples(self, values: Mapping[str, Any], system: str | None) -> list[Conversation | str]:
+        """A record's one example, or the chosen and the rejected one."""
+        if self.rollouts:
+            return [to_prompt(values, system)]
+        return [to_example(side, system) for side in (both_sides(values) if self.as_pairs else [values])]
 
     def _detect(self, columns: Mapping[str, Any], configured: Columns) -> DataFormat:
         detect = detect_prompts if self.rollouts else detect_format
@@ -127,9 +155,9 @@ class SampleBuilder:
                 if self._pseudonymizer:
                     raise BadRecord("is tokenized already, so data.pseudonyms cannot treat it. Give the data as text")
                 return to_sample(values, self._vocab_size)
-            if self.rollouts:
-                return self.renderer.render(to_prompt(values, system), as_prompt=True)
-            return self.renderer.render(to_example(values, system))
+            examples = self._examples(values, system)
+            rendered = [self.renderer.render(each, bool(self.rollouts), examples) for each in examples]
+            return side_by_side(*rendered) if self.as_pairs else rendered[0]
         except Unrenderable as part:
             if self.settings.unrenderable == "drop":
                 raise Dropped(f"the template cannot render {part}") from None
@@ -140,11 +168,6 @@ class SampleBuilder:
                 f"has {part}, which the chat template cannot render. Set {advice}data.unrenderable=drop to leave "
                 "such records out."
             ) from None
-
-    def _render_pair(self, values: Mapping[str, Any], system: str | None) -> Rendered:
-        chosen, rejected = (self._render(side, system) for side in both_sides(values))
-        assert isinstance(chosen, Rendered) and isinstance(rejected, Rendered)
-        return side_by_side(chosen, rejected)
 
     def _encode(self, batch: Sequence[_Item]) -> Iterator[tuple[list[list[Sample]], dict[str, Any]]]:
         """Yields the groups of samples of each record that is used, with its attributes."""

@@ -89,8 +89,8 @@ def check_consent(settings: Settings) -> None:
             "Whoever runs the cloud can recover nearly all of your text from what the edge sends. `horseshoe audit` "
             "shows how much, for your model and data. Say what the cloud may read:\n"
             "  link.cloud_may_read=text        all of it\n"
-            "  link.cloud_may_read=pseudonyms  the same, but with email addresses, phone, card and IBAN numbers "
-            "replaced, or else what data.pseudonyms lists. Names are replaced only if they are listed there."
+            "  link.cloud_may_read=pseudonyms  the same, but with most names, addresses, numbers and credentials "
+            "replaced, or else what data.pseudonyms lists. This is no anonymisation."
         )
     if link.cloud_may_read == "pseudonyms" and not (pseudonyms.kinds or pseudonyms.names or pseudonyms.patterns):
         raise UserError("link.cloud_may_read=pseudonyms needs data.pseudonyms. Set data.pseudonyms.kinds=all.")

@@ -6,8 +6,8 @@ stage runs that code, with layers that only note their arguments, and then calls
 
 import inspect
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from framework.model.nn.extensions import hiding_extensions
 from framework.model.spec.transformers_model import TransformersModel
+from framework.system.terminal import quietly
 
 _CACHE_ARGUMENTS = "cache", "past_key_values", "cache_params"
 
@@ -58,19 +59,6 @@ def build_model(config: str, device: str, dtype: torch.dtype = torch.float32) ->
         return AutoModelForCausalLM.from_config(
             read_config(config), dtype=dtype, attn_implementation="eager", trust_remote_code=False
         )
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hides the advice of `transformers`, which is about its own trainer and kernels."""
-    from transformers.utils import logging
-
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
 
 
 def owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:

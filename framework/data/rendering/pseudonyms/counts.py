@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from framework.data.rendering.pseudonyms.pseudonymizer import Replacement
+from framework.data.rendering.pseudonyms.vault import Replacement
 
 _SHOWN = 3
 _REMEMBERED = 10_000

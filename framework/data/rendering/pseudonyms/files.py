@@ -11,15 +11,18 @@ from pathlib import Path
 import platformdirs
 
 from framework.config.settings import PseudonymSettings
+from framework.data.rendering.pseudonyms.detector import DETECTED_KINDS, Detector
 from framework.data.rendering.pseudonyms.formats import FORMATS
 from framework.data.rendering.pseudonyms.names import words_of
 from framework.data.rendering.pseudonyms.patterns import Pattern
 from framework.data.rendering.pseudonyms.pseudonymizer import Pseudonymizer
+from framework.data.rendering.pseudonyms.vault import Vault
 from framework.errors import UserError
 from framework.system import disk
 from framework.system.terminal import print_warning
 
-ALL_KINDS = [form.kind for form in FORMATS]
+RULE_KINDS = [form.kind for form in FORMATS]
+"""The kinds that need no model."""
 _SHORTEST_KEY = 32
 
 
@@ -33,12 +36,29 @@ def load_pseudonymizer(settings: PseudonymSettings, create_key: bool = True) -> 
         return None
     patterns = _read_patterns(settings.patterns) if settings.patterns else []
     names = _read_names(settings.names) if settings.names else []
-    kinds = ALL_KINDS if settings.kinds == "all" else settings.kinds
-    return Pseudonymizer(_read_key(key_file(settings), create_key), kinds, patterns, names)
+    kinds = _kinds(settings)
+    key = _read_key(key_file(settings), create_key)
+    detector = None
+    if not set(kinds) <= set(RULE_KINDS):
+        detector = Detector(kinds, settings.models, settings.labels, settings.device, Vault(vault_file(settings)))
+    return Pseudonymizer(key, kinds, patterns, names, detector)
 
 
 def key_file(settings: PseudonymSettings) -> Path:
     return Path(settings.key_file or platformdirs.user_config_path("horseshoe") / "pseudonyms.key").expanduser()
+
+
+def vault_file(settings: PseudonymSettings) -> Path:
+    return Path(f"{key_file(settings)}.vault")
+
+
+def _kinds(settings: PseudonymSettings) -> list[str]:
+    possible = [*RULE_KINDS, *DETECTED_KINDS] if settings.models else RULE_KINDS
+    if settings.kinds == "all":
+        return possible
+    if impossible := [kind for kind in settings.kinds if kind not in possible]:
+        raise UserError(f"data.pseudonyms.kinds has {impossible[0]}, which needs a model in data.pseudonyms.models.")
+    return [kind for kind in possible if kind in settings.kinds]
 
 
 def _read_key(file: Path, create: bool) -> bytes:

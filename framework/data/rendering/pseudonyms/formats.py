@@ -5,6 +5,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from stdnum import luhn, numdb
+from stdnum.iso7064 import mod_97_10
+
 from framework.data.rendering.pseudonyms.cipher import alphabet_of, cycle
 
 
@@ -37,15 +40,14 @@ def _substitute(form: Format, key: bytes, text: str, backwards: bool) -> str | N
 
 def _is_valid_card(text: str) -> bool | None:
     """A number that fails Luhn's check is a mistyped card if it is grouped like one."""
-    digits = [int(each) for each in reversed(text) if each.isdigit()]
-    passes = (sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])) % 10 == 0
+    passes = luhn.is_valid("".join(filter(str.isdigit, text)))
     return passes or (None if text.isdigit() else False)
 
 
 def _is_valid_iban(text: str) -> bool | None:
     """One that fails the check modulo 97 is a mistyped IBAN if it is in capitals."""
     compact = "".join(filter(str.isalnum, text))
-    passes = int("".join(str(int(each, 36)) for each in compact[4:] + compact[:4])) % 97 == 1
+    passes = mod_97_10.is_valid(compact[4:] + compact[:4])
     return passes or (False if text.isupper() else None)
 
 
@@ -53,23 +55,18 @@ def _is_valid_phone(text: str) -> bool | None:
     return None if re.fullmatch(r"\+?\d+\.\d+", text) else True  # a decimal fraction
 
 
-_IBAN_COUNTRIES = {
-    **{15: "NO", 16: "BE", 18: "DK FI FK FO GL NL SD", 19: "MK SI", 20: "AT BA EE KZ LT LU MN XK", 21: "CH HR LI LV"},
-    **{22: "BG BH CR DE GB GE IE ME RS VA", 23: "AE GI IL IQ OM SO TL", 24: "AD CZ ES MD PK RO SA SE SK TN VG"},
-    **{25: "LY PT ST", 26: "IS TR", 27: "BI DJ FR GR IT MC MR SM", 28: "AL AZ BY CY DO GT HN HU LB NI PL SV"},
-    **{29: "BR EG PS QA UA", 30: "JO KW MU YE", 31: "MT SC", 32: "LC", 33: "RU"},
+_ACCOUNT_LENGTHS = {
+    country: sum(map(int, re.findall(r"\d+", properties["bban"])))
+    for _, country, _, properties, _ in numdb.get("iban").prefixes
 }
-"""The countries by the length of their IBANs, which tells where an IBAN ends."""
+"""How many characters follow the check number in each country, which tells where an IBAN ends."""
 _GAP = r" \u00a0\u2009\u202f\u2010-\u2013\-"
 _LETTER = r"A-Za-z\u00c0-\u024f\u0370-\u04ff"
 _EMAIL = (
     rf"(?<![{_LETTER}0-9])[{_LETTER}0-9][{_LETTER}0-9._%+'-]{{0,63}}"
     rf"@(?:[{_LETTER}0-9-]{{1,63}}\.){{1,8}}[{_LETTER}]{{2,24}}"
 )
-_IBAN = "|".join(
-    rf"(?:{countries.replace(' ', '|')})\d\d(?:[{_GAP}]?[A-Z\d]){{{length - 4}}}"
-    for length, countries in _IBAN_COUNTRIES.items()
-)
+_IBAN = "|".join(rf"{country}\d\d(?:[{_GAP}]?[A-Z\d]){{{length}}}" for country, length in _ACCOUNT_LENGTHS.items())
 _CARD = (
     r"(?<!\+)(?:[3-6]\d|2[2-7])\d\d"
     rf"(?:\d{{10,15}}|(?:[{_GAP}]\d{{4}}){{3}}|[{_GAP}]\d{{6}}[{_GAP}]\d{{4,5}})"

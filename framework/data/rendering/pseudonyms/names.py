@@ -17,6 +17,7 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 """Thai, Lao, Japanese, Chinese and Korean, in which a name need not have spaces around it."""
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
 _JSON_ESCAPE = re.compile(r"\\u(0[0-9a-fA-F]{3})")
+_ESCAPES = r"\u{:04x}", r"\u{:04X}"
 _LONGEST_PARTICLE = 3
 
 Edit = tuple[int, int, str]
@@ -32,11 +33,11 @@ class Names:
         self._neighbors: set[tuple[str, str]] = set()
         self._in_any_case: set[str] = set()
         for words in map(words_of, names):
-            folded = list(map(_folded, words))
-            spellings |= zip(folded, words, strict=True)
-            self._neighbors.update(itertools.permutations(folded[:8], 2))
+            keys = list(map(folded, words))
+            spellings |= zip(keys, words, strict=True)
+            self._neighbors.update(itertools.permutations(keys[:8], 2))
             if len(words) == 1 and words[0].islower():
-                self._in_any_case.update(folded)
+                self._in_any_case.update(keys)
         self._stand_ins: dict[str, str] = {}
         self._originals: dict[str, str] = {}
         for word, spelling in sorted(spellings.items()):
@@ -50,9 +51,9 @@ class Names:
         if backwards:
             for match in _STAND_IN.finditer(text):
                 if original := self._originals.get(match[0].lower()):
-                    yield *match.span(), _cased_like(match[0], original)
+                    yield *match.span(), cased_like(match[0], original)
             return
-        found = [(match, word) for match in _word().finditer(text) if (word := _folded(match[0])) in self._stand_ins]
+        found = [(match, word) for match in _word().finditer(text) if (word := folded(match[0])) in self._stand_ins]
         accompanied = set()
         for (first, one), (second, other) in itertools.pairwise(found):
             widest = len(" van der ") if first[0].islower() and second[0].islower() else len(", ")
@@ -60,7 +61,7 @@ class Names:
                 accompanied |= {first, second}
         for match, word in found:
             if not match[0].islower() or match in accompanied or word in self._in_any_case:
-                yield *match.span(), _cased_like(_unescaped(match[0]), self._stand_ins[word])
+                yield *match.span(), cased_like(unescaped(match[0]), self._stand_ins[word])
         if self._unspaced_lengths:
             yield from self._unspaced_edits(text)
 
@@ -91,12 +92,29 @@ def _word() -> re.Pattern[str]:
     return re.compile(rf"(?:[^\W\d_{_UNSPACED}]+|[{marks}]|\\u(?:00[c-fC-F]|0[1-4][0-9a-fA-F])[0-9a-fA-F])+")
 
 
-def _unescaped(word: str) -> str:
+@functools.cache
+def piece_regex() -> re.Pattern[str]:
+    """Matches the words and numbers of a text, and each run of a script without spaces."""
+    return re.compile(rf"(?:{_word().pattern}|\d+)+|{_UNSPACED_RUN.pattern}")
+
+
+@functools.cache
+def smallest_piece_regex() -> re.Pattern[str]:
+    """As `piece_regex`, but in a script without spaces, a name may start or end at any character."""
+    return re.compile(rf"(?:{_word().pattern}|\d+)+|[{_UNSPACED}]")
+
+
+def unescaped(word: str) -> str:
     return _JSON_ESCAPE.sub(lambda match: chr(int(match[1], 16)), word) if "\\" in word else word
 
 
-def _folded(word: str) -> str:
-    return unicodedata.normalize("NFC", _unescaped(word)).casefold()
+def escaped_spellings(text: str) -> list[str]:
+    """The ways in which JSON may have a text, if it escapes all letters outside ASCII."""
+    return ["".join(each if each.isascii() else form.format(ord(each)) for each in text) for form in _ESCAPES]
+
+
+def folded(word: str) -> str:
+    return unicodedata.normalize("NFC", unescaped(word)).casefold()
 
 
 def _invented(key: bytes, word: str) -> Iterator[str]:
@@ -111,7 +129,7 @@ def _invented(key: bytes, word: str) -> Iterator[str]:
         yield "".join(letters)
 
 
-def _cased_like(model: str, word: str) -> str:
+def cased_like(model: str, word: str) -> str:
     if model.isupper() or model.islower():
         return word.upper() if model.isupper() else word.lower()
     return word.capitalize() if word.isupper() or word.islower() else word

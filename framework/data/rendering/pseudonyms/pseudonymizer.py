@@ -1,125 +1,156 @@
 """Replaces all kinds of identifier in a text or a conversation, and restores them."""
 
-import functools
 import hashlib
 import hmac
 import json
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar, cast
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from framework.data.formats.conversations import Conversation
-from framework.data.formats.messages import Arguments, Message
+from framework.data.rendering.pseudonyms.conversations import Example, texts_in, treated
+from framework.data.rendering.pseudonyms.detector import DETECTED_KINDS, Detector
+from framework.data.rendering.pseudonyms.draft import Draft, without_escapes
 from framework.data.rendering.pseudonyms.formats import FORMATS, Format
-from framework.data.rendering.pseudonyms.names import Names
+from framework.data.rendering.pseudonyms.names import (
+    Names,
+    escaped_spellings,
+    smallest_piece_regex,
+    unescaped,
+    words_of,
+)
 from framework.data.rendering.pseudonyms.patterns import Pattern
+from framework.data.rendering.pseudonyms.spans import Span
+from framework.data.rendering.pseudonyms.stand_ins import StandIns
+from framework.data.rendering.pseudonyms.vault import Replacement
 
 NAME = "name"
-_CLAIMED = "\0"
-"""Hides from later rules the characters that an earlier one has replaced."""
-_ESCAPED_SPACE = re.compile(r"\\[nrt]")
-"""An escape in JSON text, such as a tool's result. Its letter is not part of the word that follows."""
-_STRUCTURE = "role", "type"
-
-Example = TypeVar("Example", bound=Conversation | str)
-
-
-class Replacement(NamedTuple):
-    """One identifier in a text, with its stand-in."""
-
-    kind: str
-    original: str
-    stand_in: str
 
 
 class Pseudonymizer:
-    """Maps identifiers to stand-ins and back. A stand-in depends on the key and the identifier, and on no state.
+    """Maps identifiers to stand-ins and back.
 
+    The rules come first: formats, patterns and listed names. Their stand-ins depend on the key and the identifier
+    alone. What the `detector` finds besides is recorded in its vault, without which it could not be restored.
     The methods add what they replace to `found`, if that is given.
     """
 
     def __init__(
-        self, secret: bytes, kinds: Collection[str], patterns: Sequence[Pattern] = (), names: Sequence[str] = ()
+        self,
+        secret: bytes,
+        kinds: Collection[str],
+        patterns: Sequence[Pattern] = (),
+        names: Sequence[str] = (),
+        detector: Detector | None = None,
     ) -> None:
         self._key = hashlib.sha256(secret).digest()
         self._rules: list[Format | Pattern] = [*(form for form in FORMATS if form.kind in kinds), *patterns]
         self.names = Names(self._key, names) if names else None
+        self.detector = detector
+        self._stand_ins = StandIns(self._key, detector.vault) if detector else None
         self.kinds = [rule.kind for rule in self._rules]
         if names:
             self.kinds.append(NAME)
+        if detector:
+            self.kinds += [kind for kind in DETECTED_KINDS if kind in kinds]
         rules = [self.kinds, [pattern.regex.pattern for pattern in patterns], sorted(set(names))]
+        parts: dict[str, object] = {"key": None, "rules": rules}
+        if detector:
+            parts |= {"rules": [*rules, detector.identity], "vault": detector.vault.id}
         self.fingerprints = {
             name: hmac.new(self._key, json.dumps(value).encode(), "sha256").hexdigest()[:32]
-            for name, value in (("key", None), ("rules", rules))
+            for name, value in parts.items()
         }
-        """They tell whether the key or the rules have changed, and reveal neither."""
+        """They tell whether the key, the rules or the vault have changed, and reveal none of them."""
+
+    def prepare(self, examples: Iterable[Conversation | str]) -> None:
+        """Has the models read many examples at once, which is faster than one by one."""
+        self._detected(examples)
 
     def replace(self, text: str, found: list[Replacement] | None = None) -> str:
-        return self._substitute(text, [] if found is None else found, backwards=False)
+        return self.replace_in(text, [] if found is None else found)
+
+    def replace_in(
+        self, example: Example, found: list[Replacement], related: Sequence[Conversation | str] = ()
+    ) -> Example:
+        """What is detected anywhere in the example, or in the `related` ones of its record, is replaced all over it."""
+        detected = self._detected([example, *related])
+
+        def replace_text(text: str) -> str:
+            draft = Draft(text)
+            self._apply_rules(draft, found, backwards=False)
+            if detected:
+                self._replace_detected(draft, detected, found)
+            return draft.edited()
+
+        return treated(example, replace_text)
 
     def restore(self, text: str, found: list[Replacement] | None = None) -> str:
-        """Undoes `replace`. Anything that has the form of an identifier is taken for a stand-in."""
-        return self._substitute(text, [] if found is None else found, backwards=True)
+        """Undoes `replace`. Anything that has the form of a rule's identifier is taken for a stand-in."""
+        found = [] if found is None else found
+        draft = Draft(text)
+        for start, each in self._stand_ins.found_in(text) if self._stand_ins else ():
+            draft.edit(start, start + len(each.stand_in), each.original)
+            found.append(each)
+        self._apply_rules(draft, found, backwards=True)
+        return draft.edited()
 
-    def replace_in(self, example: Example, found: list[Replacement]) -> Example:
-        """Replaces the identifiers in plain text, or in a conversation's messages, tool calls and tools."""
-        if isinstance(example, str):
-            return cast(Example, self.replace(example, found))
-        messages = [self._in_message(message, found) for message in example.messages]
-        return replace(example, messages=messages, tools=self._in_value(example.tools, found))
-
-    def _in_message(self, message: Message, found: list[Replacement]) -> Message:
-        if "reasoning_content" not in message:
-            return self._in_value(message, found)
-        treated = self._in_value(message | {"thinking": None}, found)  # It is the same text, and counts once.
-        return treated | {"thinking": treated["reasoning_content"]}
-
-    def _in_value(self, value: Any, found: list[Replacement], is_data: bool = False) -> Any:
-        """Replaces at any depth. In a call's arguments (`is_data`), keys and whole numbers may be identifiers too."""
-        if isinstance(value, str):
-            return self.replace(value, found)
-        if isinstance(value, list):
-            return [self._in_value(item, found, is_data) for item in value]
-        if type(value) is int and is_data:
-            digits = self.replace(str(value), found)
-            return int(digits) if str(int(digits)) == digits else digits
-        if not isinstance(value, dict):
-            return value
-        treated = {}
-        for key, item in value.items():
-            if is_data:
-                treated[self._in_value(key, found, True)] = self._in_value(item, found, True)
-            else:
-                is_structure = key in _STRUCTURE and isinstance(item, str)
-                treated[key] = item if is_structure else self._in_value(item, found, key == "arguments")
-        if not isinstance(value, Arguments):
-            return treated
-        return value if treated == value else Arguments(treated, json.dumps(treated, ensure_ascii=False))
-
-    def _substitute(self, text: str, found: list[Replacement], backwards: bool) -> str:
-        unclaimed = _ESCAPED_SPACE.sub(_CLAIMED * 2, text)
-        edits = []
-
+    def _apply_rules(self, draft: Draft, found: list[Replacement], backwards: bool) -> None:
         def note(kind: str, old: str, new: str) -> None:
-            found.append(Replacement(kind, *((new, old) if backwards else (old, new))))
-
-        def claim(rule: Format | Pattern, match: re.Match[str]) -> str:
-            if (new := rule.substitute(self._key, match, backwards)) is None:
-                return match[0]
-            note(rule.kind, match[0], new)
-            for piece in re.finditer(f"[^{_CLAIMED}]+", new):  # A pattern may reach around what is claimed.
-                edits.append((match.start() + piece.start(), match.start() + piece.end(), piece[0]))
-            return _CLAIMED * len(new)
+            found.append(Replacement(kind, new, old) if backwards else Replacement(kind, old, new))
 
         for rule in self._rules:
-            unclaimed = rule.regex.sub(functools.partial(claim, rule), unclaimed)
-        for start, end, new in self.names.edits(unclaimed, backwards) if self.names else ():
-            note(NAME, text[start:end], new)
-            edits.append((start, end, new))
-        pieces: list[str] = []
-        position = 0
-        for start, end, new in sorted(edits):
-            pieces += text[position:start], new
-            position = end
-        return "".join(pieces) + text[position:]
+            for match in list(rule.regex.finditer(draft.unclaimed())):
+                if (new := rule.substitute(self._key, match, backwards)) is not None:
+                    note(rule.kind, match[0], new)
+                    draft.edit_unclaimed(match.start(), new)
+        for start, end, new in list(self.names.edits(draft.unclaimed(), backwards)) if self.names else ():
+            note(NAME, draft.text[start:end], new)
+            draft.edit(start, end, new)
+
+    def _detected(self, examples: Iterable[Conversation | str]) -> dict[str, str]:
+        """Returns the kind of each identifier that the detector finds. Each word of a name is one too."""
+        if self.detector is None:
+            return {}
+        texts = (unescaped(without_escapes(text)) for example in examples for text in texts_in(example))
+        detected: dict[str, str] = {}
+        for text, spans in sorted(self.detector.spans(texts).items()):
+            detected |= {text[start:end]: kind for start, end, kind in spans}
+        for name in [name for name, kind in detected.items() if kind == "person"]:
+            for word in words_of(name):
+                for spelling in word, word.capitalize(), word.upper():
+                    detected.setdefault(spelling, "person")
+        for identifier, kind in list(detected.items()):
+            detected |= dict.fromkeys(escaped_spellings(identifier), kind)
+        return detected
+
+    def _replace_detected(self, draft: Draft, detected: Mapping[str, str], found: list[Replacement]) -> None:
+        """Replaces what the rules have left of each identifier, and records it whole."""
+        assert self._stand_ins is not None
+        for start, end, kind in _occurrences(without_escapes(draft.text), detected):
+            start, end = draft.widened(start, end)
+            if edits := list(self._stand_ins.edits(kind, draft.unclaimed(start, end))):
+                for first, last, new in edits:
+                    draft.edit(start + first, start + last, new)
+                original = draft.text[start:end]
+                stand_in = self._stand_ins.record(kind, original, draft.edited(start, end))
+                draft.edit(start, end, stand_in)
+                found.append(Replacement(kind, original, stand_in))
+
+
+def _occurrences(text: str, detected: Mapping[str, str]) -> Iterator[Span]:
+    """Finds the identifiers as whole words. Of two that start at one place, it takes the longer.
+
+    A span starts within the one before it if their identifiers overlap.
+    """
+    pieces = list(smallest_piece_regex().finditer(text))
+    ends = {piece.end() for piece in pieces}
+    by_initial = defaultdict(list)
+    for identifier in sorted(detected, key=len, reverse=True):
+        by_initial[identifier[0]].append(identifier)
+    covered = 0
+    for start in (piece.start() for piece in pieces):
+        for identifier in by_initial[text[start]]:
+            end = start + len(identifier)
+            if end > covered and end in ends and text.startswith(identifier, start):
+                yield Span(max(start, covered - 1), end, detected[identifier])
+                covered = end

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from framework.model.nn.skeleton import quietly
+from framework.system.terminal import quietly
 
 
 class NotAdmitted(Exception):
