@@ -46,6 +46,7 @@ link:  # between the edge and the cloud
   peer_name: null  # with your own authority: the name in the other site's certificate; the edge's default is the host
   streams: auto  # the TCP connections that the edge opens; auto takes up to 8 on a fast line, and 1 with link.site=both
   stay: false  # the cloud serves edges in turn for ever, and not only for one job or sweep
+  models: []  # that a cloud offers besides its model.path: Hugging Face ids or folders
   leave_shards: false  # a finished run's checkpoints stay on a separately started cloud, and do not move to the edge
   noise: 0.0  # on what the edge sends, as a multiple of each token's root mean square
   max_frame_mb: 256  # the largest tensor that a site accepts

@@ -42,7 +42,6 @@ class Score(Callback):
         if self.pattern and self.function:
             raise ValueError("pattern and function both score the answers. Set one of them to null.")
         self._comparison = Comparison(self.pattern)
-        self._pattern = self._comparison.pattern
         self._function = imported(self.function, "callbacks.score.function") if self.function else None
         if self._function and not callable(self._function):
             raise ValueError(f"function={self.function} is not a function.")
@@ -86,7 +85,8 @@ class Score(Callback):
         numbers = np.unique(np.linspace(0, len(samples), self.count or len(samples), endpoint=False, dtype=int))
         expected = [cut(trainer, samples[number])[1] for number in numbers]
         texts = (trainer.dataset.text_format.restore(as_text(trainer, each)) for each in expected)
-        lacking = sum(not self._pattern.search(text) for text in texts) if self._pattern else 0
+        pattern = self._comparison.pattern
+        lacking = sum(not pattern.search(text) for text in texts) if pattern else 0
         if lacking == len(expected):
             trainer.results["Score"] = "none, as callbacks.score.pattern is in none of the data's answers"
             return []

@@ -271,6 +271,7 @@ class LinkSettings:
     address: Text | None
     certs: Text | None
     stay: bool
+    models: list[Text]
     leave_shards: bool
     codec: Component
     noise: NonNegative

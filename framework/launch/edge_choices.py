@@ -2,18 +2,34 @@
 
 import copy
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from omegaconf import DictConfig, open_dict
 
 from framework.config.command import shipped_options
-from framework.errors import LinkError
+from framework.config.settings import ModelSettings
+from framework.errors import LinkError, UserError
+from framework.launch.checks.settings import checked_weight_files
 from framework.link.frames import validated
+from framework.model.hf.source import find_model, fingerprint
 from framework.protocol.handshake import EdgeChoices, precisions_fit
 
 
-def with_edge_choices(config: DictConfig, own_precision: str, text: str) -> DictConfig:
+def offered_models(paths: Sequence[str]) -> dict[str, str]:
+    """Fetches and checks the models in a cloud's `link.models`. Returns them by the fingerprints of their weights."""
+    offered = {}
+    for path in paths:
+        try:
+            files = checked_weight_files(find_model(ModelSettings(path, architecture=None)))
+        except UserError as error:
+            raise UserError(f"{path} in link.models cannot be offered: {error}") from None
+        offered[fingerprint(files or {})] = path
+    return offered
+
+
+def with_edge_choices(config: DictConfig, own_precision: str, offered: Mapping[str, str], text: str) -> DictConfig:
     """Applies them to the cloud's own `config`. No text is interpolated, and no class is taken unless it is shipped."""
     try:
         given = json.loads(text)
@@ -25,6 +41,13 @@ def with_edge_choices(config: DictConfig, own_precision: str, text: str) -> Dict
 
     config = copy.deepcopy(config)
     with open_dict(config):
+        if choices.weights in offered:
+            config.model = asdict(ModelSettings(offered[choices.weights], architecture=None))
+        dropout = {"hidden_dropout": choices.hidden_dropout, "attention_dropout": choices.attention_dropout}
+        config.model.architecture = {**(config.model.architecture or {}), **dropout}
+        config.parallelism.edge_tp = choices.edge_tp
+        config.parallelism.edge_cp = choices.edge_cp
+        config.parallelism.edge_dp = choices.edge_dp or config.parallelism.edge_dp
         if choices.seed is not None:
             config.seed = choices.seed
         config.peft = asdict(choices.peft)

@@ -32,7 +32,7 @@ class Duration:
 def run_duration(predicted: Forecast) -> Duration | None:
     """Predicts a run's time, or returns `None` if that depends on a number of samples that is not known."""
     from framework.objectives import Objective
-    from framework.trainer.cloud_copy import BYTES_A_PARAMETER
+    from framework.trainer.cloud_copy import BYTES_A_PARAMETER, checkpoints_that_move
 
     settings = predicted.scenario.settings
     corpus = predicted.scenario.corpus
@@ -42,12 +42,10 @@ def run_duration(predicted: Forecast) -> Duration | None:
     rounds = _evaluations(predicted.scenario, steps)
     evaluation = sum(rounds[split] * _evaluation_seconds(predicted, n) for split, n in corpus.held_out_tokens.items())
     bytes_a_parameter = settings.precision.param_bytes if "export" in settings.callbacks else 0
-    if (
-        (saves := settings.callbacks.get("checkpoint"))
-        and settings.link.site != "both"
-        and not settings.link.leave_shards
-    ):
-        bytes_a_parameter += BYTES_A_PARAMETER * min(steps, (saves.get("keep") or 1) + bool(saves.get("keep_best")))
+    saves = settings.callbacks.get("checkpoint")
+    if saves and settings.link.site != "both" and not settings.link.leave_shards:
+        moved = checkpoints_that_move(saves.get("keep"), bool(saves.get("keep_best")), steps)
+        bytes_a_parameter += BYTES_A_PARAMETER * moved
     export = bytes_a_parameter * _seconds_a_byte_of_each_parameter(predicted)
     reference = 0.0
     if build(Objective, settings.objective, "objective").needs_reference:

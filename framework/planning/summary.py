@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from framework.config.components import build
 from framework.data.workload import describe_sharing
 from framework.layout.memory import USABLE_SHARE
+from framework.objectives import Objective
 from framework.planning.duration import Duration
 from framework.planning.forecast import Forecast
 from framework.planning.schedules import YOURS, better_schedule
@@ -88,7 +90,7 @@ def show_step(predicted: Forecast) -> None:
     say("Memory", f"{'fits' if fit.fits else 'DOES NOT FIT'}: {_memory_limit(predicted)}")
     speed = scenario.step_tokens / predicted.step_seconds
     say("Step time", f"{duration(predicted.step_seconds)}, or {speed:,.0f} tokens/s")
-    if scenario.settings.objective["_target_"] == "framework.objectives.Grpo":
+    if build(Objective, scenario.settings.objective, "objective").rollouts:
         say("Not counted", "sampling, which waits for a round trip of any link at each token, and its cache")
     sent = [predicted.sent_bytes(rank) for rank in ranks]
     if most := {kind: max(each.get(kind, 0) for each in sent) for each in sent for kind in each}:

@@ -1,37 +1,31 @@
-"""Connects the roots of the two sites, and checks that their settings are compatible."""
+"""Checks that the settings of the two sites are compatible, and says which of them the edge chooses."""
 
 import json
-import threading
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Literal
 
-from framework.config.settings import Component, CountOrZero, DType, ParameterGroup, Peft, flatten
-from framework.errors import Dismissed, Interrupted, Reconfigured, Refused, Reshaped
-from framework.link.addresses import Access, read_access
-from framework.link.client import LinkClient
+from framework.config.settings import Component, CountOrZero, Decay, DType, ParameterGroup, Peft, Pieces, flatten
+from framework.errors import Dismissed, Reconfigured, Refused, Reshaped
 from framework.link.frames import validated
 from framework.link.gateway import Gateway
 from framework.link.handshake import greet
-from framework.link.server import LinkServer
-from framework.link.turns import Turns
-from framework.link.wire import Wire
-from framework.protocol.job import InterruptionCheck, RankJob
-from framework.system.terminal import console, printable
-from framework.system.versions import versions
-
-_LINE = "line.json"
-_HINT_AFTER_S = 30.0
-_HINT = "If the cloud is up, run `horseshoe doctor` with the same link settings to check the connection."
+from framework.protocol.job import RankJob
 
 
 @dataclass(frozen=True)
 class EdgeChoices:
-    """The settings that a separately started cloud takes from its edge. Its command fixes the model and the devices."""
+    """The settings that a separately started cloud takes from its edge. Its command fixes its models and devices."""
 
+    weights: str
+    """The fingerprint of the model's weights, by which the cloud knows which of its own models is meant."""
+    hidden_dropout: Decay | None
+    attention_dropout: Decay | None
+    edge_tp: Pieces
+    edge_cp: Pieces
+    edge_dp: Pieces | None
+    """`None` in an elastic run, in which the edge follows the cloud's replicas."""
     seed: CountOrZero | None
     """The cloud is told it only if it draws random numbers."""
     peft: Peft
@@ -46,70 +40,6 @@ class EdgeChoices:
 def precisions_fit(one: object, other: object) -> bool:
     """Only the loss scale and the hidden states concern both sites."""
     return one == other or ("auto" in (one, other) and "fp16" not in (one, other))
-
-
-def meet_separate_site(
-    gateway: Gateway, job: RankJob, folder: Path, interruption: InterruptionCheck, on_hello: Callable[[bool], None]
-) -> None:
-    """Opens the link to a site that has a command of its own, and checks that the two are compatible."""
-    access = read_access(job.settings.link)
-    gateway.wire.report = console().print
-    turns = None
-    if job.settings.link.site == "edge":
-        _dial(gateway.wire, access, job, interruption)
-    else:
-        turns = Turns(folder / _LINE) if job.settings.link.stay else None
-        gateway.edge_name = _listen(gateway.wire, access, turns, interruption)
-    console().print(printable(f"Connected to the {gateway.peer} {gateway.edge_name}".strip() + "."))
-    try:
-        check_compatibility(gateway, job, on_hello)
-    except (Reconfigured, Reshaped):
-        if turns:
-            turns.put_first(gateway.edge_name)
-        raise
-
-
-def _listen(wire: Wire, access: Access, turns: Turns | None, interruption: InterruptionCheck) -> str:
-    """Waits for an edge without a limit, and returns its name."""
-    server = LinkServer(wire, access, versions(), turns)
-    console().print(printable(f"Waiting for an edge on {access.address}, with mutual TLS."))
-    while not _is_up(wire, interruption):
-        pass
-    if turns:
-        turns.leave(server.edge_name)
-    threading.Thread(target=server.watch, name="link-watcher", daemon=True).start()
-    return server.edge_name
-
-
-def _dial(wire: Wire, access: Access, job: RankJob, interruption: InterruptionCheck) -> None:
-    """Tries for `trainer.timeout_s`, or for as long as the cloud keeps this edge in line."""
-    say = console().print
-    client = LinkClient(wire, access, job.session, run_id=job.run_id)
-    route = f" through the proxy at {access.proxy_address}" if access.proxy else ""
-    say(printable(f"Waiting for the cloud at {access.address}{route}, with mutual TLS."))
-    place = ""
-    has_hinted = False
-    while not _is_up(wire, interruption):
-        if client.place != place:
-            place = client.place
-            say(f"The cloud is busy. This edge is number {place} in line.")
-        silent_s = time.monotonic() - client.answered_at
-        if silent_s > _HINT_AFTER_S and not has_hinted:
-            say(printable(f"No answer yet ({client.last_error}). {_HINT}"))
-            has_hinted = True
-        if silent_s > wire.timeout_s:
-            raise Refused(
-                f"The cloud at {access.address} did not answer within trainer.timeout_s={wire.timeout_s:g} "
-                f"({client.last_error}). {_HINT}"
-            )
-
-
-def _is_up(wire: Wire, interruption: InterruptionCheck) -> bool:
-    if wire.wait_until_up(0.2):
-        return True
-    if stop := interruption():
-        raise Interrupted(stop.reason)
-    return False
 
 
 def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool], None]) -> None:
@@ -144,7 +74,8 @@ def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool
     if different:
         gateway.close()  # so that the other site gets our terms, and can report the same
         details = (f"{key:.80} is {ours.get(key)} here and {theirs.get(key)!s:.80} there" for key in different[:6])
-        raise Refused(f"The edge and the cloud disagree: {'; '.join(details)}.")
+        offers = " The cloud offers only its model.path and its link.models." if "model.weights" in different else ""
+        raise Refused(f"The edge and the cloud disagree: {'; '.join(details)}.{offers}")
     if reshaped:
         gateway.close()
         raise Reshaped(validated(int, their_replicas, "The number of replicas"))
@@ -154,15 +85,23 @@ def _choices(job: RankJob) -> EdgeChoices:
     settings = job.settings
     uses_seed = job.weight_files is None or job.source.architecture.has_dropout or job.source.param_index.has_adapters
     precision: Any = settings.precision.name
+    architecture = settings.model.architecture or {}
+    parallelism = settings.parallelism
     return EdgeChoices(
-        settings.seed if uses_seed else None,
-        settings.peft,
-        list(job.placement.layers),
-        {key: value for key, value in settings.optimizer.algorithm.items() if key != "lr"},
-        settings.optimizer.groups,
-        precision,
-        settings.precision.param_dtype,
-        settings.link.codec,
+        weights=job.weights_fingerprint,
+        hidden_dropout=architecture.get("hidden_dropout"),
+        attention_dropout=architecture.get("attention_dropout"),
+        edge_tp=parallelism.edge_tp,
+        edge_cp=parallelism.edge_cp,
+        edge_dp=None if parallelism.elastic else parallelism.edge_dp,
+        seed=settings.seed if uses_seed else None,
+        peft=settings.peft,
+        layers=list(job.placement.layers),
+        optimizer={key: value for key, value in settings.optimizer.algorithm.items() if key != "lr"},
+        groups=settings.optimizer.groups,
+        precision=precision,
+        param_dtype=settings.precision.param_dtype,
+        codec=settings.link.codec,
     )
 
 

@@ -213,6 +213,10 @@ class RunFolder:
         if rows or self._read(_METRICS):
             backlog.write(self.path / _METRICS, b"".join(map(_json, rows)))
 
+    def delete_metrics(self) -> None:
+        for name in _METRICS, _SUPERSEDED:
+            (self.path / name).unlink(missing_ok=True)
+
     def write_checkpoints(self, index: schemas.CheckpointIndex) -> None:
         backlog.write(self.path / "checkpoints.json", _json(index, indent=2))
 

@@ -23,6 +23,7 @@ _LATER_KEYS: dict[str, dict[str, Any]] = {
         "site": "both",
         "streams": "auto",
         "stay": False,
+        "models": [],
         "leave_shards": False,
         "noise": 0.0,
         "max_frame_mb": 256,

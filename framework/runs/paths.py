@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 _KEYS = (
-    *("model.path", "trainer.checkpoint_dir", "trainer.cloud_checkpoint_dir", "link.certs"),
+    *("model.path", "trainer.checkpoint_dir", "trainer.cloud_checkpoint_dir", "link.certs", "link.models"),
     *("data.path", "data.val_path", "data.test_path", "data.template", "data.cache_dir"),
     *("data.pseudonyms.names", "data.pseudonyms.patterns", "data.pseudonyms.key_file", "data.pseudonyms.models"),
 )

@@ -19,7 +19,7 @@ from framework.protocol import commands
 from framework.runs.monitor import Mode, Monitor
 from framework.system import disk
 from framework.system.terminal import print_warning
-from framework.trainer.cloud_copy import check_room, fetch_cloud_copy, take_from_cloud
+from framework.trainer.cloud_copy import check_room, checkpoints_that_move, fetch_cloud_copy, take_from_cloud
 from framework.trainer.command_client import CommandClient
 from framework.trainer.job import Job
 from framework.trainer.recovery import choose_checkpoint, verify
@@ -75,8 +75,8 @@ class CheckpointManager:
     def check_room(self) -> None:
         """Raises `UserError` if the edge has no room for the checkpoints that would move to it at the end."""
         if self._takes_from_cloud:
-            kept = (self._retention.newest or 1) + self._retention.keeps_best
-            check_room(self._job.ranks, self._directory, min(kept, self._job.total_steps))
+            count = checkpoints_that_move(self._retention.newest, self._retention.keeps_best, self._job.total_steps)
+            check_room(self._job.ranks, self._directory, count)
 
     def take_from_cloud(self) -> None:
         """At the end of a job, moves the shards of a separately started cloud to the edge."""

@@ -24,6 +24,11 @@ _MOST_BYTES_A_PARAMETER = 64
 _OR_LEAVE = "or leave the cloud's shards there, with link.leave_shards=true"
 
 
+def checkpoints_that_move(keep: int | None, keep_best: bool, steps: int) -> int:
+    """The most that a run has at its end. If it keeps all, only the last and the best can be foreseen."""
+    return min((keep or 1) + keep_best, steps)
+
+
 def check_room(job: RankJob, folders: CheckpointDirectory, checkpoints: int) -> None:
     """Raises `UserError` if the edge's disk could not hold so many whole checkpoints, with those that it has."""
     index = job.source.param_index
@@ -60,7 +65,7 @@ def take_from_cloud(client: CommandClient, job: RankJob, folders: CheckpointDire
                 f"delete that checkpoint, {_OR_LEAVE}. Then resume."
             )
     if not (left := client.ask_cloud(ForgetRun()).rows):
-        console().print("The cloud has deleted its checkpoints of this run.")
+        console().print("The cloud has deleted its checkpoints and its log of this run.")
     elif has_trained:
         print_warning(
             f"The cloud still has checkpoints in {left[0].reason:.300}. It deletes none of an unfinished run that this "

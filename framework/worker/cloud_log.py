@@ -42,11 +42,11 @@ class CloudLog:
             case commands.SaveCheckpoint(step=step):
                 self._say(f"step {step}  saving a checkpoint")
             case commands.ForgetRun():
-                self._say(
-                    f"Checkpoints stay in {reply.rows[0].reason}."
-                    if reply and reply.rows
-                    else "The run's checkpoints are deleted."
-                )
+                self._folder.delete_metrics()
+                if reply and reply.rows:
+                    self._say(f"Checkpoints stay in {reply.rows[0].reason}.")
+                else:
+                    self._say("The run's checkpoints and its log are deleted.")
             case commands.Shutdown():
                 self._say(f"The edge has ended its job, after step {self._step or 0}.")
         self._since = time.monotonic()

@@ -20,7 +20,8 @@ from framework.model.spec.architecture import layer_of
 from framework.pipeline.link_channels import LinkEncoding
 from framework.pipeline.rank_channels import RankChannels, incoming_lanes
 from framework.protocol.commands import OpenRun, Shutdown, TrainStep
-from framework.protocol.handshake import check_compatibility, meet_separate_site
+from framework.protocol.connection import meet_separate_site
+from framework.protocol.handshake import check_compatibility
 from framework.protocol.job import Interruption, InterruptionCheck, RankJob
 from framework.protocol.messages import Command, Reply
 from framework.worker.cloud_log import CloudLog

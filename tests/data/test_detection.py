@@ -75,6 +75,7 @@ NAME = "[A-Z][a-z]{5,}"
         ("山田さん", f"{NAME}さん", ["person"]),
         ("At 12 Elm Street, Suite 5\nLeeds now", rf"At \d\d {NAME} \w+, \w+ \d\n{NAME} now", ["address"]),
         ("At 2450 Crown Avenue.", rf"At \d{{4}} {NAME} \w+\.", ["address"]),
+        ("Elm Street. Room 12 is cold", rf"{NAME} \w+\. Room 12 is cold", ["address"]),
         ("Use hunter2.", r"Use [a-z]{6}\d\.", ["credential"]),
         ("PIN 4821, then 7788", r"PIN \d{6}, then \d{6}", ["number", "number"]),
         ("From 192.0.2.17:80", r"From \d+\.\d+\.\d+\.\d+:80", ["ip"]),

@@ -158,7 +158,13 @@ def test_the_cloud_keeps_its_own_precision_unless_it_would_scale_its_loss(sites,
 
 
 def test_the_clouds_summary_tells_overflows_from_dropped_steps(sites):
-    common = [*TINY, "trainer.steps=2", "precision=fp16", f"precision.loss_scale.initial={2.0**40}"]
+    common = [
+        *TINY,
+        "trainer.steps=2",
+        "precision=fp16",
+        f"precision.loss_scale.initial={2.0**40}",
+        "link.leave_shards=true",
+    ]
     for site in sites.start("cloud", *common), sites.start("edge", *common):
         assert [site.result()[key] for key in ("steps", "overflowed_steps", "dropped_steps")] == [2, 2, 0]
 
@@ -210,6 +216,7 @@ def test_both_sites_name_what_the_edge_cannot_choose(sites):
     [
         "seed=3 peft=lora peft.rank=2 optimizer.weight_decay=0.5 parallelism.layers=[2,1,1]",
         "optimizer=muon link/codec=int8 precision=bf16 optimizer.groups=[{pattern:'*norm*',frozen:true}]",
+        "parallelism.edge_tp=2 model.architecture.hidden_dropout=0.1",
     ],
 )
 @pytest.mark.sampled(1)
@@ -221,18 +228,35 @@ def test_the_edge_chooses_what_is_plain_data(sites, train, chosen):
     assert final["train/loss"] == train(*settings).summary()["final"]["train/loss"]
 
 
+def test_an_edge_gets_any_model_that_the_cloud_offers_and_no_other(sites, models, uneven, tmp_path, train):
+    with pytest.raises(UserError, match=r"nowhere in link\.models"):
+        sites.start("cloud", *TINY, "link.models=[/nowhere]").result()
+    settings = *oracle.overrides(models["tied"], uneven), "parallelism=ldt"
+    cloud = sites.start("cloud", *TINY, f"link.models=[{models['shallow']}]")
+    for site in sites.start("edge", *settings, folder="refused"), cloud:
+        with pytest.raises(UserError, match=r"link\.models"):
+            site.result()
+    elsewhere = shutil.copytree(models["tied"], tmp_path / "elsewhere")
+    cloud = sites.start("cloud", *TINY, f"link.models=[{models['shallow']},{elsewhere}]")
+    assert sites.start("edge", *settings).result()["status"] == cloud.result()["status"] == "finished"
+    oracle.assert_invariant(sites.run, oracle.fine_tune(models["tied"], uneven))
+
+
 def test_a_cloud_imports_and_resolves_nothing_that_an_edge_names():
     config = framework.compose(TINY)
     plain = {"seed": 1, "peft": {"method": "none"}, "layers": [1, 2, 1], "optimizer": {}, "groups": [], "codec": {}}
+    plain |= {"weights": "/etc", "hidden_dropout": None, "attention_dropout": None}
+    plain |= {"edge_tp": 1, "edge_cp": 1, "edge_dp": 1}
     plain |= {"precision": "auto", "param_dtype": "float32"}
     for optimizer in {"_target_": "os.system"}, {"_target_": "torch.optim.AdamW", "eps": {"_target_": "os.system"}}:
         text = json.dumps(plain | {"optimizer": optimizer, "codec": {"_target_": "torch.optim.AdamW"}})
-        taken = with_edge_choices(config, "auto", text)
+        taken = with_edge_choices(config, "auto", {}, text)
+        assert taken.model == config.model
         assert (taken.seed, taken.optimizer, taken.link) == (1, config.optimizer, config.link)
     hidden = json.dumps(plain | {"groups": [{"pattern": "${oc.env:HOME}"}]}).replace("$", r"\u0024")
     for text in hidden, "[", json.dumps(plain | {"precision": "../config"}):
         with pytest.raises(LinkError):
-            with_edge_choices(config, "auto", text)
+            with_edge_choices(config, "auto", {}, text)
 
 
 def shards_in(folder):
@@ -248,7 +272,9 @@ def test_a_finished_run_moves_to_the_edge_and_resumes_from_there(sites, train, h
         sites.start("edge", *common, f"trainer.steps={last}", *more, folder=folder).result()
         cloud.result()
         assert shards_in(tmp_path / folder) == ["step-000001", f"step-00000{last}"]
-        assert not list((tmp_path / "cloud/checkpoints").iterdir())
+        left = {file.name for file in (tmp_path / "cloud").rglob("*")}
+        assert left == {"checkpoints", "run.json", "config.yaml", "ranks.json", "summary.json"}
+        assert cloud.result()["steps"] == 0
     assert horseshoe("export", tmp_path / "longer", "--to", tmp_path / "longer/hf") == 0
     whole = train(*common[:-4], "trainer.steps=4", "callbacks=[export]")
     assert torch.equal(weights(RunFolder(tmp_path / "longer")), weights(whole))

@@ -1,7 +1,7 @@
 """Restarts a run's ranks: after an elastic run loses or regains a replica, and for a cloud's next job."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,7 +86,12 @@ class RestartLoop:
 
     def _run_cloud(self) -> dict[str, Any]:
         """Runs a separately started cloud, while the edge has more jobs or, with `link.stay`, until a signal."""
+        from framework.launch.edge_choices import offered_models
+
         stays = self.preparation.settings.link.stay
+        with self.launchers.together():
+            offered = offered_models(self.preparation.settings.link.models)
+        offered.pop(self.preparation.start["inputs"]["model"], None)  # That one keeps its settings under `model`.
         while True:
             ranks, failure = self._attempt()
             hellos = self._from_leader(self.launchers.notices("hello"))
@@ -107,7 +112,7 @@ class RestartLoop:
                 if not has_more:
                     return self._write_summary("finished", None)
             elif cause == Cause.RECONFIGURED:
-                self._follow_edge(failure.description)
+                self._follow_edge(failure.description, offered)
             elif not hellos and cause != Cause.INTERRUPTED and self._has_other_settings():
                 self._refuse_edge(self.preparation.edge_choices, _error(failure, ranks))
             elif cause == Cause.EDGE_RESTARTED:
@@ -119,13 +124,13 @@ class RestartLoop:
             elif cause != Cause.RESHAPED:
                 print_warning(_error(failure, ranks))
 
-    def _follow_edge(self, choices: str) -> None:
+    def _follow_edge(self, choices: str, offered: Mapping[str, str]) -> None:
         """Prepares the cloud's next ranks with what an edge has chosen."""
         from framework.launch.edge_choices import with_edge_choices
 
         own = self._of_the_command
         try:
-            config = with_edge_choices(self.config, own.settings.precision.name, choices)
+            config = with_edge_choices(self.config, own.settings.precision.name, offered, choices)
             self._use(replace(prepare(config, own.folder, own.identity, self.launchers), edge_choices=choices))
             self.first_jobs = self.preparation.jobs(self.replicas.settings, self.launchers, self.replicas.lost_devices)
         except HorseshoeError as error:

@@ -8,9 +8,9 @@ from framework.data.rendering.pseudonyms.names import smallest_piece_regex
 
 PLACE = "place"
 """A town or a country. It is no identifier, but it may be part of an address."""
-_WITHIN_ADDRESS = re.compile(r"[ .,()/#'-]*(\r?\n)?[ ,]*")
+_WITHIN_ADDRESS = re.compile(r"(?!(?<=\w{4})\. )[ .,()/#'-]*(\r?\n)?[ ,]*")
 _WITHIN_OTHERS = re.compile(r"[^\s,;\"]*|[.)]? \(?")
-"""What may lie between two words of one identifier."""
+"""What may lie between two words of one identifier. A full stop ends an address, unless it follows an abbreviation."""
 _FRACTION = re.compile(r"\d+\.\d+")
 _AROUND_A_NAME = re.compile(r"(?:(?:mrs?|ms|miss|dr|prof)\b\W*)*(?P<name>.*?)(?:['\u2019]s)?", re.I | re.S)
 
@@ -36,8 +36,8 @@ def joined(text: str, parts: Sequence[Span]) -> list[Span]:
     for word, word_kind in zip(words, kinds, strict=True):
         if word_kind and word_kind != PLACE:
             follows = bool(spans) and spans[-1].end == previous_end and _is_alike(spans[-1].kind, word_kind)
-            gap = slice(previous_end, word.start())
-            if follows and (_may_lie_within(spans[-1].kind, text[gap]) or all(marks[gap])):
+            is_marked = all(marks[previous_end : word.start()])
+            if follows and (is_marked or _may_lie_within(spans[-1].kind, text, previous_end, word.start())):
                 spans[-1] = spans[-1]._replace(end=word.end())
             else:
                 spans.append(Span(*word.span(), word_kind))
@@ -54,8 +54,8 @@ def _is_alike(kind: str, other: str) -> bool:
     return kind == other or {kind, other} <= {"phone", "number", "credential"}
 
 
-def _may_lie_within(kind: str, gap: str) -> bool:
-    return bool((_WITHIN_ADDRESS if kind == "address" else _WITHIN_OTHERS).fullmatch(gap))
+def _may_lie_within(kind: str, text: str, start: int, end: int) -> bool:
+    return bool((_WITHIN_ADDRESS if kind == "address" else _WITHIN_OTHERS).fullmatch(text, start, end))
 
 
 def _complete(text: str, words: Sequence[re.Match[str]], kinds: list[str | None]) -> None:
@@ -65,7 +65,7 @@ def _complete(text: str, words: Sequence[re.Match[str]], kinds: list[str | None]
         first, second = sorted((one, other))
         if first < 0 or second >= len(words):
             return False
-        return _may_lie_within(kind, text[words[first].end() : words[second].start()])
+        return _may_lie_within(kind, text, words[first].end(), words[second].start())
 
     def belongs(kind: str, number: int) -> bool:
         is_digits = kinds[number] is None and words[number][0].isdigit()
