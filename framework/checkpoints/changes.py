@@ -22,8 +22,6 @@ _NO_EFFECT_ON_SAMPLES = "data.cache_dir", "data.corrupt_steps", "data.on_change"
 _ADAPTER_KEYS = re.compile(
     r"peft\.(method|(rank|alpha)(_pattern.*)?|target_modules|modules_to_save|final_layer_index)|model\.new_tokens"
 )
-_WINDOW_FIELDS = {"sliding_window", "sliding_window_layers"}
-"""If a checkpoint lacks these, its run had no sample longer than the window, so their values made no difference."""
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -43,7 +41,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         for key, value in asdict(checked(Architecture, saved["architecture"], "")).items()
         if value != now["architecture"][key]
         and (trains or key not in TRAINING_ONLY)
-        and (key in saved["architecture"] or key not in _WINDOW_FIELDS)
+        and key not in saved.get("irrelevant_fields", ())
     ]
     conflicts += [
         f"{key} was {old.get(key)} and is now {new.get(key)}"
@@ -103,11 +101,8 @@ def _cause(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
             return "(the files in data.pseudonyms.names, patterns or models changed)."
         if saved["pseudonyms"].get("vault") != now["pseudonyms"].get("vault") and not changed:
             return "(the pseudonyms have another vault: copy the run's own beside the key)."
-    if saved["data_files"] is None:
-        return (
-            f"({changed or 'the files or data.template_date may have'} changed). It is also from an earlier Horseshoe, "
-            "whose loss masks have since been corrected. `horseshoe data` shows what is learned now."
-        )
+    if note := saved.get("samples_note"):
+        return f"({changed or 'the files or data.template_date may have'} changed). {note}"
     if changed:
         return f"({changed} changed)."
     if saved["data_files"] != now["data_files"]:

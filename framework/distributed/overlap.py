@@ -75,6 +75,8 @@ class Unit(PassHooks):
     def finish_step(self) -> None:
         """Reduces the gradients of a unit that makes no backward passes of its own, such as an embedding."""
         if self.passes_left:
+            for bucket in self.trained:  # A frozen layer ahead of all that train has yet to get its zeros.
+                bucket.open_gradients()
             self.passes_left = 1
             self._after_weight_gradients()
 

@@ -96,6 +96,13 @@ def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     config = upgraded(stored["config"])
     later: dict[str, Any] = {"revisions": {}, "monitor": list(Monitor()), "data_files": None, "stored_adapter": False}
     later |= {"adaptation": {"peft": config["peft"]}, "base_path": config["model"]["path"]}
+    if "data_files" not in stored:
+        later["samples_note"] = (
+            "It is also from an earlier Horseshoe, whose loss masks have since been corrected. `horseshoe data` shows "
+            "what is learned now."
+        )
+    if "sliding_window" not in stored["architecture"]:  # Its run then had no sample longer than the window.
+        later["irrelevant_fields"] = ["sliding_window", "sliding_window_layers"]
     return later | stored | {"config": config}
 
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from framework import UserError
+from framework.config.composition import compose, read_settings, resolve
+from framework.launch.checks.settings import check_settings
 from framework.runs.tensor_log import TensorLog
 from tests import oracle
 
@@ -134,7 +136,14 @@ def test_muon_in_bfloat16_is_pytorchs_up_to_its_rounding(train, models, uneven):
     assert (ours - weights("float32")).norm() > 1e-3 * moved
 
 
-@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[2]])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *(LAYOUTS[0], LAYOUTS[2], "parallelism.dp=2 parallelism.zero_stage=3", "parallelism=zero_bubble"),
+        "parallelism=ldt parallelism.layers=[1,1,1] parallelism.dp=2 parallelism.zero_stage=2",
+    ],
+)
+@pytest.mark.sampled(3)
 def test_groups_set_the_rate_and_the_decay_and_freeze(train, models, uneven, layout):
     def optimizers(model):
         model.model.embed_tokens.weight.requires_grad_(False)
@@ -149,6 +158,17 @@ def test_groups_set_the_rate_and_the_decay_and_freeze(train, models, uneven, lay
     groups += "{pattern:'*norm*',weight_decay:0.5},{pattern:'*.mlp.*',lr_ratio:0.25}"
     run = train(*overrides(models, uneven, layout, f"optimizer.groups=[{groups}]"))
     oracle.assert_invariant(run, plain_loop(models["shallow"], uneven, optimizers, clip_globally))
+
+
+def test_frozen_leading_layers_make_no_backward_pass():
+    def input_gradient_flops(*patterns):
+        groups = ",".join(f"{{pattern:'{pattern}',frozen:true}}" for pattern in patterns)
+        settings = read_settings(resolve(compose(["model=tiny", f"optimizer.groups=[{groups}]"])))
+        index = check_settings(settings, with_data=False).model.param_index
+        return [index.layer_flops(layer, 100)[1] > 0 for layer in range(3)]
+
+    assert input_gradient_flops("*embed*", "*.layers.[01].*") == [False, False, True]
+    assert input_gradient_flops("*.layers.[01].*") == [True, True, True]
 
 
 @pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[3]])

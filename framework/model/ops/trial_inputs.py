@@ -11,18 +11,12 @@ import torch
 from torch import Tensor
 
 from framework.model.spec.architecture import Architecture
+from framework.model.spec.blocks import all_blocks
+from framework.model.spec.blocks.attention import AttentionSpec, splits_qkv
+from framework.model.spec.blocks.base import Heads, KernelInputs
 from framework.model.spec.blocks.experts import EXPERTS, ROUTER
 from framework.model.spec.parameter_index import ParameterIndex
 from framework.model.spec.tensor_shard import TensorShard, shard_range
-
-
-class Heads(NamedTuple):
-    """A rank's numbers of query heads and of key-value heads in one layer, and their size."""
-
-    queries: int
-    groups: int
-    size: int
-    rotary_size: int
 
 
 class NormCase(NamedTuple):
@@ -68,28 +62,19 @@ class TrialInputs:
         return len(range(*shard_range(self.model.vocab_size, self.tp_rank, self.tp)))
 
     @functools.cached_property
-    def _layers(self) -> list[Architecture]:
-        if self.model.transformers:  # The model's heads are those of its first layer with our attention.
-            return [self.model] if any(layer.is_packed for layer in self.model.transformers.layers) else []
-        return [self.model.of_layer(index) for index in range(self.model.num_layers)]
+    def _of_blocks(self) -> list[KernelInputs]:
+        model = self.model
+        if model.transformers and any(layer.is_packed for layer in model.transformers.layers):
+            return [KernelInputs(AttentionSpec(model).heads(self.tp))]  # those of its first layer with our attention
+        return [block.kernel_inputs(self.tp) for block in all_blocks(model)]
 
     @property
     def heads(self) -> list[Heads]:
-        counts = []
-        for layer in self._layers:
-            groups = layer.num_attention_heads if layer.multi_latent_attention else layer.num_query_groups
-            if layer.num_attention_heads:
-                queries = max(1, layer.num_attention_heads // self.tp)
-                counts.append(Heads(queries, max(1, groups // self.tp), layer.head_size, layer.rotary_size))
-        return sorted(set(counts))
+        return sorted({block.heads for block in self._of_blocks if block.heads})
 
     @property
     def splits_qkv(self) -> bool:
-        """Whether its attention can take `split_qkv`."""
-        model = self.model
-        has_other_norms = model.qk_layernorm and (model.normalization != "RMSNorm" or model.qk_layernorm_across_heads)
-        is_unusual = has_other_norms or any(map(model.other_fields.get, ("qk_l2_norm", "attention_output_gate")))
-        return bool(model.rotary_size) and not (is_unusual or model.multi_latent_attention)
+        return splits_qkv(self.model)
 
     @property
     def gains_learn(self) -> list[bool]:
@@ -109,30 +94,14 @@ class TrialInputs:
             cases.append(NormCase(hidden, self.param_dtype, dtype, eps))
         if model.norm_position != "pre":
             cases.append(NormCase(hidden, dtype, dtype, eps))
-        if linear := model.linear_attention:
-            cases.append(NormCase((linear.num_value_heads // self.tp, linear.value_head_dim), dtype, dtype, eps))
-        if model.multi_latent_attention:
-            ranks = filter(None, [model.q_lora_rank, model.kv_lora_rank])
-            cases += [NormCase((rank,), dtype, dtype, model.latent_layernorm_epsilon or eps) for rank in ranks]
-        elif model.qk_layernorm and (not self.splits_qkv or model.other_fields.get("no_rope_freq")):
-            for count in (count for heads in self.heads for count in (heads.queries, heads.groups)):
-                shape = (count * model.head_size,) if model.qk_layernorm_across_heads else (count, model.head_size)
-                cases.append(NormCase((1, *shape), dtype, dtype, eps))
+        cases += [NormCase(shape, dtype, dtype, own) for block in self._of_blocks for shape, own in block.norms]
         return list(dict.fromkeys(cases))
 
     @property
     def swiglus(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape of one token's input, and its dtype."""
-        with_bias = self.param_dtype if self.model.add_mlp_bias else self.dtype
-        cases: list[tuple[tuple[int, ...], torch.dtype]] = []
-        for layer in self._layers if self.model.has_swiglu and not self.model.transformers else ():
-            if layer.num_moe_experts:
-                cases.append(((2 * self.mlp_width,), self.dtype))
-                if width := layer.moe_shared_expert_intermediate_size:
-                    cases.append(((2 * width // self.tp,), with_bias))
-            elif layer.ffn_hidden_size:
-                cases.append(((1, 2 * layer.ffn_hidden_size // self.tp), with_bias))
-        return list(dict.fromkeys(cases))
+        cases = [case for block in self._of_blocks for case in block.swiglus]
+        return list(dict.fromkeys((shape, self.param_dtype if has_bias else self.dtype) for shape, has_bias in cases))
 
     @property
     def linears(self) -> list[tuple[int, ...]]:

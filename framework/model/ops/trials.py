@@ -15,7 +15,8 @@ from framework.model.ops.delta_rule import Chunks, Tokens
 from framework.model.ops.padding import aligned
 from framework.model.ops.qkv import HeadNorms
 from framework.model.ops.rotation import Angles
-from framework.model.ops.trial_inputs import Heads, NormCase, TrialInputs
+from framework.model.ops.trial_inputs import NormCase, TrialInputs
+from framework.model.spec.blocks.base import Heads
 from framework.model.spec.forest import Forest
 
 Trial = Callable[[Any], Sequence[Tensor]]

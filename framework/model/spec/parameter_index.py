@@ -89,7 +89,8 @@ class ParameterIndex(Mapping[str, ParameterSpec]):
             layer = layer_of(name)
             return head if layer is None else layer
 
-        return min((depth(name) for name, spec in self.items() if spec.learns == "backprop"), default=head + 1)
+        learning = (name for name, spec in self.items() if spec.learns in ("backprop", "balancing") and not spec.frozen)
+        return min(map(depth, learning), default=head + 1)
 
     def alike(self, layers: Iterable[int]) -> Counter[int]:
         """Groups these layers by their parameters. Returns one layer of each kind, with the number of that kind."""

@@ -26,7 +26,8 @@ _LARGE_LOGIT = 2.0**40
 def describe(config: str, seen: Observation) -> Architecture:
     """Its layers take one sample at a time, and have no measured costs yet."""
     model = build_model(config, "meta")
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     is_tied = embedding.weight is head.weight
     if is_tied and head.bias is not None:
         raise NotAdmitted("its head is tied to the embedding, and has a bias")

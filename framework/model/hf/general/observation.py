@@ -48,13 +48,16 @@ class Observation:
     def __init__(self, model: Any, samples: Sequence[Tensor]) -> None:
         self.model = model.train().requires_grad_()  # `from_pretrained` freezes nothing either.
         paths = {module: path for path, module in model.named_modules()}
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         if not isinstance(embedding, nn.Embedding) or type(head) is not nn.Linear:
             raise NotAdmitted("it does not have one embedding and one linear head")
         if embedding.weight.shape != head.weight.shape:
             raise NotAdmitted("its head does not have the shape of its embedding")
         self._layers = _largest_list(model)
-        self.embedding_path, self.layers_path, self.head_path = paths[embedding], paths[self._layers], paths[head]
+        self.embedding_path = paths[embedding]
+        self.layers_path = paths[self._layers]
+        self.head_path = paths[head]
         self.outputs: dict[int, int] = {}
         """By layer, the length of the tuple that it returns."""
 

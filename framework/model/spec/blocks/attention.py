@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from framework.model.spec.architecture import Architecture
-from framework.model.spec.blocks.base import ATTENTION_SLOT, BlockSpec, Parameters, norm_parameters
+from framework.model.spec.blocks.base import ATTENTION_SLOT, BlockSpec, Heads, KernelInputs, Parameters, norm_parameters
 from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 from framework.model.spec.tensor_shard import shard_range
 
@@ -68,6 +68,22 @@ class AttentionSpec(BlockSpec):
         keys = mean_keys(sample_tokens, self.layer.sliding_window)
         return 2 * self.layer.num_attention_heads * (self.layer.head_size + self.value_size) * keys
 
+    def heads(self, tp: int) -> Heads:
+        layer = self.layer
+        queries = max(1, layer.num_attention_heads // tp)
+        return Heads(queries, max(1, self.key_value_heads // tp), layer.head_size, layer.rotary_size)
+
+    def kernel_inputs(self, tp: int) -> KernelInputs:
+        layer = self.layer
+        heads = self.heads(tp)
+        if not layer.qk_layernorm or (splits_qkv(layer) and not layer.other_fields.get("no_rope_freq")):
+            return KernelInputs(heads)
+        counts = heads.queries, heads.groups
+        shapes = [
+            (1, count * heads.size) if layer.qk_layernorm_across_heads else (1, count, heads.size) for count in counts
+        ]
+        return KernelInputs(heads, norms=[(shape, layer.layernorm_epsilon) for shape in shapes])
+
     def tp_sizes(self) -> list[tuple[str, int]]:
         return [("key-value heads", self.key_value_heads)]
 
@@ -104,6 +120,13 @@ class AttentionSpec(BlockSpec):
         if layer.attention_sinks:
             yield "core_attention.sinks", ParameterSpec((layer.num_attention_heads,), ROWS)
         yield from self._linear("linear_proj", (layer.hidden_size, self._output_width), COLUMNS, layer.add_bias_linear)
+
+
+def splits_qkv(model: Architecture) -> bool:
+    """Whether one kernel, `split_qkv`, can split, normalize and rotate the heads of this model's attention."""
+    has_other_norms = model.qk_layernorm and (model.normalization != "RMSNorm" or model.qk_layernorm_across_heads)
+    is_unusual = has_other_norms or any(map(model.other_fields.get, ("qk_l2_norm", "attention_output_gate")))
+    return bool(model.rotary_size) and not (is_unusual or model.multi_latent_attention)
 
 
 def mean_keys(sample_tokens: float, window: int | None) -> float:

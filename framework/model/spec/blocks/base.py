@@ -1,7 +1,7 @@
 """What every kind of block says about itself, without torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -22,6 +22,25 @@ class Slot(NamedTuple):
 ATTENTION_SLOT = Slot("self_attention", "input_layernorm", "post_self_attn_layernorm")
 MLP_SLOT = Slot("mlp", "pre_mlp_layernorm", "post_mlp_layernorm")
 SLOTS = ATTENTION_SLOT, MLP_SLOT
+
+
+class Heads(NamedTuple):
+    """A rank's numbers of query heads and of key-value heads in one layer, and their size."""
+
+    queries: int
+    groups: int
+    size: int
+    rotary_size: int
+
+
+class KernelInputs(NamedTuple):
+    """What a block gives the fast kernels on one rank, so that they can be checked on that. Shapes are of one token."""
+
+    heads: Heads | None = None
+    norms: Sequence[tuple[tuple[int, ...], float]] = ()
+    """The shape and the epsilon of each norm within the block."""
+    swiglus: Sequence[tuple[tuple[int, ...], bool]] = ()
+    """The shape of each input of SwiGLU, and whether a bias has been added to it."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +81,9 @@ class BlockSpec(ABC):
     def temporary_activations(self, tp: int) -> float:
         """The elements in fp32 that last only while it runs, apart from those of its linear layers."""
         return 0.0
+
+    def kernel_inputs(self, tp: int) -> KernelInputs:
+        return KernelInputs()
 
     def uses(self, parameter: str) -> float:
         """How often a token passes through a matrix with the shape of this parameter."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from framework.model.spec.architecture import Architecture
-from framework.model.spec.blocks.base import MLP_SLOT, BlockSpec, Parameters, prefixed
+from framework.model.spec.blocks.base import MLP_SLOT, BlockSpec, KernelInputs, Parameters, prefixed
 from framework.model.spec.blocks.mlp import MLPSpec
 from framework.model.spec.parameter import ParameterSpec
 
@@ -72,6 +72,12 @@ class ExpertsSpec(BlockSpec):
         shared = self.shared.saved_activations(tp) if self.shared else 0
         shared += hidden if self.has_shared_gate else 0
         return router + self.experts_per_token * expert + shared
+
+    def kernel_inputs(self, tp: int) -> KernelInputs:
+        if not self.layer.has_swiglu:
+            return KernelInputs()
+        shared = [((self.shared.fc1_width // tp,), self.layer.add_mlp_bias)] if self.shared else []
+        return KernelInputs(swiglus=[((self.expert.fc1_width // tp,), False), *shared])
 
     def tp_sizes(self) -> list[tuple[str, int]]:
         return self.expert.tp_sizes() + (self.shared.tp_sizes() if self.shared else [])

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from framework.model.spec.architecture import Architecture, LinearAttention
-from framework.model.spec.blocks.base import ATTENTION_SLOT, BlockSpec, Parameters
+from framework.model.spec.blocks.base import ATTENTION_SLOT, BlockSpec, KernelInputs, Parameters
 from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 
 CHUNK_TOKENS = 64
@@ -91,6 +91,10 @@ class GatedDeltaNetSpec(BlockSpec):
     @property
     def needs_whole_samples(self) -> bool:
         return True
+
+    def kernel_inputs(self, tp: int) -> KernelInputs:
+        values = self.sizes.num_value_heads // tp, self.sizes.value_head_dim
+        return KernelInputs(norms=[(values, self.layer.layernorm_epsilon)])
 
     def tp_sizes(self) -> list[tuple[str, int]]:
         return [("key heads of linear attention", self.sizes.num_key_heads)]

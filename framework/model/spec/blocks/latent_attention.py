@@ -2,7 +2,7 @@
 
 from framework.model.spec.architecture import Architecture
 from framework.model.spec.blocks.attention import AttentionSpec
-from framework.model.spec.blocks.base import Parameters, norm_parameters
+from framework.model.spec.blocks.base import KernelInputs, Parameters, norm_parameters
 from framework.model.spec.parameter import ROWS
 
 
@@ -49,6 +49,12 @@ class LatentAttentionSpec(AttentionSpec):
         latents = min(self._latent_width, layer.hidden_size) + min(layer.q_lora_rank or 0, layer.hidden_size)
         queries = 2 * self._query_width if layer.q_lora_rank else self._query_width
         return (queries + 2 * self._expanded_width + self._output_width) / tp + latents
+
+    def kernel_inputs(self, tp: int) -> KernelInputs:
+        layer = self.layer
+        eps = layer.latent_layernorm_epsilon or layer.layernorm_epsilon
+        ranks = filter(None, [layer.q_lora_rank, layer.kv_lora_rank])
+        return KernelInputs(self.heads(tp), norms=[((rank,), eps) for rank in ranks])
 
     @property
     def _query_width(self) -> int:

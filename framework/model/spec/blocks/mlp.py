@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from framework.model.spec.architecture import Architecture
-from framework.model.spec.blocks.base import MLP_SLOT, BlockSpec, Parameters
+from framework.model.spec.blocks.base import MLP_SLOT, BlockSpec, KernelInputs, Parameters
 from framework.model.spec.parameter import COLUMNS, ROWS, ParameterSpec
 
 
@@ -39,6 +39,11 @@ class MLPSpec(BlockSpec):
     def saved_activations(self, tp: int) -> float:
         activation = 0 if self.layer.has_swiglu else 2 * self.width  # SwiGLU's output is recomputed.
         return (self.fc1_width + activation) / tp
+
+    def kernel_inputs(self, tp: int) -> KernelInputs:
+        if not self.layer.has_swiglu:
+            return KernelInputs()
+        return KernelInputs(swiglus=[((1, self.fc1_width // tp), self.layer.add_mlp_bias)])
 
     def tp_sizes(self) -> list[tuple[str, int]]:
         return [("MLP width", self.width)]
