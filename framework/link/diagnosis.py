@@ -49,7 +49,10 @@ def diagnose(access: Access, timeout_s: float) -> Iterator[tuple[str, str]]:
         except ValidationError:
             raise Refused(f"The server at {access.address} is not Horseshoe.") from None
         except grpc.RpcError as error:
-            guess = f"The cloud at {access.address} closed the connection. Its authority.pem may not accept this edge"
+            guess = (
+                f"The cloud at {access.address} closed the connection. It may have revoked this edge's certificate, or "
+                "its authority.pem may not accept this edge"
+            )
             raise Refused(refusal(access, error) or f"{guess} ({str(error.details())[-200:]}).") from None
     yield "TLS", f"both certificates are accepted, the cloud's as {access.expected_name('cloud')}"
     if cloud.protocol != PROTOCOL:

@@ -19,7 +19,10 @@ from framework.system.versions import versions
 
 _LINE = "line.json"
 _HINT_AFTER_S = 30.0
-_HINT = "If the cloud is up, run `horseshoe doctor` with the same link settings to check the connection."
+_HINT = (
+    "If the cloud is up, it may have revoked this edge's certificate. Run `horseshoe doctor` with the same link "
+    "settings to check the connection."
+)
 
 
 def meet_separate_site(

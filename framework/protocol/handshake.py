@@ -73,9 +73,14 @@ def check_compatibility(gateway: Gateway, job: RankJob, on_hello: Callable[[bool
         raise Reconfigured(chosen)
     if different:
         gateway.close()  # so that the other site gets our terms, and can report the same
+        if "model.weights" in different:  # All else that differs follows from that.
+            raise Refused(
+                f"The edge and the cloud disagree: model.weights is {ours['model.weights']} here and "
+                f"{theirs.get('model.weights')!s:.80} there. The edge's model.path must have the weights of the "
+                "cloud's model.path, or of one in its link.models."
+            )
         details = (f"{key:.80} is {ours.get(key)} here and {theirs.get(key)!s:.80} there" for key in different[:6])
-        offers = " The cloud offers only its model.path and its link.models." if "model.weights" in different else ""
-        raise Refused(f"The edge and the cloud disagree: {'; '.join(details)}.{offers}")
+        raise Refused(f"The edge and the cloud disagree: {'; '.join(details)}.")
     if reshaped:
         gateway.close()
         raise Reshaped(validated(int, their_replicas, "The number of replicas"))

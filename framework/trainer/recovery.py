@@ -29,7 +29,8 @@ def choose_checkpoint(job: Job, client: CommandClient, attempt: str) -> Checkpoi
     if chosen is None and faults and unknown:
         raise UserError(
             f"The cloud does not know this run: {unknown[0].reason}. Start it where it ran before, or give it "
-            "trainer.cloud_checkpoint_dir. If its disk is gone, choose another hydra.run.dir here."
+            "trainer.cloud_checkpoint_dir. Only the link.certs that began a run can reach it. If the cloud's disk is "
+            "gone, choose another hydra.run.dir here."
         )
     if chosen is None and (job.resume.required or job.folder.checkpoints()):
         reasons = "".join(f"\n  {path.name}: {fault}" for path, fault in faults.items())

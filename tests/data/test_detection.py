@@ -25,10 +25,10 @@ from framework.system.terminal import printable
 MANY = [f"Q{a}{b}" for a in "abcdefghijklmnopqrstuvwxyz" for b in "abcdefghijklmnopqrstuvwxyz"]
 WORDS = {
     "O": ["[UNK]", "[PAD]", "##son"],
-    "B-PER": ["Maria", "Keller", "Müller", "Peter", "Dr", "naomi", "山", "田", *MANY],
+    "B-PER": ["Maria", "Keller", "Müller", "Weiß", "Weiss", "Peter", "Dr", "naomi", "山", "田", *MANY],
     "I-private_address": ["Elm", "Street"],
     "B-LOC": ["Leeds"],
-    "S-secret": ["hunter2"],
+    "S-secret": ["hunter2", "v2"],
     "S-account_number": ["4821", "7788"],
     "B-ORG": ["Acme"],
 }
@@ -85,6 +85,8 @@ NAME = "[A-Z][a-z]{5,}"
         ("Call 4155550132", r"Call \d{10}", ["phone"]),
         ("Fax +1-903-140-4508x769", r"Fax \+1-\d{3}-\d{3}-\d{4}[a-z]\d{3}", ["phone"]),
         ("Call +44 7700 900123 4821", r"Call \+4\d \d{4} \d{6} \d{4}", ["phone", "number"]),
+        (r"\u201cMaria\u00a0Keller\u201d", rf"\\u201c{NAME}\\u00a0{NAME}\\u201d", ["person"]),
+        ("Weiß or Weiss", f"{NAME} or {NAME}", ["person", "person"]),
         (r'{"a": "x\nMaria"}', rf'\{{"a": "x\\n{NAME}"\}}', ["person"]),
     ],
 )
@@ -120,7 +122,8 @@ def test_a_word_has_one_stand_in_in_all_records_and_spellings(pseudonyms):
 def test_a_number_is_restored_only_whole(pseudonyms):
     pseudonymizer = load_pseudonymizer(pseudonyms)
     pin = pseudonymizer.replace("4821")
-    assert pseudonymizer.restore(f"{pin} {pin}0 1{pin} {pin[:4]}") == f"4821 {pin}0 1{pin} {pin[:4]}"
+    others = f"{pin}0 1{pin} {pin[:4]} {pin}.50 0.{pin}"
+    assert pseudonymizer.restore(f"{pin}. {others}") == f"4821. {others}"
 
 
 def test_a_long_text_is_covered_whole_and_no_two_names_share_a_stand_in(pseudonyms):
@@ -161,6 +164,19 @@ def test_a_name_that_is_found_once_is_replaced_all_over_its_record(load, pseudon
     chosen, rejected = (side.tokens[: side.mask.argmax()] for side in load.dataset.splits["train"][0].sequences)
     assert chosen.tolist() == rejected.tolist()
     assert "Naomi" not in load.tokenizer.decode(rejected)
+
+
+def test_the_keys_of_a_call_are_context_and_may_be_names(load, pseudonyms):
+    arguments = {"token": {"v2": "hunter2"}, "owners": {"Maria": []}, "pin": 4821.0, "price": 2.0}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "log_in", "arguments": arguments}}]}
+    (text,) = load([{"messages": [{"role": "user", "content": "Go"}, call]}], pseudonyms=pseudonyms, template="chatml")
+    assert not re.search("hunter2|Maria|4821", text)
+    assert all(kept in text for kept in ('"token": {"v2": ', '"owners": {', '"price": 2.0'))
+
+
+def test_half_an_emoji_is_reported_as_without_pseudonyms(load, pseudonyms):
+    with pytest.raises(UserError, match="line 1"):
+        load(r'{"prompt": "Maria \ud83d cut", "response": "ok"}', pseudonyms=pseudonyms)
 
 
 def test_texts_are_read_in_batches_and_only_once(load, pseudonyms, tmp_path):

@@ -76,6 +76,23 @@ def test_what_only_looks_like_one_stays(text):
     assert make().replace(text) == text
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("around", ["“{}”", "Dear\u00a0{}\u00a0x", "😀{}\t", "a\r\n{}\u2019s"])
+def test_escaped_json_gets_the_stand_ins_of_its_text_and_stays_json(around, depth):
+    for text in map(around.format, [*NAMES, *(text for _, text in EACH)]):
+        escaped = json.dumps(json.dumps(text)) if depth == 2 else json.dumps(text)
+        treated, restored = make().replace(escaped), make().restore(make().replace(escaped))
+        for _ in range(depth):
+            treated, restored = json.loads(treated), json.loads(restored)
+        assert (treated, restored) == (make().replace(text), text) and treated != text
+
+
+def test_a_windows_path_has_no_escapes():
+    pseudonymizer = make(names=["tom"])
+    for path in r"C:\Users\tom", r'"C:\\Users\\tom"':
+        assert pseudonymizer.replace(path) == path.replace("tom", pseudonymizer.replace("tom")) != path
+
+
 def test_punctuation_and_case_do_not_change_a_stand_in():
     for one, other in [
         ("4111 1111 1111 1111", "4111111111111111"),

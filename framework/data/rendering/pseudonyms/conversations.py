@@ -1,7 +1,8 @@
 """The texts of a record that pseudonyms apply to."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -9,38 +10,32 @@ from framework.data.formats.conversations import Conversation
 from framework.data.formats.messages import Arguments, Message
 
 Example = TypeVar("Example", bound=Conversation | str)
-Treat = Callable[[str], str]
+Treat = Callable[[str, str], str]
+"""Takes a text, and a label that tells a model what the text is, such as "password: "."""
 
-_STRUCTURE = "role", "type"
-_CALL_IDS = "id", "tool_call_id"
-
-
-def texts_in(example: Conversation | str) -> Iterator[str]:
-    """Yields what a model should read. A call's argument comes after its name, as in "password: hunter2"."""
-    return _texts(example if isinstance(example, str) else [example.messages, example.tools], None)
+_STRUCTURE = "role", "type", "id", "tool_call_id"
+_KEY = "for "
+"""The label of a key in a call's arguments."""
+_PARAMETER_NAME = re.compile(r"[a-z_]\w*", re.ASCII)
 
 
-def _texts(value: Any, label: str | None) -> Iterator[str]:
-    """`label` is the keys that lead to a value within a call's arguments, and `None` outside them."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _texts(item, label)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if label is not None:
-                yield from _texts(item, f"{label}{key}: ")
-            elif not (key in _STRUCTURE + _CALL_IDS and isinstance(item, str)):
-                yield from _texts(item, "" if key == "arguments" else None)
-    elif label is not None:
-        yield f"{label}{value}"
-    elif isinstance(value, str):
-        yield value
+def texts_in(example: Conversation | str) -> list[tuple[str, str]]:
+    """Lists what a model should read, each text after its label. It leaves out the names of a tool's parameters."""
+    texts = []
+
+    def note(text: str, label: str) -> str:
+        if label != _KEY or not _PARAMETER_NAME.fullmatch(text):
+            texts.append((label, text))
+        return text
+
+    treated(example, note)
+    return texts
 
 
 def treated(example: Example, treat: Treat) -> Example:
     """Applies `treat` to plain text, or to a conversation's messages, tool calls and tools."""
     if isinstance(example, str):
-        return cast(Example, treat(example))
+        return cast(Example, treat(example, ""))
     messages = [_in_message(message, treat) for message in example.messages]
     return replace(example, messages=messages, tools=_in_value(example.tools, treat))
 
@@ -52,24 +47,38 @@ def _in_message(message: Message, treat: Treat) -> Message:
     return new | {"thinking": new["reasoning_content"]}
 
 
-def _in_value(value: Any, treat: Treat, is_data: bool = False) -> Any:
-    """Treats at any depth. In a call's arguments (`is_data`), keys and whole numbers may be identifiers too."""
+def _in_value(value: Any, treat: Treat) -> Any:
     if isinstance(value, str):
-        return treat(value)
+        return treat(value, "")
     if isinstance(value, list):
-        return [_in_value(item, treat, is_data) for item in value]
-    if type(value) is int and is_data:
-        digits = treat(str(value))
-        return int(digits) if str(int(digits)) == digits else digits
+        return [_in_value(item, treat) for item in value]
     if not isinstance(value, dict):
         return value
     new = {}
     for key, item in value.items():
-        if is_data:
-            new[_in_value(key, treat, True)] = _in_value(item, treat, True)
+        if key == "arguments":
+            new[key] = _in_arguments(item, treat, "")
         else:
-            is_structure = key in _STRUCTURE and isinstance(item, str)
-            new[key] = item if is_structure else _in_value(item, treat, key == "arguments")
+            new[key] = item if key in _STRUCTURE and isinstance(item, str) else _in_value(item, treat)
+    return new
+
+
+def _in_arguments(value: Any, treat: Treat, label: str) -> Any:
+    """In a call's arguments, keys and whole numbers may be identifiers too."""
+    if isinstance(value, str):
+        return treat(value, label)
+    if isinstance(value, list):
+        return [_in_arguments(item, treat, label) for item in value]
+    if type(value) is int or (isinstance(value, float) and value.is_integer()):
+        digits = treat(str(int(value)), label)
+        if digits == str(int(value)):
+            return value
+        return int(digits) if str(int(digits)) == digits else digits
+    if not isinstance(value, dict):
+        return value
+    new = {
+        _in_arguments(key, treat, _KEY): _in_arguments(item, treat, f"{label}{key}: ") for key, item in value.items()
+    }
     if not isinstance(value, Arguments):
         return new
     return value if new == value else Arguments(new, json.dumps(new, ensure_ascii=False))

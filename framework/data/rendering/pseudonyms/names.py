@@ -16,8 +16,6 @@ _STAND_IN = re.compile(f"(?:[{_CONSONANTS}][{_VOWELS}]){{3,8}}[{_ENDINGS}]", re.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 """Thai, Lao, Japanese, Chinese and Korean, in which a name need not have spaces around it."""
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
-_JSON_ESCAPE = re.compile(r"\\u(0[0-9a-fA-F]{3})")
-_ESCAPES = r"\u{:04x}", r"\u{:04X}"
 _LONGEST_PARTICLE = 3
 
 Edit = tuple[int, int, str]
@@ -61,7 +59,7 @@ class Names:
                 accompanied |= {first, second}
         for match, word in found:
             if not match[0].islower() or match in accompanied or word in self._in_any_case:
-                yield *match.span(), cased_like(unescaped(match[0]), self._stand_ins[word])
+                yield *match.span(), cased_like(match[0], self._stand_ins[word])
         if self._unspaced_lengths:
             yield from self._unspaced_edits(text)
 
@@ -87,9 +85,9 @@ def words_of(name: str) -> list[str]:
 
 @functools.cache
 def _word() -> re.Pattern[str]:
-    """Letters with their combining marks, which `\\w` lacks, and letters that JSON has escaped."""
+    """Letters with their combining marks, which `\\w` lacks."""
     marks = "".join(each for each in map(chr, range(0x300, 0xE00)) if unicodedata.category(each).startswith("M"))
-    return re.compile(rf"(?:[^\W\d_{_UNSPACED}]+|[{marks}]|\\u(?:00[c-fC-F]|0[1-4][0-9a-fA-F])[0-9a-fA-F])+")
+    return re.compile(rf"(?:[^\W\d_{_UNSPACED}]+|[{marks}])+")
 
 
 @functools.cache
@@ -104,17 +102,8 @@ def smallest_piece_regex() -> re.Pattern[str]:
     return re.compile(rf"(?:{_word().pattern}|\d+)+|[{_UNSPACED}]")
 
 
-def unescaped(word: str) -> str:
-    return _JSON_ESCAPE.sub(lambda match: chr(int(match[1], 16)), word) if "\\" in word else word
-
-
-def escaped_spellings(text: str) -> list[str]:
-    """The ways in which JSON may have a text, if it escapes all letters outside ASCII."""
-    return ["".join(each if each.isascii() else form.format(ord(each)) for each in text) for form in _ESCAPES]
-
-
 def folded(word: str) -> str:
-    return unicodedata.normalize("NFC", unescaped(word)).casefold()
+    return unicodedata.normalize("NFC", word).casefold()
 
 
 def _invented(key: bytes, word: str) -> Iterator[str]:

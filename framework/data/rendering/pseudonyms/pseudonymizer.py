@@ -9,13 +9,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from framework.data.formats.conversations import Conversation
 from framework.data.rendering.pseudonyms.conversations import Example, texts_in, treated
 from framework.data.rendering.pseudonyms.detector import DETECTED_KINDS, Detector
-from framework.data.rendering.pseudonyms.draft import Draft, without_escapes
+from framework.data.rendering.pseudonyms.draft import Draft
+from framework.data.rendering.pseudonyms.escapes import decoded
 from framework.data.rendering.pseudonyms.formats import FORMATS, Format
 from framework.data.rendering.pseudonyms.names import (
     Names,
-    escaped_spellings,
     smallest_piece_regex,
-    unescaped,
     words_of,
 )
 from framework.data.rendering.pseudonyms.patterns import Pattern
@@ -75,7 +74,7 @@ class Pseudonymizer:
         """What is detected anywhere in the example, or in the `related` ones of its record, is replaced all over it."""
         detected = self._detected([example, *related])
 
-        def replace_text(text: str) -> str:
+        def replace_text(text: str, _: str) -> str:
             draft = Draft(text)
             self._apply_rules(draft, found, backwards=False)
             if detected:
@@ -88,8 +87,8 @@ class Pseudonymizer:
         """Undoes `replace`. Anything that has the form of a rule's identifier is taken for a stand-in."""
         found = [] if found is None else found
         draft = Draft(text)
-        for start, each in self._stand_ins.found_in(text) if self._stand_ins else ():
-            draft.edit(start, start + len(each.stand_in), each.original)
+        for start, end, each in self._stand_ins.found_in(text) if self._stand_ins else ():
+            draft.edit(start, end, each.original)
             found.append(each)
         self._apply_rules(draft, found, backwards=True)
         return draft.edited()
@@ -111,27 +110,29 @@ class Pseudonymizer:
         """Returns the kind of each identifier that the detector finds. Each word of a name is one too."""
         if self.detector is None:
             return {}
-        texts = (unescaped(without_escapes(text)) for example in examples for text in texts_in(example))
+        labelled = sorted({(decoded(label), decoded(text)) for each in examples for label, text in texts_in(each)})
+        spans = self.detector.spans(label + text for label, text in labelled)
         detected: dict[str, str] = {}
-        for text, spans in sorted(self.detector.spans(texts).items()):
-            detected |= {text[start:end]: kind for start, end, kind in spans}
+        for label, text in labelled:
+            for start, end, kind in spans[label + text]:  # The label is only context.
+                pieces = list(smallest_piece_regex().finditer(text, max(0, start - len(label)), end - len(label)))
+                if pieces:
+                    detected[text[pieces[0].start() : pieces[-1].end()]] = kind
         for name in [name for name, kind in detected.items() if kind == "person"]:
             for word in words_of(name):
                 for spelling in word, word.capitalize(), word.upper():
                     detected.setdefault(spelling, "person")
-        for identifier, kind in list(detected.items()):
-            detected |= dict.fromkeys(escaped_spellings(identifier), kind)
         return detected
 
     def _replace_detected(self, draft: Draft, detected: Mapping[str, str], found: list[Replacement]) -> None:
         """Replaces what the rules have left of each identifier, and records it whole."""
         assert self._stand_ins is not None
-        for start, end, kind in _occurrences(without_escapes(draft.text), detected):
+        for start, end, kind in _occurrences(draft.text, detected):
             start, end = draft.widened(start, end)
             if edits := list(self._stand_ins.edits(kind, draft.unclaimed(start, end))):
                 for first, last, new in edits:
                     draft.edit(start + first, start + last, new)
-                original = draft.text[start:end]
+                original = draft.original(start, end)
                 stand_in = self._stand_ins.record(kind, original, draft.edited(start, end))
                 draft.edit(start, end, stand_in)
                 found.append(Replacement(kind, original, stand_in))

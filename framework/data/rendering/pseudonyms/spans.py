@@ -1,5 +1,6 @@
 """Joins the tokens that several models have marked into whole identifiers."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,9 +9,12 @@ from framework.data.rendering.pseudonyms.names import smallest_piece_regex
 
 PLACE = "place"
 """A town or a country. It is no identifier, but it may be part of an address."""
-_WITHIN_ADDRESS = re.compile(r"(?!(?<=\w{4})\. )[ .,()/#'-]*(\r?\n)?[ ,]*")
-_WITHIN_OTHERS = re.compile(r"[^\s,;\"]*|[.)]? \(?")
-"""What may lie between two words of one identifier. A full stop ends an address, unless it follows an abbreviation."""
+_END_OF_SENTENCE = re.compile(r"(?<=\w{4})\. ")
+"""A full stop that follows no abbreviation."""
+_WITHIN_ADDRESS = re.compile(r"[ \u00a0.,()/#'-]*(\r?\n)?[ ,]*")
+_WITHIN_OTHERS = re.compile(r"[^\s,;\"]*|[.)]?[ \u00a0]\(?")
+"""What may lie between two words of one identifier."""
+_COMPLETED = "address", "phone", "number"
 _FRACTION = re.compile(r"\d+\.\d+")
 _AROUND_A_NAME = re.compile(r"(?:(?:mrs?|ms|miss|dr|prof)\b\W*)*(?P<name>.*?)(?:['\u2019]s)?", re.I | re.S)
 
@@ -55,32 +59,31 @@ def _is_alike(kind: str, other: str) -> bool:
 
 
 def _may_lie_within(kind: str, text: str, start: int, end: int) -> bool:
-    return bool((_WITHIN_ADDRESS if kind == "address" else _WITHIN_OTHERS).fullmatch(text, start, end))
+    within = _WITHIN_ADDRESS if kind == "address" else _WITHIN_OTHERS
+    return bool(within.fullmatch(text, start, end)) and not _END_OF_SENTENCE.match(text, start)
 
 
 def _complete(text: str, words: Sequence[re.Match[str]], kinds: list[str | None]) -> None:
     """Adds to an identifier the words next to it that belong to it, which the models often miss."""
+    gaps = [(first.end(), second.start()) for first, second in itertools.pairwise(words)]
 
-    def adjoin(kind: str, one: int, other: int) -> bool:
-        first, second = sorted((one, other))
-        if first < 0 or second >= len(words):
-            return False
-        return _may_lie_within(kind, text, words[first].end(), words[second].start())
-
-    def belongs(kind: str, number: int) -> bool:
+    def belongs(number: int, kind: str, gap: int) -> bool:
+        """Digits belong to any number or address, and places to an address."""
         is_digits = kinds[number] is None and words[number][0].isdigit()
-        return is_digits or (kind == "address" and kinds[number] in (PLACE, "address"))
+        fits = is_digits or (kind == "address" and kinds[number] in (PLACE, "address"))
+        return fits and _may_lie_within(kind, text, *gaps[gap])
 
-    for step in 1, -1:
-        for own in range(len(words))[::step]:
-            kind = kinds[own]
-            neighbor = own + step
-            if kind not in ("address", "phone", "number") or not adjoin(kind, own, neighbor):
-                continue
-            # As "Suite" does in "Elm Street, Suite 5".
-            leads_on = kind == "address" and step == 1 and kinds[neighbor] is None and words[neighbor][0][0].isupper()
-            if belongs(kind, neighbor) or (leads_on and adjoin(kind, neighbor, own + 2) and belongs(kind, own + 2)):
-                kinds[neighbor] = kind
+    for number in range(1, len(words)):
+        kind = kinds[number - 1]
+        if kind in _COMPLETED and belongs(number, kind, number - 1):
+            kinds[number] = kind
+        elif kind == "address" and kinds[number] is None and words[number][0][0].isupper() and number < len(gaps):
+            is_bridge = _may_lie_within(kind, text, *gaps[number - 1]) and belongs(number + 1, kind, number)
+            kinds[number] = kind if is_bridge else None  # as "Suite" is in "Elm Street, Suite 5"
+    for number in reversed(range(len(gaps))):
+        kind = kinds[number + 1]
+        if kind in _COMPLETED and belongs(number, kind, number):
+            kinds[number] = kind
 
 
 def _trimmed(text: str, spans: Iterable[Span]) -> Iterator[Span]:

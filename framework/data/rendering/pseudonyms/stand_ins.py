@@ -3,13 +3,15 @@
 Stored runs depend on the lists here and on `STREETS`, also on their order.
 """
 
+import bisect
 import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from framework.data.rendering.pseudonyms.cipher import alphabet_of, cycle, keyed_number
-from framework.data.rendering.pseudonyms.names import Edit, cased_like, folded, piece_regex, unescaped
+from framework.data.rendering.pseudonyms.escapes import decoded, spellings
+from framework.data.rendering.pseudonyms.names import Edit, cased_like, folded, piece_regex
 from framework.data.rendering.pseudonyms.recognizers import STREETS, as_ip
 from framework.data.rendering.pseudonyms.vault import SHORTEST_STAND_IN, Replacement, Vault
 
@@ -21,6 +23,7 @@ _STARTS = (
 )
 _MIDDLES = "ab ad am an ar av ed em en er ev ib id im in ir iv ob od om on or ov ul um un"
 _ENDS = "ani ara berg by dahl den enko esco ford holm ika ley man mont ova quist rick ski son ton vik well wick worth"
+_WITHIN_A_NUMBER = re.compile(r"(?<=\d)(?=\.?\d)|(?<=\d\.)(?=\d)")
 _UNITS = "Apartment", "Apt", "Suite", "Unit", "Flat"
 
 
@@ -40,9 +43,7 @@ class StandIns:
         scrambled = self._scrambled(text)
         for piece in piece_regex().finditer(text):
             if kind in ("person", "address"):
-                yield *piece.span(), self._for_word(kind, unescaped(piece[0]))
-            elif "\\" in piece[0]:  # A scrambled escape would break the JSON around it.
-                yield *piece.span(), self._scrambled(unescaped(piece[0]))
+                yield *piece.span(), self._for_word(kind, piece[0])
             else:
                 yield *piece.span(), scrambled[piece.start() : piece.end()]
 
@@ -51,20 +52,22 @@ class StandIns:
         lacking = max(0, SHORTEST_STAND_IN - sum(map(str.isalnum, stand_in)))
         digits = (str(keyed_number(self.key, f"digit {number} {original}", 10)) for number in itertools.count())
         candidates = itertools.accumulate(digits, initial=stand_in)
-        return self.vault.assign(kind, unescaped(original), itertools.islice(candidates, lacking, None))
+        return self.vault.assign(kind, original, itertools.islice(candidates, lacking, None))
 
-    def found_in(self, text: str) -> Iterator[tuple[int, Replacement]]:
-        """Yields the recorded stand-ins in a text, with their positions. A word may have an ending, as a plural has."""
-        position = 0
-        for piece in re.finditer(rf"\\[nrt]|{piece_regex().pattern}|\S", text):
-            start = piece.start()
-            if not position <= start <= len(text) - SHORTEST_STAND_IN:
+    def found_in(self, text: str) -> Iterator[tuple[int, int, Replacement]]:
+        """Yields the recorded stand-ins, with their ranges in the decoded text. A word may have an ending."""
+        offsets = list(itertools.accumulate(map(len, spellings(text)), initial=0))
+        covered = 0
+        for piece in re.finditer(rf"{piece_regex().pattern}|[^ ]", decoded(text)):
+            start = offsets[piece.start()]
+            if not covered <= start <= len(text) - SHORTEST_STAND_IN:
                 continue
             for each in self.vault.starting_with(text[start : start + SHORTEST_STAND_IN]):
                 end = start + len(each.stand_in)
-                if text.startswith(each.stand_in, start) and not re.match(r"\d\d", text[end - 1 : end + 1]):
-                    yield start, each
-                    position = end
+                is_whole = not (_WITHIN_A_NUMBER.match(text, start) or _WITHIN_A_NUMBER.match(text, end))
+                if is_whole and text.startswith(each.stand_in, start):
+                    yield piece.start(), bisect.bisect_left(offsets, end), each
+                    covered = end
                     break
 
     def _for_word(self, kind: str, word: str) -> str:

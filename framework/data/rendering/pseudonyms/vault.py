@@ -8,8 +8,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
-from framework.data.rendering.pseudonyms.names import folded
 from framework.errors import UserError
 
 SHORTEST_STAND_IN = 6
@@ -57,7 +57,7 @@ class Vault:
             for candidate in candidates:
                 database.execute("INSERT OR IGNORE INTO stand_ins VALUES (?, ?, ?)", [candidate, original, kind])
                 (owner,) = database.execute("SELECT original FROM stand_ins WHERE stand_in = ?", [candidate]).fetchone()
-                if folded(owner) == folded(original):
+                if normalize("NFC", owner).lower() == normalize("NFC", original).lower():
                     break
         return candidate
 
@@ -89,7 +89,7 @@ class Vault:
                 self._connection = sqlite3.connect(self.file, timeout=_WAIT_S, check_same_thread=False)
             with self._connection:
                 yield self._connection
-        except (OSError, sqlite3.Error) as error:
+        except (OSError, UnicodeError, sqlite3.Error) as error:
             raise UserError(
                 f"The pseudonyms' vault {self.file} cannot be used: {getattr(error, 'strerror', error)}. It lies "
                 "beside data.pseudonyms.key_file, whose folder must be writable."
