@@ -42,6 +42,7 @@ class CloudLog:
             case commands.SaveCheckpoint(step=step):
                 self._say(f"step {step}  saving a checkpoint")
             case commands.ForgetRun():
+                self._folder.write_summary("finished", None, None)  # It needs the log.
                 self._folder.delete_metrics()
                 if reply and reply.rows:
                     self._say(f"Checkpoints stay in {reply.rows[0].reason}.")

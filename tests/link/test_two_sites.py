@@ -158,13 +158,7 @@ def test_the_cloud_keeps_its_own_precision_unless_it_would_scale_its_loss(sites,
 
 
 def test_the_clouds_summary_tells_overflows_from_dropped_steps(sites):
-    common = [
-        *TINY,
-        "trainer.steps=2",
-        "precision=fp16",
-        f"precision.loss_scale.initial={2.0**40}",
-        "link.leave_shards=true",
-    ]
+    common = [*TINY, "trainer.steps=2", "precision=fp16", f"precision.loss_scale.initial={2.0**40}"]
     for site in sites.start("cloud", *common), sites.start("edge", *common):
         assert [site.result()[key] for key in ("steps", "overflowed_steps", "dropped_steps")] == [2, 2, 0]
 
@@ -270,11 +264,10 @@ def test_a_finished_run_moves_to_the_edge_and_resumes_from_there(sites, train, h
     for folder, last, more in ("edge", 2, ()), ("longer", 4, [f"trainer.resume={sites.run.path}"]):
         cloud = sites.start("cloud", *TINY)
         sites.start("edge", *common, f"trainer.steps={last}", *more, folder=folder).result()
-        cloud.result()
+        assert cloud.result()["steps"] == last
         assert shards_in(tmp_path / folder) == ["step-000001", f"step-00000{last}"]
         left = {file.name for file in (tmp_path / "cloud").rglob("*")}
         assert left == {"checkpoints", "run.json", "config.yaml", "ranks.json", "summary.json"}
-        assert cloud.result()["steps"] == 0
     assert horseshoe("export", tmp_path / "longer", "--to", tmp_path / "longer/hf") == 0
     whole = train(*common[:-4], "trainer.steps=4", "callbacks=[export]")
     assert torch.equal(weights(RunFolder(tmp_path / "longer")), weights(whole))

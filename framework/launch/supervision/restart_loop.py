@@ -110,7 +110,8 @@ class RestartLoop:
                 if failure and self.launchers.is_leader:
                     console().print(failure.description)
                 if not has_more:
-                    return self._write_summary("finished", None)
+                    written = self._from_leader(self.preparation.folder.summary() if self.launchers.is_leader else None)
+                    return written or self._write_summary("finished", None)
             elif cause == Cause.RECONFIGURED:
                 self._follow_edge(failure.description, offered)
             elif not hellos and cause != Cause.INTERRUPTED and self._has_other_settings():
