@@ -18,6 +18,7 @@ from framework.config.settings import ModelSettings
 from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import byte_tokenizer
 from framework.model.spec.architecture import Architecture
+from framework.runs.migration import upgraded_checkpoint
 from tests import oracle
 from tests.model.families import YARN, save_model
 from tests.model.test_chunks import assert_logits_match
@@ -135,9 +136,9 @@ def test_a_checkpoint_from_before_windows_resumes_a_model_that_has_one(train, tm
     now = CheckpointMetadata.read(run.path / "checkpoints/step-000002").content
     now["architecture"] = asdict(checked(Architecture, now["architecture"], ""))
     without = {key: value for key, value in now["architecture"].items() if not key.startswith("sliding_window")}
-    assert changes(now | {"architecture": without}, now) == []
+    assert changes(upgraded_checkpoint(now | {"architecture": without}), now) == []
     with pytest.raises(UserError, match=r"sliding_window\b.*\b5\b.*\b9\b"):
-        changes(now | {"architecture": without | {"sliding_window": 5}}, now)
+        changes(upgraded_checkpoint(now | {"architecture": without | {"sliding_window": 5}}), now)
 
 
 def test_the_experts_bias_is_exported_in_full_from_bf16_weights(train, tmp_path):
