@@ -10,11 +10,13 @@ from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoTokenizer
 
+from framework.config.settings import ModelSettings
 from framework.data.samples import Sample
 from framework.data.store.packing import pack
 from framework.data.store.prefix_tree import PrefixTree
 from framework.model.hf.description import describe
 from framework.model.hf.export import export
+from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import load_tokenizer
 from framework.model.nn.head import Head
 from framework.model.nn.microbatch import LossWeights, Microbatch
@@ -42,12 +44,15 @@ def assert_logits_match(model, samples, tolerance):
     torch.testing.assert_close(chunk.output_layer.logits(hidden), expected, rtol=0, atol=tolerance)
 
 
-def test_smollm2_gives_the_logits_of_transformers(build, smollm2):
+@pytest.mark.parametrize("options", [{}, {"family": "transformers"}], ids=["llama", "general path"])
+def test_smollm2_gives_the_logits_of_transformers(build, smollm2, options):
+    """It needs real text. On a run of special tokens, `transformers` itself changes by 1e-3 with the batch's shape."""
+    source = find_model(ModelSettings(smollm2.path, None, **options))
     tokenizer = AutoTokenizer.from_pretrained(smollm2.path)
     chats = [[{"role": "user", "content": text}] for text in ("Where is my parcel?", "Why was I charged twice in May?")]
     samples = [torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"]) for chat in chats]
     # Logits reach 30 and activations 25,000, so 1e-3 is fp32's rounding over 30 layers.
-    assert_logits_match(build(smollm2.path, layers=(1, 28, 1)), samples, tolerance=1e-3)
+    assert_logits_match(build(source, layers=(1, 28, 1)), samples, tolerance=1e-3)
 
 
 def test_smollm2_gives_the_gradients_of_transformers(build, smollm2):

@@ -18,7 +18,6 @@ from framework.model.hf.families import family_of
 from framework.model.hf.source import find_model
 from framework.model.hf.tokenizer import byte_tokenizer
 from tests import oracle
-from tests.model.test_chunks import assert_logits_match
 from tests.model.test_loading import VISION, edit_config
 from tests.trainer.test_invariant import layout
 
@@ -136,11 +135,6 @@ def test_the_language_model_of_a_multimodal_checkpoint(small, train, uneven, tmp
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     for trained in PeftModel.from_pretrained(base, run.path / "adapter"), oracle.load(run.path / "hf"):
         assert oracle.mean_loss(trained, val).item() == pytest.approx(after, rel=1e-5) != before
-
-
-def test_smollm2_gives_the_logits_of_transformers_with_its_published_weights(build, smollm2):
-    source = find_model(ModelSettings(smollm2.path, None, family="transformers"))
-    assert_logits_match(build(source, layers=(1, 28, 1)), [torch.arange(30) * 70, torch.arange(7)], tolerance=1e-3)
 
 
 @pytest.mark.parametrize(
