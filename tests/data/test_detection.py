@@ -19,6 +19,7 @@ from framework import UserError
 from framework.cli import generate
 from framework.config.composition import compose, read_settings, resolve
 from framework.config.settings import PseudonymSettings
+from framework.data.formats.conversations import Conversation
 from framework.data.rendering.pseudonyms.files import load_pseudonymizer
 from framework.system.terminal import printable
 
@@ -172,6 +173,15 @@ def test_the_keys_of_a_call_are_context_and_may_be_names(load, pseudonyms):
     (text,) = load([{"messages": [{"role": "user", "content": "Go"}, call]}], pseudonyms=pseudonyms, template="chatml")
     assert not re.search("hunter2|Maria|4821", text)
     assert all(kept in text for kept in ('"token": {"v2": ', '"owners": {', '"price": 2.0'))
+
+
+def test_the_id_of_a_call_gets_the_stand_ins_of_its_record_but_no_model_reads_it(pseudonyms):
+    pseudonymizer = load_pseudonymizer(pseudonyms)
+    call_id = "hunter2 Maria mk@example.com"
+    call = {"role": "assistant", "content": "Maria", "tool_calls": [{"id": call_id}]}
+    treated = pseudonymizer.replace_in(Conversation([call, {"role": "tool", "tool_call_id": call_id}]), []).messages
+    expected = f"hunter2 {pseudonymizer.replace('Maria')} {pseudonymizer.replace('mk@example.com')}"
+    assert treated[0]["tool_calls"][0]["id"] == treated[1]["tool_call_id"] == expected != call_id
 
 
 def test_half_an_emoji_is_reported_as_without_pseudonyms(load, pseudonyms):

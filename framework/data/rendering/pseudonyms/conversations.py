@@ -13,18 +13,21 @@ Example = TypeVar("Example", bound=Conversation | str)
 Treat = Callable[[str, str], str]
 """Takes a text, and a label that tells a model what the text is, such as "password: "."""
 
-_STRUCTURE = "role", "type", "id", "tool_call_id"
+_STRUCTURE = "role", "type"
+_CALL_ID = "id"
+"""The label of a call's id, which a model would take for a credential."""
 _KEY = "for "
 """The label of a key in a call's arguments."""
 _PARAMETER_NAME = re.compile(r"[a-z_]\w*", re.ASCII)
 
 
 def texts_in(example: Conversation | str) -> list[tuple[str, str]]:
-    """Lists what a model should read, each text after its label. It leaves out the names of a tool's parameters."""
+    """Lists what a model should read, each text after its label. It leaves out calls' ids and parameters' names."""
     texts = []
 
     def note(text: str, label: str) -> str:
-        if label != _KEY or not _PARAMETER_NAME.fullmatch(text):
+        is_parameter = label == _KEY and _PARAMETER_NAME.fullmatch(text)
+        if label != _CALL_ID and not is_parameter:
             texts.append((label, text))
         return text
 
@@ -58,6 +61,8 @@ def _in_value(value: Any, treat: Treat) -> Any:
     for key, item in value.items():
         if key == "arguments":
             new[key] = _in_arguments(item, treat, "")
+        elif key in ("id", "tool_call_id") and isinstance(item, str):
+            new[key] = treat(item, _CALL_ID)
         else:
             new[key] = item if key in _STRUCTURE and isinstance(item, str) else _in_value(item, treat)
     return new

@@ -12,11 +12,7 @@ from framework.data.rendering.pseudonyms.detector import DETECTED_KINDS, Detecto
 from framework.data.rendering.pseudonyms.draft import Draft
 from framework.data.rendering.pseudonyms.escapes import decoded
 from framework.data.rendering.pseudonyms.formats import FORMATS, Format
-from framework.data.rendering.pseudonyms.names import (
-    Names,
-    smallest_piece_regex,
-    words_of,
-)
+from framework.data.rendering.pseudonyms.names import Names, smallest_piece_regex, words_of
 from framework.data.rendering.pseudonyms.patterns import Pattern
 from framework.data.rendering.pseudonyms.spans import Span
 from framework.data.rendering.pseudonyms.stand_ins import StandIns
