@@ -215,7 +215,7 @@ class RunFolder:
 
     def delete_metrics(self) -> None:
         for name in _METRICS, _SUPERSEDED:
-            (self.path / name).unlink(missing_ok=True)
+            backlog.remove(self.path / name)
 
     def write_checkpoints(self, index: schemas.CheckpointIndex) -> None:
         backlog.write(self.path / "checkpoints.json", _json(index, indent=2))
